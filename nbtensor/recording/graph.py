@@ -1,0 +1,179 @@
+"""The graph of a recording: ops, and the values that flow between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from nbtensor.recording.timeline import Recording
+
+ValueKind = Literal["input", "leaf", "parameter", "buffer", "result"]
+OpKind = Literal["torch", "custom", "opaque", "derivative"]
+GroupKind = Literal["module", "optimizer", "derivative", "recompute"]
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """An expression in the user's code.
+
+    Lines count from 1 and columns count characters from 0, in the file as it is written. `text` is
+    the whole line, or lines, without indentation. Both strings are empty where Python kept no source.
+    """
+
+    file: str
+    line: int
+    text: str
+    column: int
+    end_line: int
+    end_column: int
+    expression: str
+    function: str
+
+
+@dataclass(eq=False, slots=True)
+class Group:
+    """A run of ops that folds into one node.
+
+    It is one call of a module (named by its path), one optimiser step, the ops that a backward pass
+    with `create_graph` added, or a reentrant checkpoint's second run. `type` is the class's name.
+    """
+
+    index: int
+    kind: GroupKind
+    name: str
+    type: str
+    parent: Group | None = field(repr=False)
+    source: Source | None = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Saved:
+    """A tensor that an op kept for its backward pass, under torch's `name` for it.
+
+    `value` is the input or output whose memory it shares; None for a by-product such as dropout's mask.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    nbytes: int
+    value: Value | None
+
+
+@dataclass(eq=False, slots=True, repr=False, weakref_slot=True)
+class Op:
+    """A torch call that made or changed a tensor.
+
+    `args` and `kwargs` are the call's arguments with a `Value` in place of each tensor, in the order
+    written: `1 - x` is `sub` with `(1, x)`. `inputs` lists those values in order, once per use, then
+    any that the op reached without being given them, such as the base of a view that it wrote to.
+    `outputs` lists what it returned, then the new state of whatever else it wrote to.
+
+    `kind` is "torch" for torch's own functions, "custom" for an `autograd.Function` or `torch.library`
+    op, "opaque" for code that the tape cannot look inside, and "derivative" for a step of a backward
+    pass that built a graph of its own.
+    """
+
+    index: int
+    name: str
+    kind: OpKind
+    function: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: list[Value]
+    outputs: list[Value]
+    source: Source | None
+    #: The calls that led to `source`, innermost first, as far out as the tape's block.
+    callers: tuple[Source, ...] = ()
+    module: str = ""
+    group: Group | None = None
+    grad_enabled: bool = True
+    autocast: torch.dtype | None = None
+    #: Indices into `inputs` that autograd can send a gradient to.
+    differentiable: frozenset[int] = frozenset()
+    saved: tuple[Saved, ...] = ()
+    #: The generator's state just before a random op.
+    random_state: Tensor | None = None
+    #: The exception that this call raised. A failed op has no outputs.
+    error: str | None = None
+    #: Whether a rule of the user's replaced this op's backward.
+    overridden: bool = False
+    #: Runs the op again on tensors laid out like `args` and `kwargs`. Only `replay` may call it.
+    call: Callable[..., Any] | None = None
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(value.name for value in side) for side in (self.inputs, self.outputs))
+        return f"<Op {self.index} {self.name}({inputs}) → {self.error or outputs}>"
+
+
+@dataclass(eq=False, slots=True)
+class Contribution:
+    """What one use of a value added to its gradient. `grad` is None if it was not kept.
+
+    `positions` are indices into `op.inputs`: one, or several where torch merged the uses. There is
+    none where the gradient came through a view that `op` wrote to, on its way to that view's base.
+    """
+
+    op: Op
+    grad: Tensor | None
+    positions: tuple[int, ...] = ()
+
+
+@dataclass(eq=False, slots=True)
+class Gradient:
+    """A value's gradient in one backward pass, with its contributions in the order they arrived.
+
+    `total` is their sum, unless a seed, a hook or a use outside the block had a part in it too.
+    """
+
+    total: Tensor | None = None
+    contributions: list[Contribution] = field(default_factory=list)
+
+
+@dataclass(eq=False, slots=True, repr=False, weakref_slot=True)
+class Value:
+    """One state of one tensor. `data` is a detached copy, or None if it was not kept.
+
+    `kind` is "parameter" or "buffer" for a module's own, "leaf" for any other tensor at which a
+    backward pass ends, "input" for the rest that came from outside the block, and else "result".
+    """
+
+    recording: Recording
+    index: int
+    name: str
+    kind: ValueKind
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    data: Tensor | None
+    requires_grad: bool
+    #: The op that made this state; None for a tensor from outside, or one changed out of the tape's sight.
+    op: Op | None = None
+    #: The state of the same tensor that this one replaced.
+    previous: Value | None = None
+    #: Forward mode's derivative of this value.
+    tangent: Tensor | None = None
+    #: By pass index, oldest first. Complete once `recording.update()` has run.
+    gradients: dict[int, Gradient] = field(default_factory=dict)
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The gradient from the newest backward pass that reached this value."""
+        return self._newest().total
+
+    @property
+    def contributions(self) -> list[Contribution]:
+        """What each use added to `grad`."""
+        return list(self._newest().contributions)
+
+    def _newest(self) -> Gradient:
+        self.recording.update()
+        return self.gradients[max(self.gradients)] if self.gradients else Gradient()
+
+    def __repr__(self) -> str:
+        return f"<Value {self.name!r} {str(self.dtype).removeprefix('torch.')}{list(self.shape)}>"
