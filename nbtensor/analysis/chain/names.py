@@ -1,0 +1,41 @@
+"""What the values of one backward step are called in its formulas and sentences."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nbtensor.analysis.chain import notation
+from nbtensor.recording import Op, Value
+
+
+@dataclass(frozen=True, slots=True)
+class Names:
+    """The names for `op` in pass `pass_index`."""
+
+    op: Op
+    pass_index: int
+
+    def word(self, value: Value) -> str:
+        return notation.shorten(value.name) + ("′" if self._is_primed(value) else "")
+
+    def symbol(self, value: Value) -> str:
+        written = notation.symbol(value.name)
+        return f"{{{written}}}'" if self._is_primed(value) else written
+
+    def gradient(self, value: Value) -> str:
+        return notation.partial(self._target(), self.symbol(value))
+
+    def equation(self, value: Value, right: str) -> str:
+        """Equate a gradient to one contribution, or add the contribution if there are others."""
+        alone = len(value.gradients[self.pass_index].contributions) == 1
+        return " ".join((self.gradient(value), "=" if alone else r"\mathrel{+}=", right))
+
+    def _is_primed(self, value: Value) -> bool:
+        """In `h = relu(h)`, two values go by one name."""
+        return value in self.op.outputs and any(value.name == old.name for old in self.op.inputs)
+
+    def _target(self) -> str:
+        """What the pass differentiated: its root if that is a scalar with a seed of 1, else some L."""
+        roots = self.op.outputs[0].recording.passes[self.pass_index].roots
+        seed = roots[0].gradients.get(self.pass_index) if len(roots) == 1 else None
+        return self.symbol(roots[0]) if seed and notation.scalar(seed.total) == 1 else r"\mathcal{L}"

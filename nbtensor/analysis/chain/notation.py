@@ -1,0 +1,132 @@
+"""How names, numbers and shapes are written, in LaTeX and in words."""
+
+from __future__ import annotations
+
+import math
+import re
+import unicodedata
+from collections.abc import Sequence
+from itertools import groupby
+
+from torch import Tensor
+
+MAX_NAME = 36
+
+_GREEK_NAMES = (
+    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon "
+    "phi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega"
+)
+GREEK = dict(zip("αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ", _GREEK_NAMES.split(), strict=True))
+
+#: Characters that text mode lacks, or that KaTeX, MathJax and TeX do not all escape alike there.
+_IN_MATH = {
+    **{letter: rf"\{name} " for letter, name in GREEK.items()},
+    **{character: rf"\{character}" for character in "_$%#&{}"},
+    **{character: f"{{{character}}}" for character in "<>|"},
+    "\\": r"{\backslash}",
+    "^": r"{\wedge}",
+    "~": r"{\sim}",
+    "…": r"{\ldots}",
+    "×": r"{\times}",
+    "∂": r"{\partial}",
+    "∇": r"{\nabla}",
+    "′": r"{}^{\prime}",
+}
+#: Letters beyond ASCII that KaTeX can set as text: accented Latin, Cyrillic, kana, Han and Hangul.
+_LETTERS = re.compile("[À-ÖØ-öø-ɏЀ-ӿぁ-ヿ一-龯가-힣]")
+
+
+def symbol(name: str) -> str:
+    """Write a user's name or expression so that it stays text, whatever it contains."""
+    name = shorten(name)
+    if len(name) == 1 and name.isascii() and name.isalpha():
+        return name
+    if re.fullmatch(r"[A-Za-z_][\w.]*", name, re.ASCII):
+        return r"\mathrm{" + name.replace("_", r"\_") + "}"
+    return f"({text(name)})" if has_operator(name, "+-*/@%&|^<>=~ ") else text(name)
+
+
+def text(words: str) -> str:
+    """Write any string in math mode, as it reads."""
+    runs = groupby(unicodedata.normalize("NFC", words), key=_IN_MATH.__contains__)
+    return "".join(
+        "".join(_IN_MATH[c] for c in run) if in_math else rf"\text{{{''.join(map(_in_text, run))}}}"
+        for in_math, run in runs
+    ).replace("--", "-{}-")
+
+
+def _in_text(character: str) -> str:
+    known = " " <= character <= "~" or _LETTERS.match(character)
+    return character if known else f"U+{ord(character):04X}"
+
+
+def shorten(name: str) -> str:
+    name = " ".join(name.split())
+    return name if len(name) <= MAX_NAME else name[: MAX_NAME - 13] + "…" + name[-12:]
+
+
+def has_operator(expression: str, operators: str) -> bool:
+    """Whether one of `operators` stands outside all brackets."""
+    depth = 0
+    for character in expression:
+        depth += (character in "([{") - (character in ")]}")
+        if depth == 0 and character in operators:
+            return True
+    return False
+
+
+def partial(of: str, by: str) -> str:
+    return rf"\frac{{\partial {of}}}{{\partial {by}}}"
+
+
+def plain(latex: str) -> str:
+    """Define the two colouring macros away."""
+    return latex.replace(r"\upstream{", "{").replace(r"\local{", "{")
+
+
+def number_in_words(number: complex, digits: int = 3) -> str:
+    if isinstance(number, complex):
+        real, imaginary = (number_in_words(part, digits) for part in (number.real, abs(number.imag)))
+        return f"{real} {'-' if number.imag < 0 else '+'} {imaginary}i"
+    if not math.isfinite(number):
+        return "NaN" if math.isnan(number) else "∞" if number > 0 else "-∞"
+    whole = isinstance(number, int) or 10**digits - 0.5 <= abs(number) < 1e6
+    # Adding zero turns -0.0 into 0.0.
+    return f"{number:.0f}" if whole else re.sub(r"e\+?(-?)0*", r"e\1", f"{number + 0.0:.{digits}g}")
+
+
+def number(value: complex, digits: int = 3) -> str:
+    written = re.sub(r"e(-?\d+)", r" \\times 10^{\1}", number_in_words(value, digits))
+    return written.replace("∞", r"\infty ").replace("NaN", r"\mathrm{NaN}")
+
+
+def factor(latex: str) -> str:
+    """Bracket a formula if it could not otherwise stand in a product."""
+    return rf"\left({latex}\right)" if has_operator(latex, "+-") else latex
+
+
+def shape(sizes: Sequence[int]) -> str:
+    return "[" + r" {\times} ".join(map(str, sizes)) + "]"
+
+
+def shape_in_words(sizes: Sequence[int]) -> str:
+    return " × ".join(map(str, sizes)) or "scalar"
+
+
+def scalar(tensor: Tensor | None) -> complex | None:
+    """The number in a tensor of one element; None for any other."""
+    return tensor.to_dense().item() if tensor is not None and tensor.numel() == 1 else None
+
+
+def figure(tensor: Tensor | None, sizes: Sequence[int]) -> str:
+    """A scalar's number, or else a shape."""
+    value = scalar(tensor)
+    return number(value) if value is not None else shape(sizes) if sizes else "?"
+
+
+def axes_in_words(axes: Sequence[int]) -> str:
+    return ("axis " if len(axes) == 1 else "axes ") + ", ".join(map(str, axes)) if axes else "no axis"
+
+
+def count_in_words(mask: Tensor) -> str:
+    return f"{int(mask.sum()):,} of {mask.numel():,} elements"

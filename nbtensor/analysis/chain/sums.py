@@ -1,0 +1,55 @@
+"""The other half of the chain rule: a value that was used several times adds up what each use sends back."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from nbtensor.analysis.chain import notation
+from nbtensor.analysis.chain.agreement import agrees, precision
+from nbtensor.analysis.chain.closed_form import added
+from nbtensor.analysis.chain.names import Names
+from nbtensor.analysis.explanation import Formula, Panel, Sum
+from nbtensor.recording import Contribution, Value
+
+#: A weight in a long loop has thousands of uses. Beyond this many, the rest are shown as one.
+MAX_SHOWN = 6
+
+
+def sum_of_uses(value: Value, names: Names) -> Sum:
+    gradient = value.gradients[names.pass_index]
+    parts, total = gradient.contributions, gradient.total
+    shown = [(_user(part), part.grad) for part in parts]
+    if len(parts) > MAX_SHOWN:
+        rest = parts[MAX_SHOWN - 1 :]
+        shown[MAX_SHOWN - 1 :] = [(f"{len(rest):,} more uses", _add(rest))]
+    together = _add(parts)
+    summands = [part.grad for part in parts]
+    if not (total is None or together is None or agrees(together, total, summands, precision([value]))):
+        shown.append(("a seed, a hook or a use off the tape", total.to_dense() - together))
+    name = names.gradient(value)
+    figures = [notation.factor(notation.figure(grad, value.shape)) for _, grad in shown]
+    formula = Formula(
+        f"{name} = " + " + ".join(rf"\left.{name}\right|_{{{notation.text(by)}}}" for by, _ in shown),
+        " + ".join(figures) + " = " + notation.figure(total, value.shape),
+    )
+    sources = ", ".join(f"{_amount(grad)}from {by}" for by, grad in shown)
+    text = f"{names.word(value)} was used {len(parts):,} times, so its gradient is a sum: {sources}."
+    panels = [Panel(f"from {by}", grad, "upstream") for by, grad in shown]
+    return Sum(value, text, formula, (*added(panels), "=", Panel("gradient", total, "result")))
+
+
+def _user(part: Contribution) -> str:
+    return notation.shorten(part.op.outputs[0].name if part.op.outputs else part.op.name)
+
+
+def _add(parts: list[Contribution]) -> Tensor | None:
+    grads = [part.grad for part in parts if part.grad is not None]
+    if len(grads) < len(parts):
+        return None
+    return sum((grad.to_dense() for grad in grads), torch.zeros_like(grads[0].to_dense()))
+
+
+def _amount(grad: Tensor | None) -> str:
+    number = notation.scalar(grad)
+    return "" if number is None else notation.number_in_words(number) + " "

@@ -1,0 +1,112 @@
+"""Explains one op's backward step with the chain rule."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from itertools import product
+
+import torch
+from torch import Tensor
+
+import nbtensor.analysis.rules  # noqa: F401 (importing the rules registers them)
+from nbtensor.analysis.chain.agreement import agrees, precision
+from nbtensor.analysis.chain.closed_form import closed_form_term
+from nbtensor.analysis.chain.evaluation import Declined, Upstream, evaluate, plain_arithmetic, uses
+from nbtensor.analysis.chain.general import general_term
+from nbtensor.analysis.chain.names import Names
+from nbtensor.analysis.chain.registry import rules_for
+from nbtensor.analysis.chain.sums import sum_of_uses
+from nbtensor.analysis.explanation import Explanation, Term
+from nbtensor.recording import Contribution, Op, Value
+
+
+def explain(op: Op, pass_index: int = -1, jacobians: Mapping[int, Tensor] | None = None) -> Explanation:
+    """Say what `op` passed back to each of its arguments in one backward pass, and why.
+
+    A negative `pass_index` counts back through the passes that reached the op. `jacobians`, from
+    `replay.jacobian.local_jacobians`, are shown for the arguments that no rule covers.
+    """
+    if not isinstance(op, Op):
+        raise TypeError(f"op must be one of tape.ops, not {type(op).__name__}; a value's op is value.op")
+    index = _choose_pass(op, pass_index)
+    received = [] if index is None else list(_contributions(op, index))
+    if index is None or not received:
+        which = "No backward pass has gone" if pass_index < 0 else f"Pass {index} did not go"
+        return Explanation(op, index, [], [], f"{which} through {op.name}, so it passed nothing back.")
+    names = Names(op, index)
+    with plain_arithmetic(op):
+        terms = [_term(value, part, names, jacobians or {}) for value, part in received]
+        inputs = dict.fromkeys(term.input for term in terms)
+        sums = [
+            sum_of_uses(value, names) for value in inputs if len(value.gradients[index].contributions) > 1
+        ]
+    return Explanation(op, index, terms, sums)
+
+
+def _choose_pass(op: Op, pass_index: int) -> int | None:
+    if not isinstance(pass_index, int) or isinstance(pass_index, bool):
+        raise TypeError(f"pass_index must be an integer, not {pass_index!r}")
+    if not op.inputs and not op.outputs:
+        return None
+    recording = (op.inputs or op.outputs)[0].recording
+    recording.update()
+    if pass_index >= len(recording.passes):
+        raise IndexError(f"pass_index is {pass_index}, but the tape has {_passes(len(recording.passes))}")
+    if pass_index >= 0:
+        return pass_index
+    candidates = sorted({index for output in op.outputs for index in output.gradients})
+    reached = [index for index in candidates if any(_contributions(op, index))]
+    if -pass_index > max(1, len(reached)):
+        raise IndexError(f"pass_index is {pass_index}, but {_passes(len(reached))} went through {op.name}")
+    return reached[pass_index] if reached else None
+
+
+def _passes(count: int) -> str:
+    return f"{count} backward pass{'' if count == 1 else 'es'}"
+
+
+def _contributions(op: Op, pass_index: int) -> Iterator[tuple[Value, Contribution]]:
+    """What `op` sent to its inputs, in the order of its arguments."""
+    found = [
+        (value, part)
+        for value in dict.fromkeys(op.inputs)
+        if pass_index in value.gradients
+        for part in value.gradients[pass_index].contributions
+        if part.op is op and part.positions
+    ]
+    yield from sorted(found, key=lambda pair: pair[1].positions)
+
+
+def _term(value: Value, part: Contribution, names: Names, jacobians: Mapping[int, Tensor]) -> Term:
+    gradients = [output.gradients.get(names.pass_index) for output in names.op.outputs]
+    upstream = [gradient.total if gradient else None for gradient in gradients]
+    try:
+        if not any(gradients) or any(gradient and gradient.total is None for gradient in gradients):
+            raise Declined("the gradient from above was not kept")
+        return _by_rule(part, upstream, names)
+    except Declined as declined:
+        known = [jacobians[at] for at in part.positions if at in jacobians]
+        jacobian = torch.stack(known).sum(0) if known else None
+        return general_term(value, part, upstream, jacobian, str(declined), names)
+
+
+def _by_rule(part: Contribution, upstream: Upstream, names: Names) -> Term:
+    """Use the first rule that takes the call and reproduces what torch computed."""
+    op = names.op
+    reasons = []
+    for choice in product(*(uses(op, position) for position in part.positions)):
+        try:
+            outcomes = [evaluate(use, upstream) for use in choice]
+        except Declined as declined:
+            reasons.append(str(declined))
+            continue
+        grad = sum((outcome.grad for outcome in outcomes[1:]), outcomes[0].grad)
+        eps = precision([*op.inputs, *op.outputs], op.autocast)
+        if part.grad is None or agrees(grad, part.grad, upstream, eps):
+            return closed_form_term(outcomes, part.positions, grad, names)
+        reasons.insert(0, "its rule gives another result than torch did")
+    if reasons:
+        raise Declined(reasons[0])
+    if op.overridden:
+        raise Declined("its backward was replaced")
+    raise Declined("no rule covers these arguments" if rules_for(op) else f"there is no rule for {op.name}")

@@ -1,0 +1,163 @@
+"""An explanation of one backward step, as plain data."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+from nbtensor.analysis.chain.notation import plain, shape_in_words
+from nbtensor.recording import Op, Saved, Value
+
+Role = Literal["upstream", "local", "result"]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Panel:
+    """One labelled tensor of a picture. `tensor` is None if it was not kept."""
+
+    label: str
+    tensor: Tensor | None
+    role: Role
+
+
+#: A row to draw from left to right: panels, with signs such as "⊙", "@" and "=" between them.
+Picture = tuple[Panel | str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Formula:
+    r"""LaTeX in which `\upstream{…}` and `\local{…}` mark the parts for a viewer to colour.
+
+    `rule` is the equation in the user's names. `numbers` continues it after an equals sign, with
+    a number for each scalar and a shape for each tensor. `where` defines any other symbols.
+    """
+
+    rule: str
+    numbers: str
+    where: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Term:
+    """What an op passed back to one of its arguments, and why.
+
+    With `closed_form`, a rule computed `grad` by the formula shown. Without, `grad` is the recorded
+    contribution, `reason` says why no rule was used, and `jacobian` is there if it is small.
+    `positions` index `op.inputs`, and `summed_axes` are those summed to undo broadcasting.
+    """
+
+    input: Value
+    positions: tuple[int, ...]
+    grad: Tensor | None
+    closed_form: bool
+    text: str
+    formula: Formula
+    picture: Picture
+    summed_axes: tuple[int, ...] = ()
+    jacobian: Tensor | None = None
+    reason: str = ""
+
+    @property
+    def latex(self) -> str:
+        """The rule in the user's names, as LaTeX that needs no macros."""
+        return plain(r", \quad ".join((self.formula.rule, *self.formula.where)))
+
+    @property
+    def numbers(self) -> str:
+        """The rule's right side with numbers or shapes put in, and its result."""
+        return plain(self.formula.numbers)
+
+    def __repr__(self) -> str:
+        return f"<Term {self.input.name}: {self.text}>"
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Sum:
+    """How the contributions to a value that was used several times add up, over a whole pass."""
+
+    value: Value
+    text: str
+    formula: Formula
+    picture: Picture
+
+    def __repr__(self) -> str:
+        return f"<Sum {self.value.name}: {self.text}>"
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Explanation:
+    """The chain rule at one op in one backward pass. If there are no terms, `note` says why."""
+
+    op: Op
+    pass_index: int | None
+    terms: list[Term]
+    sums: list[Sum]
+    note: str = ""
+
+    @property
+    def closed_form(self) -> bool:
+        """Whether there are terms, and a rule accounts for every one."""
+        return bool(self.terms) and all(term.closed_form for term in self.terms)
+
+    @property
+    def saved(self) -> tuple[Saved, ...]:
+        """The tensors that the op kept for its backward pass."""
+        return self.op.saved
+
+    @property
+    def saved_bytes(self) -> int:
+        return sum(saved.nbytes for saved in self.saved)
+
+    @property
+    def saved_text(self) -> str:
+        """A sentence on what was saved."""
+        if not self.saved:
+            return f"{self.op.name} saved no tensors for its backward pass."
+        names = (
+            f"{saved.value.name if saved.value else 'its own ' + saved.name} ({shape_in_words(saved.shape)})"
+            for saved in self.saved
+        )
+        return f"{self.op.name} saved {self.saved_bytes:,} bytes for its backward pass: {', '.join(names)}."
+
+    @property
+    def latex(self) -> str:
+        """Every equation, for pasting into math mode. It needs only amsmath."""
+        lines = [line for part in self._parts() for line in _lines(part.formula)]
+        return _aligned(lines) if lines else ""
+
+    def __str__(self) -> str:
+        lines = [f"{term.input.name}: {term.text}" for term in self.terms]
+        lines += [total.text for total in self.sums]
+        return "\n  ".join([self._title(), *(lines or [self.note]), self.saved_text])
+
+    __repr__ = __str__
+
+    def _repr_markdown_(self) -> str:
+        blocks = [f"**{_markdown(self._title())}**"]
+        for part in self._parts():
+            blocks += [f"$$\n{_aligned(_lines(part.formula))}\n$$", _markdown(part.text)]
+        return "\n\n".join(filter(None, [*blocks, _markdown(self.note), _markdown(self.saved_text)]))
+
+    def _parts(self) -> list[Term | Sum]:
+        return [*self.terms, *self.sums]
+
+    def _title(self) -> str:
+        call = f"{self.op.name}({', '.join(value.name for value in self.op.inputs)})"
+        return f"Backward through {call}"
+
+
+def _lines(formula: Formula) -> list[str]:
+    where = [rf"& \quad \text{{where }} {definition}" for definition in formula.where]
+    return [plain(line) for line in (f"& {formula.rule} = {formula.numbers}", *where)]
+
+
+def _aligned(lines: list[str]) -> str:
+    return "\\begin{aligned}\n" + " \\\\\n".join(lines) + "\n\\end{aligned}"
+
+
+def _markdown(text: str) -> str:
+    # Jupyter looks for maths before it reads Markdown, and only a doubled backslash hides a dollar from both.
+    return re.sub(r"[\\`*_\[\]<>&~|]", lambda match: f"&#{ord(match[0])};", text).replace("$", r"\\$")

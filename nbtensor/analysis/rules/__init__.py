@@ -1,0 +1,1 @@
+"""The built-in chain rules. Importing this package registers them."""

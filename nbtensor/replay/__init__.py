@@ -1,0 +1,1 @@
+"""Runs recorded ops again, on copies. No other layer calls a recorded function."""
