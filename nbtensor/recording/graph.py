@@ -154,8 +154,9 @@ class Value:
     requires_grad: bool
     #: The op that made this state; None for a tensor from outside, or one changed out of the tape's sight.
     op: Op | None = None
-    #: The state of the same tensor that this one replaced.
+    #: The states of the same tensor before and after this one.
     previous: Value | None = None
+    next: Value | None = None
     #: Forward mode's derivative of this value.
     tangent: Tensor | None = None
     #: By pass index, oldest first. Complete once `recording.update()` has run.

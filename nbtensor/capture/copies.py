@@ -1,0 +1,96 @@
+"""Copies of tensors that nothing else can see or change, within a budget of bytes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, _dispatch_keys, _len_torch_dispatch_stack, _storage_address
+
+# Kept whatever the budget: `max_ops` bounds these, and a graph without its scalars says nothing.
+_SMALL_BYTES = 4096
+_PLAIN = (Tensor, torch.nn.Parameter)
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide our own work from tapes, from other modes, and from selective checkpointing, which saves it."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+        yield
+
+
+class Copier:
+    """Copies on the tensor's own device. Call it with torch functions disabled."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.bytes_left = max_bytes
+        self.refused = False
+
+    def copy(self, tensor: Tensor) -> Tensor | None:
+        """None where the tensor has no plain numbers of its own, or they are past the budget."""
+        if type(tensor) not in _PLAIN and _dispatch_keys(tensor).has(DispatchKey.Python):
+            return None
+        if _len_torch_dispatch_stack():
+            with unobserved():
+                return self._copy(tensor)
+        return self._copy(tensor)
+
+    def _copy(self, tensor: Tensor) -> Tensor | None:
+        if tensor.is_meta or tensor.is_nested:
+            return None
+        tensor = tensor.detach()
+        if tensor.layout is not torch.strided:
+            if tensor.is_mkldnn:
+                return self._copy(tensor.to_dense())
+            values = tensor._values() if tensor.is_sparse else tensor.values()
+            return tensor.clone() if self._afford(values.nbytes + 8 * values.numel()) else None
+        if tensor.is_contiguous() or 0 not in tensor.stride():
+            return tensor.clone() if self._afford(tensor.nbytes) else None
+        # An expanded tensor may stand for far more memory than it has.
+        core = tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+        return core.clone().expand(tensor.shape) if self._afford(core.nbytes) else None
+
+    def _afford(self, nbytes: int) -> bool:
+        if nbytes > self.bytes_left and nbytes > _SMALL_BYTES:
+            self.refused = True
+            return False
+        self.bytes_left -= nbytes
+        return True
+
+
+def storage_of(tensor: Tensor) -> int:
+    """Equal for live tensors that share memory; 0 for one with no single block of it."""
+    try:
+        return _storage_address(tensor)
+    except RuntimeError:
+        return 0
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """Torch's count of writes; None for an inference tensor, which has none."""
+    try:
+        return tensor._version
+    except RuntimeError:
+        return None
+
+
+def shape_of(tensor: Tensor) -> torch.Size:
+    """A nested tensor has no one shape, so its length stands in."""
+    return torch.Size([tensor.size(0)]) if tensor.is_nested else tensor.shape
+
+
+def same_bits(tensor: Tensor, copy: Tensor | None) -> bool | None:
+    """Whether `tensor` still holds `copy`; None where that is unknown, or asking would stall a device."""
+    if copy is None or not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_quantized:
+        return None
+    if (tensor.shape, tensor.dtype, tensor.device) != (copy.shape, copy.dtype, copy.device):
+        return False
+    with unobserved():
+        return torch.equal(_bits(tensor), _bits(copy))
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return tensor.view(_INTEGERS[tensor.element_size()])

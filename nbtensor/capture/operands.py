@@ -1,0 +1,130 @@
+"""The user's expression for a tensor or module from outside the block. No code of theirs is run."""
+
+import ast
+import inspect
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+
+from nbtensor.capture.frames import is_users, variables
+from nbtensor.capture.syntax import File, Places
+
+_UNKNOWN = object()
+# Looking through a long list once for each of its items would take quadratic time.
+_LONGEST_LIST = 256
+
+
+def name_tensor(tensor: Tensor, frames: list[FrameType], places: Places) -> str:
+    users = next(filter(is_users, frames), None)
+    found = list(operands(users, places)) if users else []
+    for text, operand in found:
+        if operand is tensor:
+            return text
+    unknown = [text for text, operand in found if operand is _UNKNOWN]
+    if len(unknown) == 1:
+        return unknown[0]
+    # Torch fetched it by itself, as an optimiser does its state: any variable beats no name.
+    for frame in sorted(frames, key=lambda frame: not is_users(frame)):
+        for name, variable in variables(frame).items():
+            if variable is tensor and name not in ("self", "input") and not name.startswith("_"):
+                return name
+    return unknown[0] if unknown else "tensor"
+
+
+def name_model(module: nn.Module, frames: list[FrameType], places: Places) -> tuple[nn.Module, str]:
+    """The outermost module in sight that holds this one, and its variable or else its class."""
+    for frame in filter(is_users, frames):
+        owner = variables(frame).get("self")
+        if isinstance(owner, nn.Module) and any(inner is module for inner in owner.modules()):
+            module = owner
+            continue
+        for text, operand in operands(frame, places):
+            if isinstance(operand, nn.Module) and any(inner is module for inner in operand.modules()):
+                return operand, text
+        break
+    return module, type(module).__name__
+
+
+def operands(frame: FrameType, places: Places) -> Iterator[tuple[str, Any]]:
+    """The text and value of each operand of the expression that the frame is running."""
+    place = places.find(frame.f_code, frame.f_lasti)
+    if place.node is not None:
+        scope = ChainMap(variables(frame), frame.f_globals)
+        yield from _operands(place.node, place.file, scope, whole=True)
+
+
+def _operands(
+    node: ast.AST, file: File, scope: Mapping[str, Any], whole: bool = False
+) -> Iterator[tuple[str, Any]]:
+    if isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+        text, value = _evaluate(node, file, scope)
+        if value is _UNKNOWN and whole:  # `x.T` or `x[i]`, which is the op itself
+            for child in ast.iter_child_nodes(node):
+                yield from _operands(child, file, scope)
+        else:
+            yield from _items(text, value)
+    elif isinstance(node, ast.Call) and whole:
+        if isinstance(node.func, ast.Attribute):
+            yield from _operands(node.func.value, file, scope)
+        for child in node.func, *node.args, *node.keywords:
+            for text, value in _operands(child, file, scope):
+                if child is not node.func or value is not _UNKNOWN:
+                    yield text, value
+    elif isinstance(node, ast.Call | ast.ListComp):
+        yield file.text(node), _UNKNOWN
+    elif whole or not isinstance(node, ast.BinOp | ast.UnaryOp | ast.Compare | ast.Lambda):
+        for child in ast.iter_child_nodes(node):
+            yield from _operands(child, file, scope, whole and isinstance(child, ast.Subscript))
+
+
+def _items(text: str, value: Any, depth: int = 2) -> Iterator[tuple[str, Any]]:
+    yield text, value
+    if depth and isinstance(value, list | tuple | dict):
+        if len(value) > _LONGEST_LIST:
+            yield f"{text}[…]", _UNKNOWN
+            return
+        for key, item in dict.items(value) if isinstance(value, dict) else enumerate(value):
+            if isinstance(item, Tensor | nn.Module | list | tuple | dict) and isinstance(key, int | str):
+                yield from _items(f"{text}[{key!r}]", item, depth - 1)
+
+
+def _evaluate(node: ast.expr, file: File, scope: Mapping[str, Any]) -> tuple[str, Any]:
+    if isinstance(node, ast.Name):
+        return node.id, scope.get(node.id, _UNKNOWN)
+    if isinstance(node, ast.Constant):
+        return file.text(node), node.value
+    if isinstance(node, ast.Attribute):
+        text, owner = _evaluate(node.value, file, scope)
+        return f"{text}.{node.attr}", _attribute(owner, node.attr)
+    if isinstance(node, ast.Subscript):
+        (text, owner), (key_text, key) = (_evaluate(part, file, scope) for part in (node.value, node.slice))
+        if isinstance(key, int | str) and (item := _item(owner, key)) is not _UNKNOWN:
+            # `weights[i]` would give every turn of a loop the same name.
+            return f"{text}[{key_text if isinstance(node.slice, ast.Constant) else repr(key)}]", item
+    return file.text(node), _UNKNOWN
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    if owner is _UNKNOWN:
+        return _UNKNOWN
+    if isinstance(owner, nn.Module):
+        for members in owner._parameters, owner._buffers, owner._modules:
+            if name in members:
+                return members[name]
+    if isinstance(owner, tuple) and name in getattr(type(owner), "_fields", ()):
+        return getattr(owner, name)
+    value = inspect.getattr_static(owner, name, _UNKNOWN)
+    return _UNKNOWN if inspect.isdatadescriptor(value) else value
+
+
+def _item(owner: Any, key: int | str) -> Any:
+    if isinstance(owner, nn.Module):
+        return _attribute(owner, str(key))
+    if isinstance(owner, dict):
+        return dict.get(owner, key, _UNKNOWN)
+    if isinstance(owner, list | tuple) and isinstance(key, int) and -len(owner) <= key < len(owner):
+        return owner[key]
+    return _UNKNOWN

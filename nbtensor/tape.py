@@ -1,0 +1,93 @@
+"""A tape: what was recorded, to read or to look at."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from nbtensor.capture.copies import unobserved
+from nbtensor.recording import Op, Recording, Step, Value, lookup
+from nbtensor.view import text
+
+if TYPE_CHECKING:
+    from nbtensor.jupyter.widget import TapeWidget
+
+
+class Tape:
+    """A recording of torch code. It displays as the viewer in a notebook, and prints as a table."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+
+    @property
+    def ops(self) -> list[Op]:
+        """Each torch call that made or changed a tensor, in order."""
+        return list(self._read().ops)
+
+    @property
+    def values(self) -> list[Value]:
+        """Each state of each tensor, in the order the tape met them."""
+        return list(self._read().values)
+
+    @property
+    def steps(self) -> list[Step]:
+        """The timeline as it happened: each op going forward, and again in each pass that reached it."""
+        return list(self._read().steps)
+
+    def __getitem__(self, key: Tensor | str) -> Value:
+        """The newest value of a tensor or name; for a parameter, the newest that a forward pass used."""
+        if isinstance(key, str):
+            return lookup.by_name(self._read(), key)
+        if not isinstance(key, Tensor):
+            raise TypeError(f"Look a value up by its tensor or its name, not by {type(key).__name__}.")
+        value = self._value_of(key)
+        if value is None:
+            raise KeyError("This tensor is not on the tape: no recorded op made it or used it.")
+        return lookup.newest(self._recording, value)
+
+    def __contains__(self, key: Tensor | str) -> bool:
+        try:
+            self[key]
+        except KeyError:
+            return False
+        return True
+
+    # Without this, Python would iterate by looking up 0, 1, 2 and so on.
+    __iter__ = None
+
+    def show(
+        self,
+        *,
+        step: int | None = None,
+        depth: int | None = None,
+        tab: str | None = None,
+        precision: int | None = None,
+    ) -> TapeWidget:
+        """The viewer, as an ipywidgets widget.
+
+        It opens after `step` steps (default: all), with `depth` levels of groups unfolded, the
+        inspector on `tab`, and numbers to `precision` significant digits.
+        """
+        from nbtensor.jupyter.widget import TapeWidget
+
+        with unobserved():
+            return TapeWidget(self._read(), step=step, depth=depth, tab=tab, precision=precision)
+
+    def __str__(self) -> str:
+        with unobserved():
+            return text.table(self._read())
+
+    def __repr__(self) -> str:
+        return f"<{text.summary(self._read())}>"
+
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        data, metadata = self.show()._repr_mimebundle_(**options) or ({}, {})
+        return {**data, "text/plain": str(self)}, metadata
+
+    def _read(self) -> Recording:
+        self._recording.update()
+        return self._recording
+
+    def _value_of(self, tensor: Tensor) -> Value | None:
+        return None

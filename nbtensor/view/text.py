@@ -1,0 +1,87 @@
+"""A recording as a table of plain text."""
+
+import torch
+from torch import Tensor
+
+from nbtensor.recording import Op, Recording, Value
+
+_HEADINGS = ("#", "name", "op", "shape", "value", "gradient", "line")
+_MOST_ROWS = 200
+_MOST_NUMBERS = 4
+_WIDEST_NAME = 40
+
+
+def table(recording: Recording) -> str:
+    """A row for each value in order, and one for an op that failed. A long tape loses its middle."""
+    entries: list[Value | Op] = [*recording.values, *(op for op in recording.ops if op.error)]
+    hidden = len(entries) - _MOST_ROWS
+    if hidden > 0:
+        del entries[_MOST_ROWS // 2 : -_MOST_ROWS // 2]
+    rows = [_HEADINGS, *(_row(entry) if isinstance(entry, Value) else _failure(entry) for entry in entries)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    if hidden > 0:
+        lines.insert(1 + _MOST_ROWS // 2, f"… {hidden:,} more values …")
+    return "\n".join([summary(recording), *(lines if entries else []), *_remarks(recording)])
+
+
+def summary(recording: Recording) -> str:
+    ops, passes = len(recording.ops), len(recording.passes)
+    return f"Tape of {ops:,} op{'s' * (ops != 1)} and {passes:,} backward pass{'es' * (passes != 1)}"
+
+
+def _remarks(recording: Recording) -> list[str]:
+    return [
+        *(f"{op.name} failed: {op.error}" for op in recording.ops if op.error),
+        *(
+            f"Backward failed{f' at {run.failed.name}' if run.failed else ''}: {run.error}"
+            for run in recording.passes
+            if run.error
+        ),
+        *recording.notes,
+    ]
+
+
+def _row(value: Value) -> tuple[str, ...]:
+    op = value.op
+    name = value.name if len(value.name) <= _WIDEST_NAME else value.name[: _WIDEST_NAME - 1] + "…"
+    grad = _numbers(value.grad) if value.gradients else ""
+    index, made_by, line = _origin(op) if op else ("", value.kind, "")
+    return index, name, made_by, _shape(value), _numbers(value.data), grad, line
+
+
+def _failure(op: Op) -> tuple[str, ...]:
+    index, made_by, line = _origin(op)
+    return index, "(failed)", made_by, ", ".join(map(_shape, op.inputs)), "", "", line
+
+
+def _origin(op: Op) -> tuple[str, str, str]:
+    return str(op.index), op.name, str(op.source.line) if op.source else ""
+
+
+def _shape(value: Value) -> str:
+    return "×".join(map(str, value.shape)) or "scalar"
+
+
+def _numbers(tensor: Tensor | None) -> str:
+    if tensor is None:
+        return "not kept"
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    if tensor.numel() <= _MOST_NUMBERS:
+        numbers = ", ".join(map(_number, tensor.to_dense().flatten().tolist()))
+        return f"[{numbers}]" if tensor.dim() else numbers
+    if tensor.layout != torch.strided:
+        return f"{tensor.to_sparse_coo().coalesce().values().numel():,} stored"
+    # An expanded tensor repeats its numbers, and may stand for more of them than fit in memory.
+    tensor = tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())].cpu()
+    numbers = tensor.to(torch.complex128).abs() if tensor.is_complex() else tensor.double()
+    if numbers.isnan().any():
+        return "has NaN"
+    return (
+        f"{'size ' * tensor.is_complex()}{_number(numbers.min().item())} to {_number(numbers.max().item())}"
+    )
+
+
+def _number(number: complex) -> str:
+    return str(number) if isinstance(number, int) else f"{number:.4g}"
