@@ -1,0 +1,61 @@
+import { useEffect, useRef } from "preact/hooks";
+import { Graph } from "./graph/Graph.tsx";
+import { Inspector } from "./inspector/Inspector.tsx";
+import { handleKey } from "./keys.ts";
+import { SourcePane } from "./source/SourcePane.tsx";
+import { useViewer } from "./state.ts";
+import { Toolbar } from "./toolbar/Toolbar.tsx";
+
+export function Viewer() {
+  const state = useViewer();
+  const root = useRef<HTMLDivElement>(null);
+  const { scene } = state.tape;
+  const hasTensors = scene.glances.some((glance) => "rows" in glance && glance.rows * glance.columns > 1);
+
+  useEffect(() => {
+    const follow = () => {
+      state.fullScreen.value = document.fullscreenElement === root.current;
+    };
+    document.addEventListener("fullscreenchange", follow);
+    return () => document.removeEventListener("fullscreenchange", follow);
+  }, [state]);
+
+  const toggleFullScreen = () => {
+    const change = state.fullScreen.value ? document.exitFullscreen() : root.current?.requestFullscreen();
+    change?.catch(() => {
+      state.activity.value = "This page does not allow full screen.";
+    });
+  };
+
+  return (
+    // biome-ignore lint/a11y/useSemanticElements: a fieldset is for forms
+    <div
+      ref={root}
+      class="nbtensor"
+      role="group"
+      aria-label="Gradient tape"
+      // biome-ignore lint/a11y/noNoninteractiveTabindex: the arrow keys work wherever it was clicked
+      tabIndex={0}
+      onKeyDown={(event) => handleKey(state, event)}
+    >
+      <Toolbar toggleFullScreen={toggleFullScreen} />
+      <Graph />
+      {scene.errors.map((error) => (
+        <p key={error} class="nbt-notice nbt-error">
+          {error}
+        </p>
+      ))}
+      {scene.notes.map((note) => (
+        <p key={note} class="nbt-notice">
+          {note.split("`").map((part, i) => (i % 2 ? <code key={part}>{part}</code> : part))}
+        </p>
+      ))}
+      {scene.opSites.length > 0 && (
+        <div class="nbt-panes" data-tensors={hasTensors}>
+          {scene.excerpts.length > 0 && <SourcePane />}
+          <Inspector />
+        </div>
+      )}
+    </div>
+  );
+}

@@ -1,0 +1,121 @@
+import { faultOf } from "../model/format.ts";
+import { gradientAt, type Moment, tangentAt } from "../model/moment.ts";
+import type { Value } from "../model/scene.ts";
+import { isFold, type Tape } from "../model/tape.ts";
+import { useViewer } from "../state.ts";
+import type { Role } from "../tensor/heat.ts";
+import { CHEVRON, HEADER, isScalar, PADDING, ROW, type Section } from "./face.ts";
+import type { PlacedCard } from "./layout.ts";
+import { Numbers, type Reading, Thumbnails } from "./Readings.tsx";
+import { fitText, textWidth } from "./text.ts";
+
+interface Props {
+  card: PlacedCard;
+  moment: Moment;
+  current: boolean;
+  selected: boolean;
+}
+
+function read(value: Value, role: Role, tape: Tape, moment: Moment): Reading {
+  const glance = (index: number | undefined) => (index === undefined ? undefined : tape.glance(index));
+  if (role === "data") {
+    return { role, expected: true, glance: glance(value.at <= moment.position ? value.data : undefined) };
+  }
+  if (role === "tangent")
+    return { role, expected: value.tangent !== null, glance: glance(tangentAt(value, moment)) };
+  const soFar = gradientAt(value, moment);
+  return {
+    role,
+    expected: value.requiresGrad || value.gradients.length > 0,
+    glance: glance(soFar?.glance),
+    partial: soFar && !soFar.complete,
+    stale: soFar?.stale,
+  };
+}
+
+export function CardView({ card, moment, current, selected }: Props) {
+  const { tape } = useViewer();
+  const { item, width, height, remarks } = card;
+  const readings = card.sections.map(({ value }) =>
+    value ? card.roles.map((role) => read(value, role, tape, moment)) : [],
+  );
+  const failed = item.failure !== undefined && item.failure.at <= moment.position;
+  const faults = readings.flat().map(({ glance }) => faultOf(glance));
+  const alarm = failed ? "failed" : faults.includes("NaN") ? "NaN" : faults.find(Boolean);
+  const radius = item.kind === "leaf" || item.kind === "parameter" ? 15 : 8;
+  return (
+    <g
+      class="nbt-card"
+      data-id={item.id}
+      data-kind={isFold(item) ? "fold" : item.kind}
+      data-copy={card.copy}
+      data-current={current}
+      data-selected={selected}
+      data-alarm={alarm}
+      transform={`translate(${card.x} ${card.y})`}
+    >
+      <title>{failed ? item.failure?.error : tooltip(card)}</title>
+      {selected && (
+        <rect class="nbt-halo" x={-5} y={-5} width={width + 10} height={height + 10} rx={radius + 5} />
+      )}
+      {isFold(item) && <rect class="nbt-stack" x={5} y={-5} width={width} height={height} rx={radius} />}
+      <rect class="nbt-frame" width={width} height={height} rx={radius} />
+      {card.sections.map((section, i) => (
+        <SectionView key={section.top} card={card} section={section} readings={readings[i] ?? []} />
+      ))}
+      {remarks.map((remark, i) => (
+        <text key={remark} class="nbt-remark" x={PADDING} y={height - 10 - (remarks.length - 1 - i) * ROW}>
+          {fitText(remark, "small", width - 2 * PADDING)}
+        </text>
+      ))}
+      {isFold(item) && (
+        <g class="nbt-handle">
+          <title>Open {item.title}</title>
+          <rect width={width} height={HEADER} />
+          <path d={`M${PADDING + 1},9v8l6,-4z`} />
+        </g>
+      )}
+      {alarm && (
+        <g class="nbt-alarm" transform={`translate(${width - 28} -4)`}>
+          <rect x={-20} y={-8} width={40} height={16} rx={8} />
+          <text y={4}>{alarm}</text>
+        </g>
+      )}
+    </g>
+  );
+}
+
+function tooltip({ item, sections }: PlacedCard): string {
+  if (isFold(item)) return item.title;
+  return [sections[0]?.value?.name ?? item.title, item.label, item.constants].filter(Boolean).join(" · ");
+}
+
+function SectionView({
+  card,
+  section,
+  readings,
+}: {
+  card: PlacedCard;
+  section: Section;
+  readings: Reading[];
+}) {
+  const { top, title, value } = section;
+  const left = PADDING + (isFold(card.item) ? CHEVRON : 0);
+  const room = card.width - PADDING - left;
+  const label = fitText(section.label, "label", Math.max(room / 2, room - textWidth(title, "title") - 10));
+  const Body = value && isScalar(value) ? Numbers : Thumbnails;
+  return (
+    <g transform={`translate(0 ${top})`}>
+      {top > 0 && <path class="nbt-divider" d={`M0,2h${card.width}`} />}
+      <text class="nbt-title" x={left} y={18}>
+        {fitText(title, "title", room - (label ? textWidth(label, "label") + 10 : 0))}
+      </text>
+      {label && (
+        <text class="nbt-label" x={card.width - PADDING} y={18}>
+          {label}
+        </text>
+      )}
+      {value && <Body card={card} value={value} constants={section.constants} readings={readings} />}
+    </g>
+  );
+}

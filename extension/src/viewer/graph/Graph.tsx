@@ -1,0 +1,86 @@
+import { isFold } from "../model/tape.ts";
+import { useViewer } from "../state.ts";
+import { IconButton } from "../toolbar/IconButton.tsx";
+import { Box } from "./Box.tsx";
+import { CardView } from "./CardView.tsx";
+import { Overview } from "./Overview.tsx";
+import { Parcel, RouteView } from "./RouteView.tsx";
+import { Sum } from "./Sum.tsx";
+import { useCamera } from "./useCamera.ts";
+
+const ZOOM_STEP = 1.3;
+
+export function Graph() {
+  const state = useViewer();
+  const { svg, stage, camera, visible, height } = useCamera();
+  const drawing = state.drawing.value;
+  const moment = state.moment.value;
+  const { position, step } = moment;
+  const reached = ({ at }: { at: number }) => at <= position;
+  const current = step && drawing.owners.get(drawing.tape.placeOf(step.op).id);
+  const selected = drawing.owners.get(state.selection.value?.id ?? "");
+  const cards = [...drawing.cards.values()].filter(reached);
+  const routes = drawing.routes.filter(reached);
+
+  function onClick(event: MouseEvent) {
+    const target = event.target as Element;
+    const item = drawing.tape.item(target.closest("[data-id]")?.getAttribute("data-id") ?? "");
+    const isHandle = target.closest(".nbt-handle") !== null;
+    if (item && isFold(item) && (isHandle ? event.detail < 2 : event.detail === 2))
+      void state.toggleFold(item);
+    else if (!isHandle) state.select(item);
+  }
+
+  return (
+    <div class="nbt-graph" style={height ? { height: `${height}px` } : undefined} data-phase={step?.phase}>
+      {/* biome-ignore lint/a11y/useKeyWithClickEvents: keys.ts and the Tape tab do the same by keyboard */}
+      <svg ref={svg} aria-label="Computation graph" onClick={onClick}>
+        <g ref={stage} class="nbt-stage">
+          {drawing.boxes.filter(reached).map((box) => (
+            <Box key={box.fold.id} box={box} />
+          ))}
+          {routes.map((route) => (
+            <RouteView key={route.key} route={route} moment={moment} intoCurrent={route.target === current} />
+          ))}
+          {cards.map((card) => (
+            <CardView
+              key={card.id}
+              card={card}
+              moment={moment}
+              current={card.id === current}
+              selected={card.item.id === selected}
+            />
+          ))}
+          {step?.phase === "backward" && (
+            <g key={position}>
+              {routes.map((route) => route.target === current && <Parcel key={route.key} route={route} />)}
+              {[
+                ...new Set(routes.filter(({ target }) => target === current).map(({ source }) => source)),
+              ].map((id) => (
+                <Sum key={id} card={drawing.cards.get(id)} />
+              ))}
+            </g>
+          )}
+        </g>
+      </svg>
+      {drawing.cards.size === 0 ? (
+        <p class="nbt-empty">This tape is empty: no torch op ran while it was recording.</p>
+      ) : (
+        <div class="nbt-zoom">
+          <IconButton icon="minus" name="Zoom out" act={() => camera.current?.zoomBy(1 / ZOOM_STEP)} />
+          <IconButton icon="plus" name="Zoom in" act={() => camera.current?.zoomBy(ZOOM_STEP)} />
+          <button
+            type="button"
+            class="nbt-button"
+            title="Fit the whole graph"
+            onClick={() => camera.current?.fit()}
+          >
+            Fit
+          </button>
+        </div>
+      )}
+      <Overview visible={visible} panTo={(rect) => camera.current?.panTo(rect)} />
+      {state.activity.value && <p class="nbt-activity">{state.activity.value}</p>}
+    </div>
+  );
+}

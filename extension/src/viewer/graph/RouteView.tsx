@@ -1,0 +1,72 @@
+import { faultOf, glanceText } from "../model/format.ts";
+import { flowsAt, type Moment } from "../model/moment.ts";
+import { useViewer } from "../state.ts";
+import { thumbnail } from "../tensor/heat.ts";
+import { type Route, trace } from "./routes.ts";
+import { textWidth } from "./text.ts";
+
+interface Props {
+  route: Route;
+  moment: Moment;
+  intoCurrent: boolean;
+}
+
+/** An edge. It points back at its source once a gradient has gone along it. */
+export function RouteView({ route, moment, intoCurrent }: Props) {
+  const { begun, active } = flowsAt(route.flows, moment);
+  const phase = moment.step?.phase;
+  const lit =
+    intoCurrent && (phase === "backward" ? active.length > 0 : phase === "forward" || route.carries);
+  const reversed = begun.length > 0 && !(lit && phase !== "backward");
+  const { line, head } = trace(route, reversed);
+  return (
+    <g class="nbt-edge" data-carries={route.carries} data-reversed={reversed} data-lit={lit}>
+      {!route.carries && <title>No gradient goes along this edge</title>}
+      <path class="nbt-line" d={line} />
+      <path class="nbt-head" d={head} />
+    </g>
+  );
+}
+
+/** The contribution that the current step sends back along an edge. */
+export function Parcel({ route }: { route: Route }) {
+  const state = useViewer();
+  const [flow, ...others] = flowsAt(route.flows, state.moment.value).active;
+  if (flow?.glance === undefined || others.length) return null;
+  const glance = state.tape.glance(flow.glance);
+  const text = glanceText(glance, state.precision);
+  const width = text ? textWidth(text, "number") * (11.5 / 13) + 12 : 0;
+  const beside = route.upward
+    ? `${(route.lower ? 1 : -1) * (width / 2 + 6)} 0`
+    : `0 ${route.lower ? 15 : -15}`;
+  return (
+    <g
+      class="nbt-parcel"
+      data-fault={faultOf(glance)}
+      style={{ offsetPath: `path("${trace(route, true).line}")` }}
+    >
+      {text ? (
+        <g transform={`translate(${beside})`}>
+          <rect x={-width / 2} y={-9.5} width={width} height={19} rx={9.5} />
+          <text y={4}>{text}</text>
+        </g>
+      ) : (
+        <g
+          transform={
+            route.upward ? `translate(${route.lower ? 19 : -19} 0)` : `translate(${beside}) translate(-2 0)`
+          }
+        >
+          <rect class="nbt-chip" x={-13} y={-10} width={26} height={20} rx={3} />
+          <image
+            href={thumbnail(glance, "gradient")}
+            x={-11}
+            y={-8}
+            width={22}
+            height={16}
+            preserveAspectRatio="none"
+          />
+        </g>
+      )}
+    </g>
+  );
+}

@@ -1,0 +1,35 @@
+import { formatSum, glanceText } from "../model/format.ts";
+import { gradientAt } from "../model/moment.ts";
+import { useViewer } from "../state.ts";
+import type { PlacedCard } from "./layout.ts";
+import { textWidth } from "./text.ts";
+
+const MOST_TERMS = 3;
+
+/** Under a card that has just been given a second contribution, or a later one: how they add up. */
+export function Sum({ card }: { card: PlacedCard | undefined }) {
+  const { tape, moment, precision } = useViewer();
+  const soFar = card?.item.values
+    .map((index) => gradientAt(tape.value(index), moment.value))
+    .find((found) => found && found.arrived.length > 1 && found.arrived.at(-1)?.at === moment.value.position);
+  const [before, newest] = soFar?.arrived.slice(-2) ?? [];
+  if (!card || !soFar || !before || !newest) return null;
+
+  const { arrived, gradient } = soFar;
+  const digits = (index: number) => glanceText(tape.glance(index), precision);
+  const terms =
+    arrived.length > MOST_TERMS ? [before.sum, newest.glance] : arrived.map(({ glance }) => glance);
+  const count = (arrivals: typeof arrived) => arrivals.reduce((sum, arrival) => sum + arrival.count, 0);
+  const text = digits(newest.sum)
+    ? `${formatSum(terms.map((term) => digits(term) ?? "…"))} = ${digits(newest.sum)}`
+    : `sum of ${count(arrived)}${soFar.complete ? "" : ` of ${count(gradient.arrivals)}`}`;
+  const width = textWidth(text, "number") * (11.5 / 13) + 14;
+  // At the graph's left edge, a centred sum would be cut off.
+  const x = Math.max(card.x + card.width / 2, width / 2 - 16);
+  return (
+    <g class="nbt-sum" transform={`translate(${x} ${card.y + card.height + 12})`}>
+      <rect x={-width / 2} y={-9.5} width={width} height={19} rx={9.5} />
+      <text y={4}>{text}</text>
+    </g>
+  );
+}

@@ -1,0 +1,124 @@
+/** Pan and zoom. A plain wheel or one finger is left to scroll the page. */
+
+import { select } from "d3-selection";
+import { type D3ZoomEvent, ZoomTransform, zoom, zoomTransform } from "d3-zoom";
+import type { Rect } from "./routes.ts";
+
+export interface Size {
+  width: number;
+  height: number;
+}
+
+export const MARGIN = 26;
+/** Below this scale, 13px labels are hard to read, so the view shows a part and follows the step. */
+const LEAST_READABLE = 0.68;
+const FOLLOWING = 0.85;
+
+function fitScale(content: Size, view: Size): number {
+  return Math.min((view.width - 2 * MARGIN) / content.width, (view.height - 2 * MARGIN) / content.height);
+}
+
+/** `magnify` is 1 in a notebook, and more on a projector. */
+export function readableScale(content: Size, view: Size, magnify: number): number {
+  const fit = fitScale(content, view);
+  return fit >= LEAST_READABLE ? Math.min(fit, 1.1 * magnify) : FOLLOWING * Math.sqrt(magnify);
+}
+
+export class Camera {
+  content: Size = { width: 0, height: 0 };
+  magnify = 1;
+  private readonly svg: SVGSVGElement;
+  private readonly behaviour = zoom<SVGSVGElement, unknown>();
+  private glide = false;
+
+  /** `moved` is told which part of the content is in view. */
+  constructor(svg: SVGSVGElement, stage: SVGGElement, moved: (visible: Rect) => void) {
+    this.svg = svg;
+    this.behaviour
+      .scaleExtent([0.01, 5])
+      .clickDistance(4)
+      .extent(() => [
+        [0, 0],
+        [this.view.width, this.view.height],
+      ])
+      .wheelDelta((event) => -Math.max(-30, Math.min(event.deltaY * (event.deltaMode ? 16 : 1), 30)) / 100)
+      .filter((event) => {
+        if (event.type === "wheel") return event.ctrlKey || event.metaKey || this.magnify > 1;
+        return event.type === "touchstart"
+          ? event.touches.length > 1
+          : event.type === "mousedown" && !event.button;
+      })
+      .on("zoom", ({ transform: { x, y, k } }: D3ZoomEvent<SVGSVGElement, unknown>) => {
+        stage.classList.toggle("nbt-gliding", this.glide);
+        stage.style.transform = `translate(${x}px, ${y}px) scale(${k})`;
+        moved({ x: -x / k, y: -y / k, width: this.view.width / k, height: this.view.height / k });
+      });
+    svg.addEventListener("wheel", (event) => this.panSideways(event), { passive: false });
+    select(svg).call(this.behaviour);
+  }
+
+  private get view(): Size {
+    return { width: this.svg.clientWidth, height: this.svg.clientHeight };
+  }
+
+  /** Goes to the readable scale, around `focus` if not everything fits. */
+  frame(focus: Rect | undefined): void {
+    this.centre(focus, readableScale(this.content, this.view, this.magnify), false);
+  }
+
+  fit(): void {
+    this.centre(undefined, Math.min(fitScale(this.content, this.view), 1.1 * this.magnify), true);
+  }
+
+  zoomBy(factor: number): void {
+    this.move(true, () => this.behaviour.scaleBy(select(this.svg), factor));
+  }
+
+  panTo(focus: Rect): void {
+    this.centre(focus, zoomTransform(this.svg).k, true);
+  }
+
+  /** Moves only if `focus` is out of view. */
+  reveal(focus: Rect): void {
+    const { x, y, k } = zoomTransform(this.svg);
+    const within = (start: number, size: number, room: number) => start >= 0 && start + size * k <= room;
+    const { width, height } = this.view;
+    if (!within(x + focus.x * k, focus.width, width) || !within(y + focus.y * k, focus.height, height)) {
+      this.panTo(focus);
+    }
+  }
+
+  /** Whether `rect` can be seen whole without zooming out. */
+  holds(rect: Rect): boolean {
+    const { k } = zoomTransform(this.svg);
+    return fitScale(rect, this.view) >= k;
+  }
+
+  private centre(focus: Rect | undefined, k: number, glide: boolean): void {
+    if (!(k > 0)) return;
+    const shift = (middle: number, content: number, room: number) =>
+      content * k <= room - 2 * MARGIN + 1
+        ? (room - content * k) / 2
+        : Math.max(room - MARGIN - content * k, Math.min(room / 2 - middle * k, MARGIN));
+    const { x = 0, y = 0, width = 0, height = this.content.height } = focus ?? {};
+    const transform = new ZoomTransform(
+      k,
+      shift(x + width / 2, this.content.width, this.view.width),
+      shift(y + height / 2, this.content.height, this.view.height),
+    );
+    this.move(glide, () => this.behaviour.transform(select(this.svg), transform));
+  }
+
+  private move(glide: boolean, change: () => void): void {
+    this.glide = glide;
+    change();
+    this.glide = false;
+  }
+
+  private panSideways(event: WheelEvent): void {
+    if (event.ctrlKey || Math.abs(event.deltaX) <= 2 * Math.abs(event.deltaY)) return;
+    event.preventDefault();
+    event.stopImmediatePropagation();
+    this.behaviour.translateBy(select(this.svg), -event.deltaX / zoomTransform(this.svg).k, 0);
+  }
+}

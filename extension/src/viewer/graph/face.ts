@@ -1,0 +1,128 @@
+/** What is written on a card and how large it is. Neither depends on the step, so layout happens once. */
+
+import { counted, formatShape, glanceText } from "../model/format.ts";
+import type { Card } from "../model/picture.ts";
+import type { Value } from "../model/scene.ts";
+import { isFold, type Tape } from "../model/tape.ts";
+import type { Role } from "../tensor/heat.ts";
+import { textWidth } from "./text.ts";
+
+export const PADDING = 10;
+export const HEADER = 24;
+export const ROW = 18;
+export const CHEVRON = 13;
+export const THUMBNAIL_GAP = 5;
+export const PARTIAL = " + …";
+const MOST_SECTIONS = 3;
+const WIDEST = 200;
+
+/** A header, and one value under it. */
+export interface Section {
+  top: number;
+  title: string;
+  label: string;
+  constants: string;
+  value?: Value;
+}
+
+export interface Face {
+  width: number;
+  height: number;
+  sections: Section[];
+  /** Small lines at the bottom. */
+  remarks: string[];
+  /** A row for each in a scalar's section, and a thumbnail for each in a tensor's. */
+  roles: Role[];
+  thumbnailHeight: number;
+}
+
+export function isScalar(value: Value): boolean {
+  return value.shape.every((size) => size === 1) && value.shape.length <= 2;
+}
+
+/** The shape, and which state of its tensor this is once that has been written in place. */
+export function footnote(value: Value): string {
+  const parts = value.shape.length ? [formatShape(value.shape)] : [];
+  return [...parts, ...(value.state > 1 ? [`v${value.state}`] : [])].join(" · ");
+}
+
+export function faceOf(card: Card, tape: Tape, precision: number): Face {
+  const roles: Role[] = ["data"];
+  if (tape.hasTangents) roles.push("tangent");
+  if (tape.scene.passes) roles.push("gradient");
+  const small = Boolean(card.under || card.copy);
+  const [thumbnailWidth, thumbnailHeight] = small ? [36, 26] : [50, 40];
+  const sections = sectionsOf(card, tape, small);
+  const remarks = remarksOf(card);
+
+  let height = 0;
+  let needed = small ? 56 : 80;
+  let wished = Math.max(0, ...remarks.map((remark) => textWidth(remark, "small")));
+  for (const section of sections) {
+    const { title, label, constants, value } = section;
+    section.top = height;
+    height += HEADER;
+    const lead = isFold(card.item) ? CHEVRON : 0;
+    wished = Math.max(
+      wished,
+      lead + textWidth(title, "title") + (label ? 10 + textWidth(label, "label") : 0),
+    );
+    if (!value) continue;
+    const aside = textWidth(`${footnote(value)}  ${constants}`.trim(), "small");
+    if (isScalar(value)) {
+      height += roles.length * ROW;
+      const { data, gradient } = numberWidths(value, tape, precision);
+      needed = Math.max(needed, data, gradient + 14);
+      wished = Math.max(wished, data + aside + 8);
+    } else {
+      height += thumbnailHeight + ROW;
+      needed = Math.max(needed, roles.length * (thumbnailWidth + THUMBNAIL_GAP) - THUMBNAIL_GAP);
+      wished = Math.max(wished, Math.min(aside + 4, 130));
+    }
+  }
+  const width = Math.ceil(Math.max(needed, Math.min(wished, WIDEST))) + 2 * PADDING;
+  return { width, height: height + remarks.length * ROW + 5, sections, remarks, roles, thumbnailHeight };
+}
+
+function sectionsOf({ item }: Card, tape: Tape, small: boolean): Section[] {
+  const [first, ...others] = item.values.slice(0, MOST_SECTIONS).map((index) => tape.value(index));
+  const label = isFold(item) ? item.type : small ? "" : item.label;
+  const constants = isFold(item) ? (first && item.kind !== "range" ? opCount(item) : "") : item.constants;
+  return [
+    { top: 0, title: item.title, label: label === item.title ? "" : label, constants, value: first },
+    ...others.map((value) => ({ top: 0, title: value.name, label: "", constants: "", value })),
+  ];
+}
+
+function opCount({ first, last }: { first: number; last: number }): string {
+  return counted(last - first + 1, "op");
+}
+
+function remarksOf({ item }: Card): string[] {
+  const remarks: string[] = [];
+  if (isFold(item)) {
+    if (!item.values.length) remarks.push(opCount(item));
+  } else {
+    if (item.outputs > MOST_SECTIONS)
+      remarks.push(`and ${counted(item.outputs - MOST_SECTIONS, "more output")}`);
+    if (item.undrawn) remarks.push(`${counted(item.undrawn, "input")} not drawn`);
+  }
+  if (item.failure && !item.values.length) {
+    remarks.push(item.failure.error.split(":")[0] ?? "");
+    if (item.failure.shapes.length) remarks.push(item.failure.shapes.map((shape) => `(${shape})`).join(", "));
+  }
+  return remarks;
+}
+
+function numberWidths(value: Value, tape: Tape, precision: number) {
+  const width = (glance: number, suffix = "") =>
+    textWidth((glanceText(tape.glance(glance), precision) ?? "…") + suffix, "number");
+  const derivatives = value.gradients.flatMap(({ total, arrivals, last }) => [
+    width(total),
+    ...arrivals.filter(({ at }) => at < last).map(({ sum }) => width(sum, PARTIAL)),
+  ]);
+  return {
+    data: width(value.data),
+    gradient: Math.max(value.tangent ? width(value.tangent.glance) : 0, ...derivatives),
+  };
+}

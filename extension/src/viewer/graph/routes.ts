@@ -1,0 +1,103 @@
+/** The curve of each link, between cards that have been placed. */
+
+import type { Link } from "../model/picture.ts";
+
+export interface Point {
+  x: number;
+  y: number;
+}
+
+export interface Rect extends Point {
+  width: number;
+  height: number;
+}
+
+export interface Route extends Link {
+  key: number;
+  /** From the source to the target. */
+  points: Point[];
+  /** It goes up from a hanging card, not left to right. */
+  upward: boolean;
+  /** It is the lower of several into one card, so its label goes below it. */
+  lower: boolean;
+}
+
+const SPREAD = 16;
+export const ARROW = 7;
+
+export function routeLinks(
+  links: Link[],
+  cards: ReadonlyMap<string, Rect & { under?: string }>,
+  bends: ReadonlyMap<number, Point[]>,
+): Route[] {
+  const ends = links.flatMap((link, key) => {
+    const [source, target] = [cards.get(link.source), cards.get(link.target)];
+    if (!source || !target || link.ordering) return [];
+    const upward = source.under !== undefined;
+    const start = upward ? { x: source.x + source.width / 2, y: source.y } : side(source, source.width);
+    const end = upward ? { x: target.x + target.width / 2, y: target.y + target.height } : side(target, 0);
+    // A bend level with the end beside it would only pull a spread end back to the middle.
+    const between = (bends.get(key) ?? []).filter((bend, i, all) => {
+      const nearStart = i === 0 && bend.y === start.y && bend.x - start.x < 2 * SPREAD;
+      const nearEnd = i === all.length - 1 && bend.y === end.y && end.x - bend.x < 2 * SPREAD;
+      return !nearStart && !nearEnd;
+    });
+    const route: Route = { ...link, key, points: [start, ...between, end], upward, lower: false };
+    return [
+      {
+        route,
+        start,
+        end,
+        source,
+        target,
+        after: between[0] ?? { ...end },
+        before: between.at(-1) ?? { ...start },
+      },
+    ];
+  });
+
+  for (const group of Map.groupBy(ends, ({ route }) => `${route.target} ${route.upward}`).values()) {
+    group.sort((a, b) => (a.route.upward ? a.before.x - b.before.x : a.before.y - b.before.y));
+    group.forEach(({ route, end, target }, i) => {
+      if (route.upward) end.x += offset(i, group.length, target.width - 30, 3 * SPREAD);
+      else end.y += offset(i, group.length, target.height - 24, SPREAD);
+      route.lower = i > (group.length - 1) / 2;
+    });
+  }
+  for (const group of Map.groupBy(ends, ({ route }) => route.source).values()) {
+    group.sort((a, b) => a.after.y - b.after.y);
+    group.forEach(({ route, start, source }, i) => {
+      start[route.upward ? "x" : "y"] += offset(i, group.length, source.height - 24, SPREAD);
+    });
+  }
+  return ends.map(({ route }) => route);
+}
+
+function side(rect: Rect, dx: number): Point {
+  return { x: rect.x + dx, y: rect.y + rect.height / 2 };
+}
+
+function offset(index: number, count: number, room: number, gap: number): number {
+  return (index - (count - 1) / 2) * Math.min(gap, room / Math.max(count - 1, 1));
+}
+
+/** A route's line and arrowhead, pointing at its target or, when `reversed`, at its source. */
+export function trace({ points, upward }: Route, reversed: boolean): { line: string; head: string } {
+  const along = reversed ? points.toReversed() : [...points];
+  const tip = along.pop() ?? { x: 0, y: 0 };
+  const sign = reversed ? -1 : 1;
+  const [dx, dy] = upward ? [0, -sign] : [sign, 0];
+  const base = { x: tip.x - dx * (ARROW + 2), y: tip.y - dy * (ARROW + 2) };
+  const line = [...along, base].map((to, i) => {
+    const from = along[i - 1];
+    if (!from) return `M${to.x},${to.y}`;
+    const middle = { x: (from.x + to.x) / 2, y: (from.y + to.y) / 2 };
+    const controls = upward
+      ? `${from.x},${middle.y} ${to.x},${middle.y}`
+      : `${middle.x},${from.y} ${middle.x},${to.y}`;
+    return `C${controls} ${to.x},${to.y}`;
+  });
+  const wing = ARROW / 2;
+  const head = `M${base.x + dx * ARROW},${base.y + dy * ARROW}L${base.x + dy * wing},${base.y + dx * wing}L${base.x - dy * wing},${base.y - dx * wing}Z`;
+  return { line: line.join(""), head };
+}

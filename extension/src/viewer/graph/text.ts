@@ -1,0 +1,37 @@
+/** SVG neither wraps nor clips text, so it is measured and cut here, in the fonts of graph.css. */
+
+import { MONO, SANS } from "../styles/install.ts";
+
+const FONTS = {
+  title: `600 13px ${SANS}`,
+  label: `12px ${SANS}`,
+  small: `11px ${SANS}`,
+  number: `13px ${MONO}`,
+};
+export type Font = keyof typeof FONTS;
+
+const ruler = document.createElement("canvas").getContext("2d");
+const widths = new Map<string, number>();
+
+export function textWidth(text: string, font: Font): number {
+  const key = `${font} ${text}`;
+  let width = widths.get(key);
+  if (width === undefined) {
+    if (ruler) ruler.font = FONTS[font];
+    width = ruler?.measureText(text).width ?? text.length * 8;
+    if (widths.size > 20_000) widths.clear();
+    widths.set(key, width);
+  }
+  return width;
+}
+
+/** Cuts from the middle: paths and calls differ most at their ends. */
+export function fitText(text: string, font: Font, room: number): string {
+  if (textWidth(text, font) <= room + 0.5) return text;
+  const letters = Array.from(text.replace(/\s+/g, " "));
+  for (let kept = Math.min(letters.length, Math.ceil(room / 4)); kept > 1; kept--) {
+    const cut = `${letters.slice(0, Math.ceil(kept / 2)).join("")}…${letters.slice(-Math.floor(kept / 2)).join("")}`;
+    if (textWidth(cut, font) <= room) return cut;
+  }
+  return "…";
+}

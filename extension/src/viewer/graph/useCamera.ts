@@ -1,0 +1,89 @@
+import { useSignal } from "@preact/signals";
+import { useLayoutEffect, useRef } from "preact/hooks";
+import { useViewer, type ViewerState } from "../state.ts";
+import { Camera, MARGIN, readableScale } from "./camera.ts";
+import type { Drawing } from "./layout.ts";
+import type { Rect } from "./routes.ts";
+
+const [SHORTEST, TALLEST] = [150, 480];
+const PROJECTOR = 2;
+
+function union(rects: Rect[]): Rect {
+  const x = Math.min(...rects.map((rect) => rect.x));
+  const y = Math.min(...rects.map((rect) => rect.y));
+  const right = Math.max(...rects.map((rect) => rect.x + rect.width));
+  const bottom = Math.max(...rects.map((rect) => rect.y + rect.height));
+  return { x, y, width: right - x, height: bottom - y };
+}
+
+/** The current card with as many of its inputs as can be seen with it. At the start, the first input. */
+function focusOf(state: ViewerState, drawing: Drawing, camera: Camera): Rect | undefined {
+  const subject = state.subject.value;
+  const card = subject
+    ? drawing.cards.get(drawing.owners.get(subject.item.id) ?? "")
+    : [...drawing.cards.values()].filter(({ at }) => at === 0).sort((a, b) => a.x - b.x)[0];
+  if (!card) return undefined;
+  let focus: Rect = card;
+  for (const { source, target } of drawing.routes) {
+    const input = target === card.id && drawing.cards.get(source);
+    if (input && camera.holds(union([focus, input]))) focus = union([focus, input]);
+  }
+  return focus;
+}
+
+/** Gives the graph its height, and keeps the current step in view. */
+export function useCamera() {
+  const state = useViewer();
+  const drawing = state.drawing.value;
+  const fullScreen = state.fullScreen.value;
+  const svg = useRef<SVGSVGElement>(null);
+  const stage = useRef<SVGGElement>(null);
+  const camera = useRef<Camera | null>(null);
+  const width = useSignal(0);
+  const measuredHeight = useSignal(0);
+  const visible = useSignal<Rect | null>(null);
+
+  useLayoutEffect(() => {
+    const element = svg.current;
+    if (!element || !stage.current) return;
+    camera.current = new Camera(element, stage.current, (rect) => {
+      visible.value = rect;
+    });
+    const measure = () => {
+      // A notebook hides the cells that are out of sight, which is no reason to forget the view.
+      if (!element.clientWidth) return;
+      width.value = element.clientWidth;
+      measuredHeight.value = element.clientHeight;
+    };
+    measure();
+    const observer = new ResizeObserver(measure);
+    observer.observe(element);
+    return () => observer.disconnect();
+  }, []);
+
+  const scale = readableScale(drawing, { width: width.value, height: TALLEST }, 1);
+  const height = Math.round(Math.max(SHORTEST, Math.min(drawing.height * scale + 2 * MARGIN, TALLEST)));
+
+  useLayoutEffect(() => {
+    if (!camera.current) return;
+    camera.current.content = drawing;
+    camera.current.magnify = fullScreen ? PROJECTOR : 1;
+    camera.current.frame(undefined);
+    const changed =
+      drawing.cards.get(drawing.changed ?? "") ??
+      drawing.boxes.find(({ fold }) => fold.id === drawing.changed);
+    const current = focusOf(state, drawing, camera.current);
+    // A box too large to see whole is shown around the current step if that is inside, or else from its start.
+    if (changed && !camera.current.holds(changed)) {
+      const inside = current && current.x >= changed.x && current.x <= changed.x + changed.width;
+      camera.current.frame(inside ? current : { ...changed, width: width.value / 2 });
+    } else camera.current.frame(changed ?? current);
+  }, [drawing, fullScreen, width.value, height, measuredHeight.value]);
+
+  useLayoutEffect(() => {
+    const focus = camera.current && focusOf(state, drawing, camera.current);
+    if (focus) camera.current?.reveal(focus);
+  }, [state.position.value, state.selection.value?.id]);
+
+  return { svg, stage, camera, visible, height: fullScreen ? undefined : height };
+}

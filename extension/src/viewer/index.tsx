@@ -1,0 +1,47 @@
+/** The viewer. It knows nothing of Jupyter: a host hands it a scene, and answers its requests. */
+
+import { render } from "preact";
+import { layOut } from "./graph/layout.ts";
+import type { Host, Options } from "./model/host.ts";
+import type { Scene } from "./model/scene.ts";
+import { Tape } from "./model/tape.ts";
+import { messageOf, StateContext, ViewerState } from "./state.ts";
+import { installStyles } from "./styles/install.ts";
+import { Viewer } from "./Viewer.tsx";
+
+export type { Host, Options, Scene };
+
+export interface MountedViewer {
+  show(scene: Scene): void;
+  unmount(): void;
+}
+
+export function mount(element: HTMLElement, scene: Scene, host: Host, options: Options): MountedViewer {
+  let mounted = true;
+  const draw = (content: Parameters<typeof render>[0]) => mounted && render(content, element);
+
+  async function start(): Promise<ViewerState> {
+    await installStyles();
+    const drawing = await layOut(new Tape(scene), new Set(scene.open), options.precision);
+    const state = new ViewerState(drawing, host, options);
+    draw(
+      <StateContext.Provider value={state}>
+        <Viewer />
+      </StateContext.Provider>,
+    );
+    return state;
+  }
+
+  const started = start();
+  draw(<p class="nbt-placeholder">Drawing the tape…</p>);
+  started.catch((error) =>
+    draw(<p class="nbt-placeholder">The tape could not be drawn: {messageOf(error)}</p>),
+  );
+  return {
+    show: (next) => void started.then((state) => state.show(next)),
+    unmount() {
+      draw(null);
+      mounted = false;
+    },
+  };
+}

@@ -1,0 +1,75 @@
+import { glanceText } from "../model/format.ts";
+import type { TensorKey } from "../model/host.ts";
+import { flowsAt, type GradientSoFar, gradientAt } from "../model/moment.ts";
+import type { Value } from "../model/scene.ts";
+import { type Subject, useViewer } from "../state.ts";
+import { TensorView } from "../tensor/TensorView.tsx";
+import { type Term, Terms } from "./Terms.tsx";
+import { WithValue } from "./WithValue.tsx";
+
+export function GradientTab() {
+  return <WithValue>{(value, subject) => <GradientOf value={value} subject={subject} />}</WithValue>;
+}
+
+function GradientOf({ value, subject }: { value: Value; subject: Subject }) {
+  const state = useViewer();
+  const { tape } = state;
+  const moment = state.moment.value;
+  const soFar = gradientAt(value, moment);
+  if (!soFar) return <p class="nbt-hint">{whyNone(value)}</p>;
+
+  const { gradient, arrived, complete, glance } = soFar;
+  const count = arrived.reduce((sum, arrival) => sum + arrival.count, 0);
+  const tensor: TensorKey = {
+    value: value.index,
+    of: "gradient",
+    pass: gradient.pass,
+    arrived: complete ? undefined : count,
+  };
+  const received = arrived.flatMap(({ from, glance }): Term[] => {
+    const item = tape.item(from);
+    return item ? [{ item, glance }] : [];
+  });
+  const sent = (tape.edgesInto.get(subject.item.id) ?? []).flatMap(({ source, flows }): Term[] => {
+    const item = tape.item(source);
+    const flow = flowsAt(flows, moment).begun.find(({ pass }) => pass === gradient.pass);
+    return item && flow ? [{ item, glance: flow.glance }] : [];
+  });
+  const remarks = remarksOn(soFar, (index) => glanceText(tape.glance(index), state.precision) ?? index);
+  if (tape.scene.passes > 1) remarks.unshift(`From backward pass ${gradient.pass + 1}.`);
+  return (
+    <>
+      {glance !== undefined && <TensorView tensor={tensor} glance={glance} shape={value.shape} />}
+      <Terms label={received.length > 1 ? "Sum of" : "Comes from"} terms={received} of="gradient" summed />
+      <Terms label="Passes on to" terms={sent} of="gradient" />
+      {remarks.length > 0 && <p class="nbt-hint">{remarks.join(" ")}</p>}
+    </>
+  );
+}
+
+function remarksOn(
+  { gradient, arrived, complete }: GradientSoFar,
+  shown: (glance: number) => string | number,
+) {
+  const remarks: string[] = [];
+  const sum = arrived.at(-1)?.sum;
+  if (gradient.seeded)
+    remarks.push(`The backward pass starts here, with ${arrived.length ? "a" : "this"} seed.`);
+  if (!complete) remarks.push("More contributions are to come.");
+  else if (!gradient.seeded && sum === undefined) remarks.push("It came from a use outside the tape.");
+  else if (!gradient.seeded && sum !== undefined) {
+    const [expected, total] = [shown(sum), shown(gradient.total)];
+    // Thumbnails of equal tensors can differ by rounding, so only numbers are compared.
+    if (typeof total === "string" && total !== expected && !/^not/.test(`${expected}`)) {
+      remarks.push(`The contributions come to ${expected}. A hook or a use outside the tape changed that.`);
+    }
+  }
+  return remarks;
+}
+
+function whyNone(value: Value): string {
+  if (value.gradients.length) return "No gradient yet. Step forward until the backward pass gets here.";
+  return value.requiresGrad
+    ? "No backward pass reached this value."
+    : "This value does not require grad, so it gets no gradient.";
+}

@@ -1,0 +1,54 @@
+import type { Glance, Real, Scalar } from "./scene.ts";
+
+export function formatNumber(number: Scalar, precision: number): string {
+  if (!Array.isArray(number)) return formatReal(number, precision);
+  const [real, imaginary] = number.map((part) => formatReal(part, precision));
+  return `${real}${imaginary?.startsWith("-") ? "" : "+"}${imaginary}j`;
+}
+
+function formatReal(number: Real, precision: number): string {
+  if (typeof number === "string") return number;
+  if (typeof number === "boolean") return number ? "True" : "False";
+  const size = Math.abs(number);
+  if (size === 0) return "0";
+  if (size < 1e-4 || size >= 10 ** Math.max(precision, 6)) {
+    return number.toExponential(precision - 1).replace(/(\.\d*?)0*e\+?/, (_, digits) => {
+      return `${digits === "." ? "" : digits}e`;
+    });
+  }
+  // 1234 to three digits would be 1230, which reads as exact.
+  return size >= 10 ** precision ? number.toFixed(0) : String(Number(number.toPrecision(precision)));
+}
+
+/** The number that a heat map colours: a complex one's magnitude. */
+export function toReal(number: Scalar): number {
+  if (Array.isArray(number)) return Math.hypot(toReal(number[0]), toReal(number[1]));
+  return typeof number === "string" ? Number(number.replace("inf", "Infinity")) : Number(number);
+}
+
+/** A glance as a few characters, unless it needs a picture. */
+export function glanceText(glance: Glance, precision: number): string | undefined {
+  if ("missing" in glance) return glance.missing;
+  const only = "numbers" in glance && glance.numbers.length === 1 ? glance.numbers[0] : undefined;
+  return only === undefined ? undefined : formatNumber(only, precision);
+}
+
+export function faultOf(glance: Glance | undefined): "NaN" | "inf" | undefined {
+  return glance?.nan ? "NaN" : glance?.inf ? "inf" : undefined;
+}
+
+/** "1.6 − 0.564" rather than "1.6 + -0.564". */
+export function formatSum(terms: string[]): string {
+  const isNegativeReal = (term: string) => term.startsWith("-") && !term.endsWith("j");
+  return terms.reduce((sum, term) =>
+    isNegativeReal(term) ? `${sum} − ${term.slice(1)}` : `${sum} + ${term}`,
+  );
+}
+
+export function formatShape(shape: number[]): string {
+  return shape.join(" × ") || "scalar";
+}
+
+export function counted(count: number, noun: string): string {
+  return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+}

@@ -1,0 +1,117 @@
+/** The graph as it is drawn while some folds are open: cards, the links between them, and boxes. */
+
+import type { Flow, Fold, Node } from "./scene.ts";
+import { isFold, type Tape } from "./tape.ts";
+
+export interface Card {
+  id: string;
+  item: Node | Fold;
+  parent: string | null;
+  at: number;
+  /** The card that this small one hangs under, which is its only user. */
+  under?: string;
+  /** One of several cards for the same leaf. */
+  copy?: boolean;
+}
+
+export interface Link {
+  source: string;
+  target: string;
+  at: number;
+  carries: boolean;
+  flows: Flow[];
+  /** Not drawn: it only keeps its target to the right of its source. */
+  ordering?: boolean;
+}
+
+export interface Picture {
+  cards: Card[];
+  links: Link[];
+  boxes: Fold[];
+  /** For each node and fold of the scene, itself or the shut fold that hides it. */
+  owners: Map<string, string>;
+}
+
+/** Past this many users, a leaf's edges would cross the whole picture. */
+const MOST_USERS = 6;
+const MOST_HANGING = 4;
+
+export function drawPicture(tape: Tape, open: ReadonlySet<string>): Picture {
+  const isOpen = (fold: Fold) => open.has(fold.id) && !fold.sealed;
+  const owners = new Map<string, string>();
+  const cards = new Map<string, Card>();
+  const boxes: Fold[] = [];
+  for (const item of [...tape.scene.nodes, ...tape.scene.folds]) {
+    const owner = tape.ancestors(item).find((fold) => !isOpen(fold)) ?? item;
+    owners.set(item.id, owner.id);
+    if (owner !== item) continue;
+    if (isFold(item) && isOpen(item)) boxes.push(item);
+    else cards.set(item.id, { id: item.id, item, parent: item.parent, at: item.at });
+  }
+  const links = mergeEdges(tape, owners);
+  hangLeaves(cards, links);
+  links.push(...orderOptimizers(tape, cards, links, owners));
+  return { cards: [...cards.values()], links, boxes, owners };
+}
+
+function mergeEdges(tape: Tape, owners: Map<string, string>): Link[] {
+  const links = new Map<string, Link>();
+  tape.scene.edges.forEach((edge, index) => {
+    const source = owners.get(edge.source) ?? edge.source;
+    const target = owners.get(edge.target) ?? edge.target;
+    if (source === target) return;
+    const key = source === edge.source && target === edge.target ? `${index}` : `${source} ${target}`;
+    const link = links.get(key) ?? { source, target, at: edge.at, carries: false, flows: [] };
+    link.at = Math.min(link.at, edge.at);
+    link.carries ||= edge.carries;
+    link.flows.push(...edge.flows);
+    links.set(key, link);
+  });
+  return [...links.values()];
+}
+
+/** Hangs a parameter under the op that uses it, and a copy of a much-used leaf under each of its users. */
+function hangLeaves(cards: Map<string, Card>, links: Link[]): void {
+  const hanging = new Map<string, number>();
+  const hangUnder = (user: Card) => {
+    const count = (hanging.get(user.id) ?? 0) + 1;
+    hanging.set(user.id, count);
+    return count <= MOST_HANGING ? user.id : undefined;
+  };
+  for (const [id, outgoing] of Map.groupBy(links, (link) => link.source)) {
+    const leaf = cards.get(id);
+    if (!leaf || (leaf.item.kind !== "leaf" && leaf.item.kind !== "parameter")) continue;
+    const uses = [...Map.groupBy(outgoing, (link) => link.target)];
+    uses.forEach(([target, own], index) => {
+      const user = cards.get(target);
+      if (!user) return;
+      if (uses.length > MOST_USERS && index > 0) {
+        const copy = `${id} at ${target}`;
+        const at = Math.min(...own.map((link) => link.at));
+        cards.set(copy, {
+          id: copy,
+          item: leaf.item,
+          parent: user.parent,
+          at,
+          under: hangUnder(user),
+          copy: true,
+        });
+        for (const link of own) link.source = copy;
+      } else if (uses.length === 1 && leaf.item.kind === "parameter" && user.parent === leaf.parent) {
+        leaf.under = hangUnder(user);
+      }
+    });
+  }
+}
+
+/** An optimiser reads `.grad`, not the loss, so no edge says that it came after the loss. */
+function orderOptimizers(tape: Tape, cards: Map<string, Card>, links: Link[], owners: Map<string, string>) {
+  const fed = new Set(links.map((link) => link.target));
+  return tape.scene.folds.flatMap((fold): Link[] => {
+    if (fold.kind !== "optimizer" || fold.first === 0) return [];
+    const source = owners.get(tape.placeOf(fold.first - 1).id);
+    const target = owners.get(tape.placeOf(fold.first).id);
+    if (!source || !target || source === target || (cards.has(fold.id) && fed.has(target))) return [];
+    return [{ source, target, at: fold.at, carries: false, flows: [], ordering: true }];
+  });
+}

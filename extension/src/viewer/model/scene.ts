@@ -1,0 +1,149 @@
+/**
+ * A recording as the viewer gets it, from nbtensor/view/scene.py.
+ *
+ * A position is a number of steps done, and `at` is the position from which a thing is shown.
+ */
+
+/** NaN, infinities and integers too large for JavaScript come as text. */
+export type Real = number | boolean | string;
+export type Scalar = Real | [Real, Real];
+export type Phase = "forward" | "backward" | "tangent";
+
+/** What a node shows of a tensor. `nan` and `inf` count over all of it. */
+export type Glance = { nan?: number; inf?: number } & (
+  | { missing: string }
+  | { rows: number; columns: number; numbers: Scalar[] }
+  | { rows: number; columns: number; cells: string }
+);
+
+/** A contribution, or `count` of them from one sealed fold. `glance` and `sum` index `Scene.glances`. */
+export interface Arrival {
+  at: number;
+  from: string;
+  count: number;
+  glance: number;
+  sum: number;
+}
+
+/** A value's gradient in one pass, which grows from position `first` and is `total` from `last`. */
+export interface Gradient {
+  pass: number;
+  seeded: boolean;
+  first: number;
+  last: number;
+  total: number;
+  arrivals: Arrival[];
+}
+
+export interface Value {
+  index: number;
+  name: string;
+  shape: number[];
+  dtype: string;
+  device: string;
+  requiresGrad: boolean;
+  /** Counts the states of one tensor, from 1. */
+  state: number;
+  at: number;
+  data: number;
+  tangent: { at: number; glance: number } | null;
+  gradients: Gradient[];
+}
+
+export interface Failure {
+  at: number;
+  error: string;
+  shapes: string[];
+}
+
+/** An op with what it made, or a tensor from outside the block. */
+export interface Node {
+  id: string;
+  parent: string | null;
+  kind: "op" | "leaf" | "parameter";
+  op?: number;
+  title: string;
+  label: string;
+  constants: string;
+  at: number;
+  values: number[];
+  /** How many outputs it has, of which `values` are the first. */
+  outputs: number;
+  /** How many of its inputs the scene had no room for. */
+  undrawn?: number;
+  failure?: Failure;
+}
+
+/** The ops from `first` to `last`. The scene holds nothing from inside a sealed fold but its result. */
+export interface Fold {
+  id: string;
+  parent: string | null;
+  kind: "module" | "optimizer" | "derivative" | "recompute" | "range";
+  title: string;
+  type: string;
+  first: number;
+  last: number;
+  at: number;
+  values: number[];
+  sealed: boolean;
+  failure?: Failure;
+}
+
+/** A pass going back along an edge, with a glance if it took one contribution. */
+export interface Flow {
+  pass: number;
+  first: number;
+  last: number;
+  glance?: number;
+}
+
+/** Its ends are nodes or sealed folds. */
+export interface Edge {
+  source: string;
+  target: string;
+  at: number;
+  carries: boolean;
+  flows: Flow[];
+}
+
+/** A line from 1, and a column in code points from 0. */
+export type Place = [line: number, column: number];
+
+export interface Span {
+  excerpt: number;
+  start: Place;
+  end: Place;
+}
+
+/** What all the ops that one expression ran have in common. */
+export interface Site {
+  name: string;
+  expression: string;
+  span: Span | null;
+}
+
+export interface Excerpt {
+  file: string;
+  first: number;
+  lines: string[];
+}
+
+export type Run = [phase: Phase, pass: number | null, firstOp: number, count: number, stride: number];
+
+export interface Scene {
+  runs: Run[];
+  passes: number;
+  nodes: Node[];
+  folds: Fold[];
+  edges: Edge[];
+  /** The folds that are open to begin with. */
+  open: string[];
+  values: Record<string, Value>;
+  glances: Glance[];
+  sites: Site[];
+  /** The site of each op. */
+  opSites: number[];
+  excerpts: Excerpt[];
+  errors: string[];
+  notes: string[];
+}

@@ -1,0 +1,105 @@
+import { useLayoutEffect, useMemo, useRef } from "preact/hooks";
+import type { Excerpt } from "../model/scene.ts";
+import { useViewer } from "../state.ts";
+import { inputNamed, opAt, opOf } from "./locate.ts";
+import { sliceTokens, type Token, tokenise } from "./tokens.ts";
+
+const tokenised = new WeakMap<Excerpt, Token[][]>();
+
+function tokensOf(excerpt: Excerpt): Token[][] {
+  const tokens = tokenised.get(excerpt) ?? tokenise(excerpt.lines);
+  tokenised.set(excerpt, tokens);
+  return tokens;
+}
+
+export function SourcePane() {
+  const state = useViewer();
+  const { tape } = state;
+  const pane = useRef<HTMLElement>(null);
+  const subject = state.subject.value;
+  const op = subject && (subject.op ?? opOf(tape, subject.item));
+  const span = op === undefined ? null : tape.site(op).span;
+  const index = (span ?? tape.site(op ?? 0).span)?.excerpt ?? 0;
+  const excerpt = tape.scene.excerpts[index];
+
+  useLayoutEffect(() => {
+    const mark = pane.current?.querySelector("mark");
+    if (pane.current && mark) scrollWithin(pane.current, mark);
+  }, [span]);
+
+  function onClick(event: MouseEvent) {
+    const target = event.target as HTMLElement;
+    const line = target.closest<HTMLElement>("[data-line]")?.dataset.line;
+    if (!line || !getSelection()?.isCollapsed) return;
+    const found = opAt(
+      tape,
+      index,
+      [Number(line), Number(target.dataset.column ?? -1)],
+      state.position.value,
+    );
+    if (found === undefined) return;
+    const input = target.dataset.token === "name" && inputNamed(tape, found, target.textContent ?? "");
+    if (input && input.at <= state.position.value) state.select(input);
+    else state.selectOp(found);
+  }
+
+  if (!excerpt) return null;
+  const phase = state.selection.value ? undefined : state.moment.value.step?.phase;
+  const digits = String(excerpt.first + excerpt.lines.length - 1).length;
+  return (
+    // biome-ignore lint/a11y/useKeyWithClickEvents: the Tape tab selects ops by keyboard
+    <section
+      ref={pane}
+      class="nbt-source"
+      aria-label="Source"
+      // biome-ignore lint/a11y/noNoninteractiveTabindex: it scrolls
+      tabIndex={0}
+      data-phase={phase}
+      style={{ "--digits": digits }}
+      onClick={onClick}
+    >
+      {isNamedFile(excerpt.file) && <p class="nbt-file">{excerpt.file.split(/[\\/]/).at(-1)}</p>}
+      {tokensOf(excerpt).map((tokens, i) => {
+        const line = excerpt.first + i;
+        const marked = span && span.start[0] <= line && line <= span.end[0];
+        const indent = tokens.find(({ text }) => text.trim())?.column ?? 0;
+        const start = !marked ? 0 : line === span.start[0] ? span.start[1] : indent;
+        const end = !marked ? 0 : line === span.end[0] ? span.end[1] : Number.POSITIVE_INFINITY;
+        return <Line key={line} line={line} tokens={tokens} start={start} end={end} />;
+      })}
+    </section>
+  );
+}
+
+/** A cell's code is kept under a made-up name, such as "<cell>" or "1234567.py". */
+function isNamedFile(file: string): boolean {
+  return !/^<|(^|[\\/])\d+\.py$/.test(file);
+}
+
+/** `scrollIntoView` would scroll the notebook too. */
+function scrollWithin(pane: HTMLElement, mark: Element): void {
+  const [outer, inner] = [pane.getBoundingClientRect(), mark.getBoundingClientRect()];
+  if (inner.top < outer.top + 24 || inner.bottom > outer.bottom - 8) {
+    pane.scrollTop += inner.top - outer.top - outer.height / 2 + inner.height / 2;
+  }
+  const left = inner.left - outer.left + pane.scrollLeft;
+  pane.scrollLeft = Math.max(0, Math.min(left + inner.width + 16 - pane.clientWidth, left - 40));
+}
+
+function Line({ line, tokens, start, end }: { line: number; tokens: Token[]; start: number; end: number }) {
+  return useMemo(() => {
+    const spans = (from: number, to: number) =>
+      sliceTokens(tokens, from, to).map(({ text, kind, column }) => (
+        <span key={column} data-token={kind || undefined} data-column={column}>
+          {text}
+        </span>
+      ));
+    return (
+      <div class="nbt-code" data-line={line}>
+        {spans(0, start)}
+        {end > start && <mark>{spans(start, end)}</mark>}
+        {spans(end, Number.POSITIVE_INFINITY)}
+      </div>
+    );
+  }, [line, tokens, start, end]);
+}

@@ -1,0 +1,40 @@
+/** From a place in the code to an op, and from a node to its code. */
+
+import type { Fold, Node, Place, Span } from "../model/scene.ts";
+import { isFold, type Tape } from "../model/tape.ts";
+
+function compare(a: Place, b: Place): number {
+  return a[0] - b[0] || a[1] - b[1];
+}
+
+/**
+ * The op of the innermost expression at a place or, beside every expression, the last op of that line.
+ * Where the code ran many times, it is the newest run that the timeline has reached.
+ */
+export function opAt(tape: Tape, excerpt: number, place: Place, position: number): number | undefined {
+  const spans = tape.scene.sites.flatMap(({ span }) =>
+    span?.excerpt === excerpt && span.start[0] <= place[0] && place[0] <= span.end[0] ? [span] : [],
+  );
+  const innermost = spans
+    .filter(({ start, end }) => compare(start, place) <= 0 && compare(place, end) < 0)
+    .sort((a, b) => compare(b.start, a.start) || compare(a.end, b.end))[0];
+  const wanted = innermost ?? spans.at(-1);
+  if (!wanted) return undefined;
+  const same = (span: Span | null) =>
+    span?.excerpt === excerpt && !compare(span.start, wanted.start) && !compare(span.end, wanted.end);
+  const ops = tape.scene.opSites.flatMap((_, op) => (same(tape.site(op).span) ? [op] : []));
+  return ops.findLast((op) => (tape.forwardAt[op] ?? 0) <= position) ?? ops[0];
+}
+
+/** The input of an op that goes by `name`. */
+export function inputNamed(tape: Tape, op: number, name: string): Node | undefined {
+  const edges = tape.edgesInto.get(tape.placeOf(op).id) ?? [];
+  return edges.map(({ source }) => tape.nodes.get(source)).find((node) => node?.title === name);
+}
+
+/** The op whose code stands for an item: a fold's last, or the first to use a leaf. */
+export function opOf(tape: Tape, item: Node | Fold): number | undefined {
+  if (isFold(item)) return item.last;
+  const use = item.op === undefined && tape.scene.edges.find(({ source }) => source === item.id);
+  return use ? tape.steps[use.at - 1]?.op : item.op;
+}

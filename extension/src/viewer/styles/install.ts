@@ -1,0 +1,18 @@
+import css from "./index.css?text";
+
+/** The families that fonts.css declares. */
+export const SANS = '"nbtensor Inter", system-ui, sans-serif';
+export const MONO = '"nbtensor Mono", ui-monospace, monospace';
+
+let installed: Promise<unknown> | undefined;
+
+/** Adds the style sheet to the page once, and waits for the fonts, since layout measures text in them. */
+export function installStyles(): Promise<unknown> {
+  if (!installed) {
+    const style = document.createElement("style");
+    style.textContent = css;
+    document.head.append(style);
+    installed = Promise.allSettled([SANS, MONO].map((family) => document.fonts.load(`13px ${family}`)));
+  }
+  return installed;
+}

@@ -1,0 +1,104 @@
+import { useRef, useState } from "preact/hooks";
+import { faultOf, glanceText } from "../model/format.ts";
+import type { Detail, TensorKey } from "../model/host.ts";
+import type { Glance } from "../model/scene.ts";
+import { useViewer } from "../state.ts";
+import { useRequest } from "../useRequest.ts";
+import { HeatMap, heatMapSize } from "./HeatMap.tsx";
+import { thumbnail } from "./heat.ts";
+import { NumberTable } from "./NumberTable.tsx";
+import { Summary } from "./Summary.tsx";
+
+interface Props {
+  tensor: TensorKey;
+  glance: number;
+  shape: number[];
+}
+
+const MOST_IN_TABLE = 36;
+const WHY_MISSING: Record<string, string> = {
+  "not kept": "This tensor was not kept.",
+  "no data": "This tensor has a shape but no data.",
+  empty: "This tensor is empty.",
+};
+
+function Missing({ reason }: { reason: string }) {
+  return <p class="nbt-hint">{WHY_MISSING[reason] ?? `A ${reason} tensor cannot be drawn.`}</p>;
+}
+
+/** A tensor in the inspector. Only one too large for the scene to hold is asked for. */
+export function TensorView({ tensor, glance: index, shape }: Props) {
+  const { tape, precision } = useViewer();
+  const glance = tape.glance(index);
+  if ("missing" in glance) return <Missing reason={glance.missing} />;
+  if ("cells" in glance)
+    return <Fetched key={JSON.stringify(tensor)} tensor={tensor} glance={glance} shape={shape} />;
+  if (glance.numbers.length > 1) return <NumberTable {...glance} of={tensor.of} />;
+  const partial = tensor.of === "gradient" && tensor.arrived !== undefined;
+  return (
+    <p class="nbt-scalar" data-role={tensor.of} data-fault={faultOf(glance)}>
+      {tensor.of === "gradient" && "∇ "}
+      {glanceText(glance, precision)}
+      {partial && " + …"}
+    </p>
+  );
+}
+
+function Fetched({ tensor, glance, shape }: { tensor: TensorKey; glance: Glance; shape: number[] }) {
+  const [index, setIndex] = useState<number[]>();
+  const [around, setAround] = useState<[number, number]>();
+  const { answer, error } = useRequest("tensor", { ...tensor, index, around });
+  // While another slice is on its way, the last one stays, labelled with its own index.
+  const last = useRef<Detail | undefined>(undefined);
+  if (answer && "missing" in answer) return <Missing reason={answer.missing} />;
+  last.current = answer ?? last.current;
+  const detail = last.current;
+  if (error || !detail) {
+    const [rows = 1, columns = 1] = [1, ...shape].slice(-2);
+    return (
+      <div class="nbt-tensor">
+        <div class="nbt-figure">
+          <img
+            class="nbt-heat"
+            alt="Thumbnail"
+            src={thumbnail(glance, tensor.of)}
+            style={heatMapSize(rows, columns)}
+          />
+        </div>
+        <p class={error ? "nbt-hint" : "nbt-hint nbt-waiting"}>{error ?? "Waiting for the full tensor…"}</p>
+      </div>
+    );
+  }
+  const chosen = index ?? detail.index;
+  const isExact = detail.block[0] * detail.block[1] === 1;
+  return (
+    <div class="nbt-tensor">
+      <div class="nbt-figure">
+        {isExact && detail.numbers.length <= MOST_IN_TABLE ? (
+          <NumberTable {...detail} of={tensor.of} />
+        ) : (
+          <HeatMap detail={detail} of={tensor.of} zoomed={around !== undefined} zoomTo={setAround} />
+        )}
+      </div>
+      <div class="nbt-beside">
+        {detail.shape.slice(0, -2).map(
+          (size, axis) =>
+            size > 1 && (
+              <label key={axis} class="nbt-slice">
+                Axis {axis}
+                <input
+                  type="range"
+                  min={0}
+                  max={size - 1}
+                  value={chosen[axis]}
+                  onInput={(event) => setIndex(chosen.with(axis, event.currentTarget.valueAsNumber))}
+                />
+                <code>{chosen[axis]}</code>
+              </label>
+            ),
+        )}
+        <Summary statistics={detail.statistics} of={tensor.of} />
+      </div>
+    </div>
+  );
+}

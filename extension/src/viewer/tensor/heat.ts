@@ -1,0 +1,78 @@
+/**
+ * Heat maps. Zero is transparent and strength is opacity, so one picture suits both themes.
+ * Each pair of hues stays distinct under the common kinds of colour blindness.
+ */
+
+import { toReal } from "../model/format.ts";
+import type { Glance, Scalar } from "../model/scene.ts";
+
+export type Role = "data" | "gradient" | "tangent";
+type Rgb = [number, number, number];
+
+const HUES: Record<Role, { negative: Rgb; positive: Rgb }> = {
+  data: { negative: [222, 62, 76], positive: [33, 113, 226] },
+  gradient: { negative: [124, 82, 214], positive: [234, 108, 10] },
+  tangent: { negative: [186, 120, 30], positive: [8, 150, 140] },
+};
+const WARNING: Rgb = [255, 214, 0];
+const BLACK: Rgb = [0, 0, 0];
+/** The byte codes of nbtensor/view/glance.py. */
+const [ZERO, INFINITE, NAN] = [126, 254, 255];
+
+/** Cells from -1 to 1, or not finite, and the magnitude that 1 stands for. */
+export function normalise(numbers: Scalar[]): { levels: number[]; limit: number } {
+  const reals = numbers.map(toReal);
+  const limit = reals.reduce((most, x) => (Number.isFinite(x) ? Math.max(most, Math.abs(x)) : most), 0);
+  return { levels: reals.map((x) => x / (limit || 1)), limit };
+}
+
+function rgba(level: number, role: Role): [...Rgb, number] {
+  if (!Number.isFinite(level)) return [...WARNING, 1];
+  return [...HUES[role][level < 0 ? "negative" : "positive"], Math.abs(level)];
+}
+
+export function cssColour(level: number, role: Role, strength = 1): string {
+  const [red, green, blue, alpha] = rgba(level, role);
+  return `rgb(${red} ${green} ${blue} / ${alpha * strength})`;
+}
+
+/** Infinity is yellow, and NaN a yellow and black check: hence four pixels to a cell. */
+export function heatImage(levels: number[], columns: number, role: Role): string {
+  const image = new ImageData(columns * 2, (levels.length / columns) * 2);
+  levels.forEach((level, cell) => {
+    const [red, green, blue, alpha] = rgba(level, role);
+    for (let corner = 0; corner < 4; corner++) {
+      const x = (cell % columns) * 2 + (corner % 2);
+      const y = Math.floor(cell / columns) * 2 + (corner >> 1);
+      const colour = Number.isNaN(level) && (x + y) % 2 ? BLACK : [red, green, blue];
+      image.data.set([...colour, alpha * 255], (y * image.width + x) * 4);
+    }
+  });
+  const canvas = Object.assign(document.createElement("canvas"), {
+    width: image.width,
+    height: image.height,
+  });
+  canvas.getContext("2d", { willReadFrequently: true })?.putImageData(image, 0, 0);
+  return canvas.toDataURL();
+}
+
+const thumbnails = new WeakMap<Glance, Partial<Record<Role, string>>>();
+
+export function thumbnail(glance: Glance, role: Role): string | undefined {
+  if ("missing" in glance) return undefined;
+  const made = thumbnails.get(glance) ?? {};
+  thumbnails.set(glance, made);
+  made[role] ??= heatImage(
+    "cells" in glance ? decode(glance.cells) : normalise(glance.numbers).levels,
+    glance.columns,
+    role,
+  );
+  return made[role];
+}
+
+function decode(cells: string): number[] {
+  return Array.from(atob(cells), (character) => {
+    const code = character.charCodeAt(0);
+    return code === NAN ? Number.NaN : code === INFINITE ? Number.POSITIVE_INFINITY : code / ZERO - 1;
+  });
+}

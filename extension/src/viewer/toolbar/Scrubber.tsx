@@ -1,0 +1,46 @@
+import { useMemo } from "preact/hooks";
+import type { Phase } from "../model/scene.ts";
+import type { Step } from "../model/timeline.ts";
+import { useViewer } from "../state.ts";
+
+const MOST_SEGMENTS = 48;
+const MOST_BANDS = 240;
+
+/** A segment for each step or, on a long tape, a band for each of so many stretches. */
+function phasesOf(steps: Step[]): (Phase | undefined)[] {
+  const count = Math.min(steps.length, MOST_BANDS);
+  return Array.from({ length: count }, (_, i) => steps[Math.floor((i * steps.length) / count)]?.phase);
+}
+
+export function Scrubber({ caption }: { caption: string }) {
+  const state = useViewer();
+  const { steps } = state.tape;
+  const position = state.position.value;
+  // Drawn twice, faint and in full, so that a step only moves the edge between the two.
+  const segments = () => [
+    <i key="start" />,
+    ...phasesOf(steps).map((phase, i) => <i key={i} data-phase={phase} />),
+  ];
+  const [ahead, done] = useMemo(() => [segments(), segments()], [steps]);
+  return (
+    <div
+      class="nbt-timeline"
+      data-dense={steps.length > MOST_SEGMENTS}
+      style={{ "--slots": steps.length + 1, "--position": position }}
+    >
+      <div class="nbt-segments nbt-ahead">{ahead}</div>
+      <div class="nbt-segments nbt-done">{done}</div>
+      <input
+        class="nbt-scrubber"
+        type="range"
+        aria-label="Timeline"
+        aria-valuetext={caption}
+        min={0}
+        max={steps.length}
+        value={position}
+        onInput={(event) => state.goTo(event.currentTarget.valueAsNumber)}
+      />
+      <div class="nbt-playhead" />
+    </div>
+  );
+}

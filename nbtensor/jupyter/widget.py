@@ -1,0 +1,115 @@
+"""The viewer as a Jupyter widget.
+
+ipywidgets holds every open widget for ever, so a widget refers to its recording weakly. Yet the
+inspector must still work under a cell whose `tape` variable has since been given to another tape.
+So in a kernel, the newest widgets also keep their recordings until their last view goes away.
+"""
+
+import uuid
+import weakref
+from typing import Any
+
+import anywidget
+import traitlets
+from IPython.core.getipython import get_ipython
+
+from nbtensor.capture.copies import unobserved
+from nbtensor.jupyter.bundle import Bundle, read_static
+from nbtensor.recording import Recording
+from nbtensor.view.options import viewer_options, whole_number
+from nbtensor.view.requests import answer
+from nbtensor.view.scene import build_scene
+
+#: A browser that is closed or reloaded does not say that its views are gone, hence a limit.
+MOST_KEPT = 32
+_kept: dict["TapeWidget", Recording] = {}
+_off_screen: set["TapeWidget"] = set()
+
+
+class TapeWidget(anywidget.AnyWidget):
+    """Steps through a recording.
+
+    `step` is the number of steps done: 0 is the start, and -1, the default, is the end. `depth` is how
+    many levels of groups are open, `tab` names the inspector's tab, and `precision` is how many
+    significant digits a number has.
+    """
+
+    _scene = traitlets.Dict().tag(sync=True)
+    _options = traitlets.Dict().tag(sync=True)
+    _bundle = traitlets.Unicode().tag(sync=True)
+    #: anywidget does not tell a view which model it belongs to.
+    _key = traitlets.Unicode().tag(sync=True)
+
+    def __init__(
+        self,
+        recording: Recording,
+        *,
+        step: int | None = None,
+        depth: int | None = None,
+        tab: str | None = None,
+        precision: int | None = None,
+    ) -> None:
+        recording.update()
+        options = viewer_options(len(recording.steps), step=step, tab=tab, precision=precision)
+        self._depth = None if depth is None else whole_number("depth", depth, 0)
+        self._recording = weakref.ref(recording)
+        self._extent = _extent(recording)
+        self._esm = read_static("loader.js").decode()
+        scene = build_scene(recording, depth=self._depth)
+        super().__init__(
+            _scene=scene, _options=options, _bundle=Bundle.shared().model_id, _key=uuid.uuid4().hex
+        )
+        self.on_msg(TapeWidget._receive)
+        self._keep()
+        for widget in [widget for widget in _off_screen if widget._recording() is None]:
+            widget.close()
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> Any:
+        if (recording := self._recording()) is not None:
+            # This may be inside a tape's block, which must not record the making of thumbnails.
+            with unobserved():
+                recording.update()
+                if self._extent != _extent(recording):
+                    self._extent = _extent(recording)
+                    self._scene = build_scene(recording, depth=self._depth)
+        self._keep()
+        return super()._repr_mimebundle_(**kwargs)
+
+    def close(self) -> None:
+        _kept.pop(self, None)
+        _off_screen.discard(self)
+        if self.comm is not None:
+            self.layout.close()
+        super().close()
+
+    def _keep(self) -> None:
+        _off_screen.discard(self)
+        _kept.pop(self, None)
+        recording = self._recording()
+        if recording is not None and hasattr(get_ipython(), "kernel"):
+            _kept[self] = recording
+            if len(_kept) > MOST_KEPT:
+                del _kept[next(iter(_kept))]
+
+    def _receive(self, message: dict[str, Any], _buffers: object) -> None:
+        if "views" not in message:
+            self.send({"id": message.get("id"), **self._reply(message)})
+        elif message["views"]:
+            self._keep()
+        else:
+            _kept.pop(self, None)
+            _off_screen.add(self)
+
+    def _reply(self, message: dict[str, Any]) -> dict[str, Any]:
+        recording = self._recording()
+        if recording is None:
+            return {"error": "This tape is no longer in memory. Run its cell again."}
+        try:
+            return {"answer": answer(recording, message["kind"], message["request"])}
+        except Exception as error:
+            # Raised here, it would reach only the kernel's log, and the viewer would wait for ever.
+            return {"error": f"{type(error).__name__}: {error}"}
+
+
+def _extent(recording: Recording) -> tuple[int, ...]:
+    return len(recording.steps), len(recording.passes), len(recording.notes)

@@ -1,0 +1,1 @@
+"""A recording as a scene for the viewer, and as text."""

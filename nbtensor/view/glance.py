@@ -1,0 +1,74 @@
+"""What a node shows of a tensor: its numbers if they are few, and else a thumbnail."""
+
+import base64
+import json
+
+import torch
+from torch import Tensor
+
+from nbtensor.view.elements import Json, encode, grid, matrix_shape, ordered, readable, stored, why_unreadable
+
+MOST_NUMBERS = 36
+THUMBNAIL = (20, 24)
+#: A thumbnail has a byte per cell: 0 to 252 run from -limit to +limit, and these mark the rest.
+ZERO, INFINITE, NAN = 126, 254, 255
+
+
+def glance(tensor: Tensor | None) -> Json:
+    if tensor is None:
+        return {"missing": "not kept"}
+    if reason := why_unreadable(tensor):
+        return {"missing": reason}
+    tensor = readable(tensor)
+    if tensor.numel() == 1 or (tensor.numel() <= MOST_NUMBERS and tensor.dim() <= 2):
+        rows, columns = matrix_shape(tensor.shape)
+        numbers = [encode(number) for number in tensor.flatten().tolist()]
+        return {"rows": rows, "columns": columns, "numbers": numbers, **_faults(tensor)}
+    return {**_thumbnail(tensor), **_faults(tensor)}
+
+
+def _thumbnail(tensor: Tensor) -> Json:
+    """The first matrix of a tensor. Axes of length 1 are skipped, or pooled features would be one cell."""
+    if tensor.dim() > 2 and not tensor.is_sparse:
+        tensor = tensor.squeeze()
+    rows, columns = matrix_shape(tensor.shape)
+    first = [0] * (tensor.dim() - 2)
+    cells = ordered(grid(tensor, first, range(rows), range(columns), THUMBNAIL).cells).double()
+    finite = cells.nan_to_num(0, 0, 0)
+    limit = finite.abs().max().item() or 1
+    levels = (finite / limit * ZERO).round() + ZERO
+    levels = levels.masked_fill(cells.isinf(), INFINITE).masked_fill(cells.isnan(), NAN)
+    encoded = base64.b64encode(bytes(levels.to(torch.uint8).flatten().tolist())).decode()
+    return {"rows": cells.shape[0], "columns": cells.shape[1], "cells": encoded}
+
+
+def _faults(tensor: Tensor) -> Json:
+    """Counted over the whole tensor, so that a NaN outside the thumbnail still marks its node."""
+    elements = ordered(stored(tensor))
+    if not elements.is_floating_point() or elements.sum().isfinite():
+        return {}
+    counts = {"nan": int(elements.isnan().sum()), "inf": int(elements.isinf().sum())}
+    return {fault: count for fault, count in counts.items() if count}
+
+
+class Glances:
+    """The scene's table of glances. Equal ones, such as a gradient and its only contribution, share a row."""
+
+    def __init__(self) -> None:
+        self.rows: list[Json] = []
+        self._by_content: dict[str, int] = {}
+        # The tensor is held so that its id cannot be used again.
+        self._by_id: dict[int, tuple[Tensor | None, int]] = {}
+
+    def add(self, tensor: Tensor | None) -> int:
+        if id(tensor) not in self._by_id:
+            self._by_id[id(tensor)] = (tensor, self.add_temporary(tensor))
+        return self._by_id[id(tensor)][1]
+
+    def add_temporary(self, tensor: Tensor | None) -> int:
+        """Like `add`, without keeping the tensor alive."""
+        row = glance(tensor)
+        index = self._by_content.setdefault(json.dumps(row), len(self.rows))
+        if index == len(self.rows):
+            self.rows.append(row)
+        return index

@@ -1,0 +1,228 @@
+"""The nodes and edges of a scene."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from nbtensor.recording import Contribution, Op, Recording, Value
+from nbtensor.view.elements import Json
+from nbtensor.view.folds import MOST_CHILDREN, Fold
+from nbtensor.view.glance import Glances
+from nbtensor.view.labels import op_labels, shape_text, shorten
+from nbtensor.view.timeline import Clock
+
+_MOST_OUTPUTS = 16
+#: So many tensors from outside are drawn at the top level. Later ones fold away with their uses.
+_TOP_LEVEL_LEAVES = 24
+
+
+class Graph:
+    """A node for each op, leaf and sealed fold that lies in the `held` folds, and the edges between them."""
+
+    def __init__(self, recording: Recording, root: Fold, held: set[Fold], clock: Clock) -> None:
+        self.nodes: dict[str, Json] = {}
+        self.folds: list[Json] = []
+        self.edges: dict[tuple[str, str, int | None], Json] = {}
+        #: The values that some node shows.
+        self.shown: set[Value] = set()
+        #: By op index: the op's own node, or the sealed fold that hides it.
+        self.places = [""] * len(recording.ops)
+        self._recording, self._root, self._held, self._clock = recording, root, held, clock
+        self._parents = [root] * len(recording.ops)
+        self._users: defaultdict[Value, list[Op]] = defaultdict(list)
+        self._leaf_counts: Counter[Fold] = Counter()
+        self._edge_of_use: dict[tuple[int, int], Json] = {}
+        self._failed = {run.failed: run for run in recording.passes if run.failed}
+        for op in recording.ops:
+            for value in op.inputs:
+                self._users[value].append(op)
+        self._add_folds()
+        self._homes = dict(self._leaf_homes())
+        self._add_edges()
+
+    def is_sealed(self, op: Op) -> bool:
+        return self.places[op.index].startswith("fold")
+
+    def _add_folds(self) -> None:
+        for fold in self._root.walk():
+            for op in fold.children:
+                if isinstance(op, Op):
+                    self._parents[op.index] = fold
+                    if fold in self._held:
+                        self._add_op(op, fold)
+            if fold.parent in self._held:
+                self._add_fold(fold)
+
+    def _add_fold(self, fold: Fold) -> None:
+        ops = self._recording.ops[fold.first : fold.last + 1]
+        if fold not in self._held:
+            self.places[fold.first : fold.last + 1] = [fold.id] * len(ops)
+        failed = next((op for op in ops if op.error), None)
+        self.folds.append(
+            {
+                "id": fold.id,
+                "parent": self._id(fold.parent),
+                "kind": fold.kind,
+                "title": _relative(fold.name, fold.parent),
+                "type": fold.type,
+                "first": fold.first,
+                "last": fold.last,
+                "at": self._clock.forward(ops[0]),
+                "values": self._show([] if fold.kind == "optimizer" or failed else self._result(fold, ops)),
+                "sealed": fold not in self._held,
+                **({"failure": self._failure(failed)} if failed else {}),
+            }
+        )
+
+    def _result(self, fold: Fold, ops: list[Op]) -> list[Value]:
+        """The last value that a fold made for the ops after it, or else just its last."""
+        for op in reversed(ops):
+            for value in op.outputs:
+                users = self._users.get(value)
+                if users and users[-1].index > fold.last:
+                    return [value]
+        return ops[-1].outputs[:1]
+
+    def _add_op(self, op: Op, fold: Fold) -> None:
+        label, constants = op_labels(op)
+        title = op.outputs[0].name if op.outputs else (op.source and op.source.expression) or op.name
+        # Inside torch's own modules, the nearest expression of the user's is the same for every op.
+        if op.module and op.module != _module_path(fold) and not title.isidentifier():
+            title = _relative(op.module, fold)
+        is_leaf = not op.inputs and not op.error
+        if is_leaf and op.outputs and op.outputs[0].requires_grad:
+            label = "leaf"
+        self.places[op.index] = f"op{op.index}"
+        self.nodes[f"op{op.index}"] = {
+            "id": f"op{op.index}",
+            "parent": self._id(fold),
+            "kind": "leaf" if is_leaf else "op",
+            "op": op.index,
+            "title": shorten(title),
+            "label": label,
+            "constants": "" if is_leaf else constants,
+            "at": self._clock.forward(op),
+            "values": self._show(op.outputs[:_MOST_OUTPUTS]),
+            "outputs": len(op.outputs),
+            **({"failure": self._failure(op)} if op.error or op in self._failed else {}),
+        }
+
+    def _failure(self, op: Op) -> Json:
+        shapes = [shape_text(value.shape) for value in op.inputs[:_MOST_OUTPUTS]]
+        if op.error:
+            return {"at": self._clock.forward(op), "error": shorten(op.error, 2000), "shapes": shapes}
+        run = self._failed[op]
+        steps = enumerate(self._recording.steps, 1)
+        at = max(
+            (position for position, step in steps if step.pass_index == run.index), default=self._clock.end
+        )
+        return {"at": at, "error": shorten(run.error or "", 2000), "shapes": shapes}
+
+    def _leaf_homes(self) -> Iterator[tuple[Value, Fold]]:
+        """For each tensor from outside that is drawn once for all its uses, the fold to draw it in."""
+        count = 0
+        for value in self._recording.values:
+            if value.op is None:
+                users = [op for op in self._users.get(value, ()) if not self._is_local(value, op)]
+                if users or (value.gradients and value not in self._users):
+                    count += 1
+                    home = (
+                        self._parents[users[0].index] if users and count > _TOP_LEVEL_LEAVES else self._root
+                    )
+                    while home.parent and home.last < users[-1].index:
+                        home = home.parent
+                    yield value, home
+
+    @staticmethod
+    def _is_local(value: Value, op: Op) -> bool:
+        """A module's parameters and an optimiser's state are drawn inside each call that uses them."""
+        return op.group is not None and (
+            value.kind in ("parameter", "buffer") or op.group.kind == "optimizer"
+        )
+
+    def _leaf(self, value: Value, fold: Fold) -> str | None:
+        """The node of a tensor from outside, if there is room for it in the scene."""
+        node = f"value{value.index}-{fold.id}"
+        if node in self.nodes:
+            return node
+        if fold not in self._held or self._leaf_counts[fold] >= MOST_CHILDREN:
+            return None
+        self._leaf_counts[fold] += 1
+        users = self._users.get(value)
+        # What an optimiser reads, or what changed unseen, did not exist at the start.
+        later = users and (value.previous or (users[0].group and users[0].group.kind == "optimizer"))
+        self.nodes[node] = {
+            "id": node,
+            "parent": self._id(fold),
+            "kind": "parameter" if value.kind in ("parameter", "buffer") else "leaf",
+            "title": shorten(_relative(value.name, fold)),
+            "label": "changed" if value.previous else value.kind,
+            "constants": "",
+            "at": self._clock.forward(users[0]) if users and later else 0,
+            "values": self._show([value]),
+            "outputs": 1,
+        }
+        return node
+
+    def _add_edges(self) -> None:
+        for value, home in self._homes.items():
+            self._leaf(value, home)
+        for op in self._recording.ops:
+            target = self.places[op.index]
+            for position, value in enumerate(op.inputs):
+                if value.op:
+                    source: str | None = self.places[value.op.index]
+                else:
+                    local = self._is_local(value, op)
+                    source = self._leaf(value, self._parents[op.index] if local else self._homes[value])
+                if source is None and target in self.nodes:
+                    self.nodes[target]["undrawn"] = self.nodes[target].get("undrawn", 0) + 1
+                if source is None or source == target:
+                    continue
+                separate = source in self.nodes and target in self.nodes and len(op.inputs) <= _MOST_OUTPUTS
+                edge = self.edges.setdefault(
+                    (source, target, position if separate else None),
+                    {"source": source, "target": target, "at": self._clock.forward(op), "flows": []},
+                )
+                edge["carries"] = edge.get("carries", False) or position in op.differentiable
+                self._edge_of_use[op.index, position] = edge
+
+    def add_flows(self, passes: set[int], glances: Glances) -> None:
+        """Notes on each edge when each pass went along it, and what with, if that was one contribution."""
+        found: defaultdict[tuple[int, int], list[Contribution]] = defaultdict(list)
+        for value in self._recording.values:
+            for pass_index in passes.intersection(value.gradients):
+                for part in value.gradients[pass_index].contributions:
+                    uses = part.positions or [i for i, used in enumerate(part.op.inputs) if used is value][:1]
+                    for position in uses:
+                        if edge := self._edge_of_use.get((part.op.index, position)):
+                            found[id(edge), pass_index].append(part)
+        edges = {id(edge): edge for edge in self.edges.values()}
+        # Uses that torch merged have one contribution, whose number must not seem to arrive twice.
+        labelled: set[Contribution] = set()
+        for (edge_id, pass_index), parts in found.items():
+            positions = [self._clock.backward(part.op, pass_index) for part in parts]
+            flow = {"pass": pass_index, "first": min(positions), "last": max(positions)}
+            if len(parts) == 1 and parts[0] not in labelled:
+                labelled.add(parts[0])
+                flow["glance"] = glances.add(parts[0].grad)
+            edges[edge_id]["flows"].append(flow)
+            edges[edge_id]["carries"] = True
+
+    def _show(self, values: list[Value]) -> list[int]:
+        self.shown.update(values)
+        return [value.index for value in values]
+
+    def _id(self, fold: Fold | None) -> str | None:
+        return fold.id if fold and fold is not self._root else None
+
+
+def _module_path(fold: Fold | None) -> str:
+    while fold and fold.kind != "module":
+        fold = fold.parent
+    return fold.name if fold else ""
+
+
+def _relative(path: str, fold: Fold | None) -> str:
+    """A path without the part that the box around it already says."""
+    outer = _module_path(fold)
+    return path.removeprefix(outer + ".") if outer else path

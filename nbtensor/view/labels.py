@@ -1,0 +1,67 @@
+"""The words on a node."""
+
+from typing import Any
+
+import torch
+
+from nbtensor.recording import Op, Value
+
+_SYMBOLS = {"add": "+", "sub": "−", "mul": "×", "div": "÷", "pow": "**", "matmul": "@"}
+_SYMBOLS |= {"gt": ">", "ge": "≥", "lt": "<", "le": "≤", "eq": "==", "ne": "≠"}
+#: Arguments that say where a result lives, which the inspector shows anyway.
+_UNSHOWN = {"requires_grad", "device", "out", "_stacklevel"}
+_MOST_ITEMS = 8
+
+
+def shorten(text: str, most: int = 160) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def shape_text(shape: tuple[int, ...]) -> str:
+    return " × ".join(map(str, shape)) or "scalar"
+
+
+def op_labels(op: Op) -> tuple[str, str]:
+    """What the op does, and its constants. Arithmetic has them in place: `1 - x` is "1 −"."""
+    if op.kind == "torch" and op.name in _SYMBOLS and len(op.args) == 2 and not op.kwargs:
+        left, right = ("" if isinstance(arg, Value) else _constant(arg) for arg in op.args)
+        return f"{left} {_SYMBOLS[op.name]} {right}".strip(), ""
+    indexing = op.name in ("getitem", "setitem", "__getitem__", "__setitem__") and len(op.args) > 1
+    if indexing:
+        index = op.args[1] if isinstance(op.args[1], tuple) else (op.args[1],)
+        assigned = "".join(f" = {_constant(arg)}" for arg in op.args[2:] if not isinstance(arg, Value))
+        return op.name, shorten(f"[{', '.join(map(_constant, index))}]{assigned}")
+    shown = [_constant(arg) for arg in op.args[:_MOST_ITEMS] if _is_constant(arg)]
+    shown += [
+        f"{name}={_constant(arg)}"
+        for name, arg in op.kwargs.items()
+        if _is_constant(arg) and arg is not False and name not in _UNSHOWN
+    ]
+    return op.name, shorten(", ".join(shown))
+
+
+def _is_constant(argument: Any) -> bool:
+    if isinstance(argument, list | tuple):
+        return not any(isinstance(item, Value) for item in argument)
+    return argument is not None and not isinstance(argument, Value)
+
+
+def _constant(argument: Any, depth: int = 0) -> str:
+    match argument:
+        case Value():
+            return argument.name
+        case float():
+            return f"{argument:.6g}"
+        case slice():
+            parts = [argument.start, argument.stop, *([] if argument.step is None else [argument.step])]
+            return ":".join("" if part is None else _constant(part) for part in parts)
+        case list() | tuple():
+            items = [_constant(item, depth + 1) for item in argument[: _MOST_ITEMS if depth < 2 else 0]]
+            inner = ", ".join(items + ["…"] * (len(argument) > len(items)))
+            return f"[{inner}]" if isinstance(argument, list) else f"({inner})"
+        case torch.dtype() | torch.device() | torch.layout() | torch.memory_format():
+            return str(argument).removeprefix("torch.")
+        case None | int() | complex() | str():
+            return shorten(repr(argument), 40)
+    # Any other object's repr is the user's code, which displaying a tape must not run.
+    return "..." if argument is Ellipsis else type(argument).__name__

@@ -1,0 +1,44 @@
+"""Answers to what the viewer asks for beyond its scene. A request is data, and is never run as code."""
+
+from collections.abc import Callable
+from functools import reduce
+
+from torch import Tensor
+
+from nbtensor.recording import Recording
+from nbtensor.view.detail import detail
+from nbtensor.view.elements import Json, add
+from nbtensor.view.scene import build_scene
+
+
+def _scene(recording: Recording, request: Json) -> Json:
+    return build_scene(recording, opened=set(request["open"]))
+
+
+def _tensor(recording: Recording, request: Json) -> Json:
+    return detail(_find(recording, request), request.get("index", ()), request.get("around"))
+
+
+def _find(recording: Recording, request: Json) -> Tensor | None:
+    value = recording.values[request["value"]]
+    match request["of"]:
+        case "data":
+            return value.data
+        case "tangent":
+            return value.tangent
+        case "gradient":
+            gradient = value.gradients[request["pass"]]
+            if request.get("arrived") is None:
+                return gradient.total
+            return reduce(add, (part.grad for part in gradient.contributions[: request["arrived"]]))
+    raise ValueError(f"a value has no {request['of']!r}")
+
+
+#: `Requests` in extension/src/viewer/model/host.ts gives the fields of each request and its answer.
+ANSWERS: dict[str, Callable[[Recording, Json], Json]] = {"scene": _scene, "tensor": _tensor}
+
+
+def answer(recording: Recording, kind: str, request: Json) -> Json:
+    if kind not in ANSWERS:
+        raise ValueError(f"unknown request {kind!r}")
+    return ANSWERS[kind](recording, request)

@@ -1,0 +1,55 @@
+"""The code that a scene carries: where each op was written, and the lines around those places."""
+
+from collections import defaultdict
+
+from nbtensor.recording import Recording, Source
+from nbtensor.view.elements import Json
+from nbtensor.view.labels import shorten
+
+_WHOLE_FILE = 150
+_CONTEXT = 6
+_LONGEST_LINE = 500
+
+
+def sources(recording: Recording) -> Json:
+    """A site is an op's name and place. A loop has few sites, so each op costs the scene one number."""
+    sites: dict[tuple[str, Source | None], int] = {}
+    op_sites = [sites.setdefault((op.name, op.source), len(sites)) for op in recording.ops]
+    by_file = defaultdict(list)
+    for _, source in sites:
+        if source and source.line <= len(recording.files.get(source.file, ())):
+            by_file[source.file].append(source)
+
+    excerpts: list[Json] = []
+    spans: dict[Source | None, Json] = {}
+    for file, found in by_file.items():
+        lines = recording.files[file]
+        context = len(lines) if len(lines) <= _WHOLE_FILE else _CONTEXT
+        for source in sorted(found, key=lambda source: source.line):
+            first, last = max(source.line - context, 1), min(source.end_line + context, len(lines))
+            if not excerpts or excerpts[-1]["file"] != file or first > _end(excerpts[-1]):
+                excerpts.append({"file": file, "first": first, "lines": []})
+            excerpt = excerpts[-1]
+            excerpt["lines"] += [shorten(line, _LONGEST_LINE) for line in lines[_end(excerpt) - 1 : last]]
+            spans[source] = {
+                "excerpt": len(excerpts) - 1,
+                "start": [source.line, source.column],
+                "end": [source.end_line, source.end_column],
+            }
+    return {
+        "opSites": op_sites,
+        "excerpts": excerpts,
+        "sites": [
+            {
+                "name": name,
+                "expression": shorten(source.expression) if source else "",
+                "span": spans.get(source),
+            }
+            for name, source in sites
+        ],
+    }
+
+
+def _end(excerpt: Json) -> int:
+    """The number of the first line after an excerpt."""
+    return int(excerpt["first"]) + len(excerpt["lines"])
