@@ -11,13 +11,16 @@ from torch import Tensor
 import nbtensor.analysis.rules  # noqa: F401 (importing the rules registers them)
 from nbtensor.analysis.chain.agreement import agrees, precision
 from nbtensor.analysis.chain.closed_form import closed_form_term
-from nbtensor.analysis.chain.evaluation import Declined, Upstream, evaluate, plain_arithmetic, uses
+from nbtensor.analysis.chain.evaluation import Declined, Outcome, Upstream, evaluate, plain_arithmetic, uses
 from nbtensor.analysis.chain.general import general_term
 from nbtensor.analysis.chain.names import Names
 from nbtensor.analysis.chain.registry import rules_for
 from nbtensor.analysis.chain.sums import sum_of_uses
+from nbtensor.analysis.chain.views import ViewWrite, rewritten_base
 from nbtensor.analysis.explanation import Explanation, Term
 from nbtensor.recording import Contribution, Op, Value
+
+DISAGREES = "its rule gives another result than torch did"
 
 
 def explain(op: Op, pass_index: int = -1, jacobians: Mapping[int, Tensor] | None = None) -> Explanation:
@@ -78,35 +81,61 @@ def _contributions(op: Op, pass_index: int) -> Iterator[tuple[Value, Contributio
 
 
 def _term(value: Value, part: Contribution, names: Names, jacobians: Mapping[int, Tensor]) -> Term:
-    gradients = [output.gradients.get(names.pass_index) for output in names.op.outputs]
-    upstream = [gradient.total if gradient else None for gradient in gradients]
+    op, base = names.op, rewritten_base(names.op)
+    # The other views of what an op wrote to are outputs too, but their gradients arrive through its own.
+    results = [base] if base else [v for v in op.outputs if v is op.outputs[0] or v.previous is None]
+    gradients = {v: v.gradients[names.pass_index].total for v in results if names.pass_index in v.gradients}
     try:
-        if not any(gradients) or any(gradient and gradient.total is None for gradient in gradients):
+        if not gradients or any(total is None for total in gradients.values()):
             raise Declined("the gradient from above was not kept")
-        return _by_rule(part, upstream, names)
+        if base and (above := gradients[base]) is not None:
+            return _through_view(value, part, ViewWrite.of(op, base, above), names)
+        outcomes, grad = _by_rule(op, part.positions, [gradients.get(v) for v in op.outputs], part.grad)
+        return closed_form_term(outcomes, part.positions, grad, names)
     except Declined as declined:
         known = [jacobians[at] for at in part.positions if at in jacobians]
         jacobian = torch.stack(known).sum(0) if known else None
-        return general_term(value, part, upstream, jacobian, str(declined), names)
+        return general_term(value, part, gradients, jacobian, str(declined), names)
 
 
-def _by_rule(part: Contribution, upstream: Upstream, names: Names) -> Term:
-    """Use the first rule that takes the call and reproduces what torch computed."""
+def _through_view(value: Value, part: Contribution, write: ViewWrite, names: Names) -> Term:
     op = names.op
+    upstream = [write.upstream, *(None for _ in op.outputs[1:])]
+    if value is not write.base.previous:
+        outcomes, grad = _by_rule(op, part.positions, upstream, part.grad)
+        return closed_form_term(outcomes, part.positions, grad, names)
+    outcomes, grad = _by_rule(op, (0,), upstream, recorded=None)
+    whole = write.whole(grad)
+    if not _matches(op, whole, part.grad, [write.above]):
+        raise Declined(DISAGREES)
+    return write.widened(closed_form_term(outcomes, (0,), grad, names), part.positions, whole, names)
+
+
+def _by_rule(
+    op: Op, positions: tuple[int, ...], upstream: Upstream, recorded: Tensor | None
+) -> tuple[list[Outcome], Tensor]:
+    """Apply the first rule that takes the call and reproduces what torch computed."""
+    if op.overridden:
+        raise Declined("its backward was replaced")
+    candidates = [list(uses(op, position)) for position in positions]
+    if recorded is not None:  # `x.view_as(x)` only looks at its second argument
+        candidates = list(filter(None, candidates)) or candidates
     reasons = []
-    for choice in product(*(uses(op, position) for position in part.positions)):
+    for choice in product(*candidates):
         try:
             outcomes = [evaluate(use, upstream) for use in choice]
         except Declined as declined:
             reasons.append(str(declined))
             continue
         grad = sum((outcome.grad for outcome in outcomes[1:]), outcomes[0].grad)
-        eps = precision([*op.inputs, *op.outputs], op.autocast)
-        if part.grad is None or agrees(grad, part.grad, upstream, eps):
-            return closed_form_term(outcomes, part.positions, grad, names)
-        reasons.insert(0, "its rule gives another result than torch did")
-    if reasons:
-        raise Declined(reasons[0])
-    if op.overridden:
-        raise Declined("its backward was replaced")
-    raise Declined("no rule covers these arguments" if rules_for(op) else f"there is no rule for {op.name}")
+        if _matches(op, grad, recorded, [*upstream, *(outcome.worked.cancelling for outcome in outcomes)]):
+            return outcomes, grad
+        reasons.insert(0, DISAGREES)
+    reasons.append("no rule covers these arguments" if rules_for(op) else f"there is no rule for {op.name}")
+    raise Declined(reasons[0])
+
+
+def _matches(op: Op, grad: Tensor, recorded: Tensor | None, summands: Upstream) -> bool:
+    return recorded is None or agrees(
+        grad, recorded, summands, precision([*op.inputs, *op.outputs], op.autocast)
+    )

@@ -35,7 +35,8 @@ def agrees(computed: Tensor, recorded: Tensor, summands: Iterable[Tensor | None]
         for part in summands
         if part is not None
     )
-    allowed = math.sqrt(eps) * _largest(recorded) + 4 * eps * noise
+    # Even in float64, a few of torch's kernels use a float32 constant, such as hardsigmoid's 1/6.
+    allowed = max(math.sqrt(eps), 1e-7) * _largest(recorded) + 4 * eps * noise
     return torch.allclose(computed, recorded.to(computed.dtype), rtol=0, atol=allowed, equal_nan=True)
 
 

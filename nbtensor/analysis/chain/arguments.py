@@ -12,8 +12,10 @@ from nbtensor.recording import Op, Value
 
 #: Other keywords that torch accepts for a rule's parameter.
 SYNONYMS = {
-    "x": ("input", "self", "tensor", "x1", "a", "A"),
-    "other": ("x2", "mat2", "vec", "vec2", "tensor", "exponent", "b"),
+    "x": ("input", "self", "tensor", "x1", "A"),
+    "other": ("x2",),
+    "left": ("input", "mat1", "batch1", "mat"),
+    "right": ("other", "mat2", "batch2", "vec", "vec2", "tensor"),
     "dim": ("axis",),
     "keepdim": ("keepdims",),
 }
@@ -66,6 +68,11 @@ def call(function: Callable[..., Any], signature: inspect.Signature, arguments: 
     bound = signature.bind_partial()
     bound.arguments.update({name: arguments[name] for name in signature.parameters})
     return function(*bound.args, **bound.kwargs)
+
+
+def given(op: Op) -> int:
+    """How many of `op.inputs` were arguments. The rest it reached by other means."""
+    return sum(1 for _ in slots(_with_slots(op)))
 
 
 def slots(tree: Any) -> Iterator[Slot]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -22,7 +24,7 @@ def closed_form_term(outcomes: list[Outcome], positions: tuple[int, ...], grad: 
         " + ".join(part.numbers for part in parts) + " = " + notation.figure(grad, grad.shape),
         tuple(dict.fromkeys(definition for part in parts for definition in part.where)),
     )
-    text, row = sentence(first, names), picture(first)
+    text, row = sentence(first, names), picture(first, names)
     if len(outcomes) > 1:
         text = f"{names.op.name} took {names.word(value)} as {len(outcomes)} of its arguments, whose parts add up."
         panels = [Panel(f"as {outcome.use.rule.wrt}", outcome.grad, "result") for outcome in outcomes]
@@ -41,7 +43,9 @@ def right_side(outcome: Outcome, names: Names) -> Formula:
         sides = [fill.symbols(latex), fill.figures(latex)]
     else:
         slope = fill.symbols(latex, colour=False)
-        slope = rf"\overline{{{slope}}}" if outcome.slope.is_complex() else notation.factor(slope)
+        slope = rf"\overline{{{slope}}}" if _conjugates(outcome) else notation.factor(slope)
+        if worked.averaged != 1:
+            slope = rf"\frac{{1}}{{{notation.number(worked.averaged, digits=6)}}} \cdot {slope}"
         above, local = (notation.figure(part, part.shape) for part in (outcome.above, outcome.slope))
         above = notation.factor(above) if outcome.above.is_complex() else above
         sign = r"\odot" if _sign(outcome) == "⊙" else r"\cdot"
@@ -67,8 +71,10 @@ def sentence(outcome: Outcome, names: Names) -> str:
             fill.words(f"{{op}} passes the gradient {template}", numbers=False) + _passed(outcome, fill)
         ]
     else:
+        if outcome.worked.averaged != 1:
+            template += f", over {notation.number_in_words(outcome.worked.averaged)} for the mean"
         clauses = [fill.opening(f"{{grad}}, times {template}") + _slopes(outcome.slope)]
-        if outcome.slope.is_complex():
+        if _conjugates(outcome):
             clauses.append("torch conjugates a complex slope")
     if outcome.summed_axes:
         axes = notation.axes_in_words(outcome.summed_axes)
@@ -81,13 +87,15 @@ def sentence(outcome: Outcome, names: Names) -> str:
     return "; ".join(clauses) + "."
 
 
-def picture(outcome: Outcome) -> Picture:
+def picture(outcome: Outcome, names: Names) -> Picture:
     above, passed = Panel("from above", outcome.above, "upstream"), Panel("passed on", outcome.grad, "result")
-    row = outcome.worked.picture
+    fill = Templates(outcome, names)
+    row = tuple(
+        item if isinstance(item, str) else replace(item, label=fill.words(item.label, numbers=False))
+        for item in outcome.worked.picture
+    )
     if outcome.slope is not None:
-        slope = outcome.slope.resolve_conj().to(
-            outcome.above.dtype if outcome.use.rule.form == "gate" else None
-        )
+        slope = outcome.slope.float() if outcome.use.rule.form == "gate" else outcome.slope
         row = (above, _sign(outcome), Panel("local slope", slope, "local"))
     if not outcome.summed_axes:
         return (*row, "=", passed) if row else (above, "→", passed)
@@ -98,6 +106,10 @@ def picture(outcome: Outcome) -> Picture:
 def _sign(outcome: Outcome) -> str:
     assert outcome.slope is not None
     return "·" if 1 in (outcome.above.numel(), outcome.slope.numel()) else "⊙"
+
+
+def _conjugates(outcome: Outcome) -> bool:
+    return outcome.slope is not None and outcome.slope.is_complex() and outcome.above.is_complex()
 
 
 def _takes_real_part(outcome: Outcome) -> bool:
@@ -118,5 +130,5 @@ def _slopes(slope: Tensor) -> str:
         return ""
     low, high = (notation.number_in_words(end.item()) for end in torch.aminmax(slope))
     if low == "NaN":
-        return f", which is NaN at {notation.count_in_words(slope.isnan())}"
-    return f", which is {low} everywhere" if low == high else f", which ranges from {low} to {high}"
+        return f": the slope is NaN at {notation.count_in_words(slope.isnan())}"
+    return f": every slope is {low}" if low == high else f": the slopes range from {low} to {high}"

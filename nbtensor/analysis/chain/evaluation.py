@@ -104,20 +104,31 @@ def _evaluate(use: Use, upstream: Upstream) -> Outcome:
     if returned is None:
         raise Declined("its rule does not cover these arguments")
     worked = returned if isinstance(returned, Worked) else Worked(returned)
+    if not (worked.latex or rule.latex) or not (worked.text or rule.text):
+        raise Declined("its rule has no latex or no text")
     above, slope, product = arguments["grad"], None, worked.value
     if rule.form != "product":
-        if worked.reduced:
-            above = above.reshape([1 if i in worked.reduced else n for i, n in enumerate(use.input.shape)])
-        slope = (product if isinstance(product, Tensor) else _constant(product, above)).conj()
+        above, slope = _factors(above, worked, use.input.shape)
         product = torch.where(slope, above, 0) if rule.form == "gate" else above * slope
-    assert isinstance(product, Tensor), "it returned no tensor"
-    if rule.form != "product":
         product = product.expand(torch.broadcast_shapes(product.shape, use.input.shape))
+    if not isinstance(product, Tensor):
+        raise Declined(f"its rule returned a {type(product).__name__}, not a tensor")
     grad = product.sum_to_size(use.input.shape)
     grad = (grad if use.input.dtype.is_complex else grad.real).to(use.input.device, use.input.dtype)
     kinks = call(rule.kink[0], inspect.signature(rule.kink[0]), arguments) if rule.kink else None
     summed = _broadcast_axes(product.shape, use.input.shape)
     return Outcome(use, worked, upstream, above, slope, product, summed, grad.resolve_conj(), kinks)
+
+
+def _factors(above: Tensor, worked: Worked, shape: torch.Size) -> tuple[Tensor, Tensor]:
+    """The gradient from above and the local slope, ready to be multiplied."""
+    if worked.reduced:
+        above = above.reshape([1 if axis in worked.reduced else size for axis, size in enumerate(shape)])
+    slope = worked.value if isinstance(worked.value, Tensor) else _constant(worked.value, above)
+    if worked.averaged != 1:
+        slope = slope / worked.averaged
+    # A real function's slope in a complex number is ∂/∂Re + i ∂/∂Im, which is the gradient as it stands.
+    return above, slope.conj().resolve_conj() if above.is_complex() else slope
 
 
 def _broadcast_axes(full: torch.Size, own: torch.Size) -> tuple[int, ...]:

@@ -7,21 +7,19 @@ from torch import Tensor
 
 from nbtensor.analysis.chain import notation
 from nbtensor.analysis.chain.agreement import agrees, precision
-from nbtensor.analysis.chain.evaluation import Upstream
 from nbtensor.analysis.chain.names import Names
 from nbtensor.analysis.explanation import Formula, Panel, Picture, Term
 from nbtensor.recording import Contribution, Op, Value
 
+#: The gradient of each output that the pass reached; None where it was not kept.
+Reached = dict[Value, Tensor | None]
+
 
 def general_term(
-    value: Value, part: Contribution, upstream: Upstream, jacobian: Tensor | None, reason: str, names: Names
+    value: Value, part: Contribution, upstream: Reached, jacobian: Tensor | None, reason: str, names: Names
 ) -> Term:
     op = names.op
-    reached = [
-        (output, grad)
-        for output, grad in zip(op.outputs, upstream, strict=True)
-        if names.pass_index in output.gradients
-    ] or [(op.outputs[0], None)]
+    reached = list(upstream.items()) or [(op.outputs[0], None)]
     vector = _vector(op, upstream) if jacobian is not None else None
     if vector is None or not _reproduces(op, vector, jacobian, part.grad):
         jacobian = None
@@ -77,12 +75,12 @@ def _product(
     )
 
 
-def _vector(op: Op, upstream: Upstream) -> Tensor:
+def _vector(op: Op, upstream: Reached) -> Tensor:
     """The gradients of the floating outputs in one row, as a Jacobian's rows are ordered."""
     parts = [
-        torch.zeros(output.shape, dtype=output.dtype, device=output.device) if grad is None else grad
-        for output, grad in zip(op.outputs, upstream, strict=True)
-        if output.dtype.is_floating_point
+        torch.zeros(value.shape, dtype=value.dtype, device=value.device) if grad is None else grad
+        for value, grad in ((output, upstream.get(output)) for output in op.outputs)
+        if value.dtype.is_floating_point
     ]
     return torch.cat([part.to_dense().reshape(1, -1) for part in parts], dim=1)
 

@@ -27,7 +27,8 @@ class Names:
 
     def equation(self, value: Value, right: str) -> str:
         """Equate a gradient to one contribution, or add the contribution if there are others."""
-        alone = len(value.gradients[self.pass_index].contributions) == 1
+        gradient = value.gradients.get(self.pass_index)
+        alone = gradient is None or len(gradient.contributions) == 1
         return " ".join((self.gradient(value), "=" if alone else r"\mathrel{+}=", right))
 
     def _is_primed(self, value: Value) -> bool:

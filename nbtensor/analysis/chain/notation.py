@@ -27,6 +27,7 @@ _IN_MATH = {
     "^": r"{\wedge}",
     "~": r"{\sim}",
     "…": r"{\ldots}",
+    "→": r"\to ",
     "×": r"{\times}",
     "∂": r"{\partial}",
     "∇": r"{\nabla}",
@@ -80,8 +81,19 @@ def partial(of: str, by: str) -> str:
 
 
 def plain(latex: str) -> str:
-    """Define the two colouring macros away."""
-    return latex.replace(r"\upstream{", "{").replace(r"\local{", "{")
+    """Drop the two colouring macros, and the braces that then group nothing."""
+    tokens = re.findall(r"\\[A-Za-z]+|\\.|.", re.sub(r"\\(upstream|local)\{", "{", latex), re.DOTALL)
+    kept, opened = list(tokens), []
+    for at, token in enumerate(tokens):
+        if token == "{":
+            opened.append(at)
+        elif token == "}" and opened:
+            start = opened.pop()
+            is_argument = start > 0 and tokens[start - 1] not in " {(["
+            is_base = at + 1 < len(tokens) and tokens[at + 1] in "^_'"
+            if not is_argument and (not is_base or at == start + 2):
+                kept[start] = kept[at] = ""
+    return "".join(kept)
 
 
 def number_in_words(number: complex, digits: int = 3) -> str:
@@ -106,7 +118,7 @@ def factor(latex: str) -> str:
 
 
 def shape(sizes: Sequence[int]) -> str:
-    return "[" + r" {\times} ".join(map(str, sizes)) + "]"
+    return "[" + r" \times ".join(map(str, sizes)) + "]"
 
 
 def shape_in_words(sizes: Sequence[int]) -> str:

@@ -28,8 +28,10 @@ class Worked:
     """A rule's result, with whatever its presentation needs that depends on the call.
 
     `latex`, `text` and `where` replace the decorator's, and `facts` fill further placeholders.
-    `picture` is the row that comes to `value`. `reduced` is for a slope: the axes of the input that
-    the op summed away, along which the gradient from above is repeated.
+    `picture` is the row that comes to `value`. Two fields are for slopes: `reduced` are the input's
+    axes that the op summed away, along which the gradient from above is repeated, and `averaged` is
+    the count of a mean, by which the slope is still to be divided. `cancelling` is the size of any
+    large terms that cancel in `value`, and so of their rounding.
     """
 
     value: Tensor | float
@@ -39,6 +41,8 @@ class Worked:
     where: tuple[str, ...] = ()
     picture: Picture = ()
     reduced: tuple[int, ...] = ()
+    averaged: float = 1
+    cancelling: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,17 +99,17 @@ def elementwise(
 
 
 def gate(
-    names: str, *, latex: str, text: str, wrt: str = "", kink: Kink | None = None
+    names: str, *, latex: str, text: str, wrt: str = "", kink: Kink | None = None, structural: bool = True
 ) -> Callable[[Function], Function]:
     """Register a function that returns where the gradient passes. Elsewhere, even a NaN is stopped."""
-    return _registrar(names, "gate", wrt, latex=latex, text=text, kink=kink)
+    return _registrar(names, "gate", wrt, latex=latex, text=text, kink=kink, structural=structural)
 
 
 def chain_rule(
     names: str,
     *,
-    latex: str,
-    text: str,
+    latex: str = "",
+    text: str = "",
     wrt: str = "",
     where: tuple[str, ...] = (),
     kink: Kink | None = None,
@@ -123,6 +127,32 @@ def chain_rule(
     return _registrar(
         names, "product", wrt, latex=latex, text=text, where=where, kink=kink, structural=structural
     )
+
+
+def family(
+    names: str,
+    describe: Callable[..., Any],
+    derivatives: dict[str, Callable[..., Worked]],
+    structural: bool = True,
+) -> None:
+    """Register the rules of an op with many arguments, whose derivatives all need the same preparation.
+
+    `describe` takes the op's arguments and returns that, or None to decline. Each derivative, listed
+    under its argument's name, takes `grad` or `grads` and then the description.
+    """
+    described = inspect.signature(describe)
+
+    def register(wrt: str, derivative: Callable[..., Worked]) -> None:
+        def rule(above: Any, *args: Any, **kwargs: Any) -> Worked | None:
+            description = describe(*args, **kwargs)
+            return None if description is None else derivative(above, description)
+
+        first = next(iter(inspect.signature(derivative).parameters.values()))
+        rule.__dict__["__signature__"] = inspect.Signature([first, *described.parameters.values()])
+        chain_rule(names, wrt=wrt, structural=structural)(rule)
+
+    for wrt, derivative in derivatives.items():
+        register(wrt, derivative)
 
 
 def _registrar(

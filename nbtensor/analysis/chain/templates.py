@@ -1,7 +1,8 @@
 r"""Fills a rule's placeholders, three ways: with names, with numbers or shapes, and in words.
 
 Besides `{parameter}`, a formula may use `\conj{…}` and `^\adjoint`, which are a conjugate and a
-conjugate transpose only for complex tensors, and `@` for a matrix product.
+conjugate transpose only for complex tensors, and `@` for a matrix product. A factor such as
+`{alpha} \cdot ` is left out when the argument is 1 or None.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from nbtensor.analysis.chain.names import Names
 from nbtensor.recording import Value
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_FACTOR = re.compile(r"\{(\w+)\} \\[co]dot ")
 MAX_LISTED = 3
 
 
@@ -84,6 +86,7 @@ class Templates:
                 f"{{{coloured(match[1], self.entries[match[1]])}}}" if match[1] in self.entries else match[0]
             )
 
+        template = _FACTOR.sub(lambda match: "" if self._is_one(match[1]) else match[0], template)
         for short, written in {
             r"\conj": r"\overline" if self.complex else "",
             r"\adjoint": r"{\mathsf H}" if self.complex else r"\top ",
@@ -93,6 +96,10 @@ class Templates:
             template = template.replace(short, written)
         return _PLACEHOLDER.sub(fill, template)
 
+    def _is_one(self, key: str) -> bool:
+        item = self.entries.get(key, key)
+        return item is None or (isinstance(item, int | float) and item == 1)
+
     def _symbol(self, key: str, item: Any) -> str:
         match item:
             case Above():
@@ -100,7 +107,7 @@ class Templates:
             case Value():
                 return self.names.symbol(item)
             case Tensor():
-                return rf"\{key}" if key in notation.GREEK.values() else notation.symbol(key)
+                return rf"\{key}" if key in notation.GREEK.values() else key
             case int() | float() | complex():
                 return _operand(notation.number(item, digits=6))
         return notation.text(str(item))

@@ -1,0 +1,61 @@
+"""Ops that rescale a whole axis, so that each result depends on every element along it."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from nbtensor.analysis.chain.notation import axes_in_words
+from nbtensor.analysis.chain.registry import Worked, chain_rule
+from nbtensor.analysis.explanation import Panel, Picture
+from nbtensor.analysis.rules.reductions import axes_of
+
+
+@chain_rule(
+    "softmax special_softmax",
+    latex=r"{y} \odot \left({grad} - \sum_{axes} {grad} \odot {y}\right)",
+    text="Each probability in {y}, times how far {grad} exceeds its weighted mean along {axes}",
+)
+def softmax(grad: Tensor, x: Tensor, y: Tensor, dim: int | None = None, dtype: object = None) -> Worked:
+    dim = _axis(x, dim)
+    mean = (grad * y).sum(dim, keepdim=True)
+    picture: Picture = (
+        *("(", Panel("from above", grad, "upstream"), "−", Panel("its weighted mean", mean, "upstream"), ")"),
+        *("⊙", Panel("{y}", y, "local")),
+    )
+    return Worked(y * (grad - mean), {"axes": axes_in_words(axes_of(x, dim))}, picture=picture)
+
+
+@chain_rule(
+    "log_softmax special_log_softmax",
+    latex=r"{grad} - e^{y} \odot \sum_{axes} {grad}",
+    text="{grad}, less its total along {axes} shared out by the probabilities that {x} stands for",
+)
+def log_softmax(grad: Tensor, x: Tensor, y: Tensor, dim: int | None = None, dtype: object = None) -> Worked:
+    dim = _axis(x, dim)
+    total, probabilities = grad.sum(dim, keepdim=True), y.exp()
+    picture: Picture = (
+        *(Panel("from above", grad, "upstream"), "−"),
+        *(Panel("probabilities", probabilities, "local"), "⊙", Panel("total from above", total, "upstream")),
+    )
+    return Worked(grad - probabilities * total, {"axes": axes_in_words(axes_of(x, dim))}, picture=picture)
+
+
+def _axis(x: Tensor, dim: int | None) -> int:
+    """`nn.Softmax()` without an axis guesses one."""
+    return dim if dim is not None else 0 if x.ndim in (0, 1, 3) else 1
+
+
+@chain_rule(
+    "normalize",
+    latex=r"\frac{{grad} - {y} \odot \sum_{axes} {grad} \odot {y}}{N}",
+    where=(r"{N} = \sqrt{\sum_{axes} {x}^2}",),
+    text="{grad}, less its part along {y}, which only length could change, over the length of {x} along {axes}",
+)
+def normalize(
+    grad: Tensor, x: Tensor, y: Tensor, p: float = 2, dim: int = 1, eps: float = 1e-12
+) -> Worked | None:
+    length = (x**2).sum(dim, keepdim=True).sqrt()
+    if p != 2 or x.is_complex() or (length < eps).any():
+        return None
+    value = (grad - y * (grad * y).sum(dim, keepdim=True)) / length
+    return Worked(value, {"axes": axes_in_words(axes_of(x, dim)), "N": length})
