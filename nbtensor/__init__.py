@@ -1,6 +1,29 @@
 """Record ordinary PyTorch code on a gradient tape, and step through it in Jupyter."""
 
+import typing as _typing
+
+from nbtensor.custom_gradients import custom_gradient, override_gradient
+from nbtensor.forward_accumulator import ForwardAccumulator
 from nbtensor.gradient_tape import GradientTape
+from nbtensor.recording import Contribution, Op, Source, Step, Value
 from nbtensor.tape import Tape
 
-__all__ = ["GradientTape", "Tape"]
+__all__ = [
+    "Contribution",
+    "ForwardAccumulator",
+    "GradientTape",
+    "Op",
+    "Source",
+    "Step",
+    "Tape",
+    "Value",
+    "custom_gradient",
+    "override_gradient",
+]
+
+
+def load_ipython_extension(shell: _typing.Any) -> None:
+    """`%load_ext nbtensor` calls this, to add `%%tape`."""
+    from nbtensor.jupyter.magic import TapeMagics
+
+    shell.register_magics(TapeMagics)

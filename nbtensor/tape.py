@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from nbtensor.analysis.explain import explain
+from nbtensor.analysis.explanation import Explanation
 from nbtensor.capture.copies import unobserved
 from nbtensor.recording import Op, Recording, Step, Value, lookup
+from nbtensor.replay.jacobian import local_jacobians
 from nbtensor.view import text
 
 if TYPE_CHECKING:
@@ -43,7 +46,9 @@ class Tape:
             raise TypeError(f"Look a value up by its tensor or its name, not by {type(key).__name__}.")
         value = self._value_of(key)
         if value is None:
-            raise KeyError("This tensor is not on the tape: no recorded op made it or used it.")
+            with unobserved():
+                names = lookup.names_like(self._recording, key)
+            raise KeyError(f"This tensor is not on the tape: no recorded op made it or used it. {names}")
         return lookup.newest(self._recording, value)
 
     def __contains__(self, key: Tensor | str) -> bool:
@@ -55,6 +60,19 @@ class Tape:
 
     # Without this, Python would iterate by looking up 0, 1, 2 and so on.
     __iter__ = None
+
+    def explain(self, op: Op, pass_index: int = -1) -> Explanation:
+        """The chain rule at one op, with the numbers of one backward pass: by default its newest."""
+        if not isinstance(op, Op):
+            advice = " For the op that made a value, pass value.op." if isinstance(op, Value) else ""
+            raise TypeError(f"op must be one of tape.ops, not {type(op).__name__}.{advice}")
+        if self._read().ops[op.index : op.index + 1] != [op]:
+            raise ValueError(f"op must be one of this tape's ops, but {op!r} is from another.")
+        with unobserved():
+            explanation = explain(op, pass_index)
+            if all(term.closed_form for term in explanation.terms):
+                return explanation
+            return explain(op, pass_index, local_jacobians(op))
 
     def show(
         self,

@@ -1,15 +1,16 @@
 """Copies of tensors that nothing else can see or change, within a budget of bytes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, _dispatch_keys, _len_torch_dispatch_stack, _storage_address
+from torch._C import DispatchKey, _dispatch_keys, _len_torch_dispatch_stack
 
 # Kept whatever the budget: `max_ops` bounds these, and a graph without its scalars says nothing.
 _SMALL_BYTES = 4096
 _PLAIN = (Tensor, torch.nn.Parameter)
+_storage_address: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 

@@ -29,7 +29,8 @@ class Derivatives:
                 self._total(owner, grad)
 
     def _backward_of(self, call: Call, steps: list[tuple[Node, Grads, Grads]]) -> None:
-        given, sent = [], []
+        given: list[Tensor] = []
+        sent: list[tuple[State, Tensor]] = []
         for node, above, below in steps:
             for output, state in node.results.items():
                 inner = any(state is other for other, _ in sent)  # from a written view to its base

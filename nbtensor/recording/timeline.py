@@ -67,5 +67,9 @@ class Recording:
     names: dict[str, Value] = field(default_factory=dict)
     #: Plain sentences for whoever looks at the tape, such as why recording stopped early.
     notes: list[str] = field(default_factory=list)
-    #: Brings in what has been captured since the last call.
-    update: Callable[[], None] = lambda: None
+    #: Adds to a recording what has been captured since it was last called.
+    catch_up: Callable[[Recording], None] | None = None
+
+    def update(self) -> None:
+        if self.catch_up is not None:
+            self.catch_up(self)

@@ -69,8 +69,8 @@ def _numbers(tensor: Tensor | None) -> str:
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     if tensor.numel() <= _MOST_NUMBERS:
-        numbers = ", ".join(map(_number, tensor.to_dense().flatten().tolist()))
-        return f"[{numbers}]" if tensor.dim() else numbers
+        listed = ", ".join(map(_number, tensor.to_dense().flatten().tolist()))
+        return f"[{listed}]" if tensor.dim() else listed
     if tensor.layout != torch.strided:
         return f"{tensor.to_sparse_coo().coalesce().values().numel():,} stored"
     # An expanded tensor repeats its numbers, and may stand for more of them than fit in memory.

@@ -1,0 +1,23 @@
+"""Gives an exception the traceback that it would have had with no tape."""
+
+from types import TracebackType
+
+from torch.overrides import handle_torch_function
+
+from nbtensor.capture.frames import is_ours
+
+
+def drop_our_frames(error: BaseException) -> None:
+    """Frames that only pass a call along say so with `__tracebackhide__`, as pytest and IPython know it."""
+    kept: list[TracebackType] = []
+    entry = error.__traceback__
+    while entry is not None:
+        code = entry.tb_frame.f_code
+        if not (kept and is_ours(code) and "__tracebackhide__" in code.co_varnames):
+            kept.append(entry)
+        elif kept[-1].tb_frame.f_code is handle_torch_function.__code__:
+            # The function before it went looking for a mode, and the mode calls it a second time.
+            del kept[max(1, len(kept) - 2) :]
+        entry = entry.tb_next
+    for entry, following in zip(kept, [*kept[1:], None], strict=False):
+        entry.tb_next = following

@@ -1,0 +1,107 @@
+import sys
+import traceback
+
+import pytest
+import torch
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.utils.capture import capture_output
+from traitlets.config import Config
+
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
+    shell.display_formatter.active_types = shell.display_formatter.format_types
+    shell.run_cell(
+        "%load_ext nbtensor\nimport torch\nw = torch.tensor(3.0, requires_grad=True)"
+    ).raise_error()
+    yield shell
+    InteractiveShell.clear_instance()
+
+
+def run(shell, cell):
+    with capture_output(display=False) as printed:
+        shown = []
+        shell.display_pub.publish = lambda data, **_: shown.append(data)
+        result = shell.run_cell(cell, store_history=True)
+    return result, printed, shown
+
+
+def test_the_cell_runs_as_any_cell_and_shows_one_viewer(shell):
+    cell = "%%tape t\ny = w * w\nprint('y is', y.item())\nwhere = %pwd\ny.backward()\n'last'"
+    result, printed, shown = run(shell, cell)
+    assert result.result == "last" and "y is 9.0" in printed.stdout
+    assert shell.user_ns["w"].grad == 6 == shell.user_ns["t"]["w"].grad
+    assert [WIDGET in data for data in shown] == [True]
+    assert "no backward" not in str(shell.user_ns["t"])
+
+
+def test_a_semicolon_hides_the_last_expression_and_no_name_adds_no_variable(shell):
+    before = set(shell.user_ns)
+    result, _, shown = run(shell, "%%tape\nw * 2;")
+    assert result.result is None and len(shown) == 1
+    assert {name for name in shell.user_ns.keys() - before if not name.startswith("_")} == set()
+
+
+def test_sources_and_tracebacks_have_the_lines_on_screen(shell):
+    result, printed, shown = run(shell, "%%tape t\n\n\ny = w * 2\nz = torch.ones(2) @ torch.ones(3)\n")
+    tape = shell.user_ns["t"]
+    frames = traceback.extract_tb(result.error_in_exec.__traceback__)
+    (frame,) = (frame for frame in frames if frame.filename == tape.ops[0].source.file)
+    assert (frame.lineno, frame.line) == (5, "z = torch.ones(2) @ torch.ones(3)")
+    assert (tape["y"].op.source.line, tape["y"].op.source.text) == (4, "y = w * 2")
+    assert tape.ops[-1].name == "matmul" and tape.ops[-1].error and len(shown) == 1
+    assert "nbtensor" not in printed.stdout
+
+
+def test_a_cell_with_no_backward_is_differentiated_and_nothing_changes(shell):
+    run(shell, "%%tape t\nh = w * w\nh.retain_grad()\nloss = h.exp().log() * 2\nbig = loss * torch.ones(2)")
+    tape, names = shell.user_ns["t"], shell.user_ns
+    torch.testing.assert_close(tape["w"].grad, torch.tensor(12.0))
+    assert "differentiated loss" in str(tape) and tape["big"].grad is None
+    assert names["w"].grad is None and names["h"].grad is None
+    names["loss"].backward()
+    torch.testing.assert_close(names["w"].grad, torch.tensor(12.0))
+
+
+def test_a_scalar_with_no_variable_is_differentiated_too(shell):
+    run(shell, "%%tape t\nprint((w * 5).item())")
+    assert shell.user_ns["t"]["w"].grad == 5
+
+
+def test_a_cell_with_no_scalar_says_how_to_get_gradients(shell):
+    run(shell, "%%tape t\ny = w * torch.ones(3)")
+    assert "y.sum()" in str(shell.user_ns["t"]) and shell.user_ns["t"]["w"].grad is None
+
+
+def test_a_scalar_that_cannot_be_differentiated_does_not_fail_the_cell(shell):
+    result, _, _ = run(shell, "%%tape t\ny = w.exp()\ny += 1\nloss = y * 2")
+    assert result.success and "differentiating loss failed" in str(shell.user_ns["t"])
+
+
+def test_a_tape_inside_the_cell_behaves_as_it_does_outside(shell):
+    cell = (
+        "%%tape\nimport nbtensor as nt\nwith nt.GradientTape() as t:\n    y = w * w\nt.gradient(y, w).numpy()"
+    )
+    assert run(shell, cell)[0].result == 6
+
+
+@pytest.mark.parametrize("line", ["--fast", "t -x", "two names", "3x", "class"])
+def test_a_wrong_line_gets_one_line_of_usage_and_nothing_runs(shell, line):
+    result, printed, shown = run(shell, f"%%tape {line}\nran = True")
+    assert isinstance(result.error_in_exec, UsageError) and not shown and "ran" not in shell.user_ns
+    assert printed.stderr.count("\n") == 1 and "Usage: %%tape [name]" in printed.stderr
+
+
+def test_a_syntax_error_has_its_line_and_await_is_refused_clearly(shell):
+    assert run(shell, "%%tape\nx = 1\ny = = 2")[0].error_in_exec.lineno == 3
+    assert "cannot await" in run(shell, "%%tape\nimport asyncio\nawait asyncio.sleep(0)")[1].stderr
+
+
+def test_help_shows_the_usage(shell):
+    assert "%%tape [name]" in shell.object_inspect_text("%%tape")
