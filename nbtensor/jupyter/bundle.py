@@ -7,7 +7,7 @@ import gzip
 from pathlib import Path
 from typing import ClassVar
 
-import ipywidgets
+import ipywidgets  # type: ignore[import-untyped]
 import traitlets
 
 STATIC = Path(__file__).parent.parent / "static"
@@ -17,9 +17,8 @@ def read_static(name: str) -> bytes:
     try:
         return (STATIC / name).read_bytes()
     except FileNotFoundError:
-        raise RuntimeError(
-            f"The viewer is not built: {STATIC / name} is missing. Run `npm ci && npm run build` in extension/."
-        ) from None
+        advice = "Run `npm ci && npm run build` in extension/."
+        raise RuntimeError(f"The viewer is not built: {STATIC / name} is missing. {advice}") from None
 
 
 class Bundle(ipywidgets.Widget):  # type: ignore[misc]

@@ -20,11 +20,11 @@ _LARGEST_DENSIFIED = 1 << 16
 
 
 def encode(number: complex) -> Any:
-    """A number that survives JSON and JavaScript: those that would not are sent as their text."""
+    """A number for JSON. NaN, infinities and long integers go as text, which nothing will round."""
     if isinstance(number, complex):
         return [encode(number.real), encode(number.imag)]
     if isinstance(number, int):
-        return number if abs(number) < 2**53 else str(number)
+        return number if abs(number) < 10**6 else str(number)
     if math.isnan(number):
         return "NaN"
     return number if math.isfinite(number) else "inf" if number > 0 else "-inf"
@@ -50,7 +50,8 @@ def readable(tensor: Tensor) -> Tensor:
         return tensor.resolve_conj().resolve_neg()
     if tensor.is_mkldnn or tensor.numel() <= _LARGEST_DENSIFIED:
         return tensor.to_dense()
-    return tensor.to_sparse_coo().coalesce()
+    coordinates: Tensor = tensor.to_sparse_coo()
+    return coordinates.coalesce()
 
 
 def stored(tensor: Tensor) -> Tensor:

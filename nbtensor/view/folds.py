@@ -17,7 +17,8 @@ MOST_CHILDREN = 120
 _MOST_RANGES = 30
 #: How many nodes a scene holds unasked, and at most.
 _BUDGET, _LIMIT = 250, 600
-_FIRST_PICTURE = 14
+#: How many nodes and boxes fit across a notebook, and how many may take the place of a picture of one box.
+_FIRST_PICTURE, _INSTEAD_OF_ONE_BOX = 8, 30
 
 
 @dataclass(eq=False, repr=False)
@@ -34,6 +35,10 @@ class Fold:
     @property
     def id(self) -> str:
         return f"fold{self.first}-{self.level}"
+
+    @property
+    def size(self) -> int:
+        return self.last - self.first + 1
 
     @property
     def folds(self) -> list[Fold]:
@@ -101,9 +106,9 @@ def open_by_default(root: Fold) -> list[Fold]:
     opened: list[Fold] = []
     level, size = [root], len(root.children)
     while level := [f for parent in level for f in parent.folds if f.kind not in ("optimizer", "range")]:
-        grown = size + sum(len(fold.children) - 1 for fold in level)
-        # A picture of one box and a loss says nothing, so a larger one is allowed in its place.
-        if grown > (3 * _FIRST_PICTURE if size <= 3 else _FIRST_PICTURE):
+        grown = size + sum(len(fold.children) for fold in level)
+        one_box = len(level) == 1 and (not opened or level[0].size > opened[-1].size / 2)
+        if grown > (_INSTEAD_OF_ONE_BOX if one_box else _FIRST_PICTURE):
             break
         opened += level
         size = grown

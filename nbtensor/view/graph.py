@@ -7,7 +7,7 @@ from nbtensor.recording import Contribution, Op, Recording, Value
 from nbtensor.view.elements import Json
 from nbtensor.view.folds import MOST_CHILDREN, Fold
 from nbtensor.view.glance import Glances
-from nbtensor.view.labels import op_labels, shape_text, shorten
+from nbtensor.view.labels import call_text, op_labels, shape_text, shorten
 from nbtensor.view.timeline import Clock
 
 _MOST_OUTPUTS = 16
@@ -100,6 +100,7 @@ class Graph:
             "title": shorten(title),
             "label": label,
             "constants": "" if is_leaf else constants,
+            "call": call_text(op),
             "at": self._clock.forward(op),
             "values": self._show(op.outputs[:_MOST_OUTPUTS]),
             "outputs": len(op.outputs),
@@ -147,9 +148,7 @@ class Graph:
         if fold not in self._held or self._leaf_counts[fold] >= MOST_CHILDREN:
             return None
         self._leaf_counts[fold] += 1
-        users = self._users.get(value)
-        # What an optimiser reads, or what changed unseen, did not exist at the start.
-        later = users and (value.previous or (users[0].group and users[0].group.kind == "optimizer"))
+
         self.nodes[node] = {
             "id": node,
             "parent": self._id(fold),
@@ -157,11 +156,18 @@ class Graph:
             "title": shorten(_relative(value.name, fold)),
             "label": "changed" if value.previous else value.kind,
             "constants": "",
-            "at": self._clock.forward(users[0]) if users and later else 0,
+            "at": self._appears(value),
             "values": self._show([value]),
             "outputs": 1,
         }
         return node
+
+    def _appears(self, value: Value) -> int:
+        """A leaf is there from the start, unless it may have come about later, as a `.grad` does."""
+        users = self._users.get(value)
+        used = self._clock.forward(users[0]) if users else 0
+        after_backward = value.kind == "input" and used > self._clock.pass_start(0)
+        return used if value.previous or after_backward else 0
 
     def _add_edges(self) -> None:
         for value, home in self._homes.items():

@@ -1,5 +1,7 @@
 """The words on a node."""
 
+import inspect
+from functools import cache
 from typing import Any
 
 import torch
@@ -32,12 +34,30 @@ def op_labels(op: Op) -> tuple[str, str]:
         assigned = "".join(f" = {_constant(arg)}" for arg in op.args[2:] if not isinstance(arg, Value))
         return op.name, shorten(f"[{', '.join(map(_constant, index))}]{assigned}")
     shown = [_constant(arg) for arg in op.args[:_MOST_ITEMS] if _is_constant(arg)]
-    shown += [
+    return op.name, shorten(", ".join(shown + _keywords(op, constants_only=True)))
+
+
+def call_text(op: Op) -> str:
+    arguments = [_constant(arg) for arg in op.args[:_MOST_ITEMS]] + ["…"] * (len(op.args) > _MOST_ITEMS)
+    return shorten(f"{op.name}({', '.join(arguments + _keywords(op, constants_only=False))})")
+
+
+def _keywords(op: Op, *, constants_only: bool) -> list[str]:
+    defaults = _defaults(op.name) if op.function.startswith("torch.nn.functional.") else frozenset()
+    written = (
         f"{name}={_constant(arg)}"
         for name, arg in op.kwargs.items()
-        if _is_constant(arg) and arg is not False and name not in _UNSHOWN
-    ]
-    return op.name, shorten(", ".join(shown))
+        if name not in _UNSHOWN and (_is_constant(arg) or not constants_only)
+    )
+    return [text for text in written if text not in defaults]
+
+
+@cache
+def _defaults(name: str) -> frozenset[str]:
+    """The functions of torch.nn.functional pass every default on to a tape, as if the user had written it."""
+    function = getattr(torch.nn.functional, name, None)
+    parameters = inspect.signature(function).parameters.values() if inspect.isfunction(function) else ()
+    return frozenset(f"{parameter.name}={_constant(parameter.default)}" for parameter in parameters)
 
 
 def _is_constant(argument: Any) -> bool:

@@ -29,6 +29,7 @@ def describe_values(
             "dtype": str(value.dtype).removeprefix("torch."),
             "device": str(value.device),
             "requiresGrad": value.requires_grad,
+            "kind": value.kind,
             "state": states[value],
             "at": clock.forward(value.op) if value.op else 0,
             "data": glances.add(value.data),
@@ -45,7 +46,9 @@ def describe_values(
 
 def _gradient(value: Value, pass_index: int, graph: Graph, clock: Clock, glances: Glances) -> Json:
     arrivals = list(_arrivals(value, pass_index, graph, clock, glances))
-    seeded = value in value.recording.passes[pass_index].roots
+    run, total = value.recording.passes[pass_index], value.gradients[pass_index].total
+    seeded = value in run.roots
+    cut_short = run.error is not None and total is None and bool(arrivals)
     if seeded:
         first = clock.pass_start(pass_index)
     else:
@@ -54,8 +57,8 @@ def _gradient(value: Value, pass_index: int, graph: Graph, clock: Clock, glances
         "pass": pass_index,
         "seeded": seeded,
         "first": first,
-        "last": max((arrival["at"] for arrival in arrivals), default=first),
-        "total": glances.add(value.gradients[pass_index].total),
+        "last": clock.end + 1 if cut_short else max((arrival["at"] for arrival in arrivals), default=first),
+        "total": glances.add(total),
         "arrivals": arrivals,
     }
 

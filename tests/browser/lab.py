@@ -66,7 +66,7 @@ class Lab:
 
     def theme(self, name):
         self.command("apputils:change-theme", theme=f"JupyterLab {name}")
-        self.page.locator(f"body[data-jp-theme-name='JupyterLab {name}']").wait_for()
+        self.page.locator(f"body[data-jp-theme-name='JupyterLab {name}']").wait_for(state="attached")
         self.page.locator("#jupyterlab-splash").wait_for(state="detached")
 
     def run(self, *cells, viewers=1):
@@ -134,9 +134,11 @@ class Viewer:
     def numbers(self, role="data"):
         """What each card on screen says its value, "gradient" or "tangent" is, by the card's title."""
         return self.root.evaluate(
-            """(root, role) => Object.fromEntries([...root.querySelectorAll(`svg [data-role=${role}] .nbt-number`)]
-                .map(text => [text.closest("[transform]").querySelector(".nbt-title").textContent,
-                              text.textContent]))""",
+            """(root, role) => Object.fromEntries(
+                [...root.querySelectorAll(`svg [data-role=${role}] .nbt-number`)].map(text => [
+                    text.closest("[transform]").querySelector(".nbt-title").textContent,
+                    text.textContent,
+                ]))""",
             role,
         )
 

@@ -9,8 +9,7 @@ import { Toolbar } from "./toolbar/Toolbar.tsx";
 export function Viewer() {
   const state = useViewer();
   const root = useRef<HTMLDivElement>(null);
-  const { scene } = state.tape;
-  const hasTensors = scene.glances.some((glance) => "rows" in glance && glance.rows * glance.columns > 1);
+  const { scene, hasTensors } = state.tape;
 
   useEffect(() => {
     const follow = () => {

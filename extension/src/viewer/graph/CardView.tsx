@@ -35,7 +35,7 @@ function read(value: Value, role: Role, tape: Tape, moment: Moment): Reading {
 
 export function CardView({ card, moment, current, selected }: Props) {
   const { tape } = useViewer();
-  const { item, width, height, remarks } = card;
+  const { item, width, height, depth, remarks } = card;
   const readings = card.sections.map(({ value }) =>
     value ? card.roles.map((role) => read(value, role, tape, moment)) : [],
   );
@@ -58,7 +58,7 @@ export function CardView({ card, moment, current, selected }: Props) {
       {selected && (
         <rect class="nbt-halo" x={-5} y={-5} width={width + 10} height={height + 10} rx={radius + 5} />
       )}
-      {isFold(item) && <rect class="nbt-stack" x={5} y={-5} width={width} height={height} rx={radius} />}
+      {depth > 0 && <rect class="nbt-stack" x={depth} y={-depth} width={width} height={height} rx={radius} />}
       <rect class="nbt-frame" width={width} height={height} rx={radius} />
       {card.sections.map((section, i) => (
         <SectionView key={section.top} card={card} section={section} readings={readings[i] ?? []} />

@@ -21,6 +21,7 @@ export function Graph() {
   const selected = drawing.owners.get(state.selection.value?.id ?? "");
   const cards = [...drawing.cards.values()].filter(reached);
   const routes = drawing.routes.filter(reached);
+  const inputs = routes.filter(({ target }) => target === current);
 
   function onClick(event: MouseEvent) {
     const target = event.target as Element;
@@ -53,18 +54,22 @@ export function Graph() {
           ))}
           {step?.phase === "backward" && (
             <g key={position}>
-              {routes.map((route) => route.target === current && <Parcel key={route.key} route={route} />)}
-              {[
-                ...new Set(routes.filter(({ target }) => target === current).map(({ source }) => source)),
-              ].map((id) => (
-                <Sum key={id} card={drawing.cards.get(id)} />
+              {inputs.map((route) => (
+                <Parcel key={route.key} route={route} />
+              ))}
+              {[...new Map(inputs.map((route) => [route.source, route])).values()].map((route) => (
+                <Sum key={route.source} route={route} />
               ))}
             </g>
           )}
         </g>
       </svg>
-      {drawing.cards.size === 0 ? (
-        <p class="nbt-empty">This tape is empty: no torch op ran while it was recording.</p>
+      {cards.length === 0 ? (
+        <p class="nbt-empty">
+          {state.end
+            ? "Every tensor on this tape is made by one of its ops. Step forward to see the first."
+            : "This tape is empty: no torch op ran while it was recording."}
+        </p>
       ) : (
         <div class="nbt-zoom">
           <IconButton icon="minus" name="Zoom out" act={() => camera.current?.zoomBy(1 / ZOOM_STEP)} />

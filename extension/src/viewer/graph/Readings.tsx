@@ -6,7 +6,7 @@ import { useViewer } from "../state.ts";
 import { type Role, thumbnail } from "../tensor/heat.ts";
 import { footnote, HEADER, PADDING, PARTIAL, ROW, THUMBNAIL_GAP } from "./face.ts";
 import type { PlacedCard } from "./layout.ts";
-import { fitText, textWidth } from "./text.ts";
+import { fitList, fitText, textWidth } from "./text.ts";
 
 export interface Reading {
   role: Role;
@@ -39,7 +39,7 @@ export function Numbers({ card, value, constants, readings }: Props) {
       <g key={role} class="nbt-reading" data-role={role} data-stale={stale} data-fault={faultOf(glance)}>
         {(role !== "data" || aside) && (
           <text class={role === "data" ? "nbt-remark" : "nbt-symbol"} x={PADDING} y={y}>
-            {SYMBOLS[role] || fitText(aside, "small", room)}
+            {SYMBOLS[role] || fitList(aside, "small", room)}
           </text>
         )}
         <text key={text} class="nbt-number" x={card.width - PADDING} y={y}>
@@ -88,9 +88,9 @@ export function Thumbnails({ card, value, constants, readings }: Props) {
       <text class="nbt-remark" x={PADDING} y={baseline}>
         {note}
       </text>
-      {constants && spare > 16 && (
+      {constants && (
         <text class="nbt-remark nbt-constants" x={card.width - PADDING} y={baseline}>
-          {fitText(constants, "small", spare)}
+          {fitList(constants, "small", spare)}
         </text>
       )}
     </>

@@ -2,7 +2,7 @@ import { faultOf, glanceText } from "../model/format.ts";
 import { flowsAt, type Moment } from "../model/moment.ts";
 import { useViewer } from "../state.ts";
 import { thumbnail } from "../tensor/heat.ts";
-import { type Route, trace } from "./routes.ts";
+import { type Route, rise, trace } from "./routes.ts";
 import { textWidth } from "./text.ts";
 
 interface Props {
@@ -35,38 +35,41 @@ export function Parcel({ route }: { route: Route }) {
   if (flow?.glance === undefined || others.length) return null;
   const glance = state.tape.glance(flow.glance);
   const text = glanceText(glance, state.precision);
-  const width = text ? textWidth(text, "number") * (11.5 / 13) + 12 : 0;
-  const beside = route.upward
-    ? `${(route.lower ? 1 : -1) * (width / 2 + 6)} 0`
-    : `0 ${route.lower ? 15 : -15}`;
+  const width = text ? textWidth(text, "parcel") + 10 : 26;
+
   return (
     <g
       class="nbt-parcel"
       data-fault={faultOf(glance)}
       style={{ offsetPath: `path("${trace(route, true).line}")` }}
     >
-      {text ? (
-        <g transform={`translate(${beside})`}>
-          <rect x={-width / 2} y={-9.5} width={width} height={19} rx={9.5} />
-          <text y={4}>{text}</text>
-        </g>
-      ) : (
-        <g
-          transform={
-            route.upward ? `translate(${route.lower ? 19 : -19} 0)` : `translate(${beside}) translate(-2 0)`
-          }
-        >
-          <rect class="nbt-chip" x={-13} y={-10} width={26} height={20} rx={3} />
-          <image
-            href={thumbnail(glance, "gradient")}
-            x={-11}
-            y={-8}
-            width={22}
-            height={16}
-            preserveAspectRatio="none"
-          />
-        </g>
-      )}
+      <g transform={`translate(${besideLine(route, width)})`}>
+        {text ? (
+          <>
+            <rect x={-width / 2} y={-9.5} width={width} height={19} rx={9.5} />
+            <text y={4}>{text}</text>
+          </>
+        ) : (
+          <>
+            <rect class="nbt-chip" x={-13} y={-10} width={26} height={20} rx={3} />
+            <image
+              href={thumbnail(glance, "gradient")}
+              x={-11}
+              y={-8}
+              width={22}
+              height={16}
+              preserveAspectRatio="none"
+            />
+          </>
+        )}
+      </g>
     </g>
   );
+}
+
+/** A parcel would hide a short edge, so it rides beside one. On a steep edge there is room to sit on it. */
+function besideLine(route: Route, width: number): string {
+  const side = route.lower ? 1 : -1;
+  if (route.upward) return `${side * (width / 2 + 8)} 0`;
+  return `-3 ${Math.abs(rise(route)) > 28 ? 0 : side * 15}`;
 }

@@ -1,14 +1,15 @@
-import { formatSum, glanceText } from "../model/format.ts";
+import { faultOf, formatSum, glanceText } from "../model/format.ts";
 import { gradientAt } from "../model/moment.ts";
 import { useViewer } from "../state.ts";
-import type { PlacedCard } from "./layout.ts";
+import { type Route, rise } from "./routes.ts";
 import { textWidth } from "./text.ts";
 
 const MOST_TERMS = 3;
 
-/** Under a card that has just been given a second contribution, or a later one: how they add up. */
-export function Sum({ card }: { card: PlacedCard | undefined }) {
-  const { tape, moment, precision } = useViewer();
+/** By a card that has just been given a second contribution, or a later one: how they add up. */
+export function Sum({ route }: { route: Route }) {
+  const { tape, drawing, moment, precision } = useViewer();
+  const card = drawing.value.cards.get(route.source);
   const soFar = card?.item.values
     .map((index) => gradientAt(tape.value(index), moment.value))
     .find((found) => found && found.arrived.length > 1 && found.arrived.at(-1)?.at === moment.value.position);
@@ -23,11 +24,13 @@ export function Sum({ card }: { card: PlacedCard | undefined }) {
   const text = digits(newest.sum)
     ? `${formatSum(terms.map((term) => digits(term) ?? "…"))} = ${digits(newest.sum)}`
     : `sum of ${count(arrived)}${soFar.complete ? "" : ` of ${count(gradient.arrivals)}`}`;
-  const width = textWidth(text, "number") * (11.5 / 13) + 14;
+  const width = textWidth(text, "parcel") + 14;
   // At the graph's left edge, a centred sum would be cut off.
   const x = Math.max(card.x + card.width / 2, width / 2 - 16);
+  // It keeps to the side that the contribution does not come from, and clear of a NaN's badge.
+  const y = rise(route) < -16 && !faultOf(tape.glance(newest.sum)) ? card.y - 12 : card.y + card.height + 12;
   return (
-    <g class="nbt-sum" transform={`translate(${x} ${card.y + card.height + 12})`}>
+    <g class="nbt-sum" transform={`translate(${x} ${y})`}>
       <rect x={-width / 2} y={-9.5} width={width} height={19} rx={9.5} />
       <text y={4}>{text}</text>
     </g>

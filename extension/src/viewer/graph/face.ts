@@ -14,7 +14,7 @@ export const CHEVRON = 13;
 export const THUMBNAIL_GAP = 5;
 export const PARTIAL = " + …";
 const MOST_SECTIONS = 3;
-const WIDEST = 200;
+const WIDEST = 164;
 
 /** A header, and one value under it. */
 export interface Section {
@@ -28,6 +28,8 @@ export interface Section {
 export interface Face {
   width: number;
   height: number;
+  /** How far the card behind a fold sticks out. */
+  depth: number;
   sections: Section[];
   /** Small lines at the bottom. */
   remarks: string[];
@@ -53,7 +55,7 @@ export function faceOf(card: Card, tape: Tape, precision: number): Face {
   const small = Boolean(card.under || card.copy);
   const [thumbnailWidth, thumbnailHeight] = small ? [36, 26] : [50, 40];
   const sections = sectionsOf(card, tape, small);
-  const remarks = remarksOf(card);
+  const remarks = remarksOf(card, sections.length);
 
   let height = 0;
   let needed = small ? 56 : 80;
@@ -72,25 +74,34 @@ export function faceOf(card: Card, tape: Tape, precision: number): Face {
     if (isScalar(value)) {
       height += roles.length * ROW;
       const { data, gradient } = numberWidths(value, tape, precision);
-      needed = Math.max(needed, data, gradient + 14);
-      wished = Math.max(wished, data + aside + 8);
+      needed = Math.max(needed, data, gradient + 17);
+      wished = Math.max(wished, data + Math.min(aside, 80) + 8);
     } else {
       height += thumbnailHeight + ROW;
       needed = Math.max(needed, roles.length * (thumbnailWidth + THUMBNAIL_GAP) - THUMBNAIL_GAP);
-      wished = Math.max(wished, Math.min(aside + 4, 130));
+      wished = Math.max(wished, Math.min(aside + 6, 130));
     }
   }
   const width = Math.ceil(Math.max(needed, Math.min(wished, WIDEST))) + 2 * PADDING;
-  return { width, height: height + remarks.length * ROW + 5, sections, remarks, roles, thumbnailHeight };
+  height += remarks.length * ROW + 5;
+  return { width, height, depth: isFold(card.item) ? 5 : 0, sections, remarks, roles, thumbnailHeight };
 }
 
 function sectionsOf({ item }: Card, tape: Tape, small: boolean): Section[] {
-  const [first, ...others] = item.values.slice(0, MOST_SECTIONS).map((index) => tape.value(index));
+  const [first, ...others] = item.values.map((index) => tape.value(index));
+  // Batch norm's running statistics would dwarf its result. The inspector has them.
+  const beside = others.filter(({ kind }) => kind !== "buffer").slice(0, MOST_SECTIONS - 1);
   const label = isFold(item) ? item.type : small ? "" : item.label;
   const constants = isFold(item) ? (first && item.kind !== "range" ? opCount(item) : "") : item.constants;
   return [
-    { top: 0, title: item.title, label: label === item.title ? "" : label, constants, value: first },
-    ...others.map((value) => ({ top: 0, title: value.name, label: "", constants: "", value })),
+    {
+      top: 0,
+      title: item.title,
+      label: item.title === label || item.title.startsWith(`${label}.`) ? "" : label,
+      constants,
+      value: first,
+    },
+    ...beside.map((value) => ({ top: 0, title: value.name, label: "", constants: "", value })),
   ];
 }
 
@@ -98,13 +109,12 @@ function opCount({ first, last }: { first: number; last: number }): string {
   return counted(last - first + 1, "op");
 }
 
-function remarksOf({ item }: Card): string[] {
+function remarksOf({ item }: Card, drawn: number): string[] {
   const remarks: string[] = [];
   if (isFold(item)) {
     if (!item.values.length) remarks.push(opCount(item));
   } else {
-    if (item.outputs > MOST_SECTIONS)
-      remarks.push(`and ${counted(item.outputs - MOST_SECTIONS, "more output")}`);
+    if (item.outputs > drawn) remarks.push(`and ${counted(item.outputs - drawn, "more output")}`);
     if (item.undrawn) remarks.push(`${counted(item.undrawn, "input")} not drawn`);
   }
   if (item.failure && !item.values.length) {

@@ -27,6 +27,8 @@ export interface Drawing {
 
 const HANGING_DROP = 30;
 const HANGING_GAP = 8;
+/** A hanging row may reach this far into the gaps on either side. */
+const OVERHANG = 6;
 /** Network simplex gives the straightest lines, but takes seconds on hundreds of nodes. */
 const MOST_FOR_SIMPLEX = 60;
 
@@ -45,11 +47,12 @@ export async function layOut(
   const shared = {
     "elk.layered.nodePlacement.strategy":
       cards.size <= MOST_FOR_SIMPLEX ? "NETWORK_SIMPLEX" : "LINEAR_SEGMENTS",
-    "elk.layered.spacing.nodeNodeBetweenLayers": "42",
+    "elk.layered.spacing.nodeNodeBetweenLayers": tape.hasTensors ? "36" : "52",
     "elk.layered.spacing.edgeNodeBetweenLayers": "8",
     "elk.spacing.nodeNode": "26",
     "elk.spacing.edgeNode": "18",
     "elk.edgeRouting": "POLYLINE",
+    "elk.layered.nodePlacement.favorStraightEdges": "true",
   };
   const root: ElkNode = {
     id: "root",
@@ -112,7 +115,7 @@ function rowWidth(row: PlacedCard[]): number {
 
 /** ELK sees a card and those hanging under it as one node, which keeps the main line straight. */
 function block(card: PlacedCard, row: PlacedCard[] = []): ElkNode {
-  const width = Math.max(card.width, rowWidth(row));
+  const width = Math.max(card.width, rowWidth(row) - 2 * OVERHANG);
   const y = card.height / 2;
   return {
     id: card.id,

@@ -27,21 +27,19 @@ export const ARROW = 7;
 
 export function routeLinks(
   links: Link[],
-  cards: ReadonlyMap<string, Rect & { under?: string }>,
+  cards: ReadonlyMap<string, Rect & { under?: string; depth: number }>,
   bends: ReadonlyMap<number, Point[]>,
 ): Route[] {
   const ends = links.flatMap((link, key) => {
     const [source, target] = [cards.get(link.source), cards.get(link.target)];
     if (!source || !target || link.ordering) return [];
     const upward = source.under !== undefined;
-    const start = upward ? { x: source.x + source.width / 2, y: source.y } : side(source, source.width);
+    const start = upward
+      ? { x: source.x + source.width / 2, y: source.y }
+      : side(source, source.width + source.depth);
     const end = upward ? { x: target.x + target.width / 2, y: target.y + target.height } : side(target, 0);
     // A bend level with the end beside it would only pull a spread end back to the middle.
-    const between = (bends.get(key) ?? []).filter((bend, i, all) => {
-      const nearStart = i === 0 && bend.y === start.y && bend.x - start.x < 2 * SPREAD;
-      const nearEnd = i === all.length - 1 && bend.y === end.y && end.x - bend.x < 2 * SPREAD;
-      return !nearStart && !nearEnd;
-    });
+    const between = (bends.get(key) ?? []).filter((bend) => !isBeside(bend, start) && !isBeside(bend, end));
     const route: Route = { ...link, key, points: [start, ...between, end], upward, lower: false };
     return [
       {
@@ -56,7 +54,9 @@ export function routeLinks(
     ];
   });
 
-  for (const group of Map.groupBy(ends, ({ route }) => `${route.target} ${route.upward}`).values()) {
+  const entering = Map.groupBy(ends, ({ route }) => `${route.target} ${route.upward}`);
+  const leaving = Map.groupBy(ends, ({ route }) => route.source);
+  for (const group of entering.values()) {
     group.sort((a, b) => (a.route.upward ? a.before.x - b.before.x : a.before.y - b.before.y));
     group.forEach(({ route, end, target }, i) => {
       if (route.upward) end.x += offset(i, group.length, target.width - 30, 3 * SPREAD);
@@ -64,13 +64,30 @@ export function routeLinks(
       route.lower = i > (group.length - 1) / 2;
     });
   }
-  for (const group of Map.groupBy(ends, ({ route }) => route.source).values()) {
+  for (const group of leaving.values()) {
     group.sort((a, b) => a.after.y - b.after.y);
     group.forEach(({ route, start, source }, i) => {
       start[route.upward ? "x" : "y"] += offset(i, group.length, source.height - 24, SPREAD);
     });
   }
+  // Spreading one end of a level edge would leave it slightly askew, so an end that is alone follows.
+  for (const { route, start, end } of ends) {
+    if (route.upward || Math.abs(rise(route)) > SPREAD) continue;
+    if (!route.points.slice(1, -1).every(({ y }) => Math.abs(y - start.y) <= SPREAD)) continue;
+    if (leaving.get(route.source)?.length === 1) start.y = end.y;
+    else if (entering.get(`${route.target} false`)?.length === 1) end.y = start.y;
+    route.points = [start, end];
+  }
   return ends.map(({ route }) => route);
+}
+
+/** How far above its source a route ends. */
+export function rise({ points }: Route): number {
+  return (points[0]?.y ?? 0) - (points.at(-1)?.y ?? 0);
+}
+
+function isBeside(a: Point, b: Point): boolean {
+  return Math.abs(a.y - b.y) < 2 && Math.abs(a.x - b.x) < 2 * SPREAD;
 }
 
 function side(rect: Rect, dx: number): Point {

@@ -7,6 +7,8 @@ const FONTS = {
   label: `12px ${SANS}`,
   small: `11px ${SANS}`,
   number: `13px ${MONO}`,
+  parcel: `11.5px ${MONO}`,
+  caption: `600 14px ${SANS}`,
 };
 export type Font = keyof typeof FONTS;
 
@@ -23,6 +25,16 @@ export function textWidth(text: string, font: Font): number {
     widths.set(key, width);
   }
   return width;
+}
+
+/** As many of a list's first items as fit, since half of a number or a keyword says nothing. */
+export function fitList(text: string, font: Font, room: number): string {
+  const items = text.split(", ");
+  for (let kept = items.length; kept > 0; kept--) {
+    const cut = items.slice(0, kept).join(", ") + (kept < items.length ? ", …" : "");
+    if (textWidth(cut, font) <= room + 0.5) return cut;
+  }
+  return "";
 }
 
 /** Cuts from the middle: paths and calls differ most at their ends. */

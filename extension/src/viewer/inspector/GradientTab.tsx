@@ -40,8 +40,10 @@ function GradientOf({ value, subject }: { value: Value; subject: Subject }) {
   return (
     <>
       {glance !== undefined && <TensorView tensor={tensor} glance={glance} shape={value.shape} />}
-      <Terms label={received.length > 1 ? "Sum of" : "Comes from"} terms={received} of="gradient" summed />
-      <Terms label="Passes on to" terms={sent} of="gradient" />
+      <div class="nbt-neighbours">
+        <Terms label={received.length > 1 ? "Sum of" : "Comes from"} terms={received} of="gradient" summed />
+        <Terms label="Passes on to" terms={sent} of="gradient" />
+      </div>
       {remarks.length > 0 && <p class="nbt-hint">{remarks.join(" ")}</p>}
     </>
   );
@@ -55,7 +57,11 @@ function remarksOn(
   const sum = arrived.at(-1)?.sum;
   if (gradient.seeded)
     remarks.push(`The backward pass starts here, with ${arrived.length ? "a" : "this"} seed.`);
-  if (!complete) remarks.push("More contributions are to come.");
+  const allArrived = arrived.length === gradient.arrivals.length;
+  if (!complete)
+    remarks.push(
+      allArrived ? "The pass failed before this was complete." : "More contributions are to come.",
+    );
   else if (!gradient.seeded && sum === undefined) remarks.push("It came from a use outside the tape.");
   else if (!gradient.seeded && sum !== undefined) {
     const [expected, total] = [shown(sum), shown(gradient.total)];

@@ -27,7 +27,7 @@ export function Terms({
   const omitted = terms.length - MOST_TERMS;
   return (
     <p class="nbt-terms" data-role={of}>
-      <span class="nbt-terms-label">{label}</span>
+      <span>{label}</span>
       {omitted > 0 && <span>{omitted} others</span>}
       {terms.slice(-MOST_TERMS).map(({ item, glance: index }, i) => {
         const glance = index === undefined ? undefined : tape.glance(index);

@@ -18,9 +18,10 @@ function ValueOf({ value, subject: { item } }: { value: Value; subject: Subject 
     const only = from?.outputs === 1 ? from.values[0] : undefined;
     return from ? [{ item: from, glance: only === undefined ? undefined : tape.value(only).data }] : [];
   });
-  const call = isFold(item) || item.op === undefined ? "" : tape.site(item.op).name;
+  const call = isFold(item) ? undefined : item.call;
   return (
     <>
+      {" "}
       <TensorView tensor={{ value: value.index, of: "data" }} glance={value.data} shape={value.shape} />
       {tangent !== undefined && (
         <>
@@ -30,7 +31,12 @@ function ValueOf({ value, subject: { item } }: { value: Value; subject: Subject 
           <TensorView tensor={{ value: value.index, of: "tangent" }} glance={tangent} shape={value.shape} />
         </>
       )}
-      {call && <Terms label={`${call} of`} terms={inputs} of="data" />}
+      {call && (
+        <div class="nbt-neighbours">
+          <code class="nbt-call">{call}</code>
+          <Terms label="where" terms={inputs} of="data" />
+        </div>
+      )}
     </>
   );
 }

@@ -12,9 +12,8 @@ function formatReal(number: Real, precision: number): string {
   const size = Math.abs(number);
   if (size === 0) return "0";
   if (size < 1e-4 || size >= 10 ** Math.max(precision, 6)) {
-    return number.toExponential(precision - 1).replace(/(\.\d*?)0*e\+?/, (_, digits) => {
-      return `${digits === "." ? "" : digits}e`;
-    });
+    const [digits, exponent] = number.toExponential(precision - 1).split("e");
+    return `${Number(digits)}e${Number(exponent)}`;
   }
   // 1234 to three digits would be 1230, which reads as exact.
   return size >= 10 ** precision ? number.toFixed(0) : String(Number(number.toPrecision(precision)));

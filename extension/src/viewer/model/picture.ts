@@ -50,7 +50,7 @@ export function drawPicture(tape: Tape, open: ReadonlySet<string>): Picture {
   }
   const links = mergeEdges(tape, owners);
   hangLeaves(cards, links);
-  links.push(...orderOptimizers(tape, cards, links, owners));
+  links.push(...orderOptimizers(tape, owners));
   return { cards: [...cards.values()], links, boxes, owners };
 }
 
@@ -72,6 +72,7 @@ function mergeEdges(tape: Tape, owners: Map<string, string>): Link[] {
 
 /** Hangs a parameter under the op that uses it, and a copy of a much-used leaf under each of its users. */
 function hangLeaves(cards: Map<string, Card>, links: Link[]): void {
+  const incoming = Map.groupBy(links, (link) => link.target);
   const hanging = new Map<string, number>();
   const hangUnder = (user: Card) => {
     const count = (hanging.get(user.id) ?? 0) + 1;
@@ -97,21 +98,25 @@ function hangLeaves(cards: Map<string, Card>, links: Link[]): void {
           copy: true,
         });
         for (const link of own) link.source = copy;
-      } else if (uses.length === 1 && leaf.item.kind === "parameter" && user.parent === leaf.parent) {
-        leaf.under = hangUnder(user);
+      } else if (uses.length === 1 && user.parent === leaf.parent) {
+        // Beside a box, a leaf such as a loss's labels would add its whole height to the picture's.
+        const besideBox = incoming.get(target)?.some(({ source }) => {
+          const other = cards.get(source);
+          return other && !other.copy && other.parent !== null && other.parent !== user.parent;
+        });
+        if (leaf.item.kind === "parameter" || besideBox) leaf.under = hangUnder(user);
       }
     });
   }
 }
 
 /** An optimiser reads `.grad`, not the loss, so no edge says that it came after the loss. */
-function orderOptimizers(tape: Tape, cards: Map<string, Card>, links: Link[], owners: Map<string, string>) {
-  const fed = new Set(links.map((link) => link.target));
+function orderOptimizers(tape: Tape, owners: Map<string, string>): Link[] {
   return tape.scene.folds.flatMap((fold): Link[] => {
     if (fold.kind !== "optimizer" || fold.first === 0) return [];
     const source = owners.get(tape.placeOf(fold.first - 1).id);
     const target = owners.get(tape.placeOf(fold.first).id);
-    if (!source || !target || source === target || (cards.has(fold.id) && fed.has(target))) return [];
+    if (!source || !target || source === target) return [];
     return [{ source, target, at: fold.at, carries: false, flows: [], ordering: true }];
   });
 }

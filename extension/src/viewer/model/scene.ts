@@ -4,7 +4,7 @@
  * A position is a number of steps done, and `at` is the position from which a thing is shown.
  */
 
-/** NaN, infinities and integers too large for JavaScript come as text. */
+/** NaN, infinities and long integers come as text. */
 export type Real = number | boolean | string;
 export type Scalar = Real | [Real, Real];
 export type Phase = "forward" | "backward" | "tangent";
@@ -25,7 +25,10 @@ export interface Arrival {
   sum: number;
 }
 
-/** A value's gradient in one pass, which grows from position `first` and is `total` from `last`. */
+/**
+ * A value's gradient in one pass, which grows from position `first` and is `total` from `last`.
+ * If the pass failed before it was complete, `last` is past the end of the timeline.
+ */
 export interface Gradient {
   pass: number;
   seeded: boolean;
@@ -42,6 +45,7 @@ export interface Value {
   dtype: string;
   device: string;
   requiresGrad: boolean;
+  kind: "input" | "leaf" | "parameter" | "buffer" | "result";
   /** Counts the states of one tensor, from 1. */
   state: number;
   at: number;
@@ -65,6 +69,8 @@ export interface Node {
   title: string;
   label: string;
   constants: string;
+  /** An op with all its arguments, such as "sub(y, 1)". */
+  call?: string;
   at: number;
   values: number[];
   /** How many outputs it has, of which `values` are the first. */

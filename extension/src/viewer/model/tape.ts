@@ -9,6 +9,8 @@ export class Tape {
   readonly nodes: Map<string, Node>;
   readonly edgesInto: Map<string, Edge[]>;
   readonly hasTangents: boolean;
+  /** Whether anything on it has more than one element. */
+  readonly hasTensors: boolean;
   /** By op: the position of its forward step. */
   readonly forwardAt: number[] = [];
   private readonly places: (Node | Fold)[];
@@ -20,6 +22,7 @@ export class Tape {
     this.nodes = new Map(scene.nodes.map((node) => [node.id, node]));
     this.edgesInto = Map.groupBy(scene.edges, (edge) => edge.target);
     this.hasTangents = Object.values(scene.values).some((value) => value.tangent);
+    this.hasTensors = Object.values(scene.values).some(({ shape }) => shape.some((size) => size > 1));
     this.places = new Array(scene.opSites.length);
     for (const fold of scene.folds) if (fold.sealed) this.places.fill(fold, fold.first, fold.last + 1);
     for (const node of scene.nodes) if (node.op !== undefined) this.places[node.op] = node;

@@ -6,10 +6,15 @@ import { useViewer } from "../state.ts";
 const MOST_SEGMENTS = 48;
 const MOST_BANDS = 240;
 
-/** A segment for each step or, on a long tape, a band for each of so many stretches. */
-function phasesOf(steps: Step[]): (Phase | undefined)[] {
-  const count = Math.min(steps.length, MOST_BANDS);
-  return Array.from({ length: count }, (_, i) => steps[Math.floor((i * steps.length) / count)]?.phase);
+/** A segment for each step or, on a long tape, for each stretch of one phase that is wide enough to see. */
+function segmentsOf(steps: Step[]): { phase: Phase; length: number }[] {
+  const segments: { phase: Phase; length: number }[] = [];
+  for (const { phase } of steps) {
+    const last = steps.length > MOST_SEGMENTS ? segments.at(-1) : undefined;
+    if (last && (last.phase === phase || last.length < steps.length / MOST_BANDS)) last.length++;
+    else segments.push({ phase, length: 1 });
+  }
+  return segments;
 }
 
 export function Scrubber({ caption }: { caption: string }) {
@@ -19,7 +24,9 @@ export function Scrubber({ caption }: { caption: string }) {
   // Drawn twice, faint and in full, so that a step only moves the edge between the two.
   const segments = () => [
     <i key="start" />,
-    ...phasesOf(steps).map((phase, i) => <i key={i} data-phase={phase} />),
+    ...segmentsOf(steps).map(({ phase, length }, i) => (
+      <i key={i} data-phase={phase} style={{ flexGrow: length }} />
+    )),
   ];
   const [ahead, done] = useMemo(() => [segments(), segments()], [steps]);
   return (

@@ -1,4 +1,7 @@
 import { useSignalEffect } from "@preact/signals";
+import { useMemo } from "preact/hooks";
+import { textWidth } from "../graph/text.ts";
+import type { Tape } from "../model/tape.ts";
 import { describeStep, PHASE_NAMES } from "../model/timeline.ts";
 import { useViewer } from "../state.ts";
 import { IconButton } from "./IconButton.tsx";
@@ -6,6 +9,17 @@ import { Scrubber } from "./Scrubber.tsx";
 
 const STEP_MS = 1000;
 const SPEEDS = [1, 2, 4, 16, 0.5];
+
+/** A width that any of a tape's captions fits in. */
+function longestCaption({ scene }: Tape): number {
+  const digits = (count: number) => "0".repeat(String(count).length);
+  const ops = digits(scene.opSites.length);
+  const passes = scene.passes > 1 ? ` · pass ${digits(scene.passes)} of ${digits(scene.passes)}` : "";
+  const names = new Set(["inputs", ...scene.sites.map(({ name }) => name)]);
+  return Math.max(
+    ...[...names].map((name) => textWidth(`Backward ${ops} of ${ops} · ${name}${passes}`, "caption")),
+  );
+}
 
 export function Toolbar({ toggleFullScreen }: { toggleFullScreen: () => void }) {
   const state = useViewer();
@@ -16,6 +30,8 @@ export function Toolbar({ toggleFullScreen }: { toggleFullScreen: () => void }) 
   const rest = step
     ? describeStep(step, state.tape.site(step.op).name, state.tape.scene.passes)
     : `· ${state.end ? "inputs" : "no ops"}`;
+
+  const longest = useMemo(() => longestCaption(state.tape), [state.tape]);
 
   useSignalEffect(() => {
     if (!state.playing.value) return;
@@ -54,12 +70,7 @@ export function Toolbar({ toggleFullScreen }: { toggleFullScreen: () => void }) 
         <IconButton icon="end" name="Go to end" hint="End" spent={atEnd} act={() => state.goTo(state.end)} />
       </div>
       <Scrubber caption={`${phase} ${rest}`} />
-      <div
-        class="nbt-caption"
-        role="status"
-        data-phase={step?.phase}
-        data-passes={state.tape.scene.passes > 1}
-      >
+      <div class="nbt-caption" role="status" data-phase={step?.phase} style={{ "--longest": `${longest}px` }}>
         <strong>{phase}</strong> {rest}
       </div>
       <div class="nbt-tools">

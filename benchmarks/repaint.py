@@ -1,0 +1,79 @@
+"""Times a step of the viewer in a real JupyterLab: `python benchmarks/repaint.py`, after building it.
+
+A step is timed from its key press until the browser has rendered the frame that shows it. Each key is
+pressed as a frame begins, so the figure is the work, without the wait for the screen's next refresh.
+"""
+
+import statistics
+import sys
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "browser"))
+
+from lab import open_lab
+
+SETUP = """
+import json, torch, nbtensor as nt
+from torch import nn
+w = torch.tensor(0.8, requires_grad=True)
+mlp = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
+encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(128, 4, 256, batch_first=True), 8)
+
+def chain(turns):
+    h = w
+    for _ in range(turns):
+        h = torch.tanh(h * w + 0.1)
+    return h
+"""
+TAPES = {
+    "6 scalar ops": ("chain(2)", None),
+    "MLP": ("mlp(torch.randn(16, 64)).sum()", None),
+    "8-layer transformer": ("encoder(torch.randn(2, 32, 128)).sum()", None),
+    "8-layer transformer, all open": ("encoder(torch.randn(2, 32, 128)).sum()", 9),
+    "3,000-op loop": ("chain(1000)", None),
+    "30,000-op loop": ("chain(10000)", None),
+}
+TIME_STEPS = """async root => {
+    const frame = () => new Promise(requestAnimationFrame);
+    const slider = root.querySelector("[aria-label=Timeline]");
+    const times = [];
+    let key = "ArrowLeft";
+    while (times.length < 120) {
+        if (slider.value === "0") key = "ArrowRight";
+        if (slider.value === slider.max) key = "ArrowLeft";
+        await frame();
+        const start = performance.now();
+        root.dispatchEvent(new KeyboardEvent("keydown", { key }));
+        // A message posted during a frame is delivered once that frame's style, layout and paint are done.
+        await new Promise(done => {
+            const { port1, port2 } = new MessageChannel();
+            port1.onmessage = done;
+            port2.postMessage(null);
+        });
+        times.push(performance.now() - start);
+    }
+    return times;
+}"""
+
+
+def main() -> None:
+    print("| Tape | Cards | Scene | First picture | Step, median | 95th percentile | Slowest |")
+    print("|---|---|---|---|---|---|---|")
+    with open_lab() as lab:
+        lab.run(SETUP, "with nt.GradientTape() as tape:\n    chain(1)\ntape")
+        for name, (code, depth) in TAPES.items():
+            lab.run(f"with nt.GradientTape() as tape:\n    {code}.backward()\nlen(tape.ops)", viewers=0)
+            start = time.perf_counter()
+            viewer = lab.run(f"shown = tape.show(depth={depth})\nshown")
+            first_picture = time.perf_counter() - start
+            kilobytes = int(lab.ask("len(json.dumps(shown._scene))")) / 1000
+            cards = viewer.root.locator(".nbt-card").count()
+            times = viewer.root.evaluate(TIME_STEPS)
+            figures = statistics.median(times), statistics.quantiles(times, n=20)[-1], max(times)
+            steps = " | ".join(f"{figure:.0f} ms" for figure in figures)
+            print(f"| {name} | {cards} | {kilobytes:.0f} kB | {first_picture:.1f} s | {steps} |")
+
+
+if __name__ == "__main__":
+    main()

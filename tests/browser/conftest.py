@@ -1,0 +1,59 @@
+import pytest
+
+from .lab import open_lab
+
+SETUP = """
+%load_ext nbtensor
+import torch
+from torch import nn
+import nbtensor as nt
+"""
+
+
+@pytest.fixture(scope="session")
+def shared_lab():
+    with open_lab() as lab:
+        lab.run(SETUP, viewers=0)
+        yield lab
+
+
+@pytest.fixture
+def lab(shared_lab):
+    shared_lab.errors.clear()
+    yield shared_lab
+    assert shared_lab.errors == []
+
+
+@pytest.fixture
+def neuron(lab):
+    """The viewer of seven scalar ops, in which `w` is used twice."""
+    return lab.run(
+        """
+        x = torch.tensor(1.5)
+        w = torch.tensor(0.8, requires_grad=True)
+        b = torch.tensor(-0.4, requires_grad=True)
+        """,
+        """
+        %%tape
+        z = w * x + b
+        y = torch.tanh(z)
+        error = (y - 1) ** 2
+        loss = error + w ** 2
+        loss.backward()
+        """,
+    )
+
+
+@pytest.fixture
+def network(lab):
+    """The viewer of nested modules, of which "1" is folded, on a batch of matrices."""
+    return lab.run(
+        """
+        model = nn.Sequential(nn.Linear(12, 16), nn.Sequential(nn.ReLU(), nn.Linear(16, 3)))
+        batch = torch.arange(3 * 8 * 12.0).view(3, 8, 12)
+        with nt.GradientTape() as tape:
+            loss = model(batch).sum()
+            loss.backward()
+        tape.show(depth=1)
+        """
+    )
