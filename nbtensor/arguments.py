@@ -1,6 +1,6 @@
 """Checks and converts what users pass to the tape's methods, with errors that name the argument."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, ValuesView
 from typing import Any
 
 import numpy as np
@@ -77,10 +77,9 @@ class Nest:
 
 
 def _listed(nest: Any) -> Any:
-    views = type({}.values()), nn.ParameterList
     if isinstance(nest, nn.ParameterDict):
         return dict(nest)
-    return list(nest) if isinstance(nest, (Iterator, *views)) else nest
+    return list(nest) if isinstance(nest, Iterator | ValuesView | nn.ParameterList) else nest
 
 
 def wants_zeros(unconnected_gradients: str) -> bool:

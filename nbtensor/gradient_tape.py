@@ -28,6 +28,8 @@ class GradientTape(BlockTape):
     after `max_ops` ops, and large tensors are no longer kept once the tape holds `max_bytes`.
     """
 
+    _used: bool
+
     def __init__(
         self,
         persistent: bool = False,

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 
 def as_tensor(label: str, given: Any, like: Tensor) -> Tensor:
@@ -13,7 +14,7 @@ def as_tensor(label: str, given: Any, like: Tensor) -> Tensor:
         if isinstance(given, Tensor):
             tensor = given
         elif hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray | np.generic):
-            tensor = torch.from_dlpack(given).clone()
+            tensor = from_dlpack(given).clone()
         else:  # NumPy keeps Python's floats whole, and copies away the strides that torch cannot take
             tensor = torch.from_numpy(np.array(given, order="C"))
     except (TypeError, ValueError, RuntimeError) as error:

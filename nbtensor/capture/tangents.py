@@ -44,7 +44,7 @@ def push_forward(
         blame = _Blame(recorder)
         with blame.noting(below):
             grads = torch.autograd.grad(
-                [output for output, _ in live],  # type: ignore[misc]
+                [output for output, _ in live],  # type: ignore[arg-type]
                 primals,
                 [seed for _, seed in live],
                 create_graph=True,

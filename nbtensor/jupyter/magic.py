@@ -2,6 +2,7 @@
 
 import ast
 import keyword
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
@@ -75,7 +76,8 @@ def _compile(shell: InteractiveShell, line: str, cell: str) -> tuple[CodeType, C
     tree = shell.transform_ast(shell.compile.ast_parse(source, file))
     if shell.should_run_async(source, transformed_cell=source):
         raise UsageError("%%tape cannot await. Use `with nbtensor.GradientTape() as tape:` in a plain cell.")
+    compile_tree: Callable[..., CodeType] = shell.compile
     last = None
     if tree.body and isinstance(tree.body[-1], ast.Expr):
-        last = shell.compile(ast.Expression(tree.body.pop().value), file, "eval")
-    return shell.compile(tree, file, "exec"), last
+        last = compile_tree(ast.Expression(tree.body.pop().value), file, "eval")
+    return compile_tree(tree, file, "exec"), last

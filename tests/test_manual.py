@@ -1,0 +1,43 @@
+"""The manual and the tour run as they are written."""
+
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+def code_of(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def run(notebook):
+    """Raises if a cell does."""
+    NotebookClient(notebook, kernel_name="python3", timeout=300).execute()
+    return [output for cell in notebook.cells for output in cell.get("outputs", [])]
+
+
+@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+def test_a_pages_code_runs_from_top_to_bottom(page):
+    outputs = run(nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, code_of(page)))))
+    assert [output for output in outputs if output.get("name") == "stderr"] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_tour_shows_its_viewers_and_learns_the_digits():
+    tour = nbformat.read(ROOT / "notebooks" / "tour.ipynb", as_version=4)
+    magics = sum(cell.source.startswith("%%tape") for cell in tour.cells)
+    outputs = run(tour)
+    assert sum(WIDGET in output.get("data", {}) for output in outputs) == magics + 2
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert int(re.search(r"(\d+)% of unseen digits", printed)[1]) >= 90
