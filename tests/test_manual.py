@@ -22,7 +22,7 @@ def run(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
 
-@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_a_pages_code_runs_from_top_to_bottom(page):
     outputs = run(nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, code_of(page)))))
     assert [output for output in outputs if output.get("name") == "stderr"] == []
