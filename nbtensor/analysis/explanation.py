@@ -117,7 +117,7 @@ class Explanation:
         if not self.saved:
             return f"{self.op.name} saved no tensors for its backward pass."
         names = (
-            f"{saved.value.name if saved.value else 'its own ' + saved.name} ({shape_in_words(saved.shape)})"
+            f"{saved.value.name if saved.value else 'a by-product'} ({shape_in_words(saved.shape)})"
             for saved in self.saved
         )
         return f"{self.op.name} saved {self.saved_bytes:,} bytes for its backward pass: {', '.join(names)}."

@@ -21,7 +21,7 @@ def local_jacobians(op: Op) -> dict[int, Tensor]:
     """Return a matrix for each small differentiable input, by its position in `op.inputs`.
 
     A matrix has a column per element of that input, and a row per element of the op's floating
-    outputs, one output after another. An op that cannot safely be run again has none.
+    results, one result after another. An op that cannot safely be run again has none.
     """
     wanted = [at for at in sorted(op.differentiable) if 0 < op.inputs[at].shape.numel() <= MAX_SIDE]
     if not wanted or not _is_small(op) or not _is_repeatable(op):
@@ -34,8 +34,14 @@ def local_jacobians(op: Op) -> dict[int, Tensor]:
         return {}
 
 
+def _results(op: Op) -> list[Value]:
+    """The floating tensors that the op returned, and not others that it wrote to."""
+    returned = (value for value in op.outputs if value is op.outputs[0] or value.previous is None)
+    return [value for value in returned if value.dtype.is_floating_point]
+
+
 def _is_small(op: Op) -> bool:
-    rows = sum(value.shape.numel() for value in op.outputs if value.dtype.is_floating_point)
+    rows = sum(value.shape.numel() for value in _results(op))
     return 0 < rows <= MAX_SIDE and sum(value.shape.numel() for value in op.inputs) <= MAX_INPUT
 
 
@@ -64,7 +70,7 @@ def _differentiate(op: Op, wanted: list[int]) -> dict[int, Tensor]:
         result = op.call(*args, **kwargs)
     returned = _leaves(args[0] if result is None else result)
     outputs = [item for item in returned if isinstance(item, Tensor) and item.is_floating_point()]
-    if [item.shape for item in outputs] != [v.shape for v in op.outputs if v.dtype.is_floating_point]:
+    if [item.shape for item in outputs] != [value.shape for value in _results(op)]:
         return {}
     elements = torch.cat([output.reshape(-1) for output in outputs])
     rows = [torch.autograd.grad(y, leaves, retain_graph=True, materialize_grads=True) for y in elements]

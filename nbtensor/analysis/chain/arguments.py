@@ -23,12 +23,13 @@ SYNONYMS = {
 #: Keywords that make no difference to a derivative.
 IGNORED = {"inplace", "dtype", "memory_format", "_stacklevel"}
 
+_AFFINE = "weight bias running_mean running_var"
 #: Functions that share a name, and so a rule, with one that takes its arguments in another order.
 ORDERS = {
     "torch.Tensor.where": "x condition other",
     "torch.embedding": "weight x padding_idx scale_grad_by_freq sparse",
-    "torch.batch_norm": "x weight bias running_mean running_var training momentum eps cudnn_enabled",
-    "torch.instance_norm": "x weight bias running_mean running_var use_input_stats momentum eps cudnn_enabled",
+    "torch.batch_norm": f"x {_AFFINE} training momentum eps cudnn_enabled",
+    "torch.instance_norm": f"x {_AFFINE} use_input_stats momentum eps cudnn_enabled",
 }
 
 

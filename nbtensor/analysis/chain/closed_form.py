@@ -26,7 +26,9 @@ def closed_form_term(outcomes: list[Outcome], positions: tuple[int, ...], grad: 
     )
     text, row = sentence(first, names), picture(first, names)
     if len(outcomes) > 1:
-        text = f"{names.op.name} took {names.word(value)} as {len(outcomes)} of its arguments, whose parts add up."
+        text = (
+            f"{names.word(value)} was {len(outcomes)} of the arguments of {names.op.name}, so parts add up."
+        )
         panels = [Panel(f"as {outcome.use.rule.wrt}", outcome.grad, "result") for outcome in outcomes]
         row = (*added(panels), "=", Panel("passed on", grad, "result"))
     return Term(value, positions, grad, True, text, formula, row, first.summed_axes)
@@ -98,9 +100,18 @@ def picture(outcome: Outcome, names: Names) -> Picture:
         slope = outcome.slope.float() if outcome.use.rule.form == "gate" else outcome.slope
         row = (above, _sign(outcome), Panel("local slope", slope, "local"))
     if not outcome.summed_axes:
-        return (*row, "=", passed) if row else (above, "→", passed)
+        return (*row, "=", passed) if row else (*_from_above(outcome, names), "→", passed)
     spread = (*row, "=", Panel("before summing", outcome.product, "result")) if row else (above,)
     return (*spread, f"Σ {notation.axes_in_words(outcome.summed_axes)}", passed)
+
+
+def _from_above(outcome: Outcome, names: Names) -> list[Panel]:
+    pairs = zip(names.op.outputs, outcome.upstream, strict=True)
+    reached = [(value, grad) for value, grad in pairs if grad is not None]
+    return [
+        Panel(f"from {names.word(v)}" if len(reached) > 1 else "from above", g, "upstream")
+        for v, g in reached
+    ]
 
 
 def _sign(outcome: Outcome) -> str:
@@ -126,7 +137,7 @@ def _passed(outcome: Outcome, fill: Templates) -> str:
 
 
 def _slopes(slope: Tensor) -> str:
-    if slope.numel() <= 1 or slope.is_complex():
+    if slope.numel() <= 1 or slope.is_complex() or not any(slope.stride()):  # or one number, repeated
         return ""
     low, high = (notation.number_in_words(end.item()) for end in torch.aminmax(slope))
     if low == "NaN":

@@ -44,15 +44,15 @@ def general_term(
 
 def _sentence(value: Value, grad: Tensor | None, reason: str, names: Names) -> str:
     op, number = names.op, notation.scalar(grad)
-    result = notation.shape_in_words(value.shape) if number is None else notation.number_in_words(number)
+    result = "" if number is None else f", which is {notation.number_in_words(number)}"
     what = (
-        f"What the rule that overrides {op.name} made of the gradient from above"
+        f"what the rule that overrides {op.name} made of the gradient from above"
         if op.overridden
-        else f"What the backward of {op.name} returned as the gradient from above times its Jacobian"
+        else f"what the backward of {op.name} returned as its vector-Jacobian product"
         if op.kind == "custom"
-        else f"The gradient from above, times the Jacobian of {op.name} by {names.word(value)}"
+        else f"the vector-Jacobian product of {op.name}, the gradient from above times its Jacobian"
     )
-    return f"{what} ({result}); this vector-Jacobian product is shown as recorded, since {reason}."
+    return f"{names.word(value)} gets {what}{result}; no formula is shown, since {reason}."
 
 
 def _product(
@@ -80,7 +80,7 @@ def _vector(op: Op, upstream: Reached) -> Tensor:
     parts = [
         torch.zeros(value.shape, dtype=value.dtype, device=value.device) if grad is None else grad
         for value, grad in ((output, upstream.get(output)) for output in op.outputs)
-        if value.dtype.is_floating_point
+        if value.dtype.is_floating_point and (value is op.outputs[0] or value.previous is None)
     ]
     return torch.cat([part.to_dense().reshape(1, -1) for part in parts], dim=1)
 

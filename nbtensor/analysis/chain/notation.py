@@ -109,7 +109,7 @@ def number_in_words(number: complex, digits: int = 3) -> str:
 
 def number(value: complex, digits: int = 3) -> str:
     written = re.sub(r"e(-?\d+)", r" \\times 10^{\1}", number_in_words(value, digits))
-    return written.replace("∞", r"\infty ").replace("NaN", r"\mathrm{NaN}")
+    return written.removeprefix(r"1 \times ").replace("∞", r"\infty ").replace("NaN", r"\mathrm{NaN}")
 
 
 def factor(latex: str) -> str:

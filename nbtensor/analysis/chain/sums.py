@@ -34,7 +34,8 @@ def sum_of_uses(value: Value, names: Names) -> Sum:
         " + ".join(figures) + " = " + notation.figure(total, value.shape),
     )
     sources = ", ".join(f"{_amount(grad)}from {by}" for by, grad in shown)
-    text = f"{names.word(value)} was used {len(parts):,} times, so its gradient is a sum: {sources}."
+    times = "twice" if len(parts) == 2 else f"{len(parts):,} times"
+    text = f"{names.word(value)} was used {times}, so its gradient is a sum: {sources}."
     panels = [Panel(f"from {by}", grad, "upstream") for by, grad in shown]
     return Sum(value, text, formula, (*added(panels), "=", Panel("gradient", total, "result")))
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from nbtensor.analysis.chain import notation
 from nbtensor.analysis.chain.arguments import Slot, replace
@@ -20,7 +20,7 @@ from nbtensor.analysis.chain.evaluation import Outcome
 from nbtensor.analysis.chain.names import Names
 from nbtensor.recording import Value
 
-_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_PLACEHOLDER = re.compile(r"(?<!\\text)(?<!\\mathrm)(?<!\\operatorname)\{(\w+)\}")
 _FACTOR = re.compile(r"\{(\w+)\} \\[co]dot ")
 MAX_LISTED = 3
 
@@ -40,6 +40,8 @@ class Templates:
         op = outcome.use.op
         above = [Above(*pair) for pair in zip(op.outputs, outcome.upstream, strict=True)]
         self.names = names
+        # A rule's own symbol, such as Z, gives way to a value of the user's that is called the same.
+        self._taken = {notation.symbol(value.name).strip() for value in (*op.inputs, *op.outputs)}
         self.complex = any(value.dtype.is_complex for value in (*op.inputs, *op.outputs))
         self.scalar = all(value.shape.numel() == 1 for value in (outcome.use.input, *op.outputs))
         self.entries: dict[str, Any] = {
@@ -49,7 +51,7 @@ class Templates:
             "grads": above,
             "op": op.name,
             "wrt": outcome.use.input,
-            "shape": notation.shape_in_words(outcome.use.input.shape),
+            "shape": outcome.use.input.shape,
             **outcome.worked.facts,
         }
 
@@ -73,7 +75,7 @@ class Templates:
 
     def _latex(self, template: str, write: Callable[[str, Any], str], colour: bool) -> str:
         def coloured(key: str, item: Any) -> str:
-            if isinstance(item, list | tuple):
+            if isinstance(item, list | tuple) and not isinstance(item, Size):
                 parts = [coloured(key, part) for part in item]
                 return ", ".join(parts if len(parts) <= MAX_LISTED else [parts[0], r"\ldots", parts[-1]])
             macro = r"\upstream" if isinstance(item, Above) else r"\local"
@@ -107,7 +109,10 @@ class Templates:
             case Value():
                 return self.names.symbol(item)
             case Tensor():
-                return rf"\{key}" if key in notation.GREEK.values() else key
+                written = rf"\{key}" if key in notation.GREEK.values() else key
+                return rf"\tilde{{{written}}}" if written in self._taken else written
+            case Size():
+                return notation.shape(item)
             case int() | float() | complex():
                 return _operand(notation.number(item, digits=6))
         return notation.text(str(item))
@@ -136,6 +141,8 @@ class Templates:
                 return _unless_none(notation.scalar(item), "{}") or notation.shape_in_words(item.shape)
             case int() | float() | complex():
                 return notation.number_in_words(item, digits=6)
+            case Size():
+                return notation.shape_in_words(item)
             case list() | tuple():
                 return ", ".join(self.word(part, numbers) for part in item)
         return str(item)
@@ -143,7 +150,7 @@ class Templates:
 
 def _operand(figure: str) -> str:
     """Bracket a number that would be misread after a minus sign or under an exponent."""
-    return f"({figure})" if "10^" in figure or notation.has_operator(figure, "+-") else figure
+    return f"({figure})" if "times 10^" in figure or notation.has_operator(figure, "+-") else figure
 
 
 def _unless_none(value: complex | None, form: str) -> str:

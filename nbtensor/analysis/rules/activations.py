@@ -143,7 +143,8 @@ def gelu(x: Tensor, approximate: str = "none") -> Worked:
         return Worked(
             (1 + t) / 2 + x * (1 - t**2) * (1 + 0.134145 * x**2) / math.sqrt(2 * math.pi),
             {"T": t},
-            r"\frac{1 + {T}}{2} + \frac{{x} \odot (1 - {T}^2) \odot (1 + 0.134145 \cdot {x}^2)}{\sqrt{2 \cdot \pi}}",
+            r"\frac{1 + {T}}{2} + "
+            r"\frac{{x} \odot (1 - {T}^2) \odot (1 + 0.134145 \cdot {x}^2)}{\sqrt{2 \cdot \pi}}",
             where=(r"{T} = \tanh\left(\sqrt{2 / \pi} \cdot ({x} + 0.044715 \cdot {x}^3)\right)",),
         )
     density = (-(x**2) / 2).exp() / math.sqrt(2 * math.pi)
@@ -178,7 +179,7 @@ def softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
     return (beta * x).sigmoid().masked_fill(beta * x > threshold, 1)
 
 
-@elementwise("log_sigmoid logsigmoid", latex=r"\operatorname{sigmoid}(-{x})", text=SLOPE)
+@elementwise("log_sigmoid", latex=r"\operatorname{sigmoid}(-{x})", text=SLOPE)
 def log_sigmoid(x: Tensor) -> Tensor:
     return (-x).sigmoid()
 
@@ -217,7 +218,7 @@ def hardswish(x: Tensor) -> Tensor:
     "glu",
     latex=r"\operatorname{cat}\left({grad} \odot {S}, {grad} \odot {y} \odot (1 - {S})\right)",
     where=(r"{S} \text{ is the sigmoid of the second half of } {x}",),
-    text="The first half of {x} gets {grad} times the gate, and the second gets it through the gate's sigmoid",
+    text="The first half of {x} gets {grad} times the gate, and the second gets it through the sigmoid",
 )
 def glu(grad: Tensor, x: Tensor, y: Tensor, dim: int = -1) -> Worked:
     s = x.chunk(2, dim)[1].sigmoid()

@@ -89,8 +89,9 @@ def _worked(worked: Worked, call: Attention, latex: str, text: str, scores: Tens
     mask = r" + \text{mask}" if call.masked else ""
     where = [r"{P} = \operatorname{softmax}\left({scale} \cdot {query} @ {key}^\top" + mask + r"\right)"]
     if scores is not None:
+        at_weights = r"{grad} @ {value}^\top"
         where += [
-            r"{A} = {D} \odot \left({grad} @ {value}^\top\right)",
+            "{A} = " + (at_weights if call.kept is None else rf"{{D}} \odot \left({at_weights}\right)"),
             r"{S} = {P} \odot \left({A} - \sum_{keys} {A} \odot {P}\right)",
         ]
     if call.kept is not None:
@@ -140,7 +141,7 @@ def by_key(grad: Tensor, call: Attention) -> Worked:
 def by_value(grad: Tensor, call: Attention) -> Worked:
     worked = product(Panel("attention weightsᵀ", call.applied.mT, "local"), above(grad))
     latex = r"{P}^\top @ {grad}" if call.kept is None else r"({D} \odot {P})^\top @ {grad}"
-    text = "Each row of {value} collects {grad} from every query, by how much that query attended to it: {shapes}"
+    text = "Each row of {value} collects {grad} from each query, by the attention that it paid: {shapes}"
     return _pooled(_worked(worked, call, latex, text), call)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nbtensor.analysis.chain.registry import Worked, chain_rule
+from nbtensor.analysis.explanation import Panel
 from nbtensor.recording import Op
 
 SWAPPED = (
@@ -36,11 +37,17 @@ def einsum(grad: Tensor, op: Op, nth: int, equation: str, *operands: Any) -> Wor
     swapped = ",".join(indices for indices, _ in factors) + "->" + "".join(own)
     value = torch.einsum(swapped, *(factor for _, factor in factors))
     others = {f"operand{at}": name for at, name in enumerate(names)}
+    labels = ["from above", *(f"{{{key}}}" for key in others)]
+    panels = [
+        Panel(f"{label} ({indices or 'scalar'})", factor, "local" if at else "upstream")
+        for at, (label, (indices, factor)) in enumerate(zip(labels, factors, strict=True))
+    ]
     listed = "".join(rf", \conj{{{key}}}" for key in others)
     return Worked(
         value.expand(torch.broadcast_shapes(value.shape, shape)),
-        {"swapped": swapped.replace("->", " → "), **others},
+        {"swapped": f"'{swapped}'", **others},
         r"\operatorname{einsum}\left({swapped}; {grad}" + listed + r"\right)",
+        picture=tuple(item for panel in panels for item in ("×", panel))[1:],
     )
 
 

@@ -61,7 +61,7 @@ class Window:
                 ..., :: self.dilation[axis]
             ]
         patches = patches.movedim(1, 1 + n).flatten(1 + n).flatten(0, n)
-        return patches.unflatten(1, (groups, patches.shape[1] // groups)).transpose(0, 1)
+        return patches.reshape(len(patches), groups, patches.shape[1] // groups).transpose(0, 1)
 
 
 def _shifted(image: Tensor, before: Sequence[int], sizes: Sequence[int]) -> Tensor:
@@ -109,7 +109,7 @@ def conv(
     CONV,
     wrt="weight",
     latex=r"\sum_{\text{places}} {grad} \otimes \operatorname{patch}\left(\conj{x}\right)",
-    text="{weight} was used at every place, so it collects {grad} there times the patch of {x} there: {shapes}",
+    text="{weight} collects, from every place, {grad} there times the patch of {x} there: {shapes}",
 )
 def conv_weight(
     grad: Tensor,
@@ -167,7 +167,7 @@ def conv_transpose(
     TRANSPOSED,
     wrt="weight",
     latex=r"\sum_{\text{places}} \conj{x} \otimes \operatorname{patch}\left({grad}\right)",
-    text="{weight} was used at every place, so it collects {x} there times the patch of {grad} there: {shapes}",
+    text="{weight} collects, from every place, {x} there times the patch of {grad} there: {shapes}",
 )
 def conv_transpose_weight(
     grad: Tensor,

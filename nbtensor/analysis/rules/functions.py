@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from nbtensor.analysis.chain.registry import elementwise, gate
+from nbtensor.analysis.chain.registry import Worked, elementwise, gate
 
 SLOPE = "the slope of {op} at {x}"
 

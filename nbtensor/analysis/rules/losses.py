@@ -166,7 +166,7 @@ def _wanted(
         count = (wanted * counted * weights).sum().item()
     if smoothing:
         wanted = (1 - smoothing) * wanted + smoothing / x.shape[axis]
-        definition = rf"\left((1 - {{label_smoothing}}) \cdot {definition} + \frac{{label_smoothing}}{{classes}}\right)"
+        definition = rf"((1 - {{label_smoothing}}) \cdot {definition} + {{label_smoothing}} / {{classes}})"
     if counted is not None and not counted.all():
         wanted = wanted * counted
         definition += r" \odot \mathbf{1}[{target} \ne {ignore_index}]"
@@ -226,7 +226,7 @@ def cross_entropy(
 @elementwise(
     "cross_entropy",
     wrt="target",
-    latex=r"(1 - {label_smoothing}) \cdot {weight} \odot \left(-\ln \operatorname{softmax}_{axes}({x})\right)",
+    latex=r"{unsmoothed} \cdot {weight} \odot \left(-\ln \operatorname{softmax}_{axes}({x})\right)",
     text="how surprising each class is according to {x}",
 )
 def cross_entropy_target(
@@ -242,7 +242,7 @@ def cross_entropy_target(
     weights = 1 if weight is None else weight.reshape(-1, *[1] * (x.ndim - axis - 1))
     return Worked(
         (label_smoothing - 1) * weights * x.log_softmax(axis),
-        {"axes": f"axis {axis}"},
+        {"axes": f"axis {axis}", "unsmoothed": 1 - label_smoothing},
         reduced=(axis,) if reduction == "none" else (),
         averaged=x.numel() // x.shape[axis] if reduction == "mean" else 1,
     )

@@ -16,12 +16,14 @@ from nbtensor.analysis.rules.products import above, product, rows
 from nbtensor.recording import Op
 
 INPUTS = ("query", "key", "value")
-#: The gradients at the three projections. H is the gradient at the heads' output.
+PROJECTED = ("G_Q", "G_K", "G_V")
 DEFINITIONS = (
-    r"Q, K, V \text{ are the projected heads, and } P \text{ their attention weights}",
-    r"H = {grad} @ {out_proj_weight}, \text{ split into heads}",
-    r"S \text{ is } H @ V^\top \text{ taken back through the softmax}",
-    r"{G_Q} = {scale} \cdot S @ K, \quad {G_K} = {scale} \cdot S^\top @ Q, \quad {G_V} = P^\top @ H",
+    r"{Q}, {K}, {V} \text{ are the projected heads, and } {P} \text{ their attention weights}",
+    r"{H} = {grad} @ {out_proj_weight} \text{, split into heads}",
+    r"{S} \text{ is } {H} @ {V}^\top \text{ taken back through the softmax}",
+    r"{G_Q} = {scale} \cdot {S} @ {K}",
+    r"{G_K} = {scale} \cdot {S}^\top @ {Q}",
+    r"{G_V} = {P}^\top @ {H}",
 )
 
 
@@ -35,23 +37,36 @@ class MultiHead:
     heads: Attention
     batched: bool
 
-    def at_projections(self, grads: list[Tensor]) -> list[Tensor]:
-        heads = self.heads
-        count = heads.query.shape[1]
+    def backward(self, grads: list[Tensor]) -> dict[str, Tensor]:
+        """Every stage of the way back, under its symbol in `DEFINITIONS`."""
+        q, k, v, count = self.heads.query, self.heads.key, self.heads.value, self.heads.query.shape[1]
         at_heads = _split((grads[0] if self.batched else grads[0][:, None]) @ self.output_projection, count)
         at_weights: Tensor | float = 0
         if len(grads) > 1:  # the weights were returned too, for each head or as the heads' mean
-            at_weights = grads[1] if self.batched else grads[1][None]
-            at_weights = at_weights if at_weights.ndim == 4 else at_weights[:, None] / count
-        scores = heads.scale * heads.scores_gradient(at_heads, at_weights)
-        return [
-            _merge(part)
-            for part in (scores @ heads.key, scores.mT @ heads.query, heads.applied.mT @ at_heads)
-        ]
+            returned = grads[1] if self.batched else grads[1][None]
+            at_weights = returned if returned.ndim == 4 else returned[:, None] / count
+        scores = self.heads.scores_gradient(at_heads, at_weights)
+        return {
+            "Q": q,
+            "K": k,
+            "V": v,
+            "P": self.heads.weights,
+            "H": at_heads,
+            "S": scores,
+            "G_Q": _merge(self.heads.scale * scores @ k),
+            "G_K": _merge(self.heads.scale * scores.mT @ q),
+            "G_V": _merge(self.heads.applied.mT @ at_heads),
+        }
+
+    def definitions(self, grads: list[Tensor]) -> tuple[str, ...]:
+        dropped = r"\text{dropout's mask scales both } {P} \text{ in } {G_V} \text{ and } {H} @ {V}^\top"
+        returned = r"\text{the gradient of the returned weights is added to } {H} @ {V}^\top"
+        applies = {dropped: self.heads.kept is not None, returned: len(grads) > 1 and bool(grads[1].any())}
+        return (*DEFINITIONS, *(line for line in applies if applies[line]))
 
 
 def _split(tensor: Tensor, heads: int) -> Tensor:
-    return tensor.unflatten(-1, (heads, -1)).permute(1, 2, 0, 3)
+    return torch.unflatten(tensor, -1, (heads, -1)).permute(1, 2, 0, 3)
 
 
 def _merge(tensor: Tensor) -> Tensor:
@@ -96,45 +111,42 @@ def multi_head(
         padding = key_padding_mask if key_padding_mask.is_floating_point() else additive(~key_padding_mask, q)
         mask = padding.reshape(len(q), 1, 1, -1) + (0 if mask is None else mask)
     heads = attention(op, q, k, v, mask, dropout_p if training else 0)
-    return MultiHead(inputs, projections, out_proj_weight, heads, query.ndim == 3) if heads else None
+    # Asked for the weights, torch uses a plain softmax, which is NaN for a query that may attend to nothing.
+    if heads is None or (need_weights and not heads.weights.any(-1).all()):
+        return None
+    return MultiHead(inputs, projections, out_proj_weight, heads, query.ndim == 3)
 
 
 def _worked(worked: Worked, call: MultiHead, grads: list[Tensor], latex: str, text: str) -> Worked:
     facts = worked.facts | {"scale": call.heads.scale}
-    facts |= dict(zip(("G_Q", "G_K", "G_V"), grads, strict=True))
-    where = list(DEFINITIONS)
-    if call.heads.kept is not None:
-        where.append(r"\text{dropout's mask applies to } P \text{ and to } H @ V^\top")
-    if len(worked.facts.get("outputs", ())) > 1:
-        where.append(r"\text{any gradient of the returned weights is added to } H @ V^\top")
-    return replace(worked, facts=facts, latex=latex, text=text, where=tuple(where))
+    return replace(worked, facts=facts, latex=latex, text=text, where=call.definitions(grads))
 
 
 def by_input(nth: int, grads: list[Tensor], call: MultiHead) -> Worked:
-    at = call.at_projections(grads)
-    name, own = INPUTS[nth], at[nth] if call.batched else at[nth][:, 0]
+    stages, name = call.backward(grads), INPUTS[nth]
+    own = stages[PROJECTED[nth]] if call.batched else stages[PROJECTED[nth]][:, 0]
     weight = Panel(f"{name} rows of {{in_proj_weight}}", call.projections[nth], "local")
-    worked = product(above(own, f"at the projected {name}"), weight, outputs=grads)
-    latex = rf"{{G_{name[0].upper()}}} @ {{in_proj_weight}}_{{\text{{{name} rows}}}}"
-    text = f"{{grad}} goes back through the heads, then through the {name} rows of {{in_proj_weight}}: {{shapes}}"
-    return _worked(worked, call, at, latex, text)
+    worked = product(above(own, f"at the projected {name}"), weight, None, **stages)
+    latex = rf"{{{PROJECTED[nth]}}} @ {{in_proj_weight}}_{{\text{{{name} rows}}}}"
+    text = f"{{grad}} goes back through the heads and the {name} rows of {{in_proj_weight}}: {{shapes}}"
+    return _worked(worked, call, grads, latex, text)
 
 
 def by_in_weight(grads: list[Tensor], call: MultiHead) -> Worked:
-    at = call.at_projections(grads)
-    value = torch.cat([rows(grad).T @ rows(x) for grad, x in zip(at, call.inputs, strict=True)])
-    latex = r"\operatorname{cat}\left({G_Q}^\top @ {query}, {G_K}^\top @ {key}, {G_V}^\top @ {value}\right)"
+    stages = call.backward(grads)
+    value = torch.cat([rows(stages[key]).T @ rows(x) for key, x in zip(PROJECTED, call.inputs, strict=True)])
+    thirds = r"{G_Q} \otimes {query}, {G_K} \otimes {key}, {G_V} \otimes {value}"
+    latex = r"\sum_{\text{positions}} \operatorname{cat}\left(" + thirds + r"\right)"
     text = "Each third of {in_proj_weight} collects the gradient at its projection, times what it projected"
-    return _worked(Worked(value, {"outputs": grads}), call, at, latex, text)
+    return _worked(Worked(value, stages), call, grads, latex, text)
 
 
 def by_in_bias(grads: list[Tensor], call: MultiHead) -> Worked:
-    at = call.at_projections(grads)
+    stages = call.backward(grads)
+    value = torch.cat([rows(stages[key]).sum(0) for key in PROJECTED])
     latex = r"\sum_{\text{positions}} \operatorname{cat}\left({G_Q}, {G_K}, {G_V}\right)"
     text = "Each third of {in_proj_bias} collects the gradient at its projection from every position"
-    return _worked(
-        Worked(torch.cat([rows(grad).sum(0) for grad in at]), {"outputs": grads}), call, at, latex, text
-    )
+    return _worked(Worked(value, stages), call, grads, latex, text)
 
 
 def by_out_weight(grads: list[Tensor], call: MultiHead) -> Worked:

@@ -172,7 +172,7 @@ def group_norm(
     cudnn_enabled: bool = True,
 ) -> Norm:
     def mean(tensor: Tensor) -> Tensor:
-        means = tensor.unflatten(1, (num_groups, x.shape[1] // num_groups)).flatten(2).mean(2)
+        means = torch.unflatten(tensor, 1, (num_groups, x.shape[1] // num_groups)).flatten(2).mean(2)
         return means.repeat_interleave(x.shape[1] // num_groups, 1).reshape(*x.shape[:2], *[1] * (x.ndim - 2))
 
     return Norm(x, weight, [1], eps, "each group", mean)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nbtensor.analysis.chain.registry import Worked, chain_rule
+from nbtensor.analysis.explanation import Panel
 from nbtensor.analysis.rules.convolution import Sizes, per_axis
 from nbtensor.recording import Op
 
@@ -41,14 +42,18 @@ def _tied(x: Tensor, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> T
 
 @chain_rule(
     " ".join(MAX_POOLS),
-    latex=r"\sum_{\text{windows}} {grad} \cdot \mathbf{1}[{x} \text{ won the window}]",
+    latex=r"\sum_{\text{windows}} {grad} \cdot \mathbf{1}[\text{largest in the window}]",
     text="{grad} goes to the largest element of {x} in each window, and the rest get 0",
     kink=(_tied, "at a tie, torch gives all of it to the first in the window"),
 )
-def max_pool(grad: Tensor, x: Tensor, op: Op, *args: Any, **kwargs: Any) -> Tensor:
-    n = _spatial_axes(op)
+def max_pool(grad: Tensor, x: Tensor, op: Op, *args: Any, **kwargs: Any) -> Worked:
+    n, winners = _spatial_axes(op), _winners(x, op, args, kwargs)
     planes = torch.zeros_like(x).flatten(-n)
-    return planes.scatter_add(-1, _winners(x, op, args, kwargs), grad.flatten(-n)).reshape(x.shape)
+    won = Panel("winners in {x}", planes.scatter(-1, winners, 1).reshape(x.shape), "local")
+    return Worked(
+        planes.scatter_add(-1, winners, grad.flatten(-n)).reshape(x.shape),
+        picture=(Panel("from above", grad, "upstream"), "sent to", won),
+    )
 
 
 def _spread(grad: Tensor, x: Tensor, n: int, forward: Callable[[Tensor, int], Tensor]) -> Tensor | None:
@@ -89,7 +94,8 @@ def avg_pool(
     )
 
     def forward(identity: Tensor, axis: int) -> Tensor:
-        weights = F.avg_pool1d(identity, *windows[axis], ceil_mode, count_include_pad)
+        size, step, pad = windows[axis]
+        weights = F.avg_pool1d(identity, size, step, pad, ceil_mode, count_include_pad)
         return weights.sign() if divisor_override else weights
 
     value = _spread(grad, x, n, forward)
@@ -132,9 +138,11 @@ def interpolate(
             return [item if other == axis else 1 for other in range(n)]
 
         lines = identity.reshape(1, -1, *only_here(len(identity)))
-        target = (None, only_here(scales[axis])) if scales else (only_here(grad.shape[2 + axis]), None)
+        sizes, factors = (
+            (None, only_here(scales[axis])) if scales else (only_here(grad.shape[2 + axis]), None)
+        )
         resized: Tensor = F.interpolate(
-            lines, *target, mode, align_corners, recompute_scale_factor, antialias
+            lines, sizes, factors, mode, align_corners, recompute_scale_factor, antialias
         )
         return resized.reshape(len(identity), -1)
 

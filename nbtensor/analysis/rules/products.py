@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -51,7 +52,7 @@ def rows(tensor: Tensor) -> Tensor:
 
 
 def _rewritten(worked: Worked, latex: str, text: str) -> Worked:
-    return Worked(worked.value, worked.facts, latex, text, picture=worked.picture)
+    return replace(worked, latex=latex, text=text)
 
 
 def _dot(grad: Tensor, other: Tensor, name: str) -> Worked:
@@ -71,7 +72,12 @@ def matmul_left(grad: Tensor, left: Tensor, right: Tensor) -> Worked:
             "The outer product of {grad} and the vector {right}: {shapes}",
         )
     if left.ndim == 1:
-        return product(above(grad[..., None, :]), adjoint("{right}", right), right.shape[:-1])
+        worked = product(above(grad[..., None, :]), adjoint("{right}", right), right.shape[:-1])
+        return (
+            worked
+            if right.ndim == 2
+            else replace(worked, latex=r"\operatorname{row}({grad}) @ {right}^\adjoint")
+        )
     return product(above(grad), adjoint("{right}", right))
 
 
@@ -93,7 +99,8 @@ def matmul_right(grad: Tensor, left: Tensor, right: Tensor) -> Worked:
         return worked
     return _rewritten(
         worked,
-        r"\sum_{batch} {left}^\adjoint @ {grad}",
+        r"\sum_{batch} {left}^\adjoint @ "
+        + (r"\operatorname{column}({grad})" if right.ndim == 1 else "{grad}"),
         "The transpose of {left}, times {grad}, summed over the batch by stacking its rows: {shapes}",
     )
 
@@ -128,7 +135,7 @@ def _scaled(worked: Worked, alpha: complex) -> Worked:
     factor = alpha.conjugate() if isinstance(alpha, complex) else alpha
     facts = {**worked.facts, "alpha": factor, "shapes": f"{worked.facts['shapes']}, scaled by alpha"}
     picture = (Panel("alpha", torch.tensor(factor), "local"), "·", *worked.picture)
-    return Worked(factor * worked.value, facts, worked.latex, worked.text, picture=picture)
+    return replace(worked, value=factor * worked.value, facts=facts, picture=picture)
 
 
 @chain_rule("outer ger", latex=r"{grad} @ \conj{right}", text="{grad}, times the vector {right}: {shapes}")

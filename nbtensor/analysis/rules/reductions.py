@@ -69,7 +69,7 @@ def logsumexp(x: Tensor, y: Tensor, dim: Dims, keepdim: bool = False) -> Worked:
 def _deviations(x: Tensor, dim: Dims, unbiased: bool, correction: float | None) -> tuple[Tensor, Dims, float]:
     """The distances from the mean, the axes, and the divisor of a variance."""
     if isinstance(dim, bool):  # `x.var(False)` gives `unbiased` where `dim` would be
-        dim, unbiased = None, dim
+        unbiased, dim = bool(dim), ()
     divisor = _count(x, dim) - (unbiased if correction is None else correction)
     return x - x.mean(axes_of(x, dim), keepdim=True), dim, max(divisor, 0)
 
@@ -203,8 +203,8 @@ def kthvalue(x: Tensor, outputs: list[Tensor], k: int, dim: int = -1, keepdim: b
 
 @chain_rule(
     "cumsum",
-    latex=r"\operatorname{flip}\left(\operatorname{cumsum}\left(\operatorname{flip}\left({grad}\right)\right)\right)",
-    text="Each element of {x} is in every later total along axis {dim}, so it gets the sum of their gradients",
+    latex=r"\sum_{\text{here and later}} {grad}",
+    text="Each element of {x} is in every later total along axis {dim}, and collects their gradients",
 )
 def cumsum(grad: Tensor, x: Tensor, dim: int) -> Tensor:
     return grad.flip(dim).cumsum(dim).flip(dim)
@@ -212,9 +212,8 @@ def cumsum(grad: Tensor, x: Tensor, dim: int) -> Tensor:
 
 @chain_rule(
     "cumprod",
-    latex=r"\frac{\operatorname{flip}\left(\operatorname{cumsum}\left(\operatorname{flip}"
-    r"\left({grad} \odot \conj{y}\right)\right)\right)}{\conj{x}}",
-    text="Each element of {x} is a factor of every later product along axis {dim}, and gets a part of each",
+    latex=r"\frac{1}{\conj{x}} \odot \sum_{\text{here and later}} {grad} \odot \conj{y}",
+    text="Each element of {x} is a factor of every later product along axis {dim}, and shares in each",
 )
 def cumprod(grad: Tensor, x: Tensor, y: Tensor, dim: int) -> Tensor | None:
     return cumsum(grad * y.conj(), x, dim) / x.conj() if x.all() else None

@@ -12,7 +12,7 @@ from nbtensor.analysis.chain.registry import Worked, chain_rule
 from nbtensor.recording import Op
 
 COPIES = (
-    "clone contiguous positive resolve_conj resolve_neg to type type_as cpu cuda "
+    "clone contiguous resolve_conj resolve_neg to type type_as cpu cuda "
     "double float half bfloat16 cdouble cfloat"
 )
 
@@ -25,7 +25,7 @@ def copy(grad: Tensor, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 @chain_rule(
     "reshape reshape_as view view_as flatten unflatten ravel squeeze unsqueeze",
     latex=r"\operatorname{reshape}\left({grad}, {shape}\right)",
-    text="{op} keeps the elements of {x} in order, so {grad} is only put back in its shape ({shape})",
+    text="{op} keeps the elements of {x} in order, so {grad} is only put back in its shape, {shape}",
 )
 def reshape(grad: Tensor, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return grad.reshape(x.shape)

@@ -49,7 +49,7 @@ def _axis(x: Tensor, dim: int | None) -> int:
     "normalize",
     latex=r"\frac{{grad} - {y} \odot \sum_{axes} {grad} \odot {y}}{N}",
     where=(r"{N} = \sqrt{\sum_{axes} {x}^2}",),
-    text="{grad}, less its part along {y}, which only length could change, over the length of {x} along {axes}",
+    text="{grad}, less its part in the direction of {y}, over the length of {x} along {axes}",
 )
 def normalize(
     grad: Tensor, x: Tensor, y: Tensor, p: float = 2, dim: int = 1, eps: float = 1e-12

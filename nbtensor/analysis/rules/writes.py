@@ -1,4 +1,4 @@
-"""Ops that write into part of a tensor. What was overwritten gets no gradient; what was written gets its place's."""
+"""Ops that write into a tensor. The gradient of each place goes to whatever was written there last."""
 
 from __future__ import annotations
 
