@@ -2,12 +2,15 @@
 
 A step is timed from its key press until the browser has rendered the frame that shows it. Each key is
 pressed as a frame begins, so the figure is the work, without the wait for the screen's next refresh.
+The last column is the CPU time of the page's main thread, which a busy machine disturbs far less.
 """
 
 import statistics
 import sys
 import time
 from pathlib import Path
+
+from playwright.sync_api import CDPSession
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "browser"))
 
@@ -57,10 +60,17 @@ TIME_STEPS = """async root => {
 }"""
 
 
+def cpu_milliseconds(devtools: CDPSession) -> float:
+    metrics = devtools.send("Performance.getMetrics")["metrics"]
+    return next(1000 * metric["value"] for metric in metrics if metric["name"] == "TaskDuration")
+
+
 def main() -> None:
-    print("| Tape | Cards | Scene | First picture | Step, median | 95th percentile | Slowest |")
+    print("| Tape | Cards | Scene | First picture | Step, median | 95th percentile | CPU per step |")
     print("|---|---|---|---|---|---|---|")
     with open_lab() as lab:
+        devtools = lab.page.context.new_cdp_session(lab.page)
+        devtools.send("Performance.enable", {"timeDomain": "threadTicks"})
         lab.run(SETUP, "with nt.GradientTape() as tape:\n    chain(1)\ntape")
         for name, (code, depth) in TAPES.items():
             lab.run(f"with nt.GradientTape() as tape:\n    {code}.backward()\nlen(tape.ops)", viewers=0)
@@ -69,8 +79,10 @@ def main() -> None:
             first_picture = time.perf_counter() - start
             kilobytes = int(lab.ask("len(json.dumps(shown._scene))")) / 1000
             cards = viewer.root.locator(".nbt-card").count()
+            before = cpu_milliseconds(devtools)
             times = viewer.root.evaluate(TIME_STEPS)
-            figures = statistics.median(times), statistics.quantiles(times, n=20)[-1], max(times)
+            cpu = (cpu_milliseconds(devtools) - before) / len(times)
+            figures = statistics.median(times), statistics.quantiles(times, n=20)[-1], cpu
             steps = " | ".join(f"{figure:.0f} ms" for figure in figures)
             print(f"| {name} | {cards} | {kilobytes:.0f} kB | {first_picture:.1f} s | {steps} |")
 

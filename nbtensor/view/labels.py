@@ -10,6 +10,7 @@ from nbtensor.recording import Op, Value
 
 _SYMBOLS = {"add": "+", "sub": "−", "mul": "×", "div": "÷", "pow": "**", "matmul": "@"}
 _SYMBOLS |= {"gt": ">", "ge": "≥", "lt": "<", "le": "≤", "eq": "==", "ne": "≠"}
+_SYMBOLS |= {"add_": "+=", "sub_": "−=", "mul_": "×=", "div_": "÷="}
 #: Arguments that say where a result lives, which the inspector shows anyway.
 _UNSHOWN = {"requires_grad", "device", "out", "_stacklevel"}
 _MOST_ITEMS = 8

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from .lab import NOTEBOOK
 
 AXE = Path(__file__).parents[2] / "extension" / "node_modules" / "axe-core" / "axe.min.js"
-LARGE = "with nt.GradientTape() as tape:\n    y = torch.full((9, 9), {})\ntape"
+LARGE = "with nt.GradientTape() as tape:\n    y = torch.full((9, 9), {})\ndisplay(tape)"
 
 
 def maximum(viewer):
@@ -87,8 +87,6 @@ def test_viewers_are_independent_and_are_not_sent_the_bundle_again(lab, neuron):
 
 def test_a_tape_is_freed_once_its_output_and_its_variable_are_gone(lab):
     lab.run(LARGE.format(1.0), "import gc, weakref\nalive = weakref.ref(tape._recording)\ndel tape")
-    # IPython's own history of outputs holds it too.
-    lab.ask("get_ipython().displayhook.flush()")
     is_freed = "gc.collect() >= 0 and alive() is None"
     assert lab.ask(is_freed) == "False"
     lab.command("notebook:clear-all-cell-outputs")

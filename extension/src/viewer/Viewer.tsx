@@ -9,7 +9,10 @@ import { Toolbar } from "./toolbar/Toolbar.tsx";
 export function Viewer() {
   const state = useViewer();
   const root = useRef<HTMLDivElement>(null);
-  const { scene, hasTensors } = state.tape;
+  const { scene } = state.tape;
+  const needsHeight = scene.glances.some(
+    (glance) => "cells" in glance || ("rows" in glance && glance.rows > 2),
+  );
 
   useEffect(() => {
     const follow = () => {
@@ -50,7 +53,7 @@ export function Viewer() {
         </p>
       ))}
       {scene.opSites.length > 0 && (
-        <div class="nbt-panes" data-tensors={hasTensors}>
+        <div class="nbt-panes" data-tall={needsHeight}>
           {scene.excerpts.length > 0 && <SourcePane />}
           <Inspector />
         </div>

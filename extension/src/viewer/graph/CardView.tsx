@@ -1,6 +1,8 @@
+import { useMemo } from "preact/hooks";
 import { faultOf } from "../model/format.ts";
 import { gradientAt, type Moment, tangentAt } from "../model/moment.ts";
-import type { Value } from "../model/scene.ts";
+import { isLeaf } from "../model/picture.ts";
+import type { Phase, Value } from "../model/scene.ts";
 import { isFold, type Tape } from "../model/tape.ts";
 import { useViewer } from "../state.ts";
 import type { Role } from "../tensor/heat.ts";
@@ -12,7 +14,8 @@ import { fitText, textWidth } from "./text.ts";
 interface Props {
   card: PlacedCard;
   moment: Moment;
-  current: boolean;
+  /** The phase of the step just done, if it was done here. */
+  current: Phase | undefined;
   selected: boolean;
 }
 
@@ -35,21 +38,38 @@ function read(value: Value, role: Role, tape: Tape, moment: Moment): Reading {
 
 export function CardView({ card, moment, current, selected }: Props) {
   const { tape } = useViewer();
-  const { item, width, height, depth, remarks } = card;
+
   const readings = card.sections.map(({ value }) =>
     value ? card.roles.map((role) => read(value, role, tape, moment)) : [],
   );
-  const failed = item.failure !== undefined && item.failure.at <= moment.position;
+  const failed = card.item.failure !== undefined && card.item.failure.at <= moment.position;
+  // A step changes few of the cards, and the rest are not drawn again.
+  const shown = readings.flat().flatMap(({ glance, partial, stale }) => [glance, partial, stale]);
+  return useMemo(
+    () => <CardFace {...{ card, readings, failed, current, selected }} />,
+    [card, failed, current, selected, ...shown],
+  );
+}
+
+function CardFace({
+  card,
+  readings,
+  failed,
+  current,
+  selected,
+}: Omit<Props, "moment"> & { readings: Reading[][]; failed: boolean }) {
+  const { item, width, height, depth, remarks } = card;
   const faults = readings.flat().map(({ glance }) => faultOf(glance));
   const alarm = failed ? "failed" : faults.includes("NaN") ? "NaN" : faults.find(Boolean);
-  const radius = item.kind === "leaf" || item.kind === "parameter" ? 15 : 8;
+  const radius = isLeaf(card) ? 15 : 8;
   return (
     <g
       class="nbt-card"
       data-id={item.id}
       data-kind={isFold(item) ? "fold" : item.kind}
       data-copy={card.copy}
-      data-current={current}
+      data-current={current !== undefined}
+      data-phase={current}
       data-selected={selected}
       data-alarm={alarm}
       transform={`translate(${card.x} ${card.y})`}

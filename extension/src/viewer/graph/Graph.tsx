@@ -33,7 +33,7 @@ export function Graph() {
   }
 
   return (
-    <div class="nbt-graph" style={height ? { height: `${height}px` } : undefined} data-phase={step?.phase}>
+    <div class="nbt-graph" style={height ? { height: `${height}px` } : undefined}>
       {/* biome-ignore lint/a11y/useKeyWithClickEvents: keys.ts and the Tape tab do the same by keyboard */}
       <svg ref={svg} aria-label="Computation graph" onClick={onClick}>
         <g ref={stage} class="nbt-stage">
@@ -48,12 +48,12 @@ export function Graph() {
               key={card.id}
               card={card}
               moment={moment}
-              current={card.id === current}
+              current={card.id === current ? step?.phase : undefined}
               selected={card.item.id === selected}
             />
           ))}
           {step?.phase === "backward" && (
-            <g key={position}>
+            <g key={position} data-phase="backward">
               {inputs.map((route) => (
                 <Parcel key={route.key} route={route} />
               ))}

@@ -1,3 +1,4 @@
+import { useMemo } from "preact/hooks";
 import { faultOf, glanceText } from "../model/format.ts";
 import { flowsAt, type Moment } from "../model/moment.ts";
 import { useViewer } from "../state.ts";
@@ -18,14 +19,17 @@ export function RouteView({ route, moment, intoCurrent }: Props) {
   const lit =
     intoCurrent && (phase === "backward" ? active.length > 0 : phase === "forward" || route.carries);
   const reversed = begun.length > 0 && !(lit && phase !== "backward");
-  const { line, head } = trace(route, reversed);
-  return (
-    <g class="nbt-edge" data-carries={route.carries} data-reversed={reversed} data-lit={lit}>
-      {!route.carries && <title>No gradient goes along this edge</title>}
-      <path class="nbt-line" d={line} />
-      <path class="nbt-head" d={head} />
-    </g>
-  );
+  const litBy = lit ? phase : undefined;
+  return useMemo(() => {
+    const { line, head } = trace(route, reversed);
+    return (
+      <g class="nbt-edge" data-carries={route.carries} data-reversed={reversed} data-phase={litBy}>
+        {!route.carries && <title>No gradient goes along this edge</title>}
+        <path class="nbt-line" d={line} />
+        <path class="nbt-head" d={head} />
+      </g>
+    );
+  }, [route, reversed, litBy]);
 }
 
 /** The contribution that the current step sends back along an edge. */

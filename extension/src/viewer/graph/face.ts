@@ -42,10 +42,10 @@ export function isScalar(value: Value): boolean {
   return value.shape.every((size) => size === 1) && value.shape.length <= 2;
 }
 
-/** The shape, and which state of its tensor this is once that has been written in place. */
+/** The shape, and which in-place write to its tensor left this state. */
 export function footnote(value: Value): string {
   const parts = value.shape.length ? [formatShape(value.shape)] : [];
-  return [...parts, ...(value.state > 1 ? [`v${value.state}`] : [])].join(" · ");
+  return [...parts, ...(value.state > 1 ? [`write ${value.state - 1}`] : [])].join(" · ");
 }
 
 export function faceOf(card: Card, tape: Tape, precision: number): Face {

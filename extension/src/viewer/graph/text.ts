@@ -40,7 +40,9 @@ export function fitList(text: string, font: Font, room: number): string {
 /** Cuts from the middle: paths and calls differ most at their ends. */
 export function fitText(text: string, font: Font, room: number): string {
   if (textWidth(text, font) <= room + 0.5) return text;
-  const letters = Array.from(text.replace(/\s+/g, " "));
+  const plain = text.replace(/\btorch\./g, "").replace(/\s+/g, " ");
+  if (textWidth(plain, font) <= room) return plain;
+  const letters = Array.from(plain);
   for (let kept = Math.min(letters.length, Math.ceil(room / 4)); kept > 1; kept--) {
     const cut = `${letters.slice(0, Math.ceil(kept / 2)).join("")}…${letters.slice(-Math.floor(kept / 2)).join("")}`;
     if (textWidth(cut, font) <= room) return cut;

@@ -35,7 +35,10 @@ function GradientOf({ value, subject }: { value: Value; subject: Subject }) {
     const flow = flowsAt(flows, moment).begun.find(({ pass }) => pass === gradient.pass);
     return item && flow ? [{ item, glance: flow.glance }] : [];
   });
-  const remarks = remarksOn(soFar, (index) => glanceText(tape.glance(index), state.precision) ?? index);
+  const remarks = remarksOn(soFar, (index) => {
+    const found = tape.glance(index);
+    return "missing" in found ? undefined : glanceText(found, state.precision);
+  });
   if (tape.scene.passes > 1) remarks.unshift(`From backward pass ${gradient.pass + 1}.`);
   return (
     <>
@@ -51,7 +54,7 @@ function GradientOf({ value, subject }: { value: Value; subject: Subject }) {
 
 function remarksOn(
   { gradient, arrived, complete }: GradientSoFar,
-  shown: (glance: number) => string | number,
+  shown: (glance: number) => string | undefined,
 ) {
   const remarks: string[] = [];
   const sum = arrived.at(-1)?.sum;
@@ -65,8 +68,8 @@ function remarksOn(
   else if (!gradient.seeded && sum === undefined) remarks.push("It came from a use outside the tape.");
   else if (!gradient.seeded && sum !== undefined) {
     const [expected, total] = [shown(sum), shown(gradient.total)];
-    // Thumbnails of equal tensors can differ by rounding, so only numbers are compared.
-    if (typeof total === "string" && total !== expected && !/^not/.test(`${expected}`)) {
+    // Contributions that arrived as one were added in another order than torch's, and may round otherwise.
+    if (expected && total && total !== expected && arrived.every(({ count }) => count === 1)) {
       remarks.push(`The contributions come to ${expected}. A hook or a use outside the tape changed that.`);
     }
   }

@@ -1,6 +1,6 @@
 import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
-import { formatShape } from "../model/format.ts";
+import { counted, formatShape } from "../model/format.ts";
 import type { Value } from "../model/scene.ts";
 import { isFold } from "../model/tape.ts";
 import { type Subject, useViewer } from "../state.ts";
@@ -40,7 +40,7 @@ export function WithValue({ children }: { children: (value: Value, subject: Subj
   }
   if (!value) return failure || <p class="nbt-hint">This op returned no tensor.</p>;
   const facts = [formatShape(value.shape), value.dtype, ...(value.device === "cpu" ? [] : [value.device])];
-  if (value.state > 1) facts.push(`version ${value.state}, written in place`);
+  if (value.state > 1) facts.push(`after ${counted(value.state - 1, "write")} in place`);
   return (
     <>
       <p class="nbt-heading">
@@ -61,8 +61,8 @@ export function WithValue({ children }: { children: (value: Value, subject: Subj
         )}
         <span>{facts.join(" · ")}</span>
       </p>
-      {failure}
       {children(value, subject)}
+      {failure}
     </>
   );
 }

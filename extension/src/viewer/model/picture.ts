@@ -49,7 +49,7 @@ export function drawPicture(tape: Tape, open: ReadonlySet<string>): Picture {
     else cards.set(item.id, { id: item.id, item, parent: item.parent, at: item.at });
   }
   const links = mergeEdges(tape, owners);
-  hangLeaves(cards, links);
+  hangLeaves(cards, links, tape.hasTensors);
   links.push(...orderOptimizers(tape, owners));
   return { cards: [...cards.values()], links, boxes, owners };
 }
@@ -70,8 +70,12 @@ function mergeEdges(tape: Tape, owners: Map<string, string>): Link[] {
   return [...links.values()];
 }
 
+export function isLeaf(card: Card | undefined): boolean {
+  return card?.item.kind === "leaf" || card?.item.kind === "parameter";
+}
+
 /** Hangs a parameter under the op that uses it, and a copy of a much-used leaf under each of its users. */
-function hangLeaves(cards: Map<string, Card>, links: Link[]): void {
+function hangLeaves(cards: Map<string, Card>, links: Link[], ofTensors: boolean): void {
   const incoming = Map.groupBy(links, (link) => link.target);
   const hanging = new Map<string, number>();
   const hangUnder = (user: Card) => {
@@ -81,7 +85,7 @@ function hangLeaves(cards: Map<string, Card>, links: Link[]): void {
   };
   for (const [id, outgoing] of Map.groupBy(links, (link) => link.source)) {
     const leaf = cards.get(id);
-    if (!leaf || (leaf.item.kind !== "leaf" && leaf.item.kind !== "parameter")) continue;
+    if (!leaf || !isLeaf(leaf)) continue;
     const uses = [...Map.groupBy(outgoing, (link) => link.target)];
     uses.forEach(([target, own], index) => {
       const user = cards.get(target);
@@ -99,12 +103,9 @@ function hangLeaves(cards: Map<string, Card>, links: Link[]): void {
         });
         for (const link of own) link.source = copy;
       } else if (uses.length === 1 && user.parent === leaf.parent) {
-        // Beside a box, a leaf such as a loss's labels would add its whole height to the picture's.
-        const besideBox = incoming.get(target)?.some(({ source }) => {
-          const other = cards.get(source);
-          return other && !other.copy && other.parent !== null && other.parent !== user.parent;
-        });
-        if (leaf.item.kind === "parameter" || besideBox) leaf.under = hangUnder(user);
+        // Among tensors, a bias or a loss's labels joins the main line from below, as a parameter does.
+        const joinsLine = incoming.get(target)?.some(({ source }) => !isLeaf(cards.get(source)));
+        if (leaf.item.kind === "parameter" || (ofTensors && joinsLine)) leaf.under = hangUnder(user);
       }
     });
   }

@@ -82,8 +82,6 @@ function scrollWithin(pane: HTMLElement, mark: Element): void {
   if (inner.top < outer.top + 24 || inner.bottom > outer.bottom - 8) {
     pane.scrollTop += inner.top - outer.top - outer.height / 2 + inner.height / 2;
   }
-  const left = inner.left - outer.left + pane.scrollLeft;
-  pane.scrollLeft = Math.max(0, Math.min(left + inner.width + 16 - pane.clientWidth, left - 40));
 }
 
 function Line({ line, tokens, start, end }: { line: number; tokens: Token[]; start: number; end: number }) {
