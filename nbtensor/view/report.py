@@ -94,8 +94,8 @@ def _account(block: Block) -> str:
             )
         case "unresolved":
             return (
-                f"Autograd gives {claimed} for {slope}, but rounding blurs finite differences to {measured} ± "
-                f"{entry.error:.2g}. Remove any large constant or low-precision step from the function."
+                f"Autograd gives {claimed} for {slope}, but rounding blurs finite differences to "
+                f"{measured} ± {entry.error:.2g}. Take any large constant or low-precision step out of fn."
             )
         case "undefined":
             cause = f"has no finite slope along {entry.input}"
@@ -106,8 +106,9 @@ def _account(block: Block) -> str:
             )
         case "missing":
             return (
-                f"Finite differences give {measured} for {slope}, but autograd has no path from {block.name} to "
-                "that output. Look for detach(), .data, .item(), .numpy(), no_grad or a backward that returns None."
+                f"Finite differences give {measured} for {slope}, but autograd has no path from "
+                f"{block.name} to that output. Look for detach(), .data, .item(), .numpy(), no_grad "
+                "or a backward that returns None."
             )
         case "wrong":
             measured = measured if _number(entry.left) == _number(entry.right) else sides

@@ -1,0 +1,195 @@
+"""Verdicts on autograd's Jacobian, from the slopes measured on each side of every input."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal, Protocol, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+Array = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+#: From best to worst.
+Verdict = Literal["masked", "agrees", "kink", "jump", "unresolved", "undefined", "wrong", "missing"]
+VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
+PASSING = VERDICTS[: VERDICTS.index("unresolved")]
+
+#: How far autograd may be from a measured slope, as a share of that slope, beyond the measurement's error.
+TOLERANCE = 1e-4
+#: The most error, as a share of the slope, with which a measurement still shows up a gradient 1% off.
+_RESOLUTION = 4e-3
+
+
+class Measurements(Protocol):
+    """What `replay.differences` measures: a row for each real output, and a column for each real input."""
+
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+    values: Array
+    autograd: Array
+    connected: Mask
+    seed: Array
+    seeded: Array
+    left: Array
+    right: Array
+    error: Array
+    jump: Array
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One element of the Jacobian: the slope of `output`, such as "output[1]", along `input`."""
+
+    verdict: Verdict
+    input: str
+    output: str
+    autograd: float
+    #: The central difference, which is the mean of the slopes on the `left` and on the `right`.
+    difference: float
+    left: float
+    right: float
+    #: The most that the measured slopes are thought to be off by.
+    error: float
+    #: The output itself, and by how much it jumps here.
+    value: float
+    jump: float
+
+
+@dataclass(frozen=True)
+class Block:
+    """The columns of the Jacobian that belong to one input."""
+
+    name: str
+    shape: tuple[int, ...]
+    #: Each column's index, such as "[0, 2]".
+    columns: list[str]
+    autograd: Array
+    differences: Array
+    #: Positions in `VERDICTS`.
+    verdicts: NDArray[np.intp]
+    worst: Entry
+    #: Whether backward scales with the gradient from above. Seeds of one cannot tell.
+    proportional: bool
+
+    @property
+    def ok(self) -> bool:
+        return self.worst.verdict in PASSING and self.proportional
+
+    @property
+    def counts(self) -> Counter[Verdict]:
+        return Counter({VERDICTS[at]: int(n) for at, n in enumerate(np.bincount(self.verdicts.ravel())) if n})
+
+
+@dataclass(frozen=True)
+class Comparison:
+    rows: list[str]
+    blocks: list[Block]
+    #: The block with the worst entry.
+    worst: Block
+    notes: list[str]
+
+
+@np.errstate(all="ignore")
+def compare(measured: Measurements) -> Comparison:
+    rows = [name + index for name, output in measured.outputs.items() for index in _indices(output)]
+    differences = measured.left / 2 + measured.right / 2
+    verdicts, faint = _judge(measured)
+    badness = _badness(measured, differences, verdicts)
+    proportional = _is_proportional(measured)
+    blocks, ranks = [], []
+    for name, indices, columns in _spans(measured.inputs):
+        own = verdicts[:, columns]
+        row, at = divmod(int(np.where(own == own.max(), badness[:, columns], -1).argmax()), len(indices))
+        place = row, columns.start + at
+        tables = measured.autograd, differences, measured.left, measured.right, measured.error
+        numbers = [*(table[place] for table in tables), measured.values[row], measured.jump[place]]
+        worst = Entry(VERDICTS[own.max()], name + indices[at], rows[row], *map(float, numbers))
+        matrices = measured.autograd[:, columns], differences[:, columns], own
+        shape = tuple(measured.inputs[name].shape)
+        blocks.append(Block(name, shape, indices, *matrices, worst, bool(proportional[columns].all())))
+        ranks.append((not blocks[-1].ok, own.max(), badness[place]))
+    notes = [*measured.notes, *_notes(blocks, int(faint.sum()))]
+    return Comparison(rows, blocks, blocks[ranks.index(max(ranks))], notes)
+
+
+def _judge(measured: Measurements) -> tuple[NDArray[np.intp], Mask]:
+    """Each entry's verdict, and which pass only for being faint beside their neighbours."""
+    claimed, error, values = measured.autograd, measured.error, measured.values[:, None]
+    low, high = np.minimum(measured.left, measured.right), np.maximum(measured.left, measured.right)
+    steepest = np.maximum(abs(low), abs(high))
+    resolved = np.where(steepest > error, steepest, 0)
+    nearby = _largest_nearby(resolved, measured.inputs)
+
+    # Where terms cancel to a slope of zero, autograd is left with their rounding.
+    residue = np.where(resolved > 0, 0, np.where(nearby > 0, 1e-9 * nearby, 1e-12))
+    slack = error + TOLERANCE * steepest + residue
+    between = (low - slack <= claimed) & (claimed <= high + slack)
+    blurred = (error > _RESOLUTION * np.maximum(abs(claimed), steepest)) & (abs(claimed) > 1e-9)
+    faint = abs(claimed) < 1e-3 * nearby
+
+    # An infinite output is a mask, as in attention, so long as something else is left to check.
+    masked = np.isinf(values) & np.isfinite(claimed) & np.isfinite(values).any()
+    undefined = ~masked & ~(np.isfinite(values) & np.isfinite(steepest))
+    undefined |= np.isinf(claimed) & (error > _RESOLUTION * steepest)
+    # An infinite slope times another output's seed of 0 is NaN: that is no second fault.
+    undefined |= ~np.isfinite(claimed) & undefined.any(axis=0)
+    rules: dict[Verdict, Mask] = {
+        "undefined": undefined,
+        "masked": masked,
+        "missing": ~between & ~measured.connected,
+        "wrong": ~between,
+        "jump": measured.jump > 0,
+        "kink": high - low > 2 * slack,
+        "unresolved": blurred & ~faint,
+    }
+    verdicts = np.select(list(rules.values()), [*map(VERDICTS.index, rules)], VERDICTS.index("agrees"))
+    return verdicts, blurred & (verdicts == VERDICTS.index("agrees"))
+
+
+def _largest_nearby(sizes: Array, inputs: Mapping[str, Tensor]) -> Array:
+    """The largest entry of the same output element, or of the same input."""
+    of_input = [np.full(len(indices), sizes[:, columns].max()) for _, indices, columns in _spans(inputs)]
+    return np.asarray(np.maximum(sizes.max(axis=1, keepdims=True), np.concatenate(of_input)))
+
+
+def _badness(measured: Measurements, differences: Array, verdicts: NDArray[np.intp]) -> Array:
+    """Ranks the entries that share a verdict. A NaN that only follows from another entry comes last."""
+    gap = abs(measured.autograd - differences) + abs(measured.right - measured.left) + measured.jump
+    follows = np.isfinite(measured.values)[:, None] & np.isnan(measured.autograd) & (differences == 0)
+    idle = (verdicts == VERDICTS.index("agrees")) & (measured.autograd == 0) & (differences == 0)
+    return np.select([follows | idle, np.isnan(gap)], [-0.5, np.inf], gap)
+
+
+def _is_proportional(measured: Measurements) -> Mask:
+    expected, size = measured.seed @ measured.autograd, abs(measured.seed) @ abs(measured.autograd)
+    # A column of mere rounding is proportional to nothing.
+    real = (abs(measured.left) + abs(measured.right) > 2 * measured.error).any(axis=0)
+    return np.asarray(~(real & (abs(measured.seeded - expected) > 1e-3 * size + 1e-9 * size.max())))
+
+
+def _notes(blocks: list[Block], faint: int) -> Iterator[str]:
+    if idle := [b.name for b in blocks if b.ok and not b.autograd.any() and not b.differences.any()]:
+        yield f"The output does not change with {', '.join(idle)} here."
+    if any("masked" in block.counts for block in blocks):
+        yield "Outputs that are infinite, as masked ones are, were left out."
+    if faint:
+        yield f"{faint:,} of the smallest entries agree only as far as rounding lets them be measured."
+
+
+def _spans(inputs: Mapping[str, Tensor]) -> Iterator[tuple[str, list[str], slice]]:
+    start = 0
+    for name, tensor in inputs.items():
+        indices = _indices(tensor)
+        yield name, indices, slice(start, start + len(indices))
+        start += len(indices)
+
+
+def _indices(tensor: Tensor) -> list[str]:
+    parts = (".real", ".imag") if tensor.is_complex() else ("",)
+    return [
+        (str(list(index)) if index else "") + part for index in np.ndindex(*tensor.shape) for part in parts
+    ]
