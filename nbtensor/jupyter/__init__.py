@@ -1,0 +1,1 @@
+"""The magic and the widget. No other layer imports IPython or ipywidgets."""
