@@ -19,7 +19,7 @@ lint: extension/node_modules/.package-lock.json
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-cache
 	$(NPM) run check
 
 # Bundling takes a second, so it is done every time and can never be stale.

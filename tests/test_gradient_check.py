@@ -121,6 +121,7 @@ def test_a_gradient_one_percent_off_is_wrong(case):
         (torch.relu, numbers(-1e-7, -1e-3)),
         (torch.round, numbers(0.49, 100.3, 1e6 + 0.3)),
         (F.gelu, numbers(-7.25, -7.75, -8.31)),
+        (lambda x: x.softmax(0), numbers(40, 0, -3)),
         (F.softshrink, numbers(0, 0.1)),
     ],
 )
@@ -384,6 +385,14 @@ def test_the_functions_own_error_comes_through():
     with pytest.raises(ZeroDivisionError):
         check_gradients(lambda x, y: 1 / 0, USUAL, 0.5)
     assert torch.get_default_dtype() == torch.float32
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_module_is_checked_as_fn_and_refused_in_a_closure():
+    scripted = torch.jit.script(nn.Linear(3, 2))
+    assert check_gradients(scripted, USUAL).ok
+    with pytest.raises(TypeError, match="fn must be able to run in float64"):
+        check_gradients(lambda x: scripted(x), USUAL)
 
 
 def locked():

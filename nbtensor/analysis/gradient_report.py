@@ -168,7 +168,9 @@ def _is_proportional(measured: Measurements) -> Mask:
     expected, size = measured.seed @ measured.autograd, abs(measured.seed) @ abs(measured.autograd)
     # A column of mere rounding is proportional to nothing.
     real = (abs(measured.left) + abs(measured.right) > 2 * measured.error).any(axis=0)
-    return np.asarray(~(real & (abs(measured.seeded - expected) > 1e-3 * size + 1e-9 * size.max())))
+    # Backward rounds at the scale of the outputs, however flat they are, as a saturated softmax is.
+    rounding = 1e-9 * size.max() + 1e-11 * abs(measured.values[np.isfinite(measured.values)]).sum()
+    return np.asarray(~(real & (abs(measured.seeded - expected) > 1e-3 * size + rounding)))
 
 
 def _notes(blocks: list[Block], faint: int) -> Iterator[str]:

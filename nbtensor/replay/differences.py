@@ -1,7 +1,8 @@
 """A function's Jacobian twice over: from autograd, and from running it again on nudged inputs."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -40,7 +41,7 @@ class Jacobians:
 def jacobians(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> Jacobians:
     with off_the_record():
         subject, settings = _prepare(fn, inputs)
-        with subject.run() as outputs:
+        with _explaining_dtypes(), subject.run() as outputs:
             values = real_numbers(outputs.values())
             _check_size(len(values), sum(count(variable.leaf) for variable in subject.variables))
             autograd, connected = _by_autograd(subject.variables, outputs)
@@ -56,6 +57,20 @@ def jacobians(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> Jacobians:
     return Jacobians(
         starts, outputs, values, autograd, connected, seed, seeded, left, right, error, jump, notes
     )
+
+
+@contextmanager
+def _explaining_dtypes() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "double" not in str(error).lower():
+            raise
+        cause = str(error).strip().splitlines()[-1]
+        raise TypeError(
+            "fn must be able to run in float64, and part of it cannot: a TorchScript module that it closes "
+            f"over, say. Pass such a module as fn or as an input. Torch said: {cause}"
+        ) from error
 
 
 def _prepare(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> tuple[Subject, list[str]]:

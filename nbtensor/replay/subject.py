@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from torch.utils.dlpack import from_dlpack
 
+from nbtensor.capture.copies import unobserved
 from nbtensor.replay.double_precision import DoublePrecision, refuse_lazy, wide_copy
 
 Array = NDArray[np.float64]
@@ -85,6 +86,7 @@ class Subject:
             yield floating
 
 
+@unobserved()
 def real_numbers(tensors: Collection[Tensor]) -> Array:
     """All their elements in one row, a complex one as its real and imaginary parts."""
     rows = [_as_real(tensor.detach().resolve_conj()).numpy(force=True).ravel() for tensor in tensors]

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.analysis.gradient_report import PASSING, VERDICTS, Array, Block, Comparison, Entry, Verdict
+from nbtensor.view.labels import shape_text
 
 _HEADLINES: dict[Verdict, str] = {
     "agrees": "Gradients agree",
@@ -128,7 +129,7 @@ def _number(number: float, digits: int = 4) -> str:
 
 
 def _shape(block: Block) -> str:
-    return " × ".join(map(str, block.shape)) or "scalar"
+    return f"shape {shape_text(block.shape)}" if block.shape else "scalar"
 
 
 def _tally(block: Block) -> str:

@@ -20,8 +20,8 @@ def test_the_text_names_the_element_and_both_numbers():
     report = check_gradients(lambda x, bias: x * x.detach() + bias, torch.tensor([0.0, 3.0]), 1.0)
     assert str(report).splitlines() == [
         "Wrong gradient. Autograd gives 3 for ∂output[1]/∂x[1], but finite differences give 6.",
-        "  x     2       1 wrong, 3 agree",
-        "  bias  scalar  2 agree",
+        "  x     shape 2  1 wrong, 3 agree",
+        "  bias  scalar   2 agree",
     ]
 
 
