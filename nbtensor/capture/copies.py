@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, _dispatch_keys, _len_torch_dispatch_stack
+from torch._C._functorch import is_legacy_batchedtensor
 
 # Kept whatever the budget: `max_ops` bounds these, and a graph without its scalars says nothing.
 _SMALL_BYTES = 4096
@@ -38,7 +39,7 @@ class Copier:
         return self._copy(tensor)
 
     def _copy(self, tensor: Tensor) -> Tensor | None:
-        if tensor.is_meta or tensor.is_nested:
+        if tensor.is_meta or tensor.is_nested or is_legacy_batchedtensor(tensor):
             return None
         tensor = tensor.detach()
         if tensor.layout is not torch.strided:

@@ -1,13 +1,14 @@
 """Gives each value the best name that the user's code has for it."""
 
 import ast
+from collections.abc import Iterable
 from enum import IntEnum
 from typing import Any
 
 from nbtensor.capture.frames import Stack
 from nbtensor.capture.log import Call, Derived, Named, Returned, State
 from nbtensor.capture.syntax import Places
-from nbtensor.capture.targets import Path, Targets, hands_result_on, spell_out
+from nbtensor.capture.targets import Path, Targets, builtin_called, hands_result_on, spell_out
 from nbtensor.recording import Recording, Value
 
 
@@ -28,7 +29,8 @@ class Namer:
         self._names, self._places = recording.names, places
         self._targets = Targets()
         self._ranks: dict[Value, Rank] = {}
-        self._guessed: set[str] = set()
+        #: Names whose holder is a guess, or a variable of the block's own, which may have moved on.
+        self._replaceable: set[str] = set()
         #: The latest result of torch's own Python code. If nothing follows it there, it is what the
         #: user's call returned, as with `loss = distribution.log_prob(x)`.
         self._candidate: tuple[Any, Path, Stack] | None = None
@@ -46,10 +48,8 @@ class Namer:
 
     def call(self, call: Call) -> None:
         self._settle(call.stack)
-        for name, state in spell_out(f"{call.function.name}(…)", call.result):
-            self._give(getattr(state, "value", None), name, Rank.OP)
-        if call.result is not None or call.function.name != "setitem":
-            self._deliver(call.result, call.stack, first=True)
+        self._give_all(spell_out(f"{call.function.name}(…)", call.result), Rank.OP)
+        self._deliver(call.result, call.stack, call.function.name)
         if call.function.kind != "torch":
             self.settle()
         for state in call.outputs:
@@ -59,9 +59,8 @@ class Namer:
     def returned(self, entry: Returned) -> None:
         self._settle(entry.stack)
         if entry.scope is not None:
-            for name, state in spell_out(f"{entry.scope.name}(…)", entry.result):
-                self._give(getattr(state, "value", None), name, Rank.MODULE)
-        self._deliver(entry.result, entry.stack, first=True)
+            self._give_all(spell_out(f"{entry.scope.name}(…)", entry.result), Rank.MODULE)
+        self._deliver(entry.result, entry.stack, entry.scope.name if entry.scope else "call")
 
     def derived(self, entry: Derived, value: Value) -> None:
         roots = [root.value.name for root in entry.run.roots if root.value]
@@ -84,10 +83,12 @@ class Namer:
         elif value is not None:
             # A function that the block called may have given this name to a newer value of its own.
             holder = self._names.get(entry.name)
-            keep = holder is not None and holder.index > value.index and entry.name not in self._guessed
+            keep = holder is not None and holder.index > value.index and entry.name not in self._replaceable
             self._give(value, entry.name, Rank.VARIABLE)
             if keep and holder is not None:
                 self._names[entry.name] = holder
+            else:
+                self._replaceable.add(entry.name)
 
     def settle(self) -> None:
         if self._candidate is not None:
@@ -102,36 +103,51 @@ class Namer:
             self.settle()
 
     def _deliver(
-        self, result: Any, stack: Stack, first: bool = False, path: Path = (), rank: Rank = Rank.VARIABLE
+        self, result: Any, stack: Stack, maker: str = "", path: Path = (), rank: Rank = Rank.VARIABLE
     ) -> None:
-        """Follow a result out through the user's `return`s to the variable that gets it."""
+        """Follow a result out through the user's `return`s to the variable that gets it.
+
+        `maker` is the op or module that the innermost site called, if that is where `result` is from.
+        """
         for depth, (code, instruction, direct) in enumerate(stack):
             place = self._places.find(code, instruction)
-            if not direct:
+            builtin = builtin_called(place)
+            if not direct or (maker and builtin == "sum" != maker):
                 self._candidate = result, path, stack[depth:]
                 return
-            if place.node is None or not ((first and depth == 0) or hands_result_on(place)):
+            summed = builtin == "sum" and rank == Rank.GUESS and depth == 0
+            own = builtin in (None, maker) if maker else summed or hands_result_on(place)
+            if place.node is None or not own:
                 return
-            if depth == 0 and not path and isinstance(place.node, ast.expr):
+            if depth == 0 and not path and isinstance(place.node, ast.expr) and not _is_target(place.node):
                 text = place.source.expression
-                for name, state in spell_out(_wrapped(text) if isinstance(result, tuple) else text, result):
-                    self._give(getattr(state, "value", None), name, Rank.EXPRESSION)
+                self._give_all(
+                    spell_out(_wrapped(text) if isinstance(result, tuple) else text, result), Rank.EXPRESSION
+                )
             names, returned = self._targets.follow(place, result, path)
-            for name, state in names:
-                self._give(getattr(state, "value", None), name, rank)
+            self._give_all(names, rank)
+            if depth == len(stack) - 1:
+                self._replaceable.update(name for name, _ in names)
             if returned is None:
                 return
-            path = returned
+            (result, path), maker = returned, ""
 
-    def _give(self, value: Value | None, name: str, rank: Rank) -> None:
-        if not isinstance(value, Value):
-            return
+    def _give_all(self, names: Iterable[tuple[str, Any]], rank: Rank) -> None:
+        for name, state in names:
+            if isinstance(state, State) and state.value is not None:
+                self._give(state.value, name, rank)
+
+    def _give(self, value: Value, name: str, rank: Rank) -> None:
         better = rank > self._ranks.get(value, -1)
         if better:
             value.name, self._ranks[value] = name, rank
         if better or rank >= Rank.EXPRESSION:
             self._names[name] = value
-            (self._guessed.add if rank == Rank.GUESS else self._guessed.discard)(name)
+            (self._replaceable.add if rank == Rank.GUESS else self._replaceable.discard)(name)
+
+
+def _is_target(node: ast.expr) -> bool:
+    return isinstance(getattr(node, "ctx", None), ast.Store)
 
 
 def _wrapped(name: str) -> str:

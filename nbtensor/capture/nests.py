@@ -8,32 +8,38 @@ import torch
 
 T = TypeVar("T")
 
+# A container may hold itself.
+_DEEPEST = 8
 _ATOMS = frozenset({int, float, bool, str, type(None), torch.Size, torch.dtype, torch.device})
 
 
-def swap(nest: Any, kind: type[T], replace: Callable[[T], Any]) -> Any:
+def swap(nest: Any, kind: type[T], replace: Callable[[T], Any], depth: int = _DEEPEST) -> Any:
     """A copy of `nest`, safe from later changes to it, with each instance of `kind` replaced."""
     if isinstance(nest, kind):
         return replace(nest)
     cls = type(nest)
     if cls in _ATOMS:
         return nest
+    if not depth:
+        return ...
     if isinstance(nest, tuple):
-        items = [swap(item, kind, replace) for item in nest]
+        items = [swap(item, kind, replace, depth - 1) for item in nest]
         return cls(items) if cls.__module__ == "torch.return_types" else tuple(items)
     if isinstance(nest, list):
-        return [swap(item, kind, replace) for item in nest]
+        return [swap(item, kind, replace, depth - 1) for item in nest]
     if isinstance(nest, dict):
-        return {key: swap(item, kind, replace) for key, item in nest.items()}
+        return {key: swap(item, kind, replace, depth - 1) for key, item in nest.items()}
     if cls is slice:
-        return slice(*swap((nest.start, nest.stop, nest.step), kind, replace))
+        return slice(*swap((nest.start, nest.stop, nest.step), kind, replace, depth - 1))
     return nest.copy() if cls is np.ndarray else nest
 
 
-def leaves(nest: Any, kind: type[T]) -> list[T]:
+def leaves(nest: Any, kind: type[T], depth: int = _DEEPEST) -> list[T]:
     """Each instance of `kind` in `nest`, in order."""
     if isinstance(nest, kind):
         return [nest]
     if isinstance(nest, dict):
         nest = tuple(nest.values())
-    return [leaf for item in nest for leaf in leaves(item, kind)] if isinstance(nest, tuple | list) else []
+    if not (depth and isinstance(nest, tuple | list)):
+        return []
+    return [leaf for item in nest for leaf in leaves(item, kind, depth - 1)]

@@ -5,7 +5,7 @@ import inspect
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from types import FrameType
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor, nn
 
@@ -17,13 +17,14 @@ _UNKNOWN = object()
 _LONGEST_LIST = 256
 
 
-def name_tensor(tensor: Tensor, frames: list[FrameType], places: Places) -> str:
+def name_tensor(tensor: Tensor, frames: list[FrameType], places: Places, taken: tuple[str, ...]) -> str:
+    """`taken` are the names of the same call's earlier arguments."""
     users = next(filter(is_users, frames), None)
     found = list(operands(users, places)) if users else []
     for text, operand in found:
         if operand is tensor:
             return text
-    unknown = [text for text, operand in found if operand is _UNKNOWN]
+    unknown = [text for text, operand in found if operand is _UNKNOWN and text not in taken]
     if len(unknown) == 1:
         return unknown[0]
     # Torch fetched it by itself, as an optimiser does its state: any variable beats no name.
@@ -38,21 +39,29 @@ def name_model(module: nn.Module, frames: list[FrameType], places: Places) -> tu
     """The outermost module in sight that holds this one, and its variable or else its class."""
     for frame in filter(is_users, frames):
         owner = variables(frame).get("self")
-        if isinstance(owner, nn.Module) and any(inner is module for inner in owner.modules()):
+        if _holds(owner, module):
             module = owner
             continue
-        for text, operand in operands(frame, places):
-            if isinstance(operand, nn.Module) and any(inner is module for inner in operand.modules()):
+        # The list that a loop goes through tells its modules apart, where the loop's variable does not.
+        for text, operand in operands(frame, places, with_loops=True):
+            if _holds(operand, module) and not text.startswith("args["):  # which is a decorator's word
                 return operand, text
-        break
     return module, type(module).__name__
 
 
-def operands(frame: FrameType, places: Places) -> Iterator[tuple[str, Any]]:
+def _holds(owner: Any, module: nn.Module) -> TypeGuard[nn.Module]:
+    return isinstance(owner, nn.Module) and any(inner is module for inner in owner.modules())
+
+
+def operands(frame: FrameType, places: Places, with_loops: bool = False) -> Iterator[tuple[str, Any]]:
     """The text and value of each operand of the expression that the frame is running."""
     place = places.find(frame.f_code, frame.f_lasti)
     if place.node is not None:
         scope = ChainMap(variables(frame), frame.f_globals)
+        outer: ast.AST | None = place.node
+        while with_loops and (outer := place.file.parents.get(outer or place.node)) is not None:
+            if isinstance(outer, ast.For):
+                yield from _operands(outer.iter, place.file, scope, whole=True)
         yield from _operands(place.node, place.file, scope, whole=True)
 
 
@@ -61,6 +70,8 @@ def _operands(
 ) -> Iterator[tuple[str, Any]]:
     if isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
         text, value = _evaluate(node, file, scope)
+        if isinstance(value, nn.Module) and not isinstance(node, ast.Name):  # `model` in `model.blocks[1]`
+            yield from (found for found in _operands(node.value, file, scope) if _holds(found[1], value))
         if value is _UNKNOWN and whole:  # `x.T` or `x[i]`, which is the op itself
             for child in ast.iter_child_nodes(node):
                 yield from _operands(child, file, scope)
@@ -77,7 +88,7 @@ def _operands(
         yield file.text(node), _UNKNOWN
     elif whole or not isinstance(node, ast.BinOp | ast.UnaryOp | ast.Compare | ast.Lambda):
         for child in ast.iter_child_nodes(node):
-            yield from _operands(child, file, scope, whole and isinstance(child, ast.Subscript))
+            yield from _operands(child, file, scope, whole and child is getattr(node, "target", None))
 
 
 def _items(text: str, value: Any, depth: int = 2) -> Iterator[tuple[str, Any]]:

@@ -10,6 +10,7 @@ from nbtensor.capture.syntax import File, Place
 
 #: Indices that lead from a tuple that the user wrote out to the result inside it.
 Path = tuple[int, ...]
+Names = list[tuple[str, Any]]
 
 _DISPLAYS = (ast.Tuple, ast.List)
 _COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp)
@@ -19,41 +20,72 @@ class Targets:
     def __init__(self) -> None:
         self._turns: Counter[ast.AST] = Counter()
 
-    def follow(self, place: Place, result: Any, path: Path) -> tuple[list[tuple[str, Any]], Path | None]:
-        """The names that parts of `result` get here, and its path in what the function returns, if any."""
-        file, node = place.file, place.node
-        named: list[tuple[str, Any]] = []
+    def follow(self, place: Place, result: Any, path: Path) -> tuple[Names, tuple[Any, Path] | None]:
+        """The names that parts of `result` get here. If the function returns it: what of it, and where."""
+        file = place.file
+        node: ast.AST | None = place.node
+        named: Names = []
         if isinstance(node, ast.AugAssign):
             return list(_bind(file, node.target, result, ())), None
-        if isinstance(node, _DISPLAYS) and isinstance(node.ctx, ast.Store):  # `a, b = tensor`
-            return list(_bind(file, node, result, ())), None
+        if isinstance(node, _DISPLAYS) and isinstance(node.ctx, ast.Store):  # `a, b = tensor` or `= map(…)`
+            turn = () if isinstance(result, tuple) else (self._turn(node, node),)
+            return list(_bind(file, node, result, turn)), None
         while node is not None:
             parent = file.parents.get(node)
             if isinstance(parent, ast.Return) or (isinstance(parent, ast.Lambda) and node is parent.body):
-                return named, path
+                return named, (result, path)
             if isinstance(parent, ast.Assign | ast.AnnAssign) and node is parent.value:
                 for target in parent.targets if isinstance(parent, ast.Assign) else [parent.target]:
                     named += _bind(file, target, result, path)
                 break
-            if isinstance(parent, ast.NamedExpr):
+            several = isinstance(result, tuple | list) and not path
+            if several and isinstance(parent, ast.For | ast.comprehension) and node is parent.iter:
+                return [name for item in result for name in _bind(file, parent.target, item, ())], None
+            if several and isinstance(parent, ast.Attribute | ast.Subscript) and node is parent.value:
+                result = _picked(result, parent)
+            elif isinstance(parent, ast.NamedExpr):
                 named += _bind(file, parent.target, result, path)
             elif isinstance(parent, _DISPLAYS) and not any(isinstance(e, ast.Starred) for e in parent.elts):
                 path = (parent.elts.index(node), *path)  # type: ignore[arg-type]
             elif isinstance(parent, _COMPREHENSIONS) and node is parent.elt:
                 return named + self._unpacked(file, parent, result, path), None
-            elif not isinstance(parent, ast.IfExp) or node is parent.test:
+            elif not _chooses(parent, node):
                 break
             node = parent
         return named, None
 
-    def _unpacked(self, file: File, loop: ast.expr, result: Any, path: Path) -> list[tuple[str, Any]]:
+    def _unpacked(self, file: File, loop: ast.expr, result: Any, path: Path) -> Names:
         """In `q, k, v = (f(part) for part in parts)`, each turn's result goes to the next name."""
         statement = file.parents.get(loop)
         if not isinstance(statement, ast.Assign) or not isinstance(target := statement.targets[0], _DISPLAYS):
             return []
-        turn = self._turns[loop] % len(target.elts)
-        self._turns[loop] += 1
-        return list(_bind(file, target, result, (turn, *path)))
+        return list(_bind(file, target, result, (self._turn(loop, target), *path)))
+
+    def _turn(self, site: ast.AST, target: ast.Tuple | ast.List) -> int:
+        self._turns[site] += 1
+        return (self._turns[site] - 1) % max(1, len(target.elts))
+
+
+def _chooses(parent: ast.AST | None, node: ast.AST) -> bool:
+    """Whether `parent`, having evaluated `node`, has that for its own value."""
+    if isinstance(parent, ast.IfExp):
+        return node is not parent.test
+    return isinstance(parent, ast.BoolOp) and node is parent.values[-1]
+
+
+def _picked(result: Any, choice: ast.Attribute | ast.Subscript) -> Any:
+    """The part of a result that `.values` or `[0]` takes."""
+    if isinstance(choice, ast.Attribute):
+        return getattr(result, choice.attr, None)
+    try:
+        return result[ast.literal_eval(choice.slice)]
+    except (ValueError, TypeError, IndexError):
+        return None
+
+
+def builtin_called(place: Place) -> str | None:
+    callee = place.node.func if isinstance(place.node, ast.Call) else None
+    return callee.id if isinstance(callee, ast.Name) and hasattr(builtins, callee.id) else None
 
 
 def hands_result_on(place: Place) -> bool:
@@ -61,14 +93,16 @@ def hands_result_on(place: Place) -> bool:
     if not isinstance(place.node, ast.Call):
         return True
     callee = place.node.func
-    if isinstance(callee, ast.Name) and hasattr(builtins, callee.id):
+    if builtin_called(place):
         return False
     name = callee.id if isinstance(callee, ast.Name) else getattr(callee, "attr", "")
     return not name[:1].isupper()
 
 
 def _bind(file: File, target: ast.expr, result: Any, path: Path) -> Iterator[tuple[str, Any]]:
-    if isinstance(target, ast.Name | ast.Attribute):
+    # `out[i] = …` may write into a tensor, but `cache["h"] = …` cannot.
+    keyed = isinstance(target, ast.Subscript) and isinstance(getattr(target.slice, "value", None), str)
+    if isinstance(target, ast.Name | ast.Attribute) or keyed:
         if file.text(target) != "_":
             yield from spell_out(file.text(target) + "".join(f"[{index}]" for index in path), result)
     elif isinstance(target, _DISPLAYS):

@@ -116,7 +116,8 @@ class Contribution:
     """What one use of a value added to its gradient. `grad` is None if it was not kept.
 
     `positions` are indices into `op.inputs`: one, or several where torch merged the uses. There is
-    none where the gradient came through a view that `op` wrote to, on its way to that view's base.
+    none where the gradient came through a view that `op` wrote to, on its way to that view's base, or
+    through a later state of the same tensor, made by a write that autograd did not see.
     """
 
     op: Op
