@@ -197,6 +197,15 @@ REAL = {
         M,
         M,
     ),
+    "margins": (
+        lambda x, w: (
+            F.margin_ranking_loss(x, w, x.new_ones(3), 1),
+            F.hinge_embedding_loss(x, -x.new_ones(3)),
+        ),
+        *([1.0, 3.0, 0.0], [0.0, 0.0, 0.0]),
+    ),
+    "ranking": (lambda x, w: F.margin_ranking_loss(x, w, x.new_tensor([1, -1, 1, -1]), 0.5), V, V),
+    "median-ties": (lambda x: (x.median(), x.kthvalue(2).values), [1.0, 2.0, 2.0, 3.0]),
     "probability-targets": (lambda x, t: F.binary_cross_entropy(x.sigmoid(), t.sigmoid()), M, M),
     "attention-bias": (
         lambda q, k, b: F.scaled_dot_product_attention(q, k, k * 2, b),

@@ -39,6 +39,12 @@ UNCLAIMED = {
     "binary_cross_entropy_with_logits": lambda op, term: (
         term.positions == (1,) and op.kwargs["pos_weight"] is not None
     ),
+    "cosine_similarity": lambda op, term: op.inputs[0].shape != op.inputs[1].shape,
+    **dict.fromkeys(
+        ["soft_margin_loss", "hinge_embedding_loss", "poisson_nll_loss"],
+        lambda op, term: term.positions == (1,),
+    ),
+    "margin_ranking_loss": lambda op, term: term.positions == (2,),
     "cumprod": lambda op, term: not op.inputs[0].data.all(),
     "multi_head_attention_forward": lambda op, term: op.args[7] is not None,
     "normalize": lambda op, term: is_complex(op) or op.kwargs["p"] != 2,
@@ -48,6 +54,7 @@ UNCLAIMED = {
 
 #: The first op of each rule whose formula names an operation, such as a scatter, that the reader lacks.
 WORDED = """
+    broadcast_tensors constant_pad_nd
     adaptive_avg_pool1d avg_pool1d conv1d conv_transpose1d cummax cumprod cumsum einsum embedding glu
     group_norm hstack index_add index_copy index_fill index_put inner interpolate kthvalue masked_scatter max
     max_pool1d movedim multi_head_attention_forward pad permute prelu reshape scaled_dot_product_attention

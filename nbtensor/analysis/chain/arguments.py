@@ -12,8 +12,8 @@ from nbtensor.recording import Op, Value
 
 #: Other keywords that torch accepts for a rule's parameter.
 SYNONYMS = {
-    "x": ("input", "self", "tensor", "x1", "A"),
-    "other": ("x2",),
+    "x": ("input", "self", "tensor", "x1", "input1", "A"),
+    "other": ("x2", "input2"),
     "left": ("input", "mat1", "batch1", "mat"),
     "right": ("other", "mat2", "batch2", "vec", "vec2", "tensor"),
     "dim": ("axis",),

@@ -11,6 +11,7 @@ from nbtensor.analysis.rules import (  # noqa: F401
     functions,
     indexing,
     losses,
+    margins,
     masks,
     multi_head,
     normalization,

@@ -204,3 +204,31 @@ def frac(x: Tensor) -> float:
 )
 def step(x: Tensor, *, decimals: int = 0) -> Tensor:
     return torch.tensor(False)
+
+
+@elementwise(
+    "xlogy special_xlogy",
+    latex=r"\ln {other}",
+    text="the logarithm of {other}",
+    kink=(
+        lambda x, other: (x == 0) & (other <= 0),
+        "where that is not finite and {x} is 0, torch chooses a slope of 0",
+    ),
+)
+def xlogy(x: Tensor, other: Tensor) -> Tensor:
+    return torch.where((x == 0) & (other <= 0), 0, other.log())
+
+
+@elementwise("xlogy special_xlogy", wrt="other", latex=r"\frac{x}{other}", text="{x} over {other}")
+def xlogy_other(x: Tensor, other: Tensor) -> Tensor:
+    return x / other
+
+
+@elementwise(
+    "sinc special_sinc",
+    latex=r"\frac{\cos(\pi \cdot {x}) - {y}}{x}",
+    text=SLOPE,
+    kink=(lambda x: x == 0, "at 0 the formula gives way to its limit, 0"),
+)
+def sinc(x: Tensor, y: Tensor) -> Tensor:
+    return torch.where(x == 0, 0, ((math.pi * x).cos() - y) / x)

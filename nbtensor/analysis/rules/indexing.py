@@ -16,12 +16,17 @@ _METHODS = (
     "select narrow index_select gather take take_along_dim masked_select diagonal diag diag_embed "
     "flip fliplr flipud roll rot90 repeat tile repeat_interleave tensor_split hsplit vsplit dsplit"
 )
+_FUNCTIONS = (
+    "pixel_shuffle pixel_unshuffle channel_shuffle diagflat unsafe_split unsafe_chunk diagonal_copy "
+    "narrow_copy permute_copy t_copy transpose_copy unbind_copy unfold_copy split_with_sizes_copy"
+)
 SELECTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(Tensor, name) for name in _METHODS.split()},
+    **{name: getattr(torch, name) for name in _FUNCTIONS.split()},
+    "fft_fftshift": torch.fft.fftshift,
+    "fft_ifftshift": torch.fft.ifftshift,
     "linalg_diagonal": torch.linalg.diagonal,
     "getitem": Tensor.__getitem__,
-    "pixel_shuffle": F.pixel_shuffle,
-    "pixel_unshuffle": F.pixel_unshuffle,
 }
 JOINS = {name: getattr(torch, name) for name in ("hstack", "vstack", "dstack", "column_stack")}
 
@@ -62,11 +67,26 @@ def join(grads: list[Tensor], op: Op, nth: int, tensors: list[Tensor]) -> Worked
     )
 
 
+@chain_rule("broadcast_tensors meshgrid", wrt="tensors", **SCATTERED)
+def grid(grads: list[Tensor], op: Op, nth: int, *tensors: Tensor, **kwargs: Any) -> Worked:
+    listed = list(tensors[0] if isinstance(tensors[0], list | tuple) else tensors)
+    blanks = [grads[0].new_zeros(x.shape, dtype=torch.long) for x in listed]
+    spread = getattr(torch, op.name)
+    return routed(
+        grads, listed[nth], lambda numbers: spread(*blanks[:nth], numbers, *blanks[nth + 1 :], **kwargs)
+    )
+
+
 @chain_rule("pad", **SCATTERED)
 def padding(
     grads: list[Tensor], x: Tensor, pad: list[int], mode: str = "constant", value: Any = None
 ) -> Worked:
     return routed(grads, x, lambda numbers: F.pad(numbers, pad, mode))
+
+
+@chain_rule("constant_pad_nd", **SCATTERED)
+def constant_padding(grads: list[Tensor], x: Tensor, pad: list[int], value: Any = 0) -> Worked:
+    return padding(grads, x, pad)
 
 
 @chain_rule("unfold", **SCATTERED)

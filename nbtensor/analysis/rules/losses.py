@@ -11,7 +11,7 @@ from torch import Tensor
 from nbtensor.analysis.chain.registry import Worked, elementwise
 
 
-def _reduced(slope: Tensor, reduction: str, weight: Tensor | None = None, **details: Any) -> Worked:
+def reduced(slope: Tensor, reduction: str, weight: Tensor | None = None, **details: Any) -> Worked:
     slope = slope if weight is None else weight * slope
     return Worked(slope, averaged=slope.numel() if reduction == "mean" else 1, **details)
 
@@ -24,7 +24,7 @@ def _error_losses(wrt: str, sign: int, against: str) -> None:
         "mse_loss", wrt=wrt, latex=rf"2 \cdot ({error})", text=f"twice the error of {{wrt}} against {against}"
     )
     def mse(x: Tensor, target: Tensor, *, reduction: str = "mean") -> Worked:
-        return _reduced(2 * sign * (x - target), reduction)
+        return reduced(2 * sign * (x - target), reduction)
 
     @elementwise(
         "l1_loss",
@@ -34,7 +34,7 @@ def _error_losses(wrt: str, sign: int, against: str) -> None:
         kink=(lambda x, target: x == target, "where there is no error, torch chooses a slope of 0"),
     )
     def l1(x: Tensor, target: Tensor, *, reduction: str = "mean") -> Worked:
-        return _reduced(sign * (x - target).sgn(), reduction)
+        return reduced(sign * (x - target).sgn(), reduction)
 
     @elementwise(
         "smooth_l1_loss",
@@ -49,7 +49,7 @@ def _error_losses(wrt: str, sign: int, against: str) -> None:
                 latex=rf"\operatorname{{sgn}}({error})",
                 text="the sign of the error",
             )
-        return _reduced((sign * (x - target) / beta).clamp(-1, 1), reduction)
+        return reduced((sign * (x - target) / beta).clamp(-1, 1), reduction)
 
     @elementwise(
         "huber_loss",
@@ -58,7 +58,7 @@ def _error_losses(wrt: str, sign: int, against: str) -> None:
         text="the error, held between -{delta} and {delta}",
     )
     def huber(x: Tensor, target: Tensor, *, reduction: str = "mean", delta: float = 1) -> Worked:
-        return _reduced((sign * (x - target)).clamp(-delta, delta), reduction)
+        return reduced((sign * (x - target)).clamp(-delta, delta), reduction)
 
 
 _error_losses("x", 1, "{target}")
@@ -72,7 +72,7 @@ _error_losses("target", -1, "{x}")
     kink=(lambda x: x * (1 - x) < 1e-12, "at 0 and 1, torch keeps the divisor from falling below 1e-12"),
 )
 def bce(x: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean") -> Worked:
-    return _reduced((x - target) / (x * (1 - x)).clamp(min=1e-12), reduction, weight)
+    return reduced((x - target) / (x * (1 - x)).clamp(min=1e-12), reduction, weight)
 
 
 @elementwise(
@@ -82,7 +82,7 @@ def bce(x: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: s
     text="the log of the odds against, according to {x}",
 )
 def bce_target(x: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean") -> Worked:
-    return _reduced(-x.logit(), reduction, weight)
+    return reduced(-x.logit(), reduction, weight)
 
 
 @elementwise(
@@ -99,13 +99,13 @@ def bce_with_logits(
     pos_weight: Tensor | None = None,
 ) -> Worked:
     if pos_weight is None:
-        return _reduced(x.sigmoid() - target, reduction, weight)
+        return reduced(x.sigmoid() - target, reduction, weight)
     latex = (
         r"{weight} \odot ((1 - {target}) \odot \operatorname{sigmoid}({x})"
         r" - {pos_weight} \odot {target} \odot \operatorname{sigmoid}(-{x}))"
     )
     slope = (1 - target) * x.sigmoid() - pos_weight * target * (-x).sigmoid()
-    return _reduced(slope, reduction, weight, latex=latex)
+    return reduced(slope, reduction, weight, latex=latex)
 
 
 @elementwise(
@@ -117,11 +117,11 @@ def bce_with_logits(
 def bce_with_logits_target(
     x: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Worked:
-    return _reduced(-x, reduction, weight)
+    return reduced(-x, reduction, weight)
 
 
 def _divergence(slope: Tensor, x: Tensor, target: Tensor, reduction: str, latex: str = "") -> Worked:
-    worked = _reduced(slope.expand(torch.broadcast_shapes(x.shape, target.shape)), reduction, latex=latex)
+    worked = reduced(slope.expand(torch.broadcast_shapes(x.shape, target.shape)), reduction, latex=latex)
     return replace(worked, averaged=x.shape[0]) if reduction == "batchmean" and x.ndim else worked
 
 

@@ -138,6 +138,18 @@ def _scaled(worked: Worked, alpha: complex) -> Worked:
     return replace(worked, value=factor * worked.value, facts=facts, picture=picture)
 
 
+@chain_rule(
+    "vdot", latex=r"\conj{grad} \cdot {right}", text="{grad}, conjugated as {left} was, times {right}"
+)
+def vdot_left(grad: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    return grad.conj() * right
+
+
+@chain_rule("vdot", wrt="right", latex=r"{grad} \cdot {left}", text="{grad}, times the other vector, {left}")
+def vdot_right(grad: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    return grad * left
+
+
 @chain_rule("outer ger", latex=r"{grad} @ \conj{right}", text="{grad}, times the vector {right}: {shapes}")
 def outer_left(grad: Tensor, left: Tensor, right: Tensor) -> Worked:
     return product(above(grad), Panel("{right}", right.conj().to(grad.dtype), "local"))

@@ -50,6 +50,15 @@ def mean(grad: Tensor, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Wo
     return _along((grad.real.new_ones(()) / n).expand(x.shape), x, dim, n=n)
 
 
+@elementwise(
+    "nansum",
+    latex=r"\mathbf{1}[{x} = {x}]",
+    text="1 for each element of {x} that is not NaN, and so equals itself",
+)
+def nansum(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Worked:
+    return _along((x == x).to(x.real.dtype), x, dim)
+
+
 @elementwise("prod", latex=r"\frac{y}{x}", text="the product of the other elements of {x} along {axes}")
 def prod(x: Tensor, y: Tensor, dim: int | None = None, keepdim: bool = False) -> Worked:
     if x.all():

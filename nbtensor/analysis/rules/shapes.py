@@ -23,7 +23,8 @@ def copy(grad: Tensor, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 @chain_rule(
-    "reshape reshape_as view view_as flatten unflatten ravel squeeze unsqueeze",
+    "reshape reshape_as view view_as flatten unflatten ravel squeeze unsqueeze "
+    "view_copy squeeze_copy unsqueeze_copy",
     latex=r"\operatorname{reshape}\left({grad}, {shape}\right)",
     text="{op} keeps the elements of {x} in order, so {grad} is only put back in its shape, {shape}",
 )
@@ -31,7 +32,9 @@ def reshape(grad: Tensor, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return grad.reshape(x.shape)
 
 
-@chain_rule("expand expand_as broadcast_to", latex="{grad}", text="Each copy of {x} sends back {grad}")
+@chain_rule(
+    "expand expand_as expand_copy broadcast_to", latex="{grad}", text="Each copy of {x} sends back {grad}"
+)
 def expand(grad: Tensor, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return grad
 
