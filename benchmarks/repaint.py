@@ -66,7 +66,7 @@ def cpu_milliseconds(devtools: CDPSession) -> float:
 
 
 def main() -> None:
-    print("| Tape | Cards | Scene | First picture | Step, median | 95th percentile | CPU per step |")
+    print("| Tape | Cards on page | Scene | First picture | Step, median | 95th percentile | CPU per step |")
     print("|---|---|---|---|---|---|---|")
     with open_lab() as lab:
         devtools = lab.page.context.new_cdp_session(lab.page)

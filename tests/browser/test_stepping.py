@@ -152,3 +152,22 @@ def test_a_long_loop_is_folded_into_ranges_that_open_down_to_any_op(lab):
         expect(viewer.root.locator("[data-current=true] .nbt-title")).to_have_text(inside)
     expect(viewer.root.locator("[data-current=true] .nbt-number")).to_have_text("2346")
     expect(viewer.root.locator("[data-current=true]")).to_be_in_viewport(ratio=1)
+
+
+def test_a_large_open_graph_draws_what_is_near_the_step_and_everything_when_fitted(lab):
+    viewer = lab.run(
+        """
+        with nt.GradientTape() as tape:
+            h = torch.tensor(0.0)
+            for _ in range(149):
+                h = h + 1
+        tape.show(depth=1)
+        """
+    )
+    cards = viewer.root.locator(".nbt-card")
+    for step in (150, 2, 75):
+        viewer.go_to(step)
+        expect(viewer.root.locator("[data-current=true] .nbt-number")).to_have_text(str(step - 1))
+        assert cards.count() < 60
+    viewer.press("Fit")
+    expect(cards).to_have_count(75)

@@ -5,14 +5,18 @@ import { Box } from "./Box.tsx";
 import { CardView } from "./CardView.tsx";
 import { Overview } from "./Overview.tsx";
 import { Parcel, RouteView } from "./RouteView.tsx";
+import type { Rect } from "./routes.ts";
 import { Sum } from "./Sum.tsx";
 import { useCamera } from "./useCamera.ts";
+import { useNearby } from "./useNearby.ts";
 
 const ZOOM_STEP = 1.3;
 
 export function Graph() {
   const state = useViewer();
   const { svg, stage, camera, visible, height } = useCamera();
+  const isNear = useNearby(visible);
+  const rectIsNear = ({ x, width }: Rect) => isNear(x, x + width);
   const drawing = state.drawing.value;
   const moment = state.moment.value;
   const { position, step } = moment;
@@ -20,7 +24,9 @@ export function Graph() {
   const current = step && drawing.owners.get(drawing.tape.placeOf(step.op).id);
   const selected = drawing.owners.get(state.selection.value?.id ?? "");
   const cards = [...drawing.cards.values()].filter(reached);
-  const routes = drawing.routes.filter(reached);
+  const routes = drawing.routes
+    .filter(reached)
+    .filter(({ points }) => isNear(points[0]?.x ?? 0, points.at(-1)?.x ?? 0));
   const inputs = routes.filter(({ target }) => target === current);
 
   function onClick(event: MouseEvent) {
@@ -37,13 +43,16 @@ export function Graph() {
       {/* biome-ignore lint/a11y/useKeyWithClickEvents: keys.ts and the Tape tab do the same by keyboard */}
       <svg ref={svg} aria-label="Computation graph" onClick={onClick}>
         <g ref={stage} class="nbt-stage">
-          {drawing.boxes.filter(reached).map((box) => (
-            <Box key={box.fold.id} box={box} />
-          ))}
+          {drawing.boxes
+            .filter(reached)
+            .filter(rectIsNear)
+            .map((box) => (
+              <Box key={box.fold.id} box={box} />
+            ))}
           {routes.map((route) => (
             <RouteView key={route.key} route={route} moment={moment} intoCurrent={route.target === current} />
           ))}
-          {cards.map((card) => (
+          {cards.filter(rectIsNear).map((card) => (
             <CardView
               key={card.id}
               card={card}
