@@ -2,8 +2,10 @@
 
 import typing as _typing
 
+from nbtensor.analysis.rules import chain_rule, elementwise
 from nbtensor.custom_gradients import custom_gradient, override_gradient
 from nbtensor.forward_accumulator import ForwardAccumulator
+from nbtensor.gradient_check import check_gradients
 from nbtensor.gradient_tape import GradientTape
 from nbtensor.recording import Contribution, Op, Source, Step, Value
 from nbtensor.tape import Tape
@@ -17,7 +19,10 @@ __all__ = [
     "Step",
     "Tape",
     "Value",
+    "chain_rule",
+    "check_gradients",
     "custom_gradient",
+    "elementwise",
     "override_gradient",
 ]
 

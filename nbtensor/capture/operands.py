@@ -9,30 +9,45 @@ from typing import Any, TypeGuard
 
 from torch import Tensor, nn
 
-from nbtensor.capture.frames import is_users, variables
+from nbtensor.capture.frames import calling_frames, is_users, variables
 from nbtensor.capture.syntax import File, Places
 
 _UNKNOWN = object()
-# Looking through a long list once for each of its items would take quadratic time.
-_LONGEST_LIST = 256
+# A data set may be passed to every call of a loop.
+_LONGEST_LIST = 1024
 
 
-def name_tensor(tensor: Tensor, frames: list[FrameType], places: Places, taken: tuple[str, ...]) -> str:
-    """`taken` are the names of the same call's earlier arguments."""
-    users = next(filter(is_users, frames), None)
-    found = list(operands(users, places)) if users else []
-    for text, operand in found:
-        if operand is tensor:
-            return text
-    unknown = [text for text, operand in found if operand is _UNKNOWN and text not in taken]
-    if len(unknown) == 1:
-        return unknown[0]
-    # Torch fetched it by itself, as an optimiser does its state: any variable beats no name.
-    for frame in sorted(frames, key=lambda frame: not is_users(frame)):
-        for name, variable in variables(frame).items():
-            if variable is tensor and name not in ("self", "input") and not name.startswith("_"):
-                return name
-    return unknown[0] if unknown else "tensor"
+class Operands:
+    """Names the arguments of the call that the program is now making."""
+
+    __slots__ = ("_block", "_known", "_places", "_unknown")
+
+    def __init__(self, block: FrameType | None, places: Places) -> None:
+        self._block, self._places = block, places
+        self._known: dict[int, str] | None = None
+
+    def name(self, tensor: Tensor) -> str:
+        if self._known is None:
+            frame = next(filter(is_users, calling_frames(self._block)), None)
+            found = list(_frame_operands(frame, self._places)) if frame else []
+            self._known = {
+                id(operand): text for text, operand in reversed(found) if isinstance(operand, Tensor)
+            }
+            self._unknown = [text for text, operand in found if operand is _UNKNOWN]
+        if id(tensor) in self._known:
+            return self._known[id(tensor)]
+        variable = self._variable(tensor) if len(self._unknown) != 1 else None
+        if variable is None and self._unknown:
+            return self._unknown.pop(0) if len(self._unknown) > 1 else self._unknown[0]
+        return variable or "tensor"
+
+    def _variable(self, tensor: Tensor) -> str | None:
+        """Torch may have fetched it by itself, as an optimiser does its state."""
+        for frame in sorted(calling_frames(self._block), key=lambda frame: not is_users(frame)):
+            for name, variable in variables(frame).items():
+                if variable is tensor and name not in ("self", "input") and not name.startswith("_"):
+                    return name
+        return None
 
 
 def name_model(module: nn.Module, frames: list[FrameType], places: Places) -> tuple[nn.Module, str]:
@@ -43,7 +58,7 @@ def name_model(module: nn.Module, frames: list[FrameType], places: Places) -> tu
             module = owner
             continue
         # The list that a loop goes through tells its modules apart, where the loop's variable does not.
-        for text, operand in operands(frame, places, with_loops=True):
+        for text, operand in _frame_operands(frame, places, with_loops=True):
             if _holds(operand, module) and not text.startswith("args["):  # which is a decorator's word
                 return operand, text
     return module, type(module).__name__
@@ -53,7 +68,7 @@ def _holds(owner: Any, module: nn.Module) -> TypeGuard[nn.Module]:
     return isinstance(owner, nn.Module) and any(inner is module for inner in owner.modules())
 
 
-def operands(frame: FrameType, places: Places, with_loops: bool = False) -> Iterator[tuple[str, Any]]:
+def _frame_operands(frame: FrameType, places: Places, with_loops: bool = False) -> Iterator[tuple[str, Any]]:
     """The text and value of each operand of the expression that the frame is running."""
     place = places.find(frame.f_code, frame.f_lasti)
     if place.node is not None:

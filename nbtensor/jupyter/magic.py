@@ -72,7 +72,7 @@ def _compile(shell: InteractiveShell, line: str, cell: str) -> tuple[CodeType, C
     # IPython drops leading blank lines. They and the magic's own line count in the numbers on screen.
     blank_lines = cell[: len(cell) - len(cell.lstrip())].count("\n")
     source = f"# %%tape {line}".rstrip() + "\n" * (1 + blank_lines) + shell.transform_cell(cell)
-    file = shell.compile.cache(source, shell.execution_count - 1)
+    file = shell.compile.cache(source, shell.displayhook.prompt_count)
     tree = shell.transform_ast(shell.compile.ast_parse(source, file))
     if shell.should_run_async(source, transformed_cell=source):
         raise UsageError("%%tape cannot await. Use `with nbtensor.GradientTape() as tape:` in a plain cell.")
