@@ -228,3 +228,15 @@ def test_warnings_are_those_of_plain_torch(program):
     with nt.GradientTape():
         taped = messages()
     assert taped == messages() != []
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_backward_that_fails_deep_inside_a_composite_op_blames_that_op(whole):
+    x, layer = torch.ones(2, 2, 3, requires_grad=True), torch.nn.Linear(3, 3)
+    with pytest.raises(RuntimeError, match="inplace"), nt.GradientTape() as tape:
+        h = x.sin()
+        loss = layer(h).sum()
+        h += 1
+        loss.backward(inputs=None if whole else [layer.weight])
+    assert (tape.steps[-1].phase, tape.steps[-1].op.name) == ("backward", "linear")
+    assert "Backward failed at linear" in str(tape)
