@@ -42,10 +42,11 @@ class ForwardAccumulator(BlockTape):
         self._recorder.watched.add(self._primals)
         #: What the tapes around this one watch. They may differentiate its tangents after all have ended.
         self._enclosing: list[Watched] = []
-        self._edges: list[tuple[State, GradientEdge]] = []
+        #: The tensors are held so that their hooks can be found.
+        self._edges: list[tuple[State, GradientEdge, Tensor]] = []
         edges = self._edges
         self._recorder.ledger.on_result = lambda state, tensor: edges.append(
-            (state, get_gradient_edge(tensor))
+            (state, get_gradient_edge(tensor), tensor)
         )
 
     def jvp(self, primals: Any, unconnected_gradients: str = "none") -> Any:
@@ -97,10 +98,10 @@ class ForwardAccumulator(BlockTape):
     def _sweep(self) -> None:
         """Put every value's tangent on the recording, with a step for each op that passes one on."""
         recording = self._read()
-        values = [state.value for state, _ in self._edges if state.value is not None]
+        values = [state.value for state, *_ in self._edges if state.value is not None]
         with torch._C.DisableTorchFunction():
             seeds = [torch.ones(value.shape, dtype=value.dtype, device=value.device) for value in values]
-            edges = [edge for state, edge in self._edges if state.value is not None]
+            edges = [edge for state, edge, _ in self._edges if state.value is not None]
             found = push_forward(self._recorder, self._primals, self._tangents, edges, seeds, False)
             starts = zip(map(self._value_of, self._primals), self._tangents, strict=True)
             for value, tangent in *zip(values, found, strict=True), *starts:

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import nbtensor as nt
 
@@ -187,3 +188,14 @@ def test_wrong_rules_are_named():
         y = F.gelu(x)
     with pytest.raises(ValueError, match=r"rule for gelu.*\(3,\).*\(2,\)"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("taped", [True, False])
+def test_an_override_holds_when_a_checkpoint_runs_again(reentrant, taped):
+    x = torch.tensor([0.3, -1.6], requires_grad=True)
+    with nt.GradientTape() if taped else contextlib.nullcontext():
+        with nt.override_gradient({"round": lambda upstream, x: upstream}):
+            y = checkpoint(lambda x: (x * x).round().sin(), x, use_reentrant=reentrant)
+        y.sum().backward()
+    assert_close(x.grad, (x * x).round().cos() * 2 * x)

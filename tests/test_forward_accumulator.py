@@ -136,3 +136,17 @@ def test_wrong_arguments_are_named():
     ]:
         with pytest.raises(error, match=words):
             nt.ForwardAccumulator(primals, tangents)
+
+
+def test_backward_hooks_take_no_part_in_tangents_and_still_work_afterwards():
+    x, layer, calls = torch.tensor(2.0, requires_grad=True), nn.Identity(), []
+    x.register_hook(calls.append)
+    layer.register_full_backward_hook(lambda module, sent, given: (sent[0] * 10,))
+    with nt.ForwardAccumulator(x, 1.0) as acc:
+        h = x * x
+        h.register_hook(lambda grad: grad.clamp(max=1))
+        h = layer(h * 3)
+        assert acc.jvp(h) == 12
+    assert acc.jvp(h) == 12 and not calls
+    h.backward()
+    assert calls == [4]

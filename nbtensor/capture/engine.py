@@ -55,6 +55,26 @@ def cut_at(nodes: list[Any]) -> Iterator[None]:
 
 
 @contextmanager
+def hooks_lifted(tensors: list[Tensor], nodes: list[Any]) -> Iterator[None]:
+    """Keep the user's backward hooks out of a pass whose numbers are no gradients of theirs."""
+    with DisableTorchFunction():
+        tables = [tensor._backward_hooks for tensor in tensors]
+    for node in nodes:
+        # A node shows its table of hooks only to the handle of a new one.
+        for handle in node.register_prehook(print), node.register_hook(print):
+            tables.append(handle.hooks_dict_ref())
+            handle.remove()
+    lifted = [(table, dict(table)) for table in {id(table): table for table in tables if table}.values()]
+    for table, _ in lifted:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in lifted:
+            table.update(hooks)
+
+
+@contextmanager
 def grads_kept(tensors: list[Tensor]) -> Iterator[None]:
     """Even `autograd.grad` fills the `.grad` of a tensor that was told to `retain_grad`."""
     with DisableTorchFunction():

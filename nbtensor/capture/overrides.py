@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, get_ignored_functions, get_testing_overrides
+from torch.overrides import get_ignored_functions, get_testing_overrides
 
 from nbtensor.capture.functions import Function, describe
 from nbtensor.capture.nests import leaves, swap
 from nbtensor.capture.returned_gradients import match_gradients
-from nbtensor.capture.shadows import as_one_op
+from nbtensor.capture.shadows import Lasting, as_one_op
 
 Rule = Callable[..., Any]
 
@@ -24,7 +24,7 @@ def op_names() -> frozenset[str]:
     return frozenset(function.name for function in described if function.role == "op")
 
 
-class Overrides(TorchFunctionMode):
+class Overrides(Lasting):
     def __init__(self, rules: Mapping[str, Rule]) -> None:
         self._rules = dict(rules)
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from nbtensor.capture.differentiator import Grads, through
-from nbtensor.capture.engine import Output, muted, nodes_below
+from nbtensor.capture.engine import Output, hooks_lifted, muted, nodes_below
 from nbtensor.capture.recorder import Recorder
 
 _ADVICE = {
@@ -31,8 +31,9 @@ def push_forward(
     create_graph: bool,
 ) -> Grads:
     """The tangent of each output; None for one that no primal leads to. `seeds` are ones like them."""
-    with through(recorder, outputs), muted(), torch.enable_grad():
-        below = nodes_below(outputs, recorder.ledger.wiring.is_border)
+    below = nodes_below(outputs, recorder.ledger.wiring.is_border)
+    hooked = [*primals, *(tensor for tensor, _ in recorder.ledger.tracker.live())]
+    with hooks_lifted(hooked, below), through(recorder, outputs), muted(), torch.enable_grad():
         connected = _connected(outputs, below, primals)
         if not any(connected):
             return [None] * len(outputs)

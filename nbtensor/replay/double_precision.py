@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
+from nbtensor.capture import modes
 from nbtensor.capture.nests import leaves, swap
 from nbtensor.capture.recorder import Recorder
-from nbtensor.capture.shadows import observers
 
 _CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
 _CASTS |= {"cfloat": torch.complex64, "chalf": torch.complex32}
@@ -40,7 +40,7 @@ def refuse_lazy(module: nn.Module) -> None:
 def off_the_record() -> Iterator[None]:
     """Autograd on, tapes paused and float64 the default. Gradient overrides stay: they are under test."""
     with ExitStack() as stack:
-        for observer in observers():
+        for observer in modes.active(Recorder):
             if isinstance(observer, Recorder):
                 stack.enter_context(observer.pause())
         stack.enter_context(torch.inference_mode(False))
