@@ -1,9 +1,22 @@
-import { readFile } from "node:fs/promises";
+import { readFile, writeFile } from "node:fs/promises";
 import { fileURLToPath } from "node:url";
 import { build } from "esbuild";
+import { notices } from "./notices.mjs";
 
 const root = fileURLToPath(new URL(".", import.meta.url));
-const common = { absWorkingDir: root, bundle: true, minify: true, target: "es2022" };
+const common = { absWorkingDir: root, bundle: true, minify: true, target: "es2022", metafile: true };
+const bundled = [];
+
+/** KaTeX offers each font in three formats, and every browser that runs the viewer reads the first. */
+const woff2Only = {
+  name: "woff2-only",
+  setup(plugin) {
+    plugin.onLoad({ filter: /katex\.min\.css$/ }, async ({ path }) => ({
+      contents: (await readFile(path, "utf8")).replace(/,url\([^)]+\.(woff|ttf)\) format\("\w+"\)/g, ""),
+      loader: "css",
+    }));
+  },
+};
 
 /** `import text from "./file?text"` gives a script's text, or a style sheet's with its fonts inlined. */
 const asText = {
@@ -15,7 +28,9 @@ const asText = {
     });
     plugin.onLoad({ filter: /\.css$/, namespace: "text" }, async ({ path }) => {
       const loader = { ".woff2": "dataurl", ".svg": "dataurl" };
-      const { outputFiles } = await build({ ...common, entryPoints: [path], loader, write: false });
+      const options = { entryPoints: [path], loader, plugins: [woff2Only], write: false };
+      const { outputFiles, metafile } = await build({ ...common, ...options });
+      bundled.push(...Object.keys(metafile.inputs));
       return { contents: outputFiles[0].text, loader: "text" };
     });
     plugin.onLoad({ filter: /\.js$/, namespace: "text" }, async ({ path }) => ({
@@ -25,7 +40,7 @@ const asText = {
   },
 };
 
-await build({
+const { metafile } = await build({
   ...common,
   entryPoints: { viewer: "src/hosts/widget.ts", loader: "src/hosts/loader.ts" },
   outdir: "../nbtensor/static",
@@ -33,3 +48,6 @@ await build({
   plugins: [asText],
   logLevel: "warning",
 });
+
+bundled.push(...Object.keys(metafile.inputs));
+await writeFile(new URL("../nbtensor/static/THIRD-PARTY.txt", import.meta.url), await notices(root, bundled));

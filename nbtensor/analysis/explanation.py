@@ -8,10 +8,11 @@ from typing import Literal
 
 from torch import Tensor
 
-from nbtensor.analysis.chain.notation import plain, shape_in_words
+from nbtensor.analysis.chain.notation import plain, shape_in_words, shorten
 from nbtensor.recording import Op, Saved, Value
 
 Role = Literal["upstream", "local", "result"]
+MAX_LISTED = 6
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -104,8 +105,10 @@ class Explanation:
 
     @property
     def saved(self) -> tuple[Saved, ...]:
-        """The tensors that the op kept for its backward pass."""
-        return self.op.saved
+        """The tensors that the op kept for its backward pass. `y * y` keeps one, though it uses it twice."""
+        largest_last = sorted(self.op.saved, key=lambda saved: saved.nbytes)
+        kept = {saved.value: saved for saved in largest_last}
+        return tuple(saved for saved in self.op.saved if saved.value is None or kept[saved.value] is saved)
 
     @property
     def saved_bytes(self) -> int:
@@ -116,17 +119,25 @@ class Explanation:
         """A sentence on what was saved."""
         if not self.saved:
             return f"{self.op.name} saved no tensors for its backward pass."
-        names = (
-            f"{saved.value.name if saved.value else 'a by-product'} ({shape_in_words(saved.shape)})"
+        # A view, such as the transposed weight of `linear`, goes by the shape that its owner knows.
+        names = [
+            f"{shorten(saved.value.name)} ({shape_in_words(saved.value.shape)})"
             for saved in self.saved
-        )
-        return f"{self.op.name} saved {self.saved_bytes:,} bytes for its backward pass: {', '.join(names)}."
+            if saved.value
+        ]
+        own = [shape_in_words(saved.shape) for saved in self.saved if not saved.value]
+        if own:
+            count = "a by-product" if len(own) == 1 else f"{len(own):,} by-products"
+            names.append(count + (f" ({', '.join(own)})" if len(own) <= 2 else ""))
+        if len(names) > MAX_LISTED:
+            names[MAX_LISTED - 1 :] = ["and more"]
+        size = f"{self.saved_bytes:,} byte{'' if self.saved_bytes == 1 else 's'}"
+        return f"{self.op.name} saved {size} for its backward pass: {', '.join(names)}."
 
     @property
     def latex(self) -> str:
         """Every equation, for pasting into math mode. It needs only amsmath."""
-        lines = [line for part in self._parts() for line in _lines(part.formula)]
-        return _aligned(lines) if lines else ""
+        return equations([part.formula for part in self._parts()])
 
     def __str__(self) -> str:
         lines = [f"{term.input.name}: {term.text}" for term in self.terms]
@@ -138,7 +149,7 @@ class Explanation:
     def _repr_markdown_(self) -> str:
         blocks = [f"**{_markdown(self._title())}**"]
         for part in self._parts():
-            blocks += [f"$$\n{_aligned(_lines(part.formula))}\n$$", _markdown(part.text)]
+            blocks += [f"$$\n{equations([part.formula])}\n$$", _markdown(part.text)]
         return "\n\n".join(filter(None, [*blocks, _markdown(self.note), _markdown(self.saved_text)]))
 
     def _parts(self) -> list[Term | Sum]:
@@ -154,8 +165,10 @@ def _lines(formula: Formula) -> list[str]:
     return [plain(line) for line in (f"& {formula.rule} = {formula.numbers}", *where)]
 
 
-def _aligned(lines: list[str]) -> str:
-    return "\\begin{aligned}\n" + " \\\\\n".join(lines) + "\n\\end{aligned}"
+def equations(formulas: list[Formula]) -> str:
+    """The formulas one under another, in LaTeX that needs only amsmath."""
+    lines = [line for formula in formulas for line in _lines(formula)]
+    return "\\begin{aligned}\n" + " \\\\\n".join(lines) + "\n\\end{aligned}" if lines else ""
 
 
 def _markdown(text: str) -> str:

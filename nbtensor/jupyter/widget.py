@@ -16,6 +16,8 @@ from IPython.core.getipython import get_ipython
 from nbtensor.capture.copies import unobserved
 from nbtensor.jupyter.bundle import Bundle, read_static
 from nbtensor.recording import Recording
+from nbtensor.replay.jacobian import local_jacobians
+from nbtensor.view.accounts import Explainer
 from nbtensor.view.options import viewer_options, whole_number
 from nbtensor.view.requests import answer
 from nbtensor.view.scene import build_scene
@@ -52,10 +54,11 @@ class TapeWidget(anywidget.AnyWidget):
         recording.update()
         options = viewer_options(len(recording.steps), step=step, tab=tab, precision=precision)
         self._depth = None if depth is None else whole_number("depth", depth, 0)
+        self._explainer = Explainer(options["precision"], local_jacobians)
         self._recording = weakref.ref(recording)
         self._extent = _extent(recording)
         self._esm = read_static("loader.js").decode()
-        scene = build_scene(recording, depth=self._depth)
+        scene = build_scene(recording, depth=self._depth, explainer=self._explainer)
         super().__init__(
             _scene=scene, _options=options, _bundle=Bundle.shared().model_id, _key=uuid.uuid4().hex
         )
@@ -71,7 +74,7 @@ class TapeWidget(anywidget.AnyWidget):
                 recording.update()
                 if self._extent != _extent(recording):
                     self._extent = _extent(recording)
-                    self._scene = build_scene(recording, depth=self._depth)
+                    self._scene = build_scene(recording, depth=self._depth, explainer=self._explainer)
         self._keep()
         return super()._repr_mimebundle_(**kwargs)
 
@@ -105,7 +108,8 @@ class TapeWidget(anywidget.AnyWidget):
         if recording is None:
             return {"error": "This tape is no longer in memory. Run its cell again."}
         try:
-            return {"answer": answer(recording, message["kind"], message["request"])}
+            with unobserved():
+                return {"answer": answer(recording, message["kind"], message["request"], self._explainer)}
         except Exception as error:
             # Raised here, it would reach only the kernel's log, and the viewer would wait for ever.
             return {"error": f"{type(error).__name__}: {error}"}

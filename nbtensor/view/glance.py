@@ -23,8 +23,8 @@ def glance(tensor: Tensor | None) -> Json:
     if tensor.numel() == 1 or (tensor.numel() <= MOST_NUMBERS and tensor.dim() <= 2):
         rows, columns = matrix_shape(tensor.shape)
         numbers = [encode(number) for number in tensor.flatten().tolist()]
-        return {"rows": rows, "columns": columns, "numbers": numbers, **_faults(tensor)}
-    return {**_thumbnail(tensor), **_faults(tensor)}
+        return {"rows": rows, "columns": columns, "numbers": numbers, **faults(tensor)}
+    return {**_thumbnail(tensor), **faults(tensor)}
 
 
 def _thumbnail(tensor: Tensor) -> Json:
@@ -33,7 +33,12 @@ def _thumbnail(tensor: Tensor) -> Json:
         tensor = tensor.squeeze()
     rows, columns = matrix_shape(tensor.shape)
     first = [0] * (tensor.dim() - 2)
-    cells = ordered(grid(tensor, first, range(rows), range(columns), THUMBNAIL).cells).double()
+    return heat(grid(tensor, first, range(rows), range(columns), THUMBNAIL).cells)
+
+
+def heat(matrix: Tensor) -> Json:
+    """A small matrix on the host, as a byte per cell."""
+    cells = ordered(matrix).double()
     finite = cells.nan_to_num(0, 0, 0)
     limit = finite.abs().max().item() or 1
     levels = (finite / limit * ZERO).round() + ZERO
@@ -42,7 +47,7 @@ def _thumbnail(tensor: Tensor) -> Json:
     return {"rows": cells.shape[0], "columns": cells.shape[1], "cells": encoded}
 
 
-def _faults(tensor: Tensor) -> Json:
+def faults(tensor: Tensor) -> Json:
     """Counted over the whole tensor, so that a NaN outside the thumbnail still marks its node."""
     elements = ordered(stored(tensor))
     if not elements.is_floating_point() or elements.sum().isfinite():

@@ -6,7 +6,7 @@ from typing import SupportsIndex
 from nbtensor.view.elements import Json
 
 #: The inspector's tabs, as extension/src/viewer/inspector/tabs.ts names them.
-TABS = ("Value", "Gradient", "Tape")
+TABS = ("Chain rule", "Value", "Gradient", "Tape")
 _PRECISION = 3
 
 

@@ -5,17 +5,26 @@ from functools import reduce
 
 from torch import Tensor
 
-from nbtensor.recording import Recording
+from nbtensor.recording import Recording, Step
+from nbtensor.view.accounts import Explainer
 from nbtensor.view.detail import detail
 from nbtensor.view.elements import Json, add
 from nbtensor.view.scene import build_scene
 
 
-def _scene(recording: Recording, request: Json) -> Json:
-    return build_scene(recording, opened=set(request["open"]))
+def _scene(recording: Recording, request: Json, explainer: Explainer) -> Json:
+    return build_scene(recording, opened=set(request["open"]), explainer=explainer)
 
 
-def _tensor(recording: Recording, request: Json) -> Json:
+def _account(recording: Recording, request: Json, explainer: Explainer) -> Json:
+    return explainer.account(Step(request["phase"], recording.ops[request["op"]], request["pass"]))
+
+
+def _dependencies(recording: Recording, request: Json, explainer: Explainer) -> Json:
+    return explainer.dependencies(recording.ops[request["op"]])
+
+
+def _tensor(recording: Recording, request: Json, _: Explainer) -> Json:
     return detail(_find(recording, request), request.get("index", ()), request.get("around"))
 
 
@@ -35,10 +44,15 @@ def _find(recording: Recording, request: Json) -> Tensor | None:
 
 
 #: `Requests` in extension/src/viewer/model/host.ts gives the fields of each request and its answer.
-ANSWERS: dict[str, Callable[[Recording, Json], Json]] = {"scene": _scene, "tensor": _tensor}
+ANSWERS: dict[str, Callable[[Recording, Json, Explainer], Json]] = {
+    "scene": _scene,
+    "tensor": _tensor,
+    "account": _account,
+    "dependencies": _dependencies,
+}
 
 
-def answer(recording: Recording, kind: str, request: Json) -> Json:
+def answer(recording: Recording, kind: str, request: Json, explainer: Explainer | None = None) -> Json:
     if kind not in ANSWERS:
         raise ValueError(f"unknown request {kind!r}")
-    return ANSWERS[kind](recording, request)
+    return ANSWERS[kind](recording, request, explainer or Explainer())

@@ -6,6 +6,7 @@
 from collections.abc import Collection, Iterator
 
 from nbtensor.recording import Recording
+from nbtensor.view.accounts import Explainer
 from nbtensor.view.elements import Json
 from nbtensor.view.folds import fold_tree, open_by_default, open_to_depth, unsealed
 from nbtensor.view.glance import Glances
@@ -20,7 +21,11 @@ _MOST_ERRORS = 3
 
 
 def build_scene(
-    recording: Recording, *, depth: int | None = None, opened: Collection[str] | None = None
+    recording: Recording,
+    *,
+    depth: int | None = None,
+    opened: Collection[str] | None = None,
+    explainer: Explainer | None = None,
 ) -> Json:
     """The scene with the folds whose ids are `opened`, or else `depth` levels of them, open."""
     recording.update()
@@ -49,6 +54,7 @@ def build_scene(
         "open": [fold.id for fold in wanted if fold in held],
         "values": describe_values(recording, graph, passes, clock, glances),
         "glances": glances.rows,
+        "accounts": (explainer or Explainer()).for_scene(recording),
         "errors": list(_errors(recording))[-_MOST_ERRORS:],
         "notes": notes,
         **sources(recording),

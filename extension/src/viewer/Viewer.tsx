@@ -9,10 +9,7 @@ import { Toolbar } from "./toolbar/Toolbar.tsx";
 export function Viewer() {
   const state = useViewer();
   const root = useRef<HTMLDivElement>(null);
-  const { scene } = state.tape;
-  const needsHeight = scene.glances.some(
-    (glance) => "cells" in glance || ("rows" in glance && glance.rows > 2),
-  );
+  const { scene, hasTensors } = state.tape;
 
   useEffect(() => {
     const follow = () => {
@@ -53,7 +50,7 @@ export function Viewer() {
         </p>
       ))}
       {scene.opSites.length > 0 && (
-        <div class="nbt-panes" data-tall={needsHeight}>
+        <div class="nbt-panes" data-tall={hasTensors}>
           {scene.excerpts.length > 0 && <SourcePane />}
           <Inspector />
         </div>

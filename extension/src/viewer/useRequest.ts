@@ -1,5 +1,6 @@
 import { useEffect, useState } from "preact/hooks";
-import type { Host, Requests } from "./model/host.ts";
+import type { Requests } from "./model/host.ts";
+import type { Scene } from "./model/scene.ts";
 import { messageOf, useViewer } from "./state.ts";
 
 export type Outcome<Answer> = { answer?: Answer; error?: string };
@@ -7,37 +8,42 @@ export type Outcome<Answer> = { answer?: Answer; error?: string };
 /** Stepping or scrubbing past something is no reason to ask about it. */
 const SETTLE_MS = 120;
 const MOST_REMEMBERED = 48;
-const remembered = new WeakMap<Host, Map<string, unknown>>();
+/** The next scene may have other numbers under the same keys, so answers go when their scene does. */
+const remembered = new WeakMap<Scene, Map<string, unknown>>();
 
-/** Asks the host once the user has rested on something. The outcome is empty until the answer comes. */
+/**
+ * Asks the host once the user has rested on something. The outcome is empty until the answer comes,
+ * and while there is no request.
+ */
 export function useRequest<Kind extends keyof Requests>(
   kind: Kind,
-  request: Requests[Kind]["request"],
+  request: Requests[Kind]["request"] | undefined,
 ): Outcome<Requests[Kind]["answer"]> {
-  const { host } = useViewer();
+  const { host, tape } = useViewer();
+  const { scene } = tape;
   const key = JSON.stringify([kind, request]);
-  const [latest, setLatest] = useState<{ key: string; error?: string }>();
-  const answers = remembered.get(host) ?? new Map<string, unknown>();
-  remembered.set(host, answers);
+  const [latest, setLatest] = useState<{ key: string; scene: Scene; error?: string }>();
+  const answers = remembered.get(scene) ?? new Map<string, unknown>();
+  remembered.set(scene, answers);
 
   useEffect(() => {
-    if (answers.has(key)) return;
+    if (!request || answers.has(key)) return;
     let wanted = true;
     const timer = setTimeout(async () => {
       try {
         answers.set(key, await host.request(kind, request));
         if (answers.size > MOST_REMEMBERED) answers.delete(answers.keys().next().value ?? "");
-        if (wanted) setLatest({ key });
+        if (wanted) setLatest({ key, scene });
       } catch (error) {
-        if (wanted) setLatest({ key, error: messageOf(error) });
+        if (wanted) setLatest({ key, scene, error: messageOf(error) });
       }
     }, SETTLE_MS);
     return () => {
       wanted = false;
       clearTimeout(timer);
     };
-  }, [key]);
+  }, [key, scene]);
 
   const answer = answers.get(key) as Requests[Kind]["answer"] | undefined;
-  return { answer, error: latest?.key === key ? latest.error : undefined };
+  return { answer, error: latest?.key === key && latest.scene === scene ? latest.error : undefined };
 }

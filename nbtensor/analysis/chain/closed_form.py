@@ -96,7 +96,9 @@ def picture(outcome: Outcome, names: Names) -> Picture:
         item if isinstance(item, str) else replace(item, label=fill.words(item.label, numbers=False))
         for item in outcome.worked.picture
     )
-    if outcome.slope is not None:
+    if outcome.slope is not None and outcome.summed_axes and _changes_nothing(outcome):
+        row = ()
+    elif outcome.slope is not None:
         slope = outcome.slope.float() if outcome.use.rule.form == "gate" else outcome.slope
         row = (above, _sign(outcome), Panel("local slope", slope, "local"))
     if not outcome.summed_axes:
@@ -112,6 +114,10 @@ def _from_above(outcome: Outcome, names: Names) -> list[Panel]:
         Panel(f"from {names.word(v)}" if len(reached) > 1 else "from above", g, "upstream")
         for v, g in reached
     ]
+
+
+def _changes_nothing(outcome: Outcome) -> bool:
+    return notation.scalar(outcome.slope) == 1 and outcome.above.shape == outcome.product.shape
 
 
 def _sign(outcome: Outcome) -> str:

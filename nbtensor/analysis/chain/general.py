@@ -45,6 +45,11 @@ def general_term(
 def _sentence(value: Value, grad: Tensor | None, reason: str, names: Names) -> str:
     op, number = names.op, notation.scalar(grad)
     result = "" if number is None else f", which is {notation.number_in_words(number)}"
+    if op.kind == "derivative":
+        return (
+            f"{op.name} was a step of an earlier backward pass, and is now differentiated like any other op: "
+            f"{names.word(value)} gets the gradient from above times its Jacobian{result}."
+        )
     what = (
         f"what the rule that overrides {op.name} made of the gradient from above"
         if op.overridden
@@ -52,7 +57,7 @@ def _sentence(value: Value, grad: Tensor | None, reason: str, names: Names) -> s
         if op.kind == "custom"
         else f"the vector-Jacobian product of {op.name}, the gradient from above times its Jacobian"
     )
-    return f"{names.word(value)} gets {what}{result}; no formula is shown, since {reason}."
+    return f"{names.word(value)} gets {what}{result}; no closed form is shown, since {reason}."
 
 
 def _product(
@@ -69,6 +74,8 @@ def _product(
     rows, columns = output.shape.numel(), value.shape.numel()
     sign = r"\cdot" if rows == 1 else r"\mathbin{@}"
     matrix = notation.factor(notation.figure(jacobian, (rows, columns)))
+    if jacobian is None and rows == columns == 1:
+        matrix = local
     return (
         rf"\upstream{{{names.gradient(output)}}} {sign} \local{{{local}}}",
         rf"\upstream{{{notation.figure(grad, (rows,))}}} {sign} \local{{{matrix}}}",

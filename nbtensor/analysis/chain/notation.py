@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import groupby
 
 from torch import Tensor
 
-MAX_NAME = 36
+MAX_NAME = 28
+_digits = ContextVar("digits", default=3)
 
 _GREEK_NAMES = (
     "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon "
@@ -63,7 +66,7 @@ def _in_text(character: str) -> str:
 
 def shorten(name: str) -> str:
     name = " ".join(name.split())
-    return name if len(name) <= MAX_NAME else name[: MAX_NAME - 13] + "…" + name[-12:]
+    return name if len(name) <= MAX_NAME else name[: MAX_NAME - 15].rstrip() + "…" + name[-14:].lstrip()
 
 
 def has_operator(expression: str, operators: str) -> bool:
@@ -96,7 +99,18 @@ def plain(latex: str) -> str:
     return "".join(kept)
 
 
-def number_in_words(number: complex, digits: int = 3) -> str:
+@contextmanager
+def significant_digits(digits: int) -> Iterator[None]:
+    """Write recorded numbers with so many digits, wherever in a rule they come up."""
+    token = _digits.set(digits)
+    try:
+        yield
+    finally:
+        _digits.reset(token)
+
+
+def number_in_words(number: complex, digits: int | None = None) -> str:
+    digits = digits or _digits.get()
     if isinstance(number, complex):
         real, imaginary = (number_in_words(part, digits) for part in (number.real, abs(number.imag)))
         return f"{real} {'-' if number.imag < 0 else '+'} {imaginary}i"
@@ -107,7 +121,7 @@ def number_in_words(number: complex, digits: int = 3) -> str:
     return f"{number:.0f}" if whole else re.sub(r"e\+?(-?)0*", r"e\1", f"{number + 0.0:.{digits}g}")
 
 
-def number(value: complex, digits: int = 3) -> str:
+def number(value: complex, digits: int | None = None) -> str:
     written = re.sub(r"e(-?\d+)", r" \\times 10^{\1}", number_in_words(value, digits))
     return written.removeprefix(r"1 \times ").replace("∞", r"\infty ").replace("NaN", r"\mathrm{NaN}")
 

@@ -33,9 +33,13 @@ def sum_of_uses(value: Value, names: Names) -> Sum:
         f"{name} = " + " + ".join(rf"\left.{name}\right|_{{{notation.text(by)}}}" for by, _ in shown),
         " + ".join(figures) + " = " + notation.figure(total, value.shape),
     )
-    sources = ", ".join(f"{_amount(grad)}from {by}" for by, grad in shown)
     times = "twice" if len(parts) == 2 else f"{len(parts):,} times"
-    text = f"{names.word(value)} was used {times}, so its gradient is a sum: {sources}."
+    if value.shape.numel() == 1:
+        how = "a sum: " + ", ".join(f"{_amount(grad)}from {by}" for by, grad in shown)
+    else:
+        *others, last = dict.fromkeys(by for by, _ in shown)
+        how = f"the sum of what came back from {', '.join(others)}{' and ' if others else ''}{last}"
+    text = f"{names.word(value)} was used {times}, so its gradient is {how}."
     panels = [Panel(f"from {by}", grad, "upstream") for by, grad in shown]
     return Sum(value, text, formula, (*added(panels), "=", Panel("gradient", total, "result")))
 

@@ -6,18 +6,26 @@ import torch
 from torch import Tensor
 
 from nbtensor.analysis.chain.registry import Worked, chain_rule, elementwise
+from nbtensor.recording import Op
 
 DIV = "div divide true_divide"
+UNCHANGED = "1: a sum passes its gradient on unchanged"
+MINUEND = "1: a difference passes its gradient unchanged to its first term"
 
 
-@elementwise("add sub subtract", latex="1", text="1, since {y} moves one for one with {x}")
+@elementwise("add", latex="1", text=UNCHANGED)
 def add(x: Tensor, other: Tensor, *, alpha: float = 1) -> float:
     return 1
 
 
-@elementwise("add", wrt="other", latex="{alpha}", text="{alpha}, since {other} is added to make {y}")
-def add_other(x: Tensor, other: Tensor, *, alpha: float = 1) -> float:
-    return alpha
+@elementwise("sub subtract", latex="1", text=MINUEND)
+def sub(x: Tensor, other: Tensor, *, alpha: float = 1) -> float:
+    return 1
+
+
+@elementwise("add", wrt="other", latex="{alpha}", text="{alpha}, by which {other} was scaled")
+def add_other(x: Tensor, other: Tensor, *, alpha: float = 1) -> float | Worked:
+    return Worked(1, text=UNCHANGED) if alpha == 1 else alpha
 
 
 @elementwise("sub subtract", wrt="other", latex="-{alpha}", text="-{alpha}, since {other} is subtracted")
@@ -30,7 +38,7 @@ def rsub(x: Tensor, other: Tensor, *, alpha: float = 1) -> float:
     return -alpha
 
 
-@elementwise("rsub", wrt="other", latex="1", text="1, since {y} moves one for one with {other}")
+@elementwise("rsub", wrt="other", latex="1", text=MINUEND)
 def rsub_other(x: Tensor, other: Tensor, *, alpha: float = 1) -> float:
     return 1
 
@@ -79,8 +87,14 @@ def square(x: Tensor) -> Tensor:
     text="the slope of the power {exponent} at {x}",
     kink=(lambda x, exponent: (x == 0) & (exponent == 0), "at 0 to the power 0, torch chooses a slope of 0"),
 )
-def power(x: Tensor, exponent: Tensor) -> Tensor:
-    return torch.where(exponent == 0, 0, exponent * x ** (exponent - 1))
+def power(x: Tensor, exponent: Tensor, op: Op) -> Tensor | Worked:
+    slope = torch.where(exponent == 0, 0, exponent * x ** (exponent - 1))
+    written = op.args[1] if len(op.args) > 1 else None
+    if not isinstance(written, int | float):
+        return slope
+    if written == 2:
+        return Worked(slope, latex=r"2 \cdot {x}", text="the slope of the square at {x}")
+    return Worked(slope, {"lower": written - 1}, r"{exponent} \cdot {x}^{lower}")
 
 
 @elementwise(
@@ -95,7 +109,7 @@ def power_exponent(x: Tensor, exponent: Tensor, y: Tensor) -> Tensor:
     return torch.where(flat, 0, y * x.to(y.dtype).log())
 
 
-@elementwise("remainder fmod", latex="1", text="1, since a remainder moves one for one with {x}")
+@elementwise("remainder fmod", latex="1", text="1, since a remainder grows as fast as {x}")
 def remainder(x: Tensor, other: Tensor) -> float:
     return 1
 
@@ -110,7 +124,7 @@ def remainder_other(x: Tensor, other: Tensor, y: Tensor) -> Tensor:
     return ((y - x) / other).round()
 
 
-@elementwise("addcmul addcdiv", latex="1", text="1, since {y} moves one for one with {x}")
+@elementwise("addcmul addcdiv", latex="1", text=UNCHANGED)
 def addc(x: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> float:
     return 1
 

@@ -192,7 +192,7 @@ def rad2deg(x: Tensor) -> float:
     return 180 / math.pi
 
 
-@elementwise("frac", latex="1", text="1, since the fractional part moves one for one with {x}")
+@elementwise("frac", latex="1", text="1, since the fractional part grows as fast as {x}")
 def frac(x: Tensor) -> float:
     return 1
 

@@ -1,4 +1,5 @@
 import type { ComponentType } from "preact";
+import { ChainRuleTab } from "../chain/ChainRuleTab.tsx";
 import type { Phase } from "../model/scene.ts";
 import { GradientTab } from "./GradientTab.tsx";
 import { TapeTab } from "./TapeTab.tsx";
@@ -13,7 +14,8 @@ export interface Tab {
 }
 
 export const TABS: Tab[] = [
-  { name: "Value", Panel: ValueTab, suits: ["start", "forward", "tangent"] },
-  { name: "Gradient", Panel: GradientTab, suits: ["backward"] },
+  { name: "Chain rule", Panel: ChainRuleTab, suits: ["backward", "tangent"] },
+  { name: "Value", Panel: ValueTab, suits: ["start", "forward"] },
+  { name: "Gradient", Panel: GradientTab },
   { name: "Tape", Panel: TapeTab },
 ];

@@ -1,3 +1,4 @@
+import type { Account, Dependencies, StepKey } from "./account.ts";
 import type { Real, Scalar, Scene } from "./scene.ts";
 
 /** A value's data, tangent or gradient: with `arrived`, the sum of just so many contributions. */
@@ -28,6 +29,8 @@ export interface Detail {
 /** What nbtensor/view/requests.py answers. */
 export interface Requests {
   scene: { request: { open: string[] }; answer: Scene };
+  account: { request: StepKey; answer: Account };
+  dependencies: { request: { op: number }; answer: Dependencies };
   tensor: {
     request: TensorKey & { index?: number[]; around?: [number, number] };
     answer: Detail | { missing: string };

@@ -4,6 +4,8 @@
  * A position is a number of steps done, and `at` is the position from which a thing is shown.
  */
 
+import type { Account } from "./account.ts";
+
 /** NaN, infinities and long integers come as text. */
 export type Real = number | boolean | string;
 export type Scalar = Real | [Real, Real];
@@ -146,6 +148,8 @@ export interface Scene {
   open: string[];
   values: Record<string, Value>;
   glances: Glance[];
+  /** Those of a small tape's steps, by `accountKey`. The others come on request. */
+  accounts: Record<string, Account>;
   sites: Site[];
   /** The site of each op. */
   opSites: number[];

@@ -12,7 +12,8 @@ export function installStyles(): Promise<unknown> {
     const style = document.createElement("style");
     style.textContent = css;
     document.head.append(style);
-    installed = Promise.allSettled([SANS, MONO].map((family) => document.fonts.load(`13px ${family}`)));
+    const fonts = [`13px ${SANS}`, `13px ${MONO}`, "13px KaTeX_Main", "italic 13px KaTeX_Math"];
+    installed = Promise.allSettled(fonts.map((font) => document.fonts.load(font)));
   }
   return installed;
 }

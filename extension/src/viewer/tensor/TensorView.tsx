@@ -1,4 +1,4 @@
-import { useRef, useState } from "preact/hooks";
+import { useMemo, useState } from "preact/hooks";
 import { faultOf, glanceText } from "../model/format.ts";
 import type { Detail, TensorKey } from "../model/host.ts";
 import type { Glance } from "../model/scene.ts";
@@ -49,7 +49,8 @@ function Fetched({ tensor, glance, shape }: { tensor: TensorKey; glance: Glance;
   const [around, setAround] = useState<[number, number]>();
   const { answer, error } = useRequest("tensor", { ...tensor, index, around });
   // While another slice is on its way, the last one stays, labelled with its own index.
-  const last = useRef<Detail | undefined>(undefined);
+  const { scene } = useViewer().tape;
+  const last = useMemo((): { current?: Detail } => ({}), [scene]);
   if (answer && "missing" in answer) return <Missing reason={answer.missing} />;
   last.current = answer ?? last.current;
   const detail = last.current;

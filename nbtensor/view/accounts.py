@@ -1,0 +1,165 @@
+"""What the Chain rule tab says of a step. `extension/src/viewer/model/account.ts` describes each field."""
+
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from nbtensor.analysis.chain.names import Names
+from nbtensor.analysis.chain.notation import significant_digits
+from nbtensor.analysis.chain.tangents import explain_tangent
+from nbtensor.analysis.dependencies import dependencies
+from nbtensor.analysis.explain import explain
+from nbtensor.analysis.explanation import Explanation, Formula, Panel, Picture, Sum, Term, equations
+from nbtensor.recording import Op, Recording, Step, Value
+from nbtensor.view.elements import Json
+from nbtensor.view.labels import call_text, shorten
+from nbtensor.view.panels import drawn
+
+#: A scene holds accounts if its tape is this small, and then until they fill so many bytes.
+_MOST_STEPS, _MOST_ELEMENTS, _MOST_BYTES = 160, 100_000, 48_000
+#: `cat` may have thousands of arguments.
+_MOST_PARTS, _MOST_INPUTS, _MOST_ITEMS = 12, 4, 15
+_HUES = {"upstream": "gradient", "local": "data", "result": "gradient"}
+_TANGENT_HUES = {"upstream": "tangent", "local": "data", "result": "tangent"}
+
+
+@dataclass(frozen=True)
+class Explainer:
+    """Gives accounts to so many `digits`. This layer runs no op again, so a host supplies `jacobians`."""
+
+    digits: int = 3
+    jacobians: Callable[[Op], Mapping[int, Tensor]] | None = None
+
+    def for_scene(self, recording: Recording) -> dict[str, Json]:
+        """The accounts of a small tape's steps, from the last one, at which a viewer opens."""
+        elements = (value.shape.numel() for value in recording.values)
+        if len(recording.steps) > _MOST_STEPS or sum(elements) > _MOST_ELEMENTS:
+            return {}
+        accounts, room = {}, _MOST_BYTES
+        for step in reversed(recording.steps):
+            # The graph must still be drawn. The viewer will ask for this account, and show the error.
+            with suppress(Exception):
+                account = self.account(step)
+                room -= len(json.dumps(account))
+                if room < 0:
+                    break
+                pass_index = step.pass_index if step.phase == "backward" else ""
+                accounts[f"{step.phase}{pass_index} {step.op.index}"] = account
+        return accounts
+
+    def account(self, step: Step) -> Json:
+        with significant_digits(self.digits):
+            match step.phase, step.pass_index:
+                case "backward", int(pass_index):
+                    return self._backward(step.op, pass_index)
+                case "tangent", _:
+                    return self._tangent(step.op)
+            return self._forward(step.op)
+
+    def dependencies(self, op: Op) -> Json:
+        """By input, the elements of it that each element of the op's first result depends on."""
+        found = dependencies(op)
+        if self.jacobians and not op.differentiable <= found.keys():
+            found = dependencies(op, jacobians=self.jacobians(op))
+        merged: dict[Value, Tensor] = {}
+        for position, marks in found.items():
+            merged[op.inputs[position]] = marks | merged.get(op.inputs[position], marks)
+        return {
+            str(value.index): [row.nonzero().flatten().tolist() for row in marks.cpu()]
+            for value, marks in merged.items()
+        }
+
+    def _backward(self, op: Op, pass_index: int) -> Json:
+        explanation = explain(op, pass_index)
+        if self.jacobians and not all(term.closed_form for term in explanation.terms):
+            explanation = explain(op, pass_index, self.jacobians(op))
+        terms, note = explanation.terms[:_MOST_PARTS], explanation.note
+        if len(terms) < len(explanation.terms):
+            note = f"These are the first {len(terms)} of {len(explanation.terms):,} terms."
+        # Until its last contribution arrives, a sum would show numbers that the timeline has not reached.
+        sums = [s for s in explanation.sums if s.value.gradients[pass_index].contributions[-1].op is op]
+        parts: list[Term | Sum] = [*terms, *sums[:_MOST_PARTS]]
+        return {
+            "parts": [self._part(part, op) for part in parts],
+            "note": note,
+            "saved": explanation.saved_text,
+            "latex": equations([part.formula for part in parts]),
+        }
+
+    def _part(self, part: Term | Sum, op: Op) -> Json:
+        value = part.input if isinstance(part, Term) else part.value
+        stands_for: dict[Panel | str, Value] = {}
+        if isinstance(part, Term):
+            above = [item for item in part.picture if isinstance(item, Panel) and item.label == "from above"]
+            stands_for = {part.picture[-1]: value} | dict.fromkeys(
+                above * (len(op.outputs) == 1), op.outputs[0]
+            )
+        return {
+            "title": f"{'To' if isinstance(part, Term) else 'Sum for'} {shorten(value.name, 28)}",
+            "value": value.index,
+            "text": part.text,
+            **_formula(part.formula),
+            "picture": self._picture(part.picture, _HUES, stands_for),
+        }
+
+    def _tangent(self, op: Op) -> Json:
+        tangent = explain_tangent(op)
+        if tangent is None:
+            return {"parts": [], "note": f"No tangent went through {op.name}."}
+        picture = self._picture(tangent.picture, _TANGENT_HUES, {})
+        part = {"text": tangent.text, **_formula(tangent.formula), "picture": picture}
+        return {"parts": [part], "latex": equations([tangent.formula])}
+
+    def _forward(self, op: Op) -> Json:
+        """What the op made and saved, and the rule that a pass will use, without that pass's numbers."""
+        if not op.outputs:
+            return {"parts": [], "note": f"{op.name} {'failed' if op.error else 'returned no tensor'}."}
+        names, result = Names(op, pass_index=-1), op.outputs[0]
+        shown = [*list(dict.fromkeys(op.inputs))[:_MOST_INPUTS], result]
+        panels: dict[Panel | str, Value] = {
+            Panel(names.word(value), value.data, "local"): value for value in shown
+        }
+        *inputs, made = panels
+        picture = self._picture((*inputs, "→", made) if inputs else (made,), _HUES, panels)
+        passes = [index for output in op.outputs for index in output.gradients]
+        explanation = explain(op, min(passes)) if passes else Explanation(op, None, [], [])
+        return {
+            "parts": [{"call": call_text(op), "picture": picture}],
+            "ahead": [_formula(term.formula) | {"numbers": ""} for term in explanation.terms[:_MOST_INPUTS]],
+            "note": "" if explanation.terms else _why_no_rule(op),
+            "saved": explanation.saved_text,
+        }
+
+    def _picture(
+        self, picture: Picture, hues: Mapping[str, str], stands_for: Mapping[Panel | str, Value]
+    ) -> list[Json | str]:
+        """Empty if it would show only scalars, which the formula has."""
+        tensors = [item.tensor for item in picture if isinstance(item, Panel)]
+        if all(tensor is None or tensor.numel() == 1 for tensor in tensors):
+            return []
+        if len(picture) > _MOST_ITEMS:
+            picture = (*picture[: _MOST_ITEMS - 3], "…", *picture[-2:])
+
+        def panel(item: Panel) -> Json:
+            found = drawn(item.tensor, digits=self.digits, crop="⊙" in picture)
+            value = stands_for.get(item)
+            if value is not None and found["shape"] == list(value.shape):
+                found["value"] = value.index
+            return {"label": item.label, "of": hues[item.role], **found}
+
+        return [item if isinstance(item, str) else panel(item) for item in picture]
+
+
+def _formula(formula: Formula) -> Json:
+    return {"rule": formula.rule, "numbers": formula.numbers, "where": list(formula.where)}
+
+
+def _why_no_rule(op: Op) -> str:
+    if not op.inputs:
+        return f"{op.name} has no tensor for an input, so the chain rule ends here."
+    if not op.differentiable:
+        return f"No gradient can go back through this {op.name}."
+    return f"No backward pass has gone through this {op.name}."

@@ -1,0 +1,51 @@
+"""The tensors of a chain rule's picture, as the viewer draws them."""
+
+import math
+
+from torch import Tensor
+
+from nbtensor.view.elements import Json, encode, grid, matrix_shape, readable, why_unreadable
+from nbtensor.view.glance import faults, heat
+
+MOST_CELLS = (32, 64)
+MOST_NUMBERS = 128
+
+
+def drawn(tensor: Tensor | None, *, digits: int, crop: bool) -> Json:
+    """A tensor's shape and glance, with `part` saying what is drawn if it is not every element.
+
+    A small tensor is reshaped to a matrix, so that cell i is element i. A large one is pooled or, with
+    `crop`, cut down to a corner: pooled cells would not multiply out as an elementwise product says.
+    """
+    if tensor is None:
+        return {"shape": None, "glance": {"missing": "not kept"}}
+    if reason := why_unreadable(tensor):
+        return {"shape": None, "glance": {"missing": reason}}
+    tensor = readable(tensor)
+    shape, (rows, columns) = list(tensor.shape), matrix_shape(tensor.shape)
+    found = faults(tensor)
+    for split in range(0 if tensor.is_sparse else max(1, len(shape)))[::-1]:
+        height, width = math.prod(shape[:split]), math.prod(shape[split:])
+        if height <= MOST_CELLS[0] and width <= MOST_CELLS[1]:
+            return {
+                "shape": shape,
+                "glance": {**_cells(tensor.reshape(height, width).cpu(), digits), **found},
+            }
+    fits = rows <= MOST_CELLS[0] and columns <= MOST_CELLS[1]
+    if crop:
+        rows, columns = min(rows, MOST_CELLS[0]), min(columns, MOST_CELLS[1])
+    cells = grid(tensor, [0] * (len(shape) - 2), range(rows), range(columns), MOST_CELLS).cells
+    part = "first matrix" if fits else "one corner" if crop else "scaled down"
+    return {"shape": shape, "glance": {**heat(cells), **found}, "part": part}
+
+
+def _cells(matrix: Tensor, digits: int) -> Json:
+    if matrix.numel() > MOST_NUMBERS:
+        return heat(matrix)
+    numbers = [encode(_rounded(number, digits)) for number in matrix.flatten().tolist()]
+    return {"rows": matrix.shape[0], "columns": matrix.shape[1], "numbers": numbers}
+
+
+def _rounded(number: complex, digits: int) -> complex:
+    """Digits that nobody will see are most of a scene's size. The viewer shows a large number's all."""
+    return float(f"{number:.{digits}g}") if isinstance(number, float) and abs(number) < 1 else number
