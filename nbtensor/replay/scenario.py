@@ -1,0 +1,170 @@
+"""A recording with some of its numbers changed: what `what_if` and the viewer's what-if controls compute."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbtensor.capture.copies import unobserved
+from nbtensor.capture.numbers import as_tensor
+from nbtensor.capture.witness import Witness
+from nbtensor.recording import Recording, Value
+from nbtensor.replay.bench import Lookup
+from nbtensor.replay.fidelity import caveats, shape_notes
+from nbtensor.replay.performance import Performance
+from nbtensor.replay.program import Program, is_recomputed
+from nbtensor.replay.refusals import ReplayError
+from nbtensor.replay.transcript import transcribe
+
+
+class Scenario:
+    """It never changes: `changed` and `descended` give new ones, so to reset is to go back to the first.
+
+    Wherever a method takes a `Value`, only its index counts. It may be from the tape or from any
+    scenario's `recording`. `nbtensor.replayed_tape.scenario_of(tape)` gives a tape's scenario.
+    """
+
+    def __init__(self, program: Program, lookup: Lookup, changes: Mapping[Value, Tensor]) -> None:
+        self._program, self.lookup, self._changes = program, lookup, changes
+
+    @property
+    def changes(self) -> dict[int, Tensor]:
+        """The new numbers, by the index of their value."""
+        return {value.index: numbers for value, numbers in self._changes.items()}
+
+    @cached_property
+    def recording(self) -> Recording:
+        """The replay, with the original's ops, values, steps and passes at the same indices.
+
+        Its `notes` say what replays as recorded. Raises `ReplayError`.
+        """
+        program = self._rehearsed()
+        recording = self._replay(self._changes)
+        recording.notes += [*program.notes, *shape_notes(program.recording, recording)]
+        return recording
+
+    def changed(self, changes: Mapping[Value, Any]) -> Scenario:
+        """With these new numbers too: each a number, a list, an array or a tensor. Nothing runs yet."""
+        with unobserved():
+            added = {self._replaceable(value): _numbers(value, given) for value, given in changes.items()}
+        return Scenario(self._program, self.lookup, {**self._changes, **added})
+
+    @property
+    def output(self) -> Value | None:
+        """The real scalar that the newest backward pass began at, if it began at just one.
+
+        Like `leaves`, it is a value of the recording as it was made.
+        """
+        passes = self._program.recording.passes
+        roots = passes[-1].roots if passes else []
+        is_scalar = len(roots) == 1 and roots[0].shape.numel() == 1 and roots[0].dtype.is_floating_point
+        return roots[0] if is_scalar else None
+
+    @property
+    def loss(self) -> float | None:
+        """The number that `output` has in this scenario."""
+        output = self.output
+        numbers = self.recording.values[output.index].data if output else None
+        with unobserved():
+            return None if numbers is None else float(numbers)
+
+    @property
+    def leaves(self) -> list[Value]:
+        """The leaves and parameters that the newest pass gave a gradient: those that `descended` moves."""
+        reached = self._program.reached[len(self._program.recording.passes) - 1]
+        return [v for v in reached if v.kind in ("leaf", "parameter") and not is_recomputed(v.op)]
+
+    def slope(self, value: Value) -> float | None:
+        """The derivative of `output` by a scalar here, for the tangent line of a `sweep`.
+
+        The pass's seed is divided out. None where the newest pass did not reach the value.
+        """
+        output, index = self.output, len(self.recording.passes) - 1
+        found = [self.recording.values[v.index].gradients.get(index) for v in (value, output) if v]
+        with unobserved():
+            totals = [float(g.total) for g in found if g and g.total is not None and g.total.numel() == 1]
+        return totals[0] / totals[1] if len(totals) == 2 and totals[1] else None
+
+    def sweep(self, value: Value, numbers: Iterable[float]) -> list[float | None]:
+        """`output` for each of these numbers in place of `value`, which each one fills.
+
+        There is None where a branch would flip, an op fails, or the output is not finite. No gradients
+        are computed unless ops use them, so that a point costs far less than a `recording`.
+        """
+        if (output := self.output) is None:
+            raise ValueError("There is no output to plot: the newest backward pass must begin at one scalar.")
+        self._rehearsed()
+        points: list[float | None] = []
+        for number in numbers:
+            performance = Performance(self._program, self.lookup, None)
+            changes = self.changed({value: number})._changes
+            try:
+                performance.run(changes, output)
+            except ReplayError:
+                points.append(None)
+                continue
+            with unobserved():
+                answer = math.nan if performance.answer is None else float(performance.answer)
+            points.append(answer if math.isfinite(answer) else None)
+        return points
+
+    def descended(self, learning_rate: float) -> Scenario:
+        """After one step of gradient descent on `leaves`. Read its `loss`, `changes` and `recording`."""
+        if not math.isfinite(learning_rate):
+            raise ValueError(f"The learning rate must be a finite number, not {learning_rate}.")
+        if not self.leaves:
+            raise ValueError("There is nothing to descend on: no backward pass has reached a leaf.")
+        index, steps = len(self.recording.passes) - 1, {}
+        with unobserved():
+            for leaf in self.leaves:
+                value = self.recording.values[leaf.index]
+                grad = value.gradients[index].total if index in value.gradients else None
+                if value.data is None or grad is None:
+                    raise ReplayError(f"The tape did not keep {leaf.name} and its gradient. Raise max_bytes.")
+                steps[leaf] = value.data - learning_rate * grad.to_dense()
+        return self.changed(steps)
+
+    def _replaceable(self, value: Value) -> Value:
+        values = self._program.recording.values
+        if value.index >= len(values):
+            raise ValueError(f"{value.name} came onto the tape after this replay was made.")
+        own = values[value.index]
+        if own not in self._program.replaceable:
+            raise ReplayError(f"{own.name} is made inside a backward pass, where a replay cannot replace it.")
+        return own
+
+    def _rehearsed(self) -> Program:
+        program = self._program
+        with program.lock:
+            if not program.rehearsed:
+                again = self._replay({})
+                with unobserved():
+                    program.notes = caveats(program, again)
+                program.rehearsed = True
+        return program
+
+    def _replay(self, changes: Mapping[Value, Tensor]) -> Recording:
+        performance = Performance(self._program, self.lookup, Witness(self._program.max_bytes))
+        performance.run(changes)
+        with unobserved():
+            return transcribe(self._program, performance)
+
+
+def _numbers(value: Value, given: Any) -> Tensor:
+    label = f"The new value of {value.name}"
+
+    def like(dtype: torch.dtype, device: torch.device | str) -> Tensor:
+        return torch.empty((), dtype=dtype, device=device).expand(value.shape)
+
+    with torch.inference_mode(False), torch.no_grad():
+        numbers = as_tensor(label, given, like(value.dtype, value.device)).detach().clone()
+        if not (value.dtype.is_floating_point or value.dtype.is_complex):
+            exact = as_tensor(label, given, like(torch.float64, "cpu"))
+            if not torch.equal(numbers.to("cpu", torch.float64), exact):
+                raise TypeError(f"{label} does not fit its dtype, {value.dtype}.")
+    return numbers
