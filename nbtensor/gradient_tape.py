@@ -57,6 +57,7 @@ class GradientTape(BlockTape):
         """Leave a part of the block off the tape. It runs under `torch.no_grad()`."""
         if not self._recorder.is_recording:
             raise ValueError("stop_recording works only inside the tape's block.")
+        self._recorder.note_pause()
         with self._recorder.pause(), torch.no_grad():
             yield
 

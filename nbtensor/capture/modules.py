@@ -1,11 +1,13 @@
 """The paths of the modules that the program calls, and of their parameters and buffers."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from torch import Tensor, nn
+from torch._C import DisableTorchFunction
 
-from nbtensor.recording.graph import ValueKind
+from nbtensor.recording.graph import Member, ValueKind
 
 
 class Paths:
@@ -36,6 +38,18 @@ class Paths:
             path = path.replace("._orig_mod", "")  # `torch.compile`'s wrapper is not the user's word
             self._modules.setdefault(id(module), (module, path))
             yield from self._add_members(module, path)
+
+    def members(self, root: nn.Module) -> dict[str, Member]:
+        """What to record of a model whose paths have been added."""
+        members = {}
+        with DisableTorchFunction():
+            for module in root.modules():
+                file = getattr(sys.modules.get(type(module).__module__), "__file__", None) or ""
+                own = [tensor for tensor in module._parameters.values() if tensor is not None]
+                trainable = tuple(self._tensors[id(tensor)][1] for tensor in own if tensor.requires_grad)
+                path = self._modules[id(module)][1]
+                members[path] = Member(type(module).__name__, file, module.training, trainable)
+        return members
 
     def _add_members(self, module: nn.Module, path: str) -> list[tuple[Tensor, str, ValueKind]]:
         members: dict[ValueKind, Mapping[str, Tensor | None]] = {

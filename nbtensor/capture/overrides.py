@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -36,8 +37,18 @@ class Overrides(Lasting):
             with torch._C.DisableTorchFunction():
                 needed = any(tensor.requires_grad for tensor in leaves((args, kwargs), Tensor))
             if needed:
-                return as_one_op(function, args, kwargs, partial(_run, function, rule, args, kwargs))
+                return _overridden(function, rule, args, kwargs)
         return func(*args, **kwargs)
+
+
+def _overridden(function: Function, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    __tracebackhide__ = True
+    recorded = replace(function, call=partial(_again, function, rule))
+    return as_one_op(recorded, args, kwargs, partial(_run, function, rule, args, kwargs))
+
+
+def _again(function: Function, rule: Rule, /, *args: Any, **kwargs: Any) -> Any:
+    return _overridden(function, rule, args[::-1] if function.reflected else args, kwargs)
 
 
 def _run(function: Function, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

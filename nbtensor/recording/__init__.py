@@ -1,6 +1,6 @@
 """What a tape holds, as plain data: values, ops, steps and the passes that gave them gradients."""
 
-from nbtensor.recording.graph import Contribution, Gradient, Group, Op, Saved, Source, Value
+from nbtensor.recording.graph import Contribution, Gradient, Group, Member, Op, Saved, Source, Value
 from nbtensor.recording.timeline import Event, Pass, Recording, Step
 
 __all__ = [
@@ -8,6 +8,7 @@ __all__ = [
     "Event",
     "Gradient",
     "Group",
+    "Member",
     "Op",
     "Pass",
     "Recording",

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from nbtensor.recording.timeline import Recording
+    from matplotlib.axes import Axes
+
+    from nbtensor.recording.timeline import Event, Recording
 
 ValueKind = Literal["input", "leaf", "parameter", "buffer", "result"]
 OpKind = Literal["torch", "custom", "opaque", "derivative"]
@@ -49,6 +51,20 @@ class Group:
     type: str
     parent: Group | None = field(repr=False)
     source: Source | None = field(repr=False)
+    #: What a module's call returned.
+    outputs: list[Value] = field(default_factory=list, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """A module of a model that the program called, whether or not it was called itself."""
+
+    type: str
+    #: Where its class is defined.
+    file: str
+    training: bool
+    #: The paths of its own parameters that require grad.
+    trainable: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,11 +145,13 @@ class Contribution:
 class Gradient:
     """A value's gradient in one backward pass, with its contributions in the order they arrived.
 
-    `total` is their sum, unless a seed, a hook or a use outside the block had a part in it too.
+    `total` is their sum, unless a seed, a hook, an edit or a use outside the block had a part in it too.
     """
 
     total: Tensor | None = None
     contributions: list[Contribution] = field(default_factory=list)
+    #: Whether a live session replaced the total.
+    edited: bool = False
 
 
 @dataclass(eq=False, slots=True, repr=False, weakref_slot=True)
@@ -158,8 +176,21 @@ class Value:
     #: The states of the same tensor before and after this one.
     previous: Value | None = None
     next: Value | None = None
+    #: Equal for values whose tensors share memory, while both are alive.
+    storage: int = 0
+    #: For the first state of a tensor from outside: its storage, offset, strides, and whether it is a view.
+    memory: tuple[int, int, tuple[int, ...], bool] | None = None
+    #: If autograd handed this tensor to the program: the read of `.grad`, or a pass and an index into
+    #: what that was asked for.
+    origin: Event | tuple[int, int] | None = None
+    #: The value whose `.grad` this tensor is.
+    grad_of: Value | None = None
+    #: Whether a hook of the user's is on this tensor.
+    hooked: bool = False
     #: Forward mode's derivative of this value.
     tangent: Tensor | None = None
+    #: Whether a live session replaced what the op had computed.
+    edited: bool = False
     #: By pass index, oldest first. Complete once `recording.update()` has run.
     gradients: dict[int, Gradient] = field(default_factory=dict)
 
@@ -172,6 +203,12 @@ class Value:
     def contributions(self) -> list[Contribution]:
         """What each use added to `grad`."""
         return list(self._newest().contributions)
+
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Draw this value and its gradient, with matplotlib."""
+        from nbtensor.view.plots import plot_value
+
+        return plot_value(self, ax)
 
     def _newest(self) -> Gradient:
         self.recording.update()

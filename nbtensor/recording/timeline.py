@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-from nbtensor.recording.graph import Group, Op, Source, Value
+from torch import Tensor
+
+from nbtensor.recording.graph import Group, Member, Op, Source, Value
 
 Phase = Literal["forward", "backward", "tangent"]
-EventKind = Literal["escape", "grad-read", "grad-set", "module", "optimizer", "backward"]
+EventKind = Literal["escape", "grad-read", "grad-set", "module", "optimizer", "backward", "pause"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,12 +23,27 @@ class Step:
     pass_index: int | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Request:
+    """The arguments of a call of `backward` or `autograd.grad`."""
+
+    #: Each output that is on the tape, and its seed: None for torch's default, or a copy, or the value.
+    seeds: list[tuple[Value, Value | Tensor | None]]
+    #: Its `inputs`, with None for one that is not on the tape; or None if it named none.
+    asked: list[Value | None] | None
+    #: True for `backward`, which adds to `.grad`.
+    accumulates: bool
+    create_graph: bool
+    retain_graph: bool
+
+
 @dataclass(eq=False, slots=True)
 class Pass:
     """One run of autograd's engine that reached the tape.
 
     `roots` are the values that it started from or, for a pass begun outside the block, entered by.
     If it raised, `error` says what, and `failed` is the op whose backward did, where that is known.
+    `request` is how it was called, unless the user's own code began it outside the block.
     """
 
     index: int
@@ -34,6 +51,23 @@ class Pass:
     roots: list[Value] = field(default_factory=list)
     error: str | None = None
     failed: Op | None = None
+    request: Request | None = None
+    #: How many steps came before it.
+    position: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    """A question about tensors that Python went on to act upon, as in `if x > 0` or `torch.equal`.
+
+    `args` and `kwargs` have a `Value` in place of each tensor on the tape, and a copy for any other.
+    """
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    answer: bool
+    #: Only `replay` may call it.
+    call: Callable[..., Any] | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +75,8 @@ class Event:
     """Something that is not an op, which happened after `position` steps.
 
     `detail` is how a tensor left torch ("item", "bool", "numpy"), the path of a module, the class of
-    an optimiser, or for `.grad`, "none" where it was found or left empty.
+    an optimiser, or for `.grad`, "none" where it was found or left empty. A "pause" is the start
+    of `stop_recording`. A "backward" has its `request` even if it reached no op, and so made no pass.
     """
 
     kind: EventKind
@@ -49,6 +84,10 @@ class Event:
     source: Source | None
     value: Value | None = None
     detail: str = ""
+    branch: Branch | None = None
+    request: Request | None = None
+    #: What was assigned to `.grad`.
+    assigned: Value | None = None
 
 
 @dataclass(eq=False, slots=True, repr=False, weakref_slot=True)
@@ -61,6 +100,8 @@ class Recording:
     passes: list[Pass] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
+    #: By path.
+    modules: dict[str, Member] = field(default_factory=dict)
     #: The lines of each file that a `Source` points into, without their line ends.
     files: dict[str, list[str]] = field(default_factory=dict)
     #: The newest value that each name was given to.
