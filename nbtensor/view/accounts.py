@@ -15,7 +15,7 @@ from nbtensor.analysis.explain import explain
 from nbtensor.analysis.explanation import Explanation, Formula, Panel, Picture, Sum, Term, equations
 from nbtensor.recording import Op, Recording, Step, Value
 from nbtensor.view.elements import Json
-from nbtensor.view.labels import call_text, shorten
+from nbtensor.view.labels import call_text
 from nbtensor.view.panels import drawn
 
 #: A scene holds accounts if its tape is this small, and then until they fill so many bytes.
@@ -97,8 +97,9 @@ class Explainer:
             stands_for = {part.picture[-1]: value} | dict.fromkeys(
                 above * (len(op.outputs) == 1), op.outputs[0]
             )
+        name = Names(op, pass_index=-1).word(value)
         return {
-            "title": f"{'To' if isinstance(part, Term) else 'Sum for'} {shorten(value.name, 28)}",
+            "title": f"To {name}" if isinstance(part, Term) else f"Sum for {name}",
             "value": value.index,
             "text": part.text,
             **_formula(part.formula),

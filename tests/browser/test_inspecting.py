@@ -106,7 +106,7 @@ def test_markup_in_names_and_source_stays_text(lab):
         """
     )
     expect(viewer.root.locator("mark")).to_have_text(f"{expression}.exp()")
-    for tab in ("Value", "Gradient", "Tape"):
+    for tab in ("Chain rule", "Value", "Gradient", "Tape"):
         viewer.tab(tab)
         expect(viewer.panel).to_contain_text("<img src=x")
         expect(viewer.root.locator("img[src=x], u")).to_have_count(0)

@@ -143,7 +143,7 @@ def test_axe_finds_nothing_serious(lab, theme, paper):
     lab.page.add_script_tag(path=AXE)
     for viewer in (lab.viewer(0), lab.viewer(1)):
         expect(viewer.root).to_have_css("background-color", paper)
-        for tab, step in [("Value", 2), ("Gradient", 6), ("Tape", 2)]:
+        for tab, step in [("Chain rule", 6), ("Value", 2), ("Gradient", 6), ("Tape", 2)]:
             viewer.tab(tab)
             viewer.go_to(
                 min(step, int(viewer.root.get_by_role("slider", name="Timeline").get_attribute("max")))

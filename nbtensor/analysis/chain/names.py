@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from nbtensor.analysis.chain import notation
 from nbtensor.recording import Op, Value
 
+MAX_PATH = 20
+
 
 @dataclass(frozen=True, slots=True)
 class Names:
@@ -16,10 +18,10 @@ class Names:
     pass_index: int
 
     def word(self, value: Value) -> str:
-        return notation.shorten(value.name) + ("′" if self._is_primed(value) else "")
+        return notation.shorten(self._name(value)) + ("′" if self._is_primed(value) else "")
 
     def symbol(self, value: Value) -> str:
-        written = notation.symbol(value.name)
+        written = notation.symbol(self._name(value))
         return f"{{{written}}}'" if self._is_primed(value) else written
 
     def gradient(self, value: Value) -> str:
@@ -30,6 +32,11 @@ class Names:
         gradient = value.gradients.get(self.pass_index)
         alone = gradient is None or len(gradient.contributions) == 1
         return " ".join((self.gradient(value), "=" if alone else r"\mathrel{+}=", right))
+
+    def _name(self, value: Value) -> str:
+        """Inside its own module, a parameter deep in a model needs no path."""
+        is_deep = value.kind in ("parameter", "buffer") and len(value.name) > MAX_PATH
+        return value.name.removeprefix(f"{self.op.module}.") if is_deep else value.name
 
     def _is_primed(self, value: Value) -> bool:
         """In `h = relu(h)`, two values go by one name."""

@@ -12,7 +12,7 @@ from itertools import groupby
 
 from torch import Tensor
 
-MAX_NAME = 28
+MAX_NAME = 36
 _digits = ContextVar("digits", default=3)
 
 _GREEK_NAMES = (

@@ -52,10 +52,8 @@ export function AccountView({ step: { phase, op, pass }, only }: { step: StepKey
         ) : null}
         {account.note && <p class="nbt-hint">{account.note}</p>}
       </div>
-      <div class="nbt-footnote">
-        <p>{account.saved}</p>
-        {account.latex && <CopyButton latex={account.latex} />}
-      </div>
+      {account.saved && <p class="nbt-footnote">{account.saved}</p>}
+      {account.latex && <CopyButton latex={account.latex} />}
     </>
   );
 }

@@ -43,6 +43,8 @@ function byPosition(row: Row, { at: from, element }: Pointed, at: number): numbe
   const signs = row.filter((item) => typeof item === "string");
   const [own, other] = [wholeShape(row[from]), wholeShape(row[at])];
   if (!own || !other || !signs.every((sign) => /^[⊙·+=Σ]/.test(sign))) return undefined;
+  // A sum that opens a row is a rule's own, and may keep any axes.
+  if (typeof row[0] === "string") return undefined;
   const index = indexOf(element, own);
   const matches = (candidate: number) =>
     indexOf(candidate, other).every((position, axis) => {

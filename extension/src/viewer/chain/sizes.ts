@@ -20,11 +20,10 @@ const LINE = 19;
 const CHARACTER = 6.7;
 const GAP = 10;
 const SIGN = 18;
-const WIDEST_LABEL = 150;
 
-function measure({ glance, label, shape, part = "" }: Panel, precision: number) {
+function measure({ glance, label, shape, part = "" }: Panel, precision: number, widestLabel: number) {
   const extent = Math.max(formatShape(shape ?? []).length, part.length) * 5.3;
-  const labels = Math.max(Math.min(label.length * 6.5 + 4, WIDEST_LABEL), extent);
+  const labels = Math.max(Math.min(label.length * 6.5 + 4, widestLabel), extent);
   if ("missing" in glance) return { rows: 1, columns: 1, labels: Math.max(labels, 60), number: 0 };
   const lengths = "numbers" in glance && glance.numbers.map((n) => formatNumber(n, precision).length);
   const number = lengths ? Math.max(2, ...lengths) * CHARACTER + 8 : Number.POSITIVE_INFINITY;
@@ -43,7 +42,11 @@ export function splitSign(sign: string): [symbol: string, words: string] {
 }
 
 export function cellSizes(row: Row, room: number, precision: number): (Size | undefined)[] {
-  const grids = row.map((item) => (typeof item === "string" ? undefined : measure(item, precision)));
+  // In a long row, labels wrap.
+  const widestLabel = row.length > 7 ? 80 : 170;
+  const grids = row.map((item) =>
+    typeof item === "string" ? undefined : measure(item, precision, widestLabel),
+  );
   const signs = row.flatMap((item) =>
     typeof item === "string" ? Math.max(SIGN, splitSign(item)[1].length * 6) : [],
   );
