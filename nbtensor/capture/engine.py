@@ -15,6 +15,8 @@ Output = Tensor | GradientEdge
 
 class _Local(threading.local):
     muted = False
+    #: On a live session's thread, how many nodes its caller's had made. Numbers below that may be either's.
+    inherited_nodes = 0
 
 
 local = _Local()

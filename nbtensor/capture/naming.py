@@ -1,8 +1,9 @@
 """Gives each value the best name that the user's code has for it."""
 
 import ast
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import IntEnum
+from functools import partial
 from typing import Any
 
 from nbtensor.capture.frames import Stack
@@ -34,6 +35,10 @@ class Namer:
         #: The latest result of torch's own Python code. If nothing follows it there, it is what the
         #: user's call returned, as with `loss = distribution.log_prob(x)`.
         self._candidate: tuple[Any, Path, Stack] | None = None
+        #: Whether the latest op is known not to be the last of the user's call.
+        self._followed = False
+        #: What undoes a guess made for a reader who could not wait.
+        self._undo: list[Callable[[], object]] | None = None
 
     def new(self, value: Value, state: State) -> None:
         previous, hint = value.previous, state.hint
@@ -48,6 +53,7 @@ class Namer:
 
     def call(self, call: Call) -> None:
         self._settle(call.stack)
+        self._followed = call.scope is not None and call.scope.followed
         self._give_all(spell_out(f"{call.function.name}(…)", call.result), Rank.OP)
         self._deliver(call.result, call.stack, call.function.name)
         if call.function.kind != "torch":
@@ -89,6 +95,26 @@ class Namer:
                 self._names[entry.name] = holder
             else:
                 self._replaceable.add(entry.name)
+
+    def guess(self) -> None:
+        """Name the latest result as if nothing will follow it. `take_back` must come before any more news."""
+        if self._candidate is not None and not self._followed:
+            candidate, targets = self._candidate, self._targets
+            self._targets, self._undo = targets.copy(), [partial(setattr, self, "_targets", targets)]
+            self.settle()
+            self._undo.append(partial(setattr, self, "_candidate", candidate))
+
+    def take_back(self) -> None:
+        undo, self._undo = self._undo or [], None
+        for action in reversed(undo):
+            action()
+
+    def _restore(
+        self, value: Value, own: str, rank: Rank, name: str, holder: Value | None, loose: bool
+    ) -> None:
+        value.name, self._ranks[value] = own, rank
+        self._names.pop(name, None) if holder is None else self._names.update({name: holder})
+        (self._replaceable.add if loose else self._replaceable.discard)(name)
 
     def settle(self) -> None:
         if self._candidate is not None:
@@ -138,6 +164,9 @@ class Namer:
                 self._give(state.value, name, rank)
 
     def _give(self, value: Value, name: str, rank: Rank) -> None:
+        if self._undo is not None:
+            before = value.name, self._ranks.get(value, Rank.OP), name, self._names.get(name)
+            self._undo.append(partial(self._restore, value, *before, name in self._replaceable))
         better = rank > self._ranks.get(value, -1)
         if better:
             value.name, self._ranks[value] = name, rank

@@ -20,6 +20,11 @@ class Targets:
     def __init__(self) -> None:
         self._turns: Counter[ast.AST] = Counter()
 
+    def copy(self) -> "Targets":
+        other = Targets()
+        other._turns = self._turns.copy()
+        return other
+
     def follow(self, place: Place, result: Any, path: Path) -> tuple[Names, tuple[Any, Path] | None]:
         """The names that parts of `result` get here. If the function returns it: what of it, and where."""
         file = place.file

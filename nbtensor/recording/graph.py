@@ -152,6 +152,8 @@ class Gradient:
     contributions: list[Contribution] = field(default_factory=list)
     #: Whether a live session replaced the total.
     edited: bool = False
+    #: Whether the pass is paused, or was closed, with contributions to come. `total` is the sum so far.
+    partial: bool = False
 
 
 @dataclass(eq=False, slots=True, repr=False, weakref_slot=True)
@@ -191,6 +193,8 @@ class Value:
     tangent: Tensor | None = None
     #: Whether a live session replaced what the op had computed.
     edited: bool = False
+    #: What that was. The op's backward goes on using it.
+    computed: Tensor | None = None
     #: By pass index, oldest first. Complete once `recording.update()` has run.
     gradients: dict[int, Gradient] = field(default_factory=dict)
 

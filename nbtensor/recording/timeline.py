@@ -54,6 +54,8 @@ class Pass:
     request: Request | None = None
     #: How many steps came before it.
     position: int = 0
+    #: While a live session is paused in it: how many steps it will have.
+    planned: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,83 @@
+"""Which steps a live session pauses after."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from nbtensor.recording import Source, Step
+from nbtensor.recording.timeline import Phase
+
+NON_FINITE = "nonfinite"
+
+
+@dataclass(frozen=True, slots=True)
+class Condition:
+    """It holds for a step if all that is given does."""
+
+    op: str | None = None
+    phase: Phase | None = None
+    line: int | None = None
+    #: With a file, `line` may also be one that calls the op's own code. Without, it is that of any file.
+    file: str | None = None
+    module: str | None = None
+    #: The expression that ran the op.
+    source: Source | None = None
+    when: Callable[[Step], object] | None = None
+
+    def __call__(self, step: Step) -> bool:
+        op = step.op
+        return bool(
+            self.op in (None, op.name, op.name.removesuffix("_"))
+            and self.phase in (None, step.phase)
+            and self.source in (None, op.source)
+            and (self.line is None or self._is_on_line(step, self.line))
+            and (self.module is None or _is_inside(op.module, self.module))
+            and (self.when is None or self.when(step))
+        )
+
+    def __str__(self) -> str:
+        when = "first NaN or infinity" if self.when is makes_non_finite else self.when and "a condition"
+        what = (self.source and self.source.expression) or self.op
+        parts = what, self.phase, self.line and f"line {self.line}", self.module, when
+        return " · ".join(str(part) for part in parts if part) or "every step"
+
+    def _is_on_line(self, step: Step, line: int) -> bool:
+        sites = [step.op.source, *(step.op.callers if self.file else ())]
+        return any(
+            site and self.file in (None, site.file) and site.line <= line <= site.end_line for site in sites
+        )
+
+
+def _is_inside(path: str, module: str) -> bool:
+    """A module answers to its path with or without the model's own name."""
+    return any(f"{own}.".startswith(f"{module}.") for own in (path, path.partition(".")[2]))
+
+
+def makes_non_finite(step: Step) -> bool:
+    """Whether the step gave a NaN or an infinity, and did not merely pass on one from an earlier step."""
+    op = step.op
+    if step.pass_index is None:
+        return _worst(v.data for v in op.outputs) > _worst(v.data for v in op.inputs if v.op is not None)
+    above, below = (
+        [value.gradients[step.pass_index] for value in side if step.pass_index in value.gradients]
+        for side in (op.outputs, dict.fromkeys(op.inputs))
+    )
+    # The newest contributions are this op's, and a much-used leaf may have very many.
+    newest = (part for gradient in below for part in gradient.contributions[-len(op.inputs) :])
+    sent = _worst(part.grad for part in newest if part.op is op)
+    return sent > _worst(
+        gradient.total for gradient in above if gradient.contributions and not gradient.edited
+    )
+
+
+def _worst(tensors: Iterable[Tensor | None]) -> int:
+    """2 if any holds a NaN, else 1 if any holds an infinity, else 0."""
+    worst = 0
+    for tensor in tensors:
+        if tensor is not None and (tensor.is_floating_point() or tensor.is_complex()):
+            numbers = tensor._values() if tensor.is_sparse else tensor.to_dense()
+            numbers = numbers.float() if numbers.element_size() == 1 else numbers
+            if not numbers.isfinite().all():
+                worst = max(worst, 1 + int(numbers.isnan().any()))
+    return worst

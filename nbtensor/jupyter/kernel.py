@@ -1,0 +1,60 @@
+"""Ties each live session to the cell that made it, and to the kernel's interrupt."""
+
+import sys
+import traceback
+import weakref
+from functools import cache, partial
+from typing import Any
+
+from IPython.core.getipython import get_ipython
+
+from nbtensor.capture.live.worker import Worker
+
+#: Each session's worker, and the id of its cell if the front end gave one.
+_cells: weakref.WeakKeyDictionary[Worker, str | None] = weakref.WeakKeyDictionary()
+
+
+def adopt(worker: Worker) -> None:
+    shell: Any = get_ipython()
+    if shell is None:
+        return
+    _listen(shell)
+    _cells[worker] = (getattr(shell, "parent_header", None) or {}).get("metadata", {}).get("cellId")
+    worker.observers.append(partial(_report, shell, weakref.ref(worker)))
+    # ipykernel puts this handler in place between messages. Its own ignores the interrupt.
+    if hasattr(getattr(shell, "kernel", None), "saved_sigint_handler"):
+        shell.kernel.saved_sigint_handler = _interrupted_while_idle
+
+
+@cache
+def _listen(shell: Any) -> None:
+    shell.events.register("pre_run_cell", _before_cell)
+    shell.events.register("post_run_cell", _after_cell)
+
+
+def _before_cell(info: Any) -> None:
+    for worker, cell in list(_cells.items()):
+        if cell is not None and cell == info.cell_id:
+            worker.close()
+
+
+def _after_cell(result: Any) -> None:
+    """An interrupt that stopped a cell was meant for what was running, and not for a paused program."""
+    if result is not None and isinstance(result.error_in_exec, KeyboardInterrupt):
+        for worker in [worker for worker in _cells if worker.status == "running"]:
+            worker.close()
+
+
+def _interrupted_while_idle(*_: object) -> None:
+    workers = list(_cells)
+    for worker in [worker for worker in workers if worker.status == "running"] or workers:
+        worker.close()
+
+
+def _report(shell: Any, reference: weakref.ref[Worker]) -> None:
+    """Print the program's exception under its own cell, unless a caller is about to be handed it."""
+    worker = reference()
+    if worker and worker.is_current and (error := worker.error) is not None and not worker.waiters:
+        lines = shell.InteractiveTB.structured_traceback(type(error), error, error.__traceback__, tb_offset=0)
+        worker.context.copy().run(print, shell.InteractiveTB.stb2text(lines), file=sys.stderr, flush=True)
+        traceback.clear_frames(error.__traceback__)

@@ -1,0 +1,171 @@
+"""However a session ends, its thread, hooks and tensors go."""
+
+import _thread
+import contextlib
+import gc
+import random
+import threading
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import nbtensor as nt
+
+
+def paused_in(phase, log):
+    def program():
+        x = torch.ones(3, requires_grad=True)
+        h = x.exp()
+        log.extend([weakref.ref(x), weakref.ref(h)])
+        try:
+            (h * h).sum().backward()
+            log.append("went on")
+        except Exception:
+            log.append("caught")
+        finally:
+            log.append(float(torch.ones(()) + 1))
+
+    session = nt.live(program)
+    session.break_at("mul", phase=phase)
+    session.resume()
+    return session
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_closing_unwinds_the_program_and_keeps_the_tape(phase, programs):
+    session = paused_in(phase, log := [])
+    session.close()
+    session.close()
+    assert (session.finished, session.result, session.step(), programs()) == (True, None, None, [])
+    assert [log[0](), log[1](), *log[2:]] == [None, None, 2.0]
+    assert (phase, "mul") in [(step.phase, step.op.name) for step in session.tape.steps]
+    assert "failed" not in str(session.tape)
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_dropping_a_session_ends_it_even_if_a_breakpoint_refers_to_it(phase, programs):
+    def start():
+        session = paused_in(phase, log)
+        session.break_at(when=lambda step: session.finished)
+
+    log = []
+    start()
+    gc.collect()
+    assert (programs(), log[1]()) == ([], None)
+
+
+@pytest.mark.parametrize("advance", ["step", "resume"])
+def test_the_programs_exception_is_raised_once(advance):
+    session = nt.live(lambda: torch.ones(2) @ torch.ones(3))
+    with pytest.raises(RuntimeError, match="inconsistent tensor size"):
+        for _ in range(3):
+            getattr(session, advance)()
+    assert (session.finished, session.step()) == (True, None)
+    assert session.tape.ops[-1].error
+
+
+def test_close_never_raises_what_the_program_does():
+    def program():
+        try:
+            torch.ones(1)
+        finally:
+            raise ValueError("in clean-up")
+
+    with nt.live(program) as session:
+        session.step()
+    assert session.resume() is None
+
+
+def spin(started):
+    started.set()
+    while True:
+        pass
+
+
+def train(started):
+    started.set()
+    while True:
+        torch.ones(1, requires_grad=True).exp().sum().backward()
+
+
+@pytest.mark.parametrize("program", [spin, train])
+def test_an_interrupt_ends_a_program_that_would_never_stop(program, programs):
+    started = threading.Event()
+    session = nt.live(program, started)
+    interrupter = threading.Thread(target=lambda: started.wait() and _thread.interrupt_main())
+    interrupter.start()
+    with pytest.raises(KeyboardInterrupt):
+        session.resume()
+    interrupter.join()
+    assert (session.finished, programs()) == (True, [])
+
+
+def test_a_program_that_swallows_the_closing_is_stopped_at_its_next_op():
+    def program():
+        with contextlib.suppress(BaseException):
+            torch.ones(1)
+        log.append(torch.ones(1))
+
+    log = []
+    with nt.live(program) as session:
+        session.step()
+    assert log == []
+
+
+def test_a_program_cannot_step_itself():
+    session = nt.live(lambda: session.step())
+    with pytest.raises(RuntimeError, match="inside its own program"):
+        session.resume()
+
+
+def test_python_exits_cleanly_with_a_session_paused_in_backward(fresh_python):
+    printed = fresh_python("""
+        import torch, nbtensor as nt
+
+        def program():
+            try:
+                torch.ones(2, requires_grad=True).exp().sum().backward()
+            finally:
+                print("unwound")
+
+        session = nt.live(program)
+        session.break_at(phase="backward")
+        session.resume()
+    """)
+    assert printed == "unwound\n"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_sequences_of_commands_leave_no_thread_or_hook(seed, programs):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
+
+    def program(fails):
+        for _ in range(2):
+            out = model(torch.randn(2, 3)).view(-1).mul_(2)
+            out.sum().backward()
+        if fails:
+            raise ArithmeticError
+
+    def edit(session):
+        value = rng.choice(session.tape.values[-3:] + session.tape.values or [None])
+        with contextlib.suppress(RuntimeError, TypeError):
+            rng.choice([session.set_value, session.set_grad])(value, rng.random())
+
+    commands = [nt.Session.step] * 12 + [edit] * 8 + [nt.Session.resume, nt.Session.close]
+    commands += [lambda session: session.break_at(rng.choice(["linear", "tanh"]))] * 2
+    sessions = [None] * 3
+    for _ in range(400):
+        slot = rng.randrange(3)
+        if sessions[slot] is None or sessions[slot].finished or rng.random() < 0.02:
+            sessions[slot] = nt.live(program, rng.random() < 0.3)
+        with contextlib.suppress(ArithmeticError):
+            rng.choice(commands)(sessions[slot])
+    sessions.clear()
+    gc.collect()
+    assert programs() == []
+    assert not any(parameter._backward_hooks for parameter in model.parameters())
+    assert torch._C._len_torch_function_stack() == 0
