@@ -1,0 +1,84 @@
+"""What is wrong with a recording's gradients. Each diagnosis is a function from a survey of it to findings."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from nbtensor.analysis.findings.blocked import zero_gradient
+from nbtensor.analysis.findings.broadcast import broadcast
+from nbtensor.analysis.findings.custom import Slope, custom_ops, wrong_custom_gradient
+from nbtensor.analysis.findings.cuts import cut
+from nbtensor.analysis.findings.dot_grad import non_leaf, stale_grad
+from nbtensor.analysis.findings.finding import Finding
+from nbtensor.analysis.findings.magnitudes import exploding, vanishing
+from nbtensor.analysis.findings.nan_backward import nan_backward
+from nbtensor.analysis.findings.nan_forward import nan_forward
+from nbtensor.analysis.findings.probabilities import double_softmax
+from nbtensor.analysis.findings.saved import double_backward, inplace
+from nbtensor.analysis.findings.survey import Survey
+from nbtensor.analysis.findings.unused import unused
+from nbtensor.analysis.findings.vocabulary import line_of, named
+from nbtensor.recording import Recording
+
+__all__ = ["CUSTOM", "KINDS", "Finding", "custom_ops", "find", "kinds_in"]
+
+CUSTOM = "wrong-custom-gradient"
+_SIZES = named("zero-gradient vanishing exploding")
+
+#: Causes before what they cause: each kind, its diagnosis, and the kinds that would only echo it.
+_DIAGNOSES: dict[str, tuple[Callable[..., Iterable[Finding]], frozenset[str]]] = {
+    "inplace": (inplace, named("non-leaf")),
+    "double-backward": (double_backward, named("")),
+    "stale-grad": (stale_grad, named("nan-forward nan-backward") | _SIZES),
+    "nan-forward": (nan_forward, _SIZES),
+    "nan-backward": (nan_backward, _SIZES),
+    CUSTOM: (wrong_custom_gradient, _SIZES),
+    "cut": (cut, named("non-leaf")),
+    "non-leaf": (non_leaf, named("")),
+    "broadcast": (broadcast, named("")),
+    "double-softmax": (double_softmax, _SIZES),
+    "exploding": (exploding, _SIZES),
+    "zero-gradient": (zero_gradient, _SIZES),
+    "vanishing": (vanishing, named("")),
+    "unused": (unused, named("")),
+}
+KINDS = tuple(_DIAGNOSES)
+
+
+def find(
+    recording: Recording, ignore: str | Iterable[str] = (), slopes: Iterable[Slope] = ()
+) -> list[Finding]:
+    """The findings, root cause first. No code of the user's is run.
+
+    `slopes` are the disagreements that `replay` found among `custom_ops(recording)`. An ignored finding
+    still silences its echoes.
+    """
+    ignored, survey = kinds_in(ignore), Survey(recording)
+    findings: dict[object, Finding] = {}
+    echoes: set[str] = set()
+    for kind, (diagnosis, causes) in _DIAGNOSES.items():
+        if kind in echoes:
+            continue
+        try:
+            found = list((partial(diagnosis, slopes=slopes) if kind == CUSTOM else diagnosis)(survey))
+        except Exception as error:  # the viewer asks unbidden, and must show the tape all the same
+            warnings.warn(
+                f"The check for {kind} could not read this tape: {error!r}", RuntimeWarning, stacklevel=2
+            )
+            continue
+        for finding in found:
+            echoes |= causes
+            findings.setdefault((kind, line_of(finding.source)), finding)
+    return [finding for finding in findings.values() if finding.kind not in ignored]
+
+
+def kinds_in(ignore: str | Iterable[str]) -> set[str]:
+    if not isinstance(ignore, Iterable):
+        raise TypeError(f"ignore must be a kind of finding or a list of them, not {type(ignore).__name__}.")
+    kinds = [ignore] if isinstance(ignore, str) else list(ignore)
+    for kind in kinds:
+        if kind not in KINDS:
+            raise ValueError(
+                f"ignore has {kind!r}, which is no kind of finding. The kinds are {', '.join(KINDS)}."
+            )
+    return set(kinds)
