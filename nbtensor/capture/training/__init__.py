@@ -1,0 +1,1 @@
+"""Measures a training loop, step by step. Start at `steps.py`."""
