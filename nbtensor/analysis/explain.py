@@ -23,11 +23,14 @@ from nbtensor.recording import Contribution, Op, Value
 DISAGREES = "its rule gives another result than torch did"
 
 
-def explain(op: Op, pass_index: int = -1, jacobians: Mapping[int, Tensor] | None = None) -> Explanation:
+def explain(
+    op: Op, pass_index: int = -1, jacobians: Mapping[int, Tensor] | None = None, most: int | None = None
+) -> Explanation:
     """Say what `op` passed back to each of its arguments in one backward pass, and why.
 
     A negative `pass_index` counts back through the passes that reached the op. `jacobians`, from
-    `replay.jacobian.local_jacobians`, are shown for the arguments that no rule covers.
+    `replay.jacobian.local_jacobians`, are shown for the arguments that no rule covers. Only the first `most`
+    terms are worked out.
     """
     if not isinstance(op, Op):
         raise TypeError(f"op must be one of tape.ops, not {type(op).__name__}; a value's op is value.op")
@@ -38,12 +41,13 @@ def explain(op: Op, pass_index: int = -1, jacobians: Mapping[int, Tensor] | None
         return Explanation(op, index, [], [], f"{which} through {op.name}, so it passed nothing back.")
     names = Names(op, index)
     with plain_arithmetic(op):
-        terms = [_term(value, part, names, jacobians or {}) for value, part in received]
+        terms = [_term(value, part, names, jacobians or {}) for value, part in received[:most]]
         inputs = dict.fromkeys(term.input for term in terms)
         sums = [
             sum_of_uses(value, names) for value in inputs if len(value.gradients[index].contributions) > 1
         ]
-    return Explanation(op, index, terms, sums)
+    note = f"These are the first {len(terms)} of {len(received):,} terms." if received[len(terms) :] else ""
+    return Explanation(op, index, terms, sums, note)
 
 
 def _choose_pass(op: Op, pass_index: int) -> int | None:

@@ -20,6 +20,8 @@ from nbtensor.view.panels import drawn
 
 #: A scene holds accounts if its tape is this small, and then until they fill so many bytes.
 _MOST_STEPS, _MOST_ELEMENTS, _MOST_BYTES = 160, 100_000, 48_000
+#: A rule's arithmetic can take several times an op's memory, which merely looking at a tape must not risk.
+_LARGEST_OP = 50_000_000
 #: `cat` may have thousands of arguments.
 _MOST_PARTS, _MOST_INPUTS, _MOST_ITEMS = 12, 4, 15
 _HUES = {"upstream": "gradient", "local": "data", "result": "gradient"}
@@ -51,16 +53,24 @@ class Explainer:
         return accounts
 
     def account(self, step: Step) -> Json:
+        op = step.op
+        if sum(value.shape.numel() for value in {*op.inputs, *op.outputs}) > _LARGEST_OP:
+            note = (
+                f"This {op.name} is too large to work through here. Use tape.explain(tape.ops[{op.index}])."
+            )
+            return {"parts": [], "note": note, "saved": Explanation(op, None, [], []).saved_text}
         with significant_digits(self.digits):
             match step.phase, step.pass_index:
                 case "backward", int(pass_index):
-                    return self._backward(step.op, pass_index)
+                    return self._backward(op, pass_index)
                 case "tangent", _:
-                    return self._tangent(step.op)
-            return self._forward(step.op)
+                    return self._tangent(op)
+            return self._forward(op)
 
     def dependencies(self, op: Op) -> Json:
         """By input, the elements of it that each element of the op's first result depends on."""
+        if len(op.inputs) > _MOST_PARTS:
+            return {}
         found = dependencies(op)
         if self.jacobians and not op.differentiable <= found.keys():
             found = dependencies(op, jacobians=self.jacobians(op))
@@ -73,18 +83,15 @@ class Explainer:
         }
 
     def _backward(self, op: Op, pass_index: int) -> Json:
-        explanation = explain(op, pass_index)
+        explanation = explain(op, pass_index, most=_MOST_PARTS)
         if self.jacobians and not all(term.closed_form for term in explanation.terms):
-            explanation = explain(op, pass_index, self.jacobians(op))
-        terms, note = explanation.terms[:_MOST_PARTS], explanation.note
-        if len(terms) < len(explanation.terms):
-            note = f"These are the first {len(terms)} of {len(explanation.terms):,} terms."
+            explanation = explain(op, pass_index, self.jacobians(op), _MOST_PARTS)
         # Until its last contribution arrives, a sum would show numbers that the timeline has not reached.
         sums = [s for s in explanation.sums if s.value.gradients[pass_index].contributions[-1].op is op]
-        parts: list[Term | Sum] = [*terms, *sums[:_MOST_PARTS]]
+        parts: list[Term | Sum] = [*explanation.terms, *sums]
         return {
             "parts": [self._part(part, op) for part in parts],
-            "note": note,
+            "note": explanation.note,
             "saved": explanation.saved_text,
             "latex": equations([part.formula for part in parts]),
         }
@@ -126,10 +133,10 @@ class Explainer:
         *inputs, made = panels
         picture = self._picture((*inputs, "→", made) if inputs else (made,), _HUES, panels)
         passes = [index for output in op.outputs for index in output.gradients]
-        explanation = explain(op, min(passes)) if passes else Explanation(op, None, [], [])
+        explanation = explain(op, min(passes), most=_MOST_INPUTS) if passes else Explanation(op, None, [], [])
         return {
             "parts": [{"call": call_text(op), "picture": picture}],
-            "ahead": [_formula(term.formula) | {"numbers": ""} for term in explanation.terms[:_MOST_INPUTS]],
+            "ahead": [_formula(term.formula) | {"numbers": ""} for term in explanation.terms],
             "note": "" if explanation.terms else _why_no_rule(op),
             "saved": explanation.saved_text,
         }

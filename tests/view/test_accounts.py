@@ -45,6 +45,16 @@ def test_a_scene_stays_small_and_the_rest_comes_on_request():
     assert held["backward0 1"] == ask(tape, "backward", 1, 0)
 
 
+def test_an_op_with_very_many_arguments_or_elements_is_cut_short():
+    x = torch.ones(2, requires_grad=True)
+    with nt.GradientTape() as tape:
+        torch.stack([x * n for n in range(40)]).sum().backward()
+        torch.ones(10**4, 10**4, device="meta").exp()
+    stack = ask(tape, "backward", 40, 0)
+    assert (len(stack["parts"]), stack["note"]) == (12, "These are the first 12 of 40 terms.")
+    assert "too large" in ask(tape, "forward", -1)["note"]
+
+
 def test_a_sum_comes_with_its_last_contribution_and_a_tensor_is_saved_once():
     x = torch.tensor(3.0, requires_grad=True)
     with nt.GradientTape() as tape:

@@ -15,6 +15,8 @@ from nbtensor.analysis.chain.templates import Templates
 from nbtensor.analysis.explanation import Formula, Panel, Picture
 from nbtensor.recording import Op, Value
 
+MAX_INPUTS = 6
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Tangent:
@@ -48,6 +50,12 @@ def explain_tangent(op: Op) -> Tangent | None:
     }
     if not general:
         return None
+    if len(general) > MAX_INPUTS:
+        rule = rf"{_dot(result, names)} = \sum_i \local{{J_i}} \cdot \upstream{{\dot{{x}}_i}}"
+        text = (
+            f"For each of the {len(general):,} inputs of {op.name}, its Jacobian times its tangent, added up."
+        )
+        return Tangent(text, Formula(rule, _figure(result.tangent)), (_panel(result, names),))
     with plain_arithmetic(op):
         parts = [_with_slope(part, position, result, names) for position, part in general.items()]
         if _reproduce(parts, result.tangent, op):
