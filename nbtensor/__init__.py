@@ -4,17 +4,24 @@ import typing as _typing
 
 from nbtensor.analysis.rules import chain_rule, elementwise
 from nbtensor.custom_gradients import custom_gradient, override_gradient
+from nbtensor.diagnosis import Finding
 from nbtensor.forward_accumulator import ForwardAccumulator
 from nbtensor.gradient_check import check_gradients
 from nbtensor.gradient_tape import GradientTape
+from nbtensor.monitoring import monitor
 from nbtensor.recording import Contribution, Op, Source, Step, Value
+from nbtensor.replayed_tape import ReplayError
+from nbtensor.session import Session, live
 from nbtensor.tape import Tape
 
 __all__ = [
     "Contribution",
+    "Finding",
     "ForwardAccumulator",
     "GradientTape",
     "Op",
+    "ReplayError",
+    "Session",
     "Source",
     "Step",
     "Tape",
@@ -23,6 +30,8 @@ __all__ = [
     "check_gradients",
     "custom_gradient",
     "elementwise",
+    "live",
+    "monitor",
     "override_gradient",
 ]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -9,11 +10,14 @@ from torch import Tensor
 from nbtensor.analysis.explain import explain
 from nbtensor.analysis.explanation import Explanation
 from nbtensor.capture.copies import unobserved
+from nbtensor.diagnosis import Finding, diagnose
 from nbtensor.recording import Op, Recording, Step, Value, lookup
 from nbtensor.replay.jacobian import local_jacobians
 from nbtensor.view import text
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
     from nbtensor.jupyter.widget import TapeWidget
 
 
@@ -73,6 +77,26 @@ class Tape:
             if all(term.closed_form for term in explanation.terms):
                 return explanation
             return explain(op, pass_index, local_jacobians(op))
+
+    def diagnose(self, ignore: str | Iterable[str] = ()) -> list[Finding]:
+        """What is wrong with the gradients, root cause first, leaving out the kinds in `ignore`."""
+        return diagnose(self._read(), ignore)
+
+    def what_if(self, changes: Mapping[Any, Any]) -> Tape:
+        """A new tape: the same ops and random draws, with new numbers for some names or tensors.
+
+        Raises `ReplayError` if a branch that the program took would now go the other way.
+        """
+        from nbtensor.replayed_tape import what_if
+
+        return what_if(self, changes)
+
+    def plot_gradients(self, ax: Axes | None = None) -> Axes:
+        """Draw the size of the gradients by depth, with matplotlib."""
+        from nbtensor.view.plots import plot_gradients
+
+        with unobserved():
+            return plot_gradients(self._read(), ax)
 
     def show(
         self,

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
+from nbtensor.recording.sketch import Kept, Sketch
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
@@ -119,6 +121,8 @@ class Op:
     error: str | None = None
     #: Whether a rule of the user's replaced this op's backward.
     overridden: bool = False
+    #: How long its forward call took, where that was measured.
+    seconds: float | None = None
     #: Runs the op again on tensors laid out like `args` and `kwargs`. Only `replay` may call it.
     call: Callable[..., Any] | None = None
 
@@ -139,6 +143,11 @@ class Contribution:
     op: Op
     grad: Tensor | None
     positions: tuple[int, ...] = ()
+    sketch: Sketch | None = None
+
+    @property
+    def kept(self) -> Kept:
+        return self.sketch or self.grad
 
 
 @dataclass(eq=False, slots=True)
@@ -154,6 +163,11 @@ class Gradient:
     edited: bool = False
     #: Whether the pass is paused, or was closed, with contributions to come. `total` is the sum so far.
     partial: bool = False
+    sketch: Sketch | None = None
+
+    @property
+    def kept(self) -> Kept:
+        return self.sketch or self.total
 
 
 @dataclass(eq=False, slots=True, repr=False, weakref_slot=True)
@@ -197,6 +211,12 @@ class Value:
     computed: Tensor | None = None
     #: By pass index, oldest first. Complete once `recording.update()` has run.
     gradients: dict[int, Gradient] = field(default_factory=dict)
+    #: What there is in place of `data`, once a tape has no room for large tensors.
+    sketch: Sketch | None = None
+
+    @property
+    def kept(self) -> Kept:
+        return self.sketch or self.data
 
     @property
     def grad(self) -> Tensor | None:

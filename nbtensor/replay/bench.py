@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from heapq import heappop, heappush
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from nbtensor.capture.log import State
 from nbtensor.capture.witness import Witness
-from nbtensor.recording import Event, Value
+from nbtensor.recording import Event, Op, Value
 from nbtensor.replay.inputs import make_inputs, numbers_of
 from nbtensor.replay.program import Program
 from nbtensor.replay.refusals import ReplayError, line_of
@@ -21,7 +22,7 @@ Lookup = Callable[[Tensor], Value | None]
 
 
 class Bench:
-    """Every state of a recorded tensor is played by one tensor here, so that torch itself does the aliasing."""
+    """One tensor plays every state of a recorded tensor, so that torch itself does the aliasing."""
 
     def __init__(self, program: Program, changes: Mapping[Value, Tensor], witness: Witness | None) -> None:
         self.program, self.changes, self.witness = program, changes, witness
@@ -34,9 +35,17 @@ class Bench:
         self.handed: dict[object, Tensor | None] = {}
         #: Tensors whose `.grad` can no longer hold anything from before the tape.
         self.cleared: set[Value] = set()
+        self._postponed: list[int] = []
 
     def find(self, value: Value) -> Tensor | None:
         return self.tensors.get(self.program.first[value])
+
+    def has(self, value: Value) -> bool:
+        return value.origin is not None or self.find(value) is not None
+
+    def inputs_of(self, op: Op) -> list[Tensor]:
+        """An op's graph may also end at a value that only a backward pass has ever held."""
+        return [self.get(value) for value in op.inputs if self.has(value)]
 
     def bind(self, value: Value, tensor: Tensor) -> None:
         self.tensors[self.program.first[value]] = tensor
@@ -59,6 +68,14 @@ class Bench:
             if value.tangent is not None and tensor.requires_grad and self.witness:
                 self.edges[value] = get_gradient_edge(tensor)
         self.seen[value] = self.witness.see(tensor) if self.witness else None
+
+    def postpone(self, value: Value) -> None:
+        """The tape met this alias's new state only later, and the moment decides where its gradients go."""
+        heappush(self._postponed, value.index)
+
+    def catch_up(self, index: int) -> None:
+        while self._postponed and self._postponed[0] < index:
+            self.get(self.program.recording.values[heappop(self._postponed)])
 
     def unseen(self) -> AbstractContextManager[Any]:
         return self.witness.looking_away() if self.witness else nullcontext()
@@ -84,12 +101,12 @@ class Bench:
                 f"{value.name} was made inside a backward pass, on {line_of(source)}, and used later."
             )
         elif value.op is None and value.previous is not None:
-            self._catch_up(value, tensor)
+            self._unexplained(value, tensor)
         if value in self.changes and (value.previous or value.origin):
             tensor = self.tensors[self.program.first[value]]
             self.overwrite(tensor, fitted(value, self.changes, tensor.shape))
 
-    def _catch_up(self, value: Value, tensor: Tensor) -> None:
+    def _unexplained(self, value: Value, tensor: Tensor) -> None:
         """No op made this state. A backward pass adding to a `.grad` does so here too; NumPy does not."""
         program = self.program
         is_gradient = value.grad_of is not None or program.first[value].origin is not None
@@ -100,10 +117,7 @@ class Bench:
 
     def _take_gradient(self, value: Value, origin: Event | tuple[int, int]) -> None:
         known = self.find(value)
-        if isinstance(origin, Event):
-            grad = self._read_grad(value, origin, known)
-        else:
-            grad = self.handed.get(origin)
+        grad = self._read_grad(value, origin, known) if isinstance(origin, Event) else self.handed.get(origin)
         if grad is None:  # it is a gradient for a tensor that is not on the tape
             source = (
                 origin.source
@@ -129,7 +143,7 @@ class Bench:
         if grad is None and (grad := owner.grad) is None:
             owner.grad = grad = numbers_of(value, self.changes).clone() if known is None else known
             return grad
-        # The tape has no copy of what `.grad` held as it began. That is the part which its passes did not add.
+        # The tape has no copy of what `.grad` held as it began. It is the part that no pass added.
         if not program.rehearsed and inherited and not read.value.hooked and not _holds(grad, value.data):
             program.accumulated[value] = grad.clone()
         if value in program.accumulated:

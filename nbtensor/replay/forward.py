@@ -2,20 +2,25 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
 
+from nbtensor.capture.engine import muted
+from nbtensor.capture.functions import Function
 from nbtensor.capture.isolation import StandIns, autocast
 from nbtensor.capture.nests import leaves, swap
+from nbtensor.capture.shadows import as_one_op
 from nbtensor.recording import Op, Value
 from nbtensor.replay.bench import Bench, fitted, require_grad
 from nbtensor.replay.program import is_users
 from nbtensor.replay.refusals import ReplayError, op_at
 
 _UNINITIALISED = ("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "new")
+_JACOBIANS = ("nbtensor.GradientTape.jacobian", "nbtensor.GradientTape.batch_jacobian")
 # Their results do not require grad whatever they are given.
 _SEVERING = ("detach", "data", "Parameter", "set_data")
 
@@ -38,26 +43,31 @@ def run_op(bench: Bench, op: Op, stand_ins: StandIns) -> list[Tensor]:
         # Nothing can change these, and the default dtype and device may no longer be what they were.
         with DisableTorchFunction():
             return [value.data.clone() for value in op.outputs if value.data is not None]
-    given = [bench.get(value) for value in op.inputs]
+    given = bench.inputs_of(op)
     if op.name == "set_data":
         return _set_data(bench, op, given[0])
-    if op.call is None:
+    call = partial(_jacobian, op) if op.function in _JACOBIANS else op.call
+    if call is None:
         raise ReplayError(f"{op_at(op)} cannot be run again: the tape did not see inside it.")
     args, kwargs = swap((op.args, op.kwargs), Value, bench.get)
     if op.name == "deepcopy":
         args = args[0], {}
+    with DisableTorchFunction():
+        _restore_flags(bench, op, given)
+        if op.random_state is not None:
+            args, kwargs = _restore_draws(op, args, kwargs)
+    if op.autocast is None and op.grad_enabled and not is_users(op):
+        return _new_tensors(op, given, call(*args, **kwargs))
     with ExitStack() as stack:
-        with DisableTorchFunction():
-            _restore_flags(op, given)
-            if op.random_state is not None:
-                args, kwargs = _restore_draws(op, given, args, kwargs)
         if op.autocast is not None:
             stack.enter_context(autocast(given[0].device.type if given else "cpu", op.autocast))
         if is_users(op):
             stack.enter_context(stand_ins)
         if not op.grad_enabled:
             stack.enter_context(torch.no_grad())
-        result = op.call(*args, **kwargs)
+        run = partial(call, *args, **kwargs)
+        opaque = Function(op.name, op.function, "opaque") if op.kind == "opaque" else None
+        result = as_one_op(opaque, args, kwargs, run) if opaque else run()
     return _new_tensors(op, given, result)
 
 
@@ -68,19 +78,22 @@ def take_outputs(bench: Bench, op: Op, made: list[Tensor]) -> None:
         if op.name in _UNINITIALISED and value.data is not None and value.shape == tensor.shape:
             bench.overwrite(tensor, value.data)
     for value in op.outputs:
+        if bench.find(value) is None:  # a gradient that the op wrote to through an alias
+            bench.get(bench.program.first[value])
         if value in bench.changes:
             _replace(bench, op, value)
-    for value in op.outputs:
-        if bench.find(value) is None:
-            bench.get(value)
-        bench.settle(value)
+    for place, value in enumerate(op.outputs):
+        if value.index == op.outputs[0].index + place or value in bench.changes:
+            bench.settle(value)
+        else:
+            bench.postpone(value)
 
 
-def _restore_flags(op: Op, given: list[Tensor]) -> None:
+def _restore_flags(bench: Bench, op: Op, given: list[Tensor]) -> None:
     """A leaf requires grad if autograd followed the recorded op back to it."""
-    if op.error is not None or not op.grad_enabled:
+    if op.error is not None or not op.grad_enabled or op.function in _JACOBIANS:
         return
-    followed = {id(given[position]) for position in op.differentiable}
+    followed = {id(bench.find(op.inputs[position])) for position in op.differentiable}
     could_follow = op.name not in _SEVERING and any(
         value.dtype.is_floating_point or value.dtype.is_complex for value in op.outputs
     )
@@ -89,7 +102,7 @@ def _restore_flags(op: Op, given: list[Tensor]) -> None:
             require_grad(tensor, id(tensor) in followed)
 
 
-def _restore_draws(op: Op, given: list[Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
+def _restore_draws(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
     assert op.random_state is not None
     args, kwargs = swap((args, kwargs), torch.Generator, torch.Generator.clone_state)
     device = next((value.device for value in (*op.inputs, *op.outputs)), torch.device("cpu"))
@@ -109,6 +122,27 @@ def _set_data(bench: Bench, op: Op, new: Tensor) -> list[Tensor]:
     return []
 
 
+def _jacobian(op: Op, target: Tensor, *sources: Tensor) -> list[Tensor]:
+    batched = op.name == "batch_jacobian"
+    with muted(), torch.enable_grad():
+        for source, value in zip(sources, op.inputs[1:], strict=False):
+            require_grad(source, value.requires_grad)
+        elements = target.reshape(len(target), -1).sum(0) if batched else target.reshape(-1)
+        create = any(value.requires_grad for value in op.outputs)
+        found: list[Tensor] = []
+        for source in sources:
+            rows = [
+                torch.autograd.grad(element, source, None, True, create, allow_unused=True)[0]
+                for element in (elements if source.requires_grad and target.requires_grad else ())
+            ]
+            shape = (*target.shape, *source.shape[batched:])
+            if rows and rows[0] is not None:
+                found.append(torch.stack([row.to_dense() for row in rows], int(batched)).reshape(shape))
+            elif len(op.outputs) == len(sources):
+                found.append(source.new_zeros(shape))
+        return found
+
+
 def _new_tensors(op: Op, given: list[Tensor], result: Any) -> list[Tensor]:
     wanted = sum(value.previous is None for value in op.outputs)
     returned = list({id(tensor): tensor for tensor in leaves(result, Tensor)}.values())
@@ -126,7 +160,7 @@ def _new_tensors(op: Op, given: list[Tensor], result: Any) -> list[Tensor]:
 
 def _replace(bench: Bench, op: Op, value: Value) -> None:
     """The op's own backward still sees the result that it made, so that must not be written to."""
-    tensor = bench.get(value) if bench.find(value) is None else bench.tensors[bench.program.first[value]]
+    tensor = bench.tensors[bench.program.first[value]]
     with DisableTorchFunction():
         numbers = fitted(value, bench.changes, tensor.shape)
         connected = bool(op.differentiable) and tensor.grad_fn is not None
@@ -136,7 +170,8 @@ def _replace(bench: Bench, op: Op, value: Value) -> None:
             return
         if value.previous is not None and len(op.outputs) > 1:
             raise ReplayError(
-                f"{value.name} cannot be replaced: {op_at(op)} wrote it into shared memory, and needs it for backward."
+                f"{value.name} cannot be replaced: {op_at(op)} wrote it into shared memory, "
+                "and needs it for its backward."
             )
         own = torch.empty_like(tensor).copy_(numbers) if tensor.layout is torch.strided else numbers.clone()
     bench.bind(value, Replaced.apply(tensor, lambda: own) if connected else own)

@@ -14,12 +14,21 @@ def is_input(value: Value) -> bool:
     return value.op is None and value.previous is None and value.origin is None
 
 
+def _is_rewired_view(value: Value) -> bool:
+    """A view from outside gets a node, out of the tape's sight, when an op writes to its base."""
+    unseen = value.op is not None and value.op.call is None and value.origin is None
+    return unseen and value.memory is not None and value.memory[3]
+
+
 def make_inputs(values: list[Value], changes: Mapping[Value, Tensor]) -> dict[Value, Tensor]:
     blocks: dict[object, list[Value]] = defaultdict(list)
     for value in filter(is_input, values):
         blocks[(value.memory[0], value.device) if value.memory and value.shape.numel() else value].append(
             value
         )
+    for value in filter(_is_rewired_view, values):
+        if value.memory and (block := (value.memory[0], value.device)) in blocks:
+            blocks[block].append(value)
     tensors: dict[Value, Tensor] = {}
     for members in blocks.values():
         tensors |= _sharing(members, changes) if len(members) > 1 else _alone(members[0], changes)
@@ -81,7 +90,8 @@ def _sharing(members: list[Value], changes: Mapping[Value, Tensor]) -> dict[Valu
         fitting = (
             tensors[base]
             for base in bases
-            if (base.dtype, base.requires_grad) == (value.dtype, value.requires_grad)
+            if base.dtype == value.dtype
+            and (base.requires_grad == value.requires_grad or value.op is not None)
             and spans[base][0] <= low
             and high <= spans[base][1]
         )
@@ -92,7 +102,7 @@ def _sharing(members: list[Value], changes: Mapping[Value, Tensor]) -> dict[Valu
 
 def _connected(value: Value, tensor: Tensor, keep_strides: bool = False) -> Tensor:
     """A tensor that was computed before the block is no leaf, so it may be written to."""
-    if not value.requires_grad or tensor.requires_grad:
+    if not value.requires_grad or tensor.requires_grad or value.op is not None:
         return tensor
     tensor = tensor.detach().requires_grad_()
     if value.kind != "input":

@@ -56,6 +56,7 @@ class Performance:
                     self.answer = bench.get(wanted).detach().clone()
                 for first in program.spent.get(index, ()):
                     bench.tensors.pop(first, None)
+            bench.catch_up(len(program.recording.values))
             for value in program.recording.values:
                 if value.op is None and value not in bench.seen and bench.find(value) is not None:
                     bench.get(value)
@@ -81,12 +82,13 @@ class Performance:
         if op.error is not None:
             self._failed_op(op)
             return
-        for value in op.inputs:
-            bench.get(value)
+        bench.catch_up(op.outputs[0].index)
+        bench.inputs_of(op)
         before = witness.op_count if witness else 0
-        handed = op.call is None and all(value.origin is not None for value in op.outputs)
+        # The tape's own `gradient` makes no ops, nor does a view that torch gives a new node. Their
+        # results are here already, and join the graph when they are first used.
+        handed = op.name == "unseen" and all(map(bench.has, op.outputs))
         with _refusing(op):
-            # The tape's own `gradient` makes no ops. Its result joins the graph when it is first used.
             made = [*map(bench.get, op.outputs)] if handed else run_op(bench, op, self._stand_ins)
             if witness is not None and witness.op_count > before:
                 self.ops[op] = witness.op_count - 1
@@ -152,7 +154,7 @@ class Performance:
         assert branch is not None
         values = leaves((branch.args, branch.kwargs), Value)
         # A checkpoint's second run asks its own questions.
-        present = all(value.origin or bench.find(value) is not None for value in values)
+        present = all(map(bench.has, values))
         if not (self._program.rehearsed and present and values and branch.call):
             return
         args, kwargs = swap((branch.args, branch.kwargs), Value, bench.get)

@@ -67,6 +67,8 @@ class Program:
         self.accumulated: dict[Value, Tensor] = {}
         #: Ops and passes whose exception had a cause that is not on the tape.
         self.accidents: set[Op | Pass] = set()
+        #: Aliases that the program no longer held when their memory was written to.
+        self.dropped: set[Value] = set()
         self.notes: list[str] = []
 
     def _schedule(self) -> Iterator[Action]:
@@ -111,10 +113,14 @@ class Program:
         last: dict[Value, int] = {}
         for index, action in enumerate(self.actions):
             last.update((self.first[value], index) for value in self._touched(action))
+        written = {value.storage for value in self.recording.values if value.previous is not None}
         kept = {
             self.first[value]
             for value in self.recording.values
-            if value.op is None or value.kind != "result" or value.tangent is not None
+            if value.op is None
+            or value.kind != "result"
+            or value.tangent is not None
+            or value.storage in written
         }
         spent = defaultdict(list)
         for first, index in () if self.runs_users_code else last.items():

@@ -5,8 +5,8 @@ from typing import SupportsIndex
 
 from nbtensor.view.elements import Json
 
-#: The inspector's tabs, as extension/src/viewer/inspector/tabs.ts names them.
-TABS = ("Chain rule", "Value", "Gradient", "Tape")
+#: The inspector's tabs, as extension/src/viewer/features.tsx names them.
+TABS = ("Chain rule", "Value", "Gradient", "Tape", "Findings", "What if")
 _PRECISION = 3
 
 

@@ -1,4 +1,5 @@
 import { useEffect, useRef } from "preact/hooks";
+import { Slot } from "./features.tsx";
 import { Graph } from "./graph/Graph.tsx";
 import { Inspector } from "./inspector/Inspector.tsx";
 import { handleKey } from "./keys.ts";
@@ -38,6 +39,7 @@ export function Viewer() {
       onKeyDown={(event) => handleKey(state, event)}
     >
       <Toolbar toggleFullScreen={toggleFullScreen} />
+      <Slot at="Bar" />
       <Graph />
       {scene.errors.map((error) => (
         <p key={error} class="nbt-notice nbt-error">

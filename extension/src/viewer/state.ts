@@ -23,6 +23,8 @@ export class ViewerState {
   /** Until one is chosen, the tab follows the phase. */
   readonly tab;
   readonly selection = signal<{ id: string; op?: number } | null>(null);
+  /** While there is one, the graph dims all but these ops and what lies between them. */
+  readonly spotlight = signal<ReadonlySet<number> | null>(null);
   readonly playing = signal(false);
   readonly speed = signal(1);
   readonly fullScreen = signal(false);

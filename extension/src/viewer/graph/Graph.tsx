@@ -1,3 +1,4 @@
+import { Slot } from "../features.tsx";
 import { isFold } from "../model/tape.ts";
 import { useViewer } from "../state.ts";
 import { IconButton } from "../toolbar/IconButton.tsx";
@@ -61,6 +62,7 @@ export function Graph() {
               selected={card.item.id === selected}
             />
           ))}
+          <Slot at="Overlay" />
           {step?.phase === "backward" && (
             <g key={position} data-phase="backward">
               {inputs.map((route) => (

@@ -1,3 +1,4 @@
+import { Slot } from "../features.tsx";
 import { glanceText } from "../model/format.ts";
 import type { TensorKey } from "../model/host.ts";
 import { flowsAt, type GradientSoFar, gradientAt } from "../model/moment.ts";
@@ -42,6 +43,7 @@ function GradientOf({ value, subject }: { value: Value; subject: Subject }) {
   if (tape.scene.passes > 1) remarks.unshift(`From backward pass ${gradient.pass + 1}.`);
   return (
     <>
+      <Slot at="Editor" value={value} of="gradient" />
       {glance !== undefined && <TensorView tensor={tensor} glance={glance} shape={value.shape} />}
       <div class="nbt-neighbours">
         <Terms label={received.length > 1 ? "Sum of" : "Comes from"} terms={received} of="gradient" summed />

@@ -1,15 +1,16 @@
+import { features } from "../features.tsx";
 import { useViewer } from "../state.ts";
-import { TABS } from "./tabs.ts";
 
 export function Inspector() {
   const state = useViewer();
   const phase = state.moment.value.step?.phase ?? "start";
+  const tabs = features().flatMap(({ tab }) => (tab && (tab.isOffered?.(state) ?? true) ? [tab] : []));
   const shown =
-    TABS.find(({ name }) => name === state.tab.value) ?? TABS.find(({ suits }) => suits?.includes(phase));
+    tabs.find(({ name }) => name === state.tab.value) ?? tabs.find(({ suits }) => suits?.includes(phase));
   return (
     <div class="nbt-inspector">
       <div class="nbt-tabs" role="tablist" aria-label="Inspector">
-        {TABS.map((tab) => (
+        {tabs.map((tab) => (
           <button
             key={tab.name}
             type="button"

@@ -1,3 +1,4 @@
+import { Slot } from "../features.tsx";
 import { tangentAt } from "../model/moment.ts";
 import type { Value } from "../model/scene.ts";
 import { isFold } from "../model/tape.ts";
@@ -21,7 +22,7 @@ function ValueOf({ value, subject: { item } }: { value: Value; subject: Subject 
   const call = isFold(item) ? undefined : item.call;
   return (
     <>
-      {" "}
+      <Slot at="Editor" value={value} of="data" />
       <TensorView tensor={{ value: value.index, of: "data" }} glance={value.data} shape={value.shape} />
       {tangent !== undefined && (
         <>

@@ -1,5 +1,6 @@
 import { useSignalEffect } from "@preact/signals";
 import { useMemo } from "preact/hooks";
+import { Slot } from "../features.tsx";
 import { textWidth } from "../graph/text.ts";
 import type { Tape } from "../model/tape.ts";
 import { describeStep, PHASE_NAMES } from "../model/timeline.ts";
@@ -74,6 +75,7 @@ export function Toolbar({ toggleFullScreen }: { toggleFullScreen: () => void }) 
         <strong>{phase}</strong> {rest}
       </div>
       <div class="nbt-tools">
+        <Slot at="Tool" />
         <button
           type="button"
           class="nbt-button nbt-speed"

@@ -1,0 +1,58 @@
+"""The computations behind the viewer's what-if controls."""
+
+import pytest
+import torch
+from torch import nn
+
+import nbtensor as nt
+from nbtensor.replayed_tape import scenario_of
+
+
+def test_a_sweep_gives_the_output_with_gaps_where_a_branch_flips_or_it_is_not_finite():
+    x, w = torch.tensor(2.0, requires_grad=True), torch.tensor(1.0, requires_grad=True)
+    with nt.GradientTape() as tape:
+        y = w / x if x > -1 else x
+        y.backward(torch.tensor(3.0))
+    scenario = scenario_of(tape).changed({tape["w"]: 2.0})
+    assert scenario.output.name == "y"
+    assert scenario.sweep(tape["x"], [-2.0, -0.5, 0.0, 4.0]) == [None, -4.0, None, 0.5]
+    assert (scenario.loss, scenario.slope(tape["x"])) == (1.0, -0.5)
+
+
+def test_a_sweep_runs_the_passes_that_the_output_depends_on():
+    x = torch.tensor(2.0, requires_grad=True)
+    with nt.GradientTape() as tape:
+        (slope,) = torch.autograd.grad(x**3, x, create_graph=True)
+        (slope * slope).backward()
+    assert scenario_of(tape).sweep(tape["x"], [1.0, 2.0]) == [9.0, 144.0]
+
+
+def test_descent_follows_sgd_on_a_copy(device, same):
+    model, data = nn.Linear(3, 1), torch.randn(5, 3)
+    with nt.GradientTape() as tape:
+        model(data).square().mean().backward()
+    scenarios = [scenario_of(tape)]
+    for _ in range(3):
+        scenarios.append(scenarios[-1].descended(0.125))
+    losses = [scenario.loss for scenario in scenarios]
+
+    optimizer = torch.optim.SGD(model.parameters(), 0.125)
+    for found in losses[1:]:
+        optimizer.step()
+        optimizer.zero_grad()
+        loss = model(data).square().mean()
+        loss.backward()
+        assert found == loss.item()
+    same(scenarios[-1].changes[tape[model.bias].index], model.bias)
+    assert not scenarios[0].changes
+
+
+def test_without_a_backward_pass_there_is_nothing_to_plot_or_descend_on():
+    with nt.GradientTape() as tape:
+        x = torch.ones(2) * 2
+    scenario = scenario_of(tape)
+    assert (scenario.output, scenario.loss, scenario.slope(tape[x])) == (None, None, None)
+    with pytest.raises(ValueError, match="no output"):
+        scenario.sweep(tape[x], [1.0])
+    with pytest.raises(ValueError, match="nothing to descend on"):
+        scenario.descended(0.1)

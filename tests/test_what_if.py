@@ -1,0 +1,414 @@
+"""What `what_if` takes, what it returns, and what it says of that which it cannot replay."""
+
+import gc
+import random
+import weakref
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import nbtensor as nt
+from nbtensor.cell_tape import CellTape
+
+from .test_properties import ARITHMETIC, ROUNDING, VIEWS, WRITES, generate, leaves, listing, run
+
+
+def leaf(numbers):
+    return torch.tensor(numbers, requires_grad=True)
+
+
+def notes(tape):
+    return "\n".join(tape._read().notes)
+
+
+@pytest.fixture
+def square():
+    x, count = leaf([1.0, 2.0]), torch.tensor([1, 1])
+    with nt.GradientTape() as tape:
+        h = x * x
+        y = (h * count).sum()
+        y.backward()
+    return tape, x, h
+
+
+def test_random_programs_replay_as_plain_torch_runs_them(same, audit):
+    for seed in range(10):
+        program = generate(seed, ARITHMETIC + VIEWS + WRITES + ROUNDING + ["a.detach()"] * 2, 0.1, length=12)
+        fresh, pool = leaves(seed + 1000, whole=False), leaves(seed, whole=False)
+        with nt.GradientTape() as tape:
+            torch.manual_seed(seed)
+            run(program, pool).backward()
+        new = tape.what_if({old: numbers for old, numbers in zip(pool, fresh, strict=False) if old in tape})
+        torch.manual_seed(seed)
+        run(program, fresh).backward()
+
+        text = listing(seed, program)
+        for index, (tensor, expected) in enumerate(zip(pool, fresh, strict=True)):
+            if tensor in tape and tensor.grad_fn is not None or index % 4 != 1:
+                value = new[tensor]
+                while value.next is not None:
+                    value = value.next
+                same(value.data, expected, f"{text}\ntensor {index}")
+        for tensor, expected in zip(pool[:4], fresh, strict=False):
+            if tensor in tape and new[tensor].previous is None:
+                same(new[tensor].grad, expected.grad, text)
+        assert not notes(new), text
+        audit(new)
+
+
+class Producer:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+@pytest.mark.parametrize(
+    "given", [3, [3, 3], np.array([3.0, 3.0]), leaf([3.0, 3.0]), Producer(np.array([3.0, 3.0]))], ids=type
+)
+def test_new_values_come_from_whatever_holds_numbers(square, given, same):
+    tape, *_ = square
+    new = tape.what_if({"x": given})
+    same(new["y"].data, 18.0)
+    same(new["x"].grad, [6.0, 6.0])
+    same(tape["y"].data, 5.0)
+
+
+def test_the_result_is_a_tape_that_can_be_changed_again(square, same):
+    tape, x, h = square
+    new = tape.what_if({tape["x"]: 3.0})
+    again = new.what_if({new["count"]: [2, 0]})
+    same(again[h].data, [9.0, 9.0])
+    same(again[x].grad, [12.0, 0.0])
+    same(again.what_if({x: 1.0})["y"].data, 2.0)
+    same(again.explain(again.ops[0]).terms[0].grad, [6.0, 0.0])
+    assert "18" in str(again)
+    assert again.show() is not None
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"xx": 1.0}, KeyError, "No value named 'xx'.*'x'"),
+        ({torch.ones(2): 1.0}, KeyError, "not on the tape"),
+        ({3: 1.0}, TypeError, "not by int"),
+        ({"x": [1.0, 2.0, 3.0]}, ValueError, r"x has shape \(3,\), but \(2,\)"),
+        ({"x": "three"}, TypeError, "not str"),
+        ({"x": None}, TypeError, "not NoneType"),
+        ({"x": 1j}, TypeError, "complex"),
+        ({"count": 0.5}, TypeError, "count does not fit its dtype, torch.int64"),
+        ([("x", 1.0)], TypeError, "must be a dict"),
+    ],
+)
+def test_a_wrong_change_is_refused_with_its_reason(square, changes, error, message):
+    with pytest.raises(error, match=message):
+        square[0].what_if(changes)
+
+
+def test_a_value_is_changed_once_and_on_its_own_tape(square):
+    tape, x, _ = square
+    with pytest.raises(ValueError, match="two new values"):
+        tape.what_if({"x": 1.0, x: 2.0})
+    with pytest.raises(ValueError, match="another tape"):
+        tape.what_if({tape.what_if({})["x"]: 1.0})
+
+
+@pytest.mark.parametrize("make", [torch.tanh, lambda x: (x * 1).tanh_(), lambda x: (x * 1).add_(1).tanh()])
+def test_an_intermediate_is_replaced_and_its_gradient_passes_straight_through(make, device, same):
+    x = leaf(0.5)
+    with nt.GradientTape() as tape:
+        h = make(x)
+        (h * h).backward()
+    new = tape.what_if({h: 3.0})
+    same(new.ops[-1].outputs[0].data, 9.0)
+    same(new[h].grad, 6.0)
+    same(new[x].grad, torch.autograd.grad(make(x), x, torch.tensor(6.0))[0])
+
+
+def test_an_intermediate_that_was_written_in_place_is_replaced_for_its_views_too(same):
+    x = leaf([1.0, 2.0])
+    with nt.GradientTape() as tape:
+        h = x * 2
+        first = h[0]
+        h += x
+        y = (h * first).sum()
+        y.backward()
+    new = tape.what_if({"h": [5.0, 7.0]})
+    same(new["y"].data, 60.0)
+    same(new["h"].grad, [17.0, 5.0])
+    same(new["x"].grad, [51.0, 15.0])
+
+
+def test_a_write_that_did_nothing_may_now_do_something_and_the_reverse(same, audit):
+    x = leaf(-2.0)
+    with nt.GradientTape() as tape:
+        before = x * 2
+        x.data.clamp_(max=1)
+        between = x * 3
+        x.data.clamp_(min=-1)
+        (before + between + x * 4).backward()
+    new = tape.what_if({"x": 5.0})
+    uses = [op.inputs[0] for op in new.ops if op.name == "mul"]
+    assert [(value.data.item(), value.grad.item()) for value in uses] == [(5, 2), (1, 3), (1, 4)]
+    same(new.ops[-1].outputs[0].data, 17.0)
+    audit(new)
+
+
+def test_a_tensor_that_was_trained_is_changed_from_its_start(same):
+    def train(start=None):
+        model = nn.Linear(1, 1, bias=False)
+        if start is not None:
+            nn.init.constant_(model.weight, start)
+        for _ in range(2):
+            loss = model(torch.ones(1)).square().sum()
+            loss.backward()
+            torch.optim.SGD(model.parameters(), 0.1).step()
+        return loss
+
+    with nt.GradientTape() as tape:
+        loss = train()
+    same(tape.what_if({"model.weight": 2.0})[loss].data, train(2.0))
+
+
+def test_a_leaf_made_in_a_cell_is_changed_and_the_cells_own_pass_replays(same):
+    with CellTape({}) as tape:
+        x = torch.tensor(2.0, requires_grad=True)
+        w = torch.ones(()).requires_grad_()
+        y = w * x**3
+    new = tape.what_if({"x": 3.0, "w": 2.0})
+    same(new[y].data, 54.0)
+    same(new[w].grad, 27.0)
+    same(new[x].grad, 54.0)
+    assert x.grad is None
+
+
+def test_watched_tensors_and_gradients_taken_in_and_after_the_block_replay(device, same):
+    x = torch.tensor([1.0, 2.0])
+    with nt.GradientTape(persistent=True) as tape:
+        tape.watch(x)
+        y = x[x > 0] ** 3
+        step = x - tape.gradient(y, x)
+    tape.gradient(step, x, [1.0, 2.0])
+    new = tape.what_if({"x": [-1.0, 3.0]})
+    same(new["step"].data, [-1.0, -24.0])
+    same(new[x].gradients[0].total, [0.0, 27.0])
+    same(new[x].grad, [1.0, -34.0])
+    assert "now has shape (1,) instead of (2,)" in notes(new)
+    assert not x.requires_grad
+
+
+def test_a_backward_after_the_block_replays_and_one_from_further_on_is_noted(same):
+    x = leaf(2.0)
+    with nt.GradientTape() as tape:
+        y = x * x
+    y.backward(retain_graph=True)
+    new = tape.what_if({"x": 3.0})
+    same(new[x].grad, 6.0)
+    assert not notes(new)
+    (y * y).backward()
+    assert "began outside the block" in notes(tape.what_if({"x": 3.0}))
+
+
+def test_tangents_replay(device, same):
+    x, direction = torch.tensor([1.0, 2.0]), torch.tensor([1.0, -2.0])
+    with nt.ForwardAccumulator(x, direction) as accumulator:
+        y = (x * x).sum() * x
+    new = accumulator.what_if({"x": [3.0, 4.0]})
+    same(new[y].tangent, [-10 * 3 + 25, -10 * 4 - 50])
+
+
+def test_a_gradient_from_before_the_tape_stays_in_grad(same):
+    w = leaf(1.0)
+    w.grad = torch.tensor(100.0)
+    with nt.GradientTape() as tape:
+        (w * w).backward()
+        total = w.grad * 1
+    same(tape.what_if({"w": 4.0})[total].data, 108.0)
+    same(w.grad, 102.0)
+
+
+@pytest.mark.parametrize(
+    "ask", [lambda x: x > 0, torch.relu, partial(torch.allclose, torch.ones(()), atol=1.5)]
+)
+def test_a_branch_that_would_go_the_other_way_is_refused_by_its_line(ask, same):
+    x = leaf(2.0)
+    with nt.GradientTape() as tape:
+        y = x * 3 if ask(x) else x
+    same(tape.what_if({"x": 1.5})[y].data, 4.5)
+    line = tape.ops[-1].source.line
+    with pytest.raises(
+        nt.ReplayError, match=rf"line {line} \(`y = x \* 3 if ask\(x\) else x`\) would now go"
+    ):
+        tape.what_if({"x": -1.0})
+
+
+def test_a_loop_over_a_tensor_whose_length_changes_is_refused():
+    x = leaf([1.0, 2.0])
+    with nt.GradientTape() as tape:
+        sum(x[x > 0])
+    with pytest.raises(nt.ReplayError, match=r"unbind on line.*now gives 1 tensors where it gave 2"):
+        tape.what_if({"x": [1.0, -1.0]})
+
+
+@pytest.mark.parametrize(
+    "leave", [torch.Tensor.item, torch.Tensor.tolist, lambda t: float(t.detach().numpy())]
+)
+def test_a_number_that_left_torch_replays_as_recorded_and_is_noted(leave, same):
+    x = leaf(2.0)
+    with nt.GradientTape() as tape:
+        y = x * leave(x)
+    new = tape.what_if({"x": 3.0})
+    same(new[y].data, 6.0)
+    assert "left torch" in notes(new) and "leave" in notes(new)
+    assert not notes(tape)
+
+
+def test_what_happened_out_of_the_tapes_sight_is_noted(same):
+    x, array = leaf(2.0), np.ones((), np.float32)
+    shared = torch.from_numpy(array)
+    with nt.GradientTape() as tape:
+        h = x * shared
+        array += 4
+        with tape.stop_recording():
+            hidden = x * 2
+        y = h * shared + hidden
+    new = tape.what_if({"x": 3.0})
+    same(new[y].data, 19.0)
+    assert "shared was written to out of the tape's sight" in notes(new)
+    assert "stop_recording" in notes(new)
+
+
+@pytest.mark.parametrize(
+    ("hook", "note"),
+    [
+        (lambda h: h.register_hook(lambda grad: grad * 2), "The hook on h"),
+        (lambda h: h.register_hook(lambda grad: grad.clamp(max=5)), "The hook on h"),
+        (lambda h: h.grad_fn.register_hook(lambda grads, _: (grads[0] * 2, None)), "gradient of x"),
+    ],
+)
+def test_a_hook_is_left_out_and_noted(hook, note, same):
+    x = leaf(1.0)
+    with nt.GradientTape() as tape:
+        h = x * 2
+        hook(h)
+        (h * h).backward()
+    new = tape.what_if({"x": 3.0})
+    same(new[x].grad, 24.0)
+    assert note in notes(new)
+
+
+def test_a_live_edit_is_left_out_and_noted(square, same):
+    tape, _, h = square
+    tape[h].data, tape[h].edited = torch.zeros(2), True
+    new = tape.what_if({})
+    same(new[h].data, [1.0, 4.0])
+    assert "live edit of h" in notes(new) and not new[h].edited
+
+
+def test_a_function_with_a_state_of_its_own_is_refused_and_leaves_that_state_alone(same):
+    calls, generator = torch.zeros(()), torch.Generator()
+
+    class Drifting(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * calls.add_(1) + random.random() + torch.rand((), generator=generator)
+
+    with nt.GradientTape() as tape:
+        Drifting.apply(leaf(1.0))
+    before = random.getstate(), generator.get_state().tolist(), calls._version, calls.item()
+    with pytest.raises(nt.ReplayError, match=r"Drifting on line .* gives other numbers"):
+        tape.what_if({})
+    assert (random.getstate(), generator.get_state().tolist(), calls._version, calls.item()) == before
+
+
+def test_an_input_that_was_not_kept_is_refused():
+    x, big = leaf(1.0), torch.ones(5000)
+    with nt.GradientTape(max_bytes=0) as tape:
+        (x * big).sum()
+    with pytest.raises(nt.ReplayError, match=r"big.*max_bytes"):
+        tape.what_if({"x": 2.0})
+
+
+def test_a_tape_that_ended_in_an_error_replays_up_to_it(same):
+    x, index = leaf([1.0, 2.0]), torch.tensor([5])
+    with pytest.raises(IndexError), nt.GradientTape() as tape:
+        h = x * 2
+        h[index]
+    new = tape.what_if({"x": 3.0, "index": 7})
+    same(new[h].data, [6.0, 6.0])
+    assert "index 7 is out of bounds" in new.ops[-1].error
+    with pytest.raises(nt.ReplayError, match="would now succeed"):
+        tape.what_if({"index": 0})
+
+
+def test_a_backward_that_failed_fails_again(same):
+    x = leaf(1.0)
+    with pytest.raises(RuntimeError), nt.GradientTape() as tape:
+        y = x.exp()
+        y += 1
+        (y * y).backward()
+    new = tape.what_if({"x": 0.0})
+    same(new[y].grad, 4.0)
+    assert "inplace operation" in new._read().passes[0].error
+
+
+def test_an_op_that_now_fails_is_named():
+    x, index = leaf([1.0, 2.0]), torch.tensor([1])
+    with nt.GradientTape() as tape:
+        x[index]
+    with pytest.raises(nt.ReplayError, match=r"`x\[index\]`.*out of bounds"):
+        tape.what_if({"index": 2})
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        torch.no_grad,
+        torch.inference_mode,
+        lambda: torch.autocast("cpu"),
+        lambda: torch.device("meta"),
+        lambda: nt.override_gradient({"matmul": lambda grad, a, b: (a * 0, b * 0)}),
+    ],
+)
+def test_the_callers_modes_have_no_part_in_a_replay(around, same):
+    x = leaf([[1.0]])
+    with nt.GradientTape() as tape:
+        (x @ x).backward()
+    with nt.GradientTape() as outer, around():
+        state = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+        new = tape.what_if({"x": 1.001})
+        assert (torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")) == state
+    same(new[x].grad, [[2.002]])
+    assert not outer.ops and not outer._read().events
+
+
+def test_a_tape_that_is_still_recording_replays_what_it_has_so_far(same):
+    x = leaf(2.0)
+    with nt.GradientTape() as tape:
+        y = x * x
+        early = tape.what_if({"x": 3.0})
+        (y * 2).backward()
+    assert (len(early.ops), len(tape.ops)) == (1, 2)
+    assert early[x].grad is None
+    same(tape.what_if({"x": 3.0})[x].grad, 12.0)
+
+
+def test_a_chain_longer_than_pythons_stack_replays(same):
+    x = y = leaf(0.0)
+    with nt.GradientTape() as tape:
+        y = x + 1
+        for _ in range(1100):
+            y += 1
+        y.backward()
+    same(tape.what_if({"x": 1.0})[y].data, 1102.0)
+
+
+def test_a_replayed_tape_is_freed():
+    x = leaf(2.0)
+    with nt.GradientTape() as tape:
+        (x * x).backward()
+    references = weakref.ref(tape.what_if({"x": 1.0})["x"]), weakref.ref(tape["x"])
+    del tape
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
