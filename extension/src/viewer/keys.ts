@@ -33,9 +33,12 @@ function shutCurrentFold(state: ViewerState): void {
 export function handleKey(state: ViewerState, event: KeyboardEvent): void {
   // Saving and running cells still work. Any plain key is a notebook's shortcut, and "x" cuts the cell.
   if (event.ctrlKey || event.metaKey || event.altKey || (event.shiftKey && event.key === "Enter")) return;
-  if (event.key === "Escape" && !state.selection.value) return;
+  if (event.key === "Escape" && !state.selection.value && !state.spotlight.value) return;
   event.stopPropagation();
-  if (event.key === "Escape") state.select(undefined);
+  if (event.key === "Escape") {
+    state.select(undefined);
+    state.spotlight.value = null;
+  }
   const target = event.target as Element;
   if (target.matches("input:not(.nbt-scrubber), select")) return;
   if (target.matches("button") && (event.key === " " || event.key === "Enter")) return;

@@ -5,13 +5,13 @@ import { fitText, textWidth } from "./text.ts";
 const INSET = 14;
 
 /** An open fold. */
-export function Box({ box: { fold, x, y, width, height } }: { box: PlacedBox }) {
+export function Box({ box: { fold, x, y, width, height }, dim }: { box: PlacedBox; dim: boolean }) {
   const room = width - 2 * INSET - CHEVRON;
   const title = fitText(fold.title, "title", room);
   const showsType =
     fold.type !== fold.title && textWidth(title, "title") + textWidth(fold.type, "label") + 10 < room;
   return (
-    <g class="nbt-box" data-id={fold.id} transform={`translate(${x} ${y})`}>
+    <g class="nbt-box" data-id={fold.id} data-dim={dim} transform={`translate(${x} ${y})`}>
       <rect class="nbt-frame" width={width} height={height} rx={12} />
       <g class="nbt-handle">
         <title>Fold {fold.title}</title>

@@ -17,6 +17,7 @@ interface Props {
   /** The phase of the step just done, if it was done here. */
   current: Phase | undefined;
   selected: boolean;
+  dim: boolean;
 }
 
 function read(value: Value, role: Role, tape: Tape, moment: Moment): Reading {
@@ -36,7 +37,7 @@ function read(value: Value, role: Role, tape: Tape, moment: Moment): Reading {
   };
 }
 
-export function CardView({ card, moment, current, selected }: Props) {
+export function CardView({ card, moment, current, selected, dim }: Props) {
   const { tape } = useViewer();
 
   const readings = card.sections.map(({ value }) =>
@@ -46,8 +47,8 @@ export function CardView({ card, moment, current, selected }: Props) {
   // A step changes few of the cards, and the rest are not drawn again.
   const shown = readings.flat().flatMap(({ glance, partial, stale }) => [glance, partial, stale]);
   return useMemo(
-    () => <CardFace {...{ card, readings, failed, current, selected }} />,
-    [card, failed, current, selected, ...shown],
+    () => <CardFace {...{ card, readings, failed, current, selected, dim }} />,
+    [card, failed, current, selected, dim, ...shown],
   );
 }
 
@@ -57,6 +58,7 @@ function CardFace({
   failed,
   current,
   selected,
+  dim,
 }: Omit<Props, "moment"> & { readings: Reading[][]; failed: boolean }) {
   const { item, width, height, depth, remarks } = card;
   const faults = readings.flat().map(({ glance }) => faultOf(glance));
@@ -71,6 +73,7 @@ function CardFace({
       data-current={current !== undefined}
       data-phase={current}
       data-selected={selected}
+      data-dim={dim}
       data-alarm={alarm}
       transform={`translate(${card.x} ${card.y})`}
     >

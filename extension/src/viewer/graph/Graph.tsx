@@ -1,4 +1,6 @@
+import { useMemo } from "preact/hooks";
 import { Slot } from "../features.tsx";
+import { litBy } from "../model/spotlight.ts";
 import { isFold } from "../model/tape.ts";
 import { useViewer } from "../state.ts";
 import { IconButton } from "../toolbar/IconButton.tsx";
@@ -29,11 +31,15 @@ export function Graph() {
     .filter(reached)
     .filter(({ points }) => isNear(points[0]?.x ?? 0, points.at(-1)?.x ?? 0));
   const inputs = routes.filter(({ target }) => target === current);
+  const spotlight = state.spotlight.value;
+  const lit = useMemo(() => spotlight && litBy(drawing.tape, spotlight), [drawing.tape, spotlight]);
+  const isDim = (id: string) => lit !== null && !lit.has(drawing.cards.get(id)?.item.id ?? id);
 
   function onClick(event: MouseEvent) {
     const target = event.target as Element;
     const item = drawing.tape.item(target.closest("[data-id]")?.getAttribute("data-id") ?? "");
     const isHandle = target.closest(".nbt-handle") !== null;
+    if (!item || target.matches(".nbt-box > .nbt-frame")) state.spotlight.value = null;
     if (item && isFold(item) && (isHandle ? event.detail < 2 : event.detail === 2))
       void state.toggleFold(item);
     else if (!isHandle) state.select(item);
@@ -48,10 +54,16 @@ export function Graph() {
             .filter(reached)
             .filter(rectIsNear)
             .map((box) => (
-              <Box key={box.fold.id} box={box} />
+              <Box key={box.fold.id} box={box} dim={isDim(box.fold.id)} />
             ))}
           {routes.map((route) => (
-            <RouteView key={route.key} route={route} moment={moment} intoCurrent={route.target === current} />
+            <RouteView
+              key={route.key}
+              route={route}
+              moment={moment}
+              intoCurrent={route.target === current}
+              dim={isDim(route.source) || isDim(route.target)}
+            />
           ))}
           {cards.filter(rectIsNear).map((card) => (
             <CardView
@@ -60,6 +72,7 @@ export function Graph() {
               moment={moment}
               current={card.id === current ? step?.phase : undefined}
               selected={card.item.id === selected}
+              dim={isDim(card.id)}
             />
           ))}
           <Slot at="Overlay" />

@@ -10,10 +10,11 @@ interface Props {
   route: Route;
   moment: Moment;
   intoCurrent: boolean;
+  dim: boolean;
 }
 
 /** An edge. It points back at its source once a gradient has gone along it. */
-export function RouteView({ route, moment, intoCurrent }: Props) {
+export function RouteView({ route, moment, intoCurrent, dim }: Props) {
   const { begun, active } = flowsAt(route.flows, moment);
   const phase = moment.step?.phase;
   const lit =
@@ -23,13 +24,19 @@ export function RouteView({ route, moment, intoCurrent }: Props) {
   return useMemo(() => {
     const { line, head } = trace(route, reversed);
     return (
-      <g class="nbt-edge" data-carries={route.carries} data-reversed={reversed} data-phase={litBy}>
+      <g
+        class="nbt-edge"
+        data-carries={route.carries}
+        data-reversed={reversed}
+        data-phase={litBy}
+        data-dim={dim}
+      >
         {!route.carries && <title>No gradient goes along this edge</title>}
         <path class="nbt-line" d={line} />
         <path class="nbt-head" d={head} />
       </g>
     );
-  }, [route, reversed, litBy]);
+  }, [route, reversed, litBy, dim]);
 }
 
 /** The contribution that the current step sends back along an edge. */
