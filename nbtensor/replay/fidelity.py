@@ -29,7 +29,8 @@ def caveats(program: Program, again: Recording) -> list[str]:
         () if edited else _stray_gradients(program, again, strays),
         () if edited or hooked else _changed_gradients(strays),
         (
-            f"{value.name} was written to out of the tape's sight, so from there on it holds the recorded numbers."
+            f"{value.name} was written to out of the tape's sight, "
+            "so from there on it holds the recorded numbers."
             for value in sorted(program.written_unseen, key=lambda value: value.index)
         ),
         (
@@ -39,7 +40,8 @@ def caveats(program: Program, again: Recording) -> list[str]:
         ),
         _outside_passes(recording),
         (
-            f"The error on {line_of(failure.source)} had a cause that is not on the tape. It is shown as recorded."
+            f"The error on {line_of(failure.source)} had a cause that is not on the tape. "
+            "It is shown as recorded."
             for failure in (*recording.ops, *recording.passes)
             if failure in program.accidents
         ),
@@ -96,8 +98,9 @@ def _stray_values(recording: Recording, again: Recording) -> dict[Value, None]:
         op = value.op
         if op is not None and _is_to_blame(op, value, strays):
             raise ReplayError(
-                f"{op_at(op)} gives other numbers than it did, on the same inputs. It depends on something "
-                "that is not on the tape, such as a variable that has changed since, or another random generator."
+                f"{op_at(op)} gives other numbers than it did, on the same inputs. It depends on "
+                "something that is not on the tape, such as a variable that has changed since, "
+                "or another random generator."
             )
         strays[value] = None
     return strays
@@ -135,9 +138,9 @@ def _stray_gradients(program: Program, again: Recording, strays: dict[Value, Non
 
 def _stray_gradient(run: Pass, value: Value) -> str:
     return (
-        f"The recorded gradient of {value.name}, in the pass on {line_of(run.source)}, is not what the tape's "
-        "ops give: a hook, a use outside the block or the state of a custom backward had a part in it. "
-        "That part is not replayed."
+        f"The recorded gradient of {value.name}, in the pass on {line_of(run.source)}, is not what the "
+        "tape's ops give: a hook, a use outside the block or the state of a custom backward had a part in "
+        "it. That part is not replayed."
     )
 
 
