@@ -114,7 +114,7 @@ class Tape:
         from nbtensor.jupyter.widget import TapeWidget
 
         with unobserved():
-            return TapeWidget(self._read(), step=step, depth=depth, tab=tab, precision=precision)
+            return TapeWidget(self._read(), tape=self, step=step, depth=depth, tab=tab, precision=precision)
 
     def __str__(self) -> str:
         with unobserved():

@@ -7,7 +7,8 @@ So in a kernel, the newest widgets also keep their recordings until their last v
 
 import uuid
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import anywidget
 import traitlets
@@ -15,16 +16,19 @@ from IPython.core.getipython import get_ipython
 
 from nbtensor.capture.copies import unobserved
 from nbtensor.jupyter.bundle import Bundle, read_static
+from nbtensor.jupyter.question import Question
 from nbtensor.recording import Recording
 from nbtensor.replay.jacobian import local_jacobians
+from nbtensor.tape import Tape
 from nbtensor.view.accounts import Explainer
+from nbtensor.view.elements import Json
 from nbtensor.view.options import viewer_options, whole_number
 from nbtensor.view.requests import answer
 from nbtensor.view.scene import build_scene
 
 #: A browser that is closed or reloaded does not say that its views are gone, hence a limit.
 MOST_KEPT = 32
-_kept: dict["TapeWidget", Recording] = {}
+_kept: dict["TapeWidget", tuple[Recording, Tape]] = {}
 _off_screen: set["TapeWidget"] = set()
 
 
@@ -36,6 +40,10 @@ class TapeWidget(anywidget.AnyWidget):
     significant digits a number has.
     """
 
+    #: The requests that take more than reading a recording, by kind. The rest are in view/requests.py.
+    #: A subclass adds its own with `HANDLERS = {**TapeWidget.HANDLERS, "kind": method}`.
+    HANDLERS: ClassVar[dict[str, Callable[[Any, Question], Json]]] = {}
+
     _scene = traitlets.Dict().tag(sync=True)
     _options = traitlets.Dict().tag(sync=True)
     _bundle = traitlets.Unicode().tag(sync=True)
@@ -46,6 +54,7 @@ class TapeWidget(anywidget.AnyWidget):
         self,
         recording: Recording,
         *,
+        tape: Tape | None = None,
         step: int | None = None,
         depth: int | None = None,
         tab: str | None = None,
@@ -56,13 +65,14 @@ class TapeWidget(anywidget.AnyWidget):
         self._depth = None if depth is None else whole_number("depth", depth, 0)
         self._explainer = Explainer(options["precision"], local_jacobians)
         self._recording = weakref.ref(recording)
+        self._tape = tape and weakref.ref(tape)
         self._extent = _extent(recording)
         self._esm = read_static("loader.js").decode()
         scene = build_scene(recording, depth=self._depth, explainer=self._explainer)
         super().__init__(
             _scene=scene, _options=options, _bundle=Bundle.shared().model_id, _key=uuid.uuid4().hex
         )
-        self.on_msg(TapeWidget._receive)
+        self.on_msg(type(self)._receive)
         self._keep()
         for widget in [widget for widget in _off_screen if widget._recording() is None]:
             widget.close()
@@ -90,9 +100,14 @@ class TapeWidget(anywidget.AnyWidget):
         _kept.pop(self, None)
         recording = self._recording()
         if recording is not None and hasattr(get_ipython(), "kernel"):
-            _kept[self] = recording
+            _kept[self] = recording, self._tape_of(recording)
             if len(_kept) > MOST_KEPT:
                 del _kept[next(iter(_kept))]
+
+    def _tape_of(self, recording: Recording) -> Tape:
+        """The tape that made a recording also knows which of its values the user's tensors are."""
+        tape = self._tape() if self._tape else None
+        return tape if tape is not None and tape._recording is recording else Tape(recording)
 
     def _receive(self, message: dict[str, Any], _buffers: object) -> None:
         if "views" not in message:
@@ -109,7 +124,11 @@ class TapeWidget(anywidget.AnyWidget):
             return {"error": "This tape is no longer in memory. Run its cell again."}
         try:
             with unobserved():
-                return {"answer": answer(recording, message["kind"], message["request"], self._explainer)}
+                kind, view = message["kind"], message.get("view", "")
+                question = Question(message["request"], self._tape_of(recording), self._explainer, view)
+                if kind in self.HANDLERS:
+                    return {"answer": self.HANDLERS[kind](self, question)}
+                return {"answer": answer(question.recording, kind, question.request, self._explainer)}
         except Exception as error:
             # Raised here, it would reach only the kernel's log, and the viewer would wait for ever.
             return {"error": f"{type(error).__name__}: {error}"}
