@@ -8,6 +8,7 @@ from nbtensor.diagnosis import Finding
 from nbtensor.forward_accumulator import ForwardAccumulator
 from nbtensor.gradient_check import check_gradients
 from nbtensor.gradient_tape import GradientTape
+from nbtensor.loaded_tape import TapeFileError, load
 from nbtensor.monitoring import monitor
 from nbtensor.recording import Contribution, Op, Source, Step, Value
 from nbtensor.replayed_tape import ReplayError
@@ -25,12 +26,14 @@ __all__ = [
     "Source",
     "Step",
     "Tape",
+    "TapeFileError",
     "Value",
     "chain_rule",
     "check_gradients",
     "custom_gradient",
     "elementwise",
     "live",
+    "load",
     "monitor",
     "override_gradient",
 ]

@@ -12,6 +12,7 @@ from nbtensor.analysis.explanation import Explanation
 from nbtensor.capture.copies import unobserved
 from nbtensor.diagnosis import Finding, diagnose
 from nbtensor.recording import Op, Recording, Step, Value, lookup
+from nbtensor.recording.file.places import Place
 from nbtensor.replay.jacobian import local_jacobians
 from nbtensor.view import text
 
@@ -97,6 +98,12 @@ class Tape:
 
         with unobserved():
             return plot_gradients(self._read(), ax)
+
+    def save(self, path: Place) -> None:
+        """Write a `.nbtape` file, for `nt.load`, to a path, an fsspec URL or an open file."""
+        from nbtensor.loaded_tape import save
+
+        save(self._read(), path)
 
     def show(
         self,

@@ -123,6 +123,8 @@ class Op:
     overridden: bool = False
     #: How long its forward call took, where that was measured.
     seconds: float | None = None
+    #: On a loaded tape, what `replay` had found with `call`: a small op's Jacobians, by input.
+    jacobians: dict[int, Tensor] | None = None
     #: Runs the op again on tensors laid out like `args` and `kwargs`. Only `replay` may call it.
     call: Callable[..., Any] | None = None
 

@@ -110,6 +110,8 @@ class Recording:
     names: dict[str, Value] = field(default_factory=dict)
     #: Plain sentences for whoever looks at the tape, such as why recording stopped early.
     notes: list[str] = field(default_factory=list)
+    #: Whether it came from a file. Then no op has its `call`, and every tensor is on the CPU.
+    loaded: bool = False
     #: Adds to a recording what has been captured since it was last called.
     catch_up: Callable[[Recording], None] | None = None
 

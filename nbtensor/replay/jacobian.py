@@ -25,7 +25,7 @@ def local_jacobians(op: Op) -> dict[int, Tensor]:
     """
     wanted = [at for at in sorted(op.differentiable) if 0 < op.inputs[at].shape.numel() <= MAX_SIDE]
     if not wanted or not _is_small(op) or not _is_repeatable(op):
-        return {}
+        return op.jacobians or {}
     try:
         with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
             return _differentiate(op, wanted)
