@@ -54,7 +54,7 @@ def _reached(use: Use, output: int, element: int | None) -> Tensor:
     """Send a NaN back from one element. Unlike a number, it survives being multiplied by 0."""
     result = use.op.outputs[output]
     probe = torch.zeros(
-        result.shape, dtype=torch.promote_types(result.dtype, torch.float32), device=result.device
+        result.shape, dtype=torch.promote_types(result.dtype, torch.float32), device=result.data_device
     )
     if element is not None:
         probe.view(-1)[element] = math.nan if use.rule.structural else 1

@@ -221,6 +221,11 @@ class Value:
         return self.sketch or self.data
 
     @property
+    def data_device(self) -> torch.device:
+        """Where its numbers are now, which for a loaded tape is the CPU."""
+        return torch.device("cpu") if self.recording.loaded else self.device
+
+    @property
     def grad(self) -> Tensor | None:
         """The gradient from the newest backward pass that reached this value."""
         return self._newest().total

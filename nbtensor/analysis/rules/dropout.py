@@ -22,7 +22,7 @@ def redraw(op: Op, like: Tensor, p: float) -> Tensor | None:
 
     Other devices fuse the draw into a kernel of their own, which takes no generator.
     """
-    if op.random_state is None or like.device.type != "cpu":
+    if op.random_state is None or op.outputs[0].device.type != "cpu":
         return None
     generator = torch.Generator().set_state(op.random_state)
     return torch.empty_like(like).bernoulli_(1 - p, generator=generator).bool()
