@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from nbtensor.recording import Source, Step
+from nbtensor.recording import Op, Source, Step
 from nbtensor.recording.timeline import Phase
 
 NON_FINITE = "nonfinite"
@@ -26,24 +26,25 @@ class Condition:
     when: Callable[[Step], object] | None = None
 
     def __call__(self, step: Step) -> bool:
-        op = step.op
-        return bool(
+        here = self.phase in (None, step.phase) and self.covers(step.op)
+        return here and (self.when is None or bool(self.when(step)))
+
+    def covers(self, op: Op) -> bool:
+        return (
             self.op in (None, op.name, op.name.removesuffix("_"))
-            and self.phase in (None, step.phase)
             and self.source in (None, op.source)
-            and (self.line is None or self._is_on_line(step, self.line))
+            and (self.line is None or self._is_on_line(op, self.line))
             and (self.module is None or _is_inside(op.module, self.module))
-            and (self.when is None or self.when(step))
         )
 
     def __str__(self) -> str:
         when = "first NaN or infinity" if self.when is makes_non_finite else self.when and "a condition"
-        what = (self.source and self.source.expression) or self.op
+        what = (self.source and not self.module and self.source.expression) or self.op
         parts = what, self.phase, self.line and f"line {self.line}", self.module, when
         return " · ".join(str(part) for part in parts if part) or "every step"
 
-    def _is_on_line(self, step: Step, line: int) -> bool:
-        sites = [step.op.source, *(step.op.callers if self.file else ())]
+    def _is_on_line(self, op: Op, line: int) -> bool:
+        sites = [op.source, *(op.callers if self.file else ())]
         return any(
             site and self.file in (None, site.file) and site.line <= line <= site.end_line for site in sites
         )

@@ -11,6 +11,7 @@ from torch import Tensor
 import nbtensor.analysis.rules  # noqa: F401 (importing the rules registers them)
 from nbtensor.analysis.chain.agreement import agrees, precision
 from nbtensor.analysis.chain.closed_form import closed_form_term
+from nbtensor.analysis.chain.edits import remarks_on_edits
 from nbtensor.analysis.chain.evaluation import Declined, Outcome, Upstream, evaluate, plain_arithmetic, uses
 from nbtensor.analysis.chain.general import general_term
 from nbtensor.analysis.chain.names import Names
@@ -46,8 +47,10 @@ def explain(
         sums = [
             sum_of_uses(value, names) for value in inputs if len(value.gradients[index].contributions) > 1
         ]
-    note = f"These are the first {len(terms)} of {len(received):,} terms." if received[len(terms) :] else ""
-    return Explanation(op, index, terms, sums, note)
+    notes = list(remarks_on_edits(names))
+    if received[len(terms) :]:
+        notes.append(f"These are the first {len(terms)} of {len(received):,} terms.")
+    return Explanation(op, index, terms, sums, " ".join(notes))
 
 
 def _choose_pass(op: Op, pass_index: int) -> int | None:

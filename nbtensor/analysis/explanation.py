@@ -90,7 +90,7 @@ class Sum:
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Explanation:
-    """The chain rule at one op in one backward pass. If there are no terms, `note` says why."""
+    """The chain rule at one op in one backward pass. `note` tells of edits, or why there is no term."""
 
     op: Op
     pass_index: int | None
@@ -142,7 +142,7 @@ class Explanation:
     def __str__(self) -> str:
         lines = [f"{term.input.name}: {term.text}" for term in self.terms]
         lines += [total.text for total in self.sums]
-        return "\n  ".join([self._title(), *(lines or [self.note]), self.saved_text])
+        return "\n  ".join(filter(None, [self._title(), *lines, self.note, self.saved_text]))
 
     __repr__ = __str__
 

@@ -7,11 +7,15 @@ from functools import cache, partial
 from typing import Any
 
 from IPython.core.getipython import get_ipython
+from IPython.display import display
 
 from nbtensor.capture.live.worker import Worker
+from nbtensor.session import Session
 
 #: Each session's worker, and the id of its cell if the front end gave one.
 _cells: weakref.WeakKeyDictionary[Worker, str | None] = weakref.WeakKeyDictionary()
+#: The sessions that no variable holds, by their cell's id or else its code.
+_unnamed: dict[str, Session] = {}
 
 
 def adopt(worker: Worker) -> None:
@@ -19,20 +23,37 @@ def adopt(worker: Worker) -> None:
     if shell is None:
         return
     _listen(shell)
-    _cells[worker] = (getattr(shell, "parent_header", None) or {}).get("metadata", {}).get("cellId")
+    _cells[worker] = _metadata(shell).get("cellId")
     worker.observers.append(partial(_report, shell, weakref.ref(worker)))
     # ipykernel puts this handler in place between messages. Its own ignores the interrupt.
     if hasattr(getattr(shell, "kernel", None), "saved_sigint_handler"):
         shell.kernel.saved_sigint_handler = _interrupted_while_idle
 
 
+def keep(session: Session, code: str) -> None:
+    """Hold a session until its cell is run again or deleted."""
+    _unnamed[_cells.get(session._worker) or code] = session
+
+
+def show_result(session: Session) -> None:
+    """Display what the program returns under its own cell, when it does."""
+    session._worker.observers.append(partial(_display, weakref.ref(session._worker)))
+
+
+def _metadata(shell: Any) -> dict[str, Any]:
+    return dict((getattr(shell, "parent_header", None) or {}).get("metadata", {}))
+
+
 @cache
 def _listen(shell: Any) -> None:
-    shell.events.register("pre_run_cell", _before_cell)
+    shell.events.register("pre_run_cell", partial(_before_cell, shell))
     shell.events.register("post_run_cell", _after_cell)
 
 
-def _before_cell(info: Any) -> None:
+def _before_cell(shell: Any, info: Any) -> None:
+    for gone in (info.cell_id, *_metadata(shell).get("deletedCells", ())):
+        if session := _unnamed.pop(gone, None):
+            session.close()
     for worker, cell in list(_cells.items()):
         if cell is not None and cell == info.cell_id:
             worker.close()
@@ -58,3 +79,9 @@ def _report(shell: Any, reference: weakref.ref[Worker]) -> None:
         lines = shell.InteractiveTB.structured_traceback(type(error), error, error.__traceback__, tb_offset=0)
         worker.context.copy().run(print, shell.InteractiveTB.stb2text(lines), file=sys.stderr, flush=True)
         traceback.clear_frames(error.__traceback__)
+
+
+def _display(reference: weakref.ref[Worker]) -> None:
+    worker = reference()
+    if worker and worker.is_current and worker.result is not None:
+        worker.context.copy().run(display, worker.result)

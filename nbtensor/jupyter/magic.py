@@ -2,18 +2,21 @@
 
 import ast
 import keyword
+import linecache
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
+from IPython.core.displayhook import DisplayHook
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand, output_can_be_silenced
 from IPython.display import display
 
 from nbtensor.cell_tape import CellTape
-
-_USAGE = "Usage: %%tape [name]"
+from nbtensor.jupyter import kernel
+from nbtensor.session import Session
 
 
 @magics_class
@@ -26,7 +29,7 @@ class TapeMagics(Magics):
 
         Usage::
 
-            %%tape [name]
+            %%tape [--live] [name]
             y = torch.tanh(w * x + b)
             loss = (y - 1) ** 2
             loss.backward()
@@ -38,32 +41,73 @@ class TapeMagics(Magics):
         That leaves every `.grad` alone and keeps the graph, so a later `backward()` still works.
         Gradients reach only tensors made with `requires_grad=True`, and modules' parameters.
 
+        With `--live`, the cell returns at once and runs only as you step. You can set breakpoints, edit
+        values and gradients, and run other cells during a pause. A `name` then holds the session: try
+        `name.step()`, `name.break_at("relu", phase="backward")`, `name.resume()` or `name.tape`.
+
         Click the viewer, then use the arrow keys to step, and Home and End to jump.
         """
         __tracebackhide__ = True
-        name = _variable(line)
-        shell = self.shell
-        assert shell is not None
-        statements, last = _compile(shell, line, cell)
-        tape = CellTape(shell.user_ns)
-        try:
-            with tape:
-                exec(statements, shell.user_global_ns, shell.user_ns)
-                return last and eval(last, shell.user_global_ns, shell.user_ns)
-        finally:
-            if name:
-                shell.user_ns[name] = tape
-            display(tape)
+        run, name = _parse(line)
+        assert self.shell is not None
+        return run(_Cell(self.shell, name, *_compile(self.shell, line, cell)))
 
 
-def _variable(line: str) -> str:
+@dataclass(frozen=True)
+class _Cell:
+    shell: InteractiveShell
+    name: str
+    statements: CodeType
+    last: CodeType | None
+
+    def run(self) -> Any:
+        __tracebackhide__ = True
+        exec(self.statements, self.shell.user_global_ns, self.shell.user_ns)
+        return self.last and eval(self.last, self.shell.user_global_ns, self.shell.user_ns)
+
+    def show(self, shown: object) -> None:
+        if self.name:
+            self.shell.user_ns[self.name] = shown
+        display(shown)
+
+
+def _record(cell: _Cell) -> Any:
+    __tracebackhide__ = True
+    tape = CellTape(cell.shell.user_ns)
+    try:
+        with tape:
+            return cell.run()
+    finally:
+        cell.show(tape)
+
+
+def _go_live(cell: _Cell) -> None:
+    file = cell.statements.co_filename
+    lines = linecache.getlines(file)
+    session = Session(CellTape(cell.shell.user_ns), cell.run, (file, range(1, len(lines) + 1)))
+    if not DisplayHook.semicolon_at_end_of_expression("".join(lines)):
+        kernel.show_result(session)
+    if not cell.name:
+        kernel.keep(session, "".join(lines))
+    cell.show(session)
+
+
+#: What each option does with the cell.
+_OPTIONS: dict[str, Callable[[_Cell], Any]] = {"--live": _go_live}
+_USAGE = f"Usage: %%tape [{' | '.join(_OPTIONS)}] [name]"
+
+
+def _parse(line: str) -> tuple[Callable[[_Cell], Any], str]:
     words = line.partition("#")[0].split()
-    if flags := [word for word in words if word.startswith("-")]:
-        raise UsageError(f"%%tape has no option {flags[0]}. {_USAGE}")
-    name = " ".join(words)
+    options = list(dict.fromkeys(word for word in words if word.startswith("-")))
+    name = " ".join(word for word in words if word not in options)
+    if unknown := [option for option in options if option not in _OPTIONS]:
+        raise UsageError(f"%%tape has no option {unknown[0]}. {_USAGE}")
+    if len(options) > 1:
+        raise UsageError(f"%%tape takes one option, not {' and '.join(options)}. {_USAGE}")
     if name and (not name.isidentifier() or keyword.iskeyword(name)):
         raise UsageError(f"%%tape takes one variable name, not {name!r}. {_USAGE}")
-    return name
+    return _OPTIONS[options[0]] if options else _record, name
 
 
 def _compile(shell: InteractiveShell, line: str, cell: str) -> tuple[CodeType, CodeType | None]:

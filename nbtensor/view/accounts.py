@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from nbtensor.analysis.chain.edits import remarks_on_edits
 from nbtensor.analysis.chain.names import Names
 from nbtensor.analysis.chain.notation import significant_digits
 from nbtensor.analysis.chain.tangents import explain_tangent
@@ -137,7 +138,7 @@ class Explainer:
         return {
             "parts": [{"call": call_text(op), "picture": picture}],
             "ahead": [_formula(term.formula) | {"numbers": ""} for term in explanation.terms],
-            "note": "" if explanation.terms else _why_no_rule(op),
+            "note": " ".join(remarks_on_edits(names)) or ("" if explanation.terms else _why_no_rule(op)),
             "saved": explanation.saved_text,
         }
 

@@ -91,11 +91,11 @@ def test_a_tape_inside_the_cell_behaves_as_it_does_outside(shell):
     assert run(shell, cell)[0].result == 6
 
 
-@pytest.mark.parametrize("line", ["--fast", "t -x", "two names", "3x", "class"])
+@pytest.mark.parametrize("line", ["--fast", "t -x", "two names", "3x", "class", "--live a b", "--live --lve"])
 def test_a_wrong_line_gets_one_line_of_usage_and_nothing_runs(shell, line):
     result, printed, shown = run(shell, f"%%tape {line}\nran = True")
     assert isinstance(result.error_in_exec, UsageError) and not shown and "ran" not in shell.user_ns
-    assert printed.stderr.count("\n") == 1 and "Usage: %%tape [name]" in printed.stderr
+    assert printed.stderr.count("\n") == 1 and "Usage: %%tape [--live] [name]" in printed.stderr
 
 
 def test_a_syntax_error_has_its_line_and_await_is_refused_clearly(shell):
@@ -104,4 +104,4 @@ def test_a_syntax_error_has_its_line_and_await_is_refused_clearly(shell):
 
 
 def test_help_shows_the_usage(shell):
-    assert "%%tape [name]" in shell.object_inspect_text("%%tape")
+    assert "%%tape [--live] [name]" in shell.object_inspect_text("%%tape")

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from nbtensor.analysis.chain.arguments import Slot, bind, call, replace, slots
+from nbtensor.analysis.chain.edits import as_seen_by
 from nbtensor.analysis.chain.registry import Rule, Worked, rules_for
 from nbtensor.recording import Op, Value
 
@@ -142,9 +143,9 @@ def _tensors(use: Use, upstream: Upstream) -> dict[str, Any]:
     widen = _widener(op, copy=not use.rule.built_in)
 
     def data(value: Value) -> Tensor:
-        if value.data is None:
+        if (seen := as_seen_by(op, value)) is None:
             return torch.empty(value.shape, dtype=value.dtype, device="meta").as_subclass(Unkept)
-        return widen(value.data)
+        return widen(seen)
 
     grads = [
         widen(torch.zeros(value.shape, dtype=value.dtype, device=value.device) if grad is None else grad)

@@ -30,7 +30,7 @@ class Names:
     def equation(self, value: Value, right: str) -> str:
         """Equate a gradient to one contribution, or add the contribution if there are others."""
         gradient = value.gradients.get(self.pass_index)
-        alone = gradient is None or len(gradient.contributions) == 1
+        alone = gradient is None or (len(gradient.contributions) == 1 and not gradient.partial)
         return " ".join((self.gradient(value), "=" if alone else r"\mathrel{+}=", right))
 
     def _name(self, value: Value) -> str:

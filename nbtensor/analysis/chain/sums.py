@@ -26,7 +26,8 @@ def sum_of_uses(value: Value, names: Names) -> Sum:
     together = _add(parts)
     summands = [part.grad for part in parts]
     if not (total is None or together is None or agrees(together, total, summands, precision([value]))):
-        shown.append(("a seed, a hook or a use off the tape", total.to_dense() - together))
+        cause = "an edit" if gradient.edited else "a seed, a hook or a use off the tape"
+        shown.append((cause, total.to_dense() - together))
     name = names.gradient(value)
     figures = [notation.factor(notation.figure(grad, value.shape)) for _, grad in shown]
     formula = Formula(
@@ -40,6 +41,7 @@ def sum_of_uses(value: Value, names: Names) -> Sum:
         *others, last = dict.fromkeys(by for by, _ in shown)
         how = f"the sum of what came back from {', '.join(others)}{' and ' if others else ''}{last}"
     text = f"{names.word(value)} was used {times}, so its gradient is {how}."
+    text += " More is still to come." if gradient.partial else ""
     panels = [Panel(f"from {by}", grad, "upstream") for by, grad in shown]
     return Sum(value, text, formula, (*added(panels), "=", Panel("gradient", total, "result")))
 

@@ -16,6 +16,7 @@ from torch import Size, Tensor
 
 from nbtensor.analysis.chain import notation
 from nbtensor.analysis.chain.arguments import Slot, replace
+from nbtensor.analysis.chain.edits import as_seen_by
 from nbtensor.analysis.chain.evaluation import Outcome
 from nbtensor.analysis.chain.names import Names
 from nbtensor.recording import Value
@@ -124,7 +125,7 @@ class Templates:
             case Above():
                 return _operand(notation.figure(item.tensor, item.value.shape))
             case Value():
-                return _operand(notation.figure(item.data, item.shape))
+                return _operand(notation.figure(as_seen_by(self.names.op, item), item.shape))
             case Tensor():
                 return _operand(notation.figure(item, item.shape))
         return self._symbol(key, item)
@@ -135,7 +136,7 @@ class Templates:
                 value = notation.scalar(item.tensor) if numbers else None
                 return "the gradient from above" + _unless_none(value, " ({})")
             case Value():
-                value = notation.scalar(item.data) if numbers else None
+                value = notation.scalar(as_seen_by(self.names.op, item)) if numbers else None
                 return self.names.word(item) + _unless_none(value, " = {}")
             case Tensor():
                 return _unless_none(notation.scalar(item), "{}") or notation.shape_in_words(item.shape)

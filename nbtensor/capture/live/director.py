@@ -25,8 +25,8 @@ from nbtensor.recording import Step, Value
 _CLOSED = "The session was closed before its program had ended."
 
 
-class Conditions(list[Callable[[Step], object]]):
-    """The breakpoints. Unlike a plain list it takes a weak reference, and one may refer to the session."""
+class Conditions(list[Any]):
+    """Functions of a step. Unlike a plain list it takes a weak reference, and one may refer to the session."""
 
 
 class Director:
@@ -47,6 +47,8 @@ class Director:
         self._conditions = weakref.ref(conditions)
         #: The step after which the program is paused.
         self.step: Step | None = None
+        #: The breakpoint that this step matched.
+        self.hit: object = None
         #: What a breakpoint's condition raised. The program is paused, and unharmed.
         self.complaint: Exception | None = None
         #: How many of the recording's steps have been considered. None after some went by unread.
@@ -66,7 +68,8 @@ class Director:
                 finally:
                     self.worker.allow_interruption(False)
         finally:
-            recorder.director = self._ledger.listener.director = self._handover = self.step = None
+            recorder.director = self._ledger.listener.director = self._handover = None
+            self.step = self.hit = None
             self._edits.clear()
             self._plans.clear()
             self._ledger.tracker.let_go()
@@ -144,7 +147,7 @@ class Director:
         steps = self.recording.steps
         first, self._seen = max(0, len(steps) - 1) if self._seen is None else self._seen, len(steps)
         for step in steps[first:]:
-            if self.stepping or self._matches(step):
+            if self._matches(step) or self.stepping:
                 self.step = step
                 with self._surroundings.lifted():
                     self.worker.rest()
@@ -153,12 +156,14 @@ class Director:
                 self._ledger.tracker.note_blind_spot()
 
     def _matches(self, step: Step) -> bool:
+        self.hit = None
         try:
             with DisableTorchFunction():
-                return any(condition(step) for condition in list(self._conditions() or ()))
+                self.hit = next((stop for stop in list(self._conditions() or ()) if stop(step)), None)
         except Exception as error:
-            self.complaint = error
+            self.complaint = None if self.stepping else error
             return True
+        return self.hit is not None
 
     # The session calls these, through `worker.ask`.
 

@@ -3,6 +3,7 @@
 import contextvars
 import ctypes
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -31,6 +32,9 @@ class Worker:
         self.closing = False
         self.result: Any = None
         self.error: BaseException | None = None
+        #: How it ended, and the last line of its traceback. These outlast `error`, which is handed over once.
+        self.ending: Literal["finished", "raised", "closed"] | None = None
+        self.failure = ""
         #: Called, on any thread, when the status has changed.
         self.observers: list[Callable[[], None]] = []
         # A notebook's kernel keeps the cell that output belongs to in context variables.
@@ -130,7 +134,7 @@ class Worker:
             self.result = run and self.context.copy().run(run)
         except BaseException as error:
             if not self.closing:
-                self.error = error
+                self.error, self.failure = error, traceback.format_exception_only(error)[0].strip()
         finally:
             del run
             self._stop("finished")
@@ -139,6 +143,8 @@ class Worker:
         with self.lock:
             if self.status != "finished":
                 self.status = status
+                if status == "finished":
+                    self.ending = "raised" if self.failure else "closed" if self.closing else "finished"
                 self._stops += 1
                 self.lock.notify_all()
                 self.tell()
