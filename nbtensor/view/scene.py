@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 
 from nbtensor.recording import Recording
 from nbtensor.view.accounts import Explainer
+from nbtensor.view.edits import edits
 from nbtensor.view.elements import Json
 from nbtensor.view.folds import fold_tree, open_by_default, open_to_depth, unsealed
 from nbtensor.view.glance import Glances
@@ -57,6 +58,7 @@ def build_scene(
         "accounts": (explainer or Explainer()).for_scene(recording),
         "errors": list(_errors(recording))[-_MOST_ERRORS:],
         "notes": notes,
+        "edits": edits(recording),
         **sources(recording),
     }
 

@@ -1,0 +1,22 @@
+"""Where a live session changed a number. `extension/src/viewer/live/session.ts` describes each field."""
+
+from nbtensor.recording import Recording, Value
+from nbtensor.view.elements import Json
+
+_MOST_EDITS = 500
+
+
+def edits(recording: Recording) -> list[Json]:
+    found = []
+    for value in recording.values:
+        if value.edited:
+            found.append(_edit(value, None))
+        found += [_edit(value, index) for index, gradient in value.gradients.items() if gradient.edited]
+    return found[-_MOST_EDITS:]
+
+
+def _edit(value: Value, pass_index: int | None) -> Json:
+    """`op` finds the fold that hides a value: the op that made it or, for a leaf, the last to reach it."""
+    parts = [] if pass_index is None else value.gradients[pass_index].contributions
+    op = value.op or (parts[-1].op if parts else None)
+    return {"value": value.index, "pass": pass_index, "op": op and op.index}
