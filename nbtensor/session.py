@@ -49,11 +49,12 @@ def live(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Session:
 class Breakpoint:
     """What `break_at` returns."""
 
-    def __init__(self, conditions: Conditions, condition: Condition) -> None:
-        self._conditions, self._condition = conditions, condition
+    def __init__(self, conditions: Conditions, condition: Condition, removed: Callable[[], None]) -> None:
+        self._conditions, self._condition, self._removed = conditions, condition, removed
 
     def remove(self) -> None:
         self._conditions[:] = [other for other in self._conditions if other is not self._condition]
+        self._removed()
 
     def __repr__(self) -> str:
         return f"<Breakpoint: {self._condition}>"
@@ -173,7 +174,7 @@ class Session:
     def _add(self, condition: Condition) -> Breakpoint:
         self._conditions.append(condition)
         self._worker.tell()
-        return Breakpoint(self._conditions, condition)
+        return Breakpoint(self._conditions, condition, self._worker.tell)
 
     def _go(self, stepping: bool) -> int:
         if self._worker.is_current:

@@ -1,13 +1,11 @@
 """The viewer of a live session. `extension/src/viewer/live/session.ts` describes what the two exchange.
 
-A command only notes what is wanted. A short-lived thread then moves the program and sends the scene,
-so the kernel is free whether it hears the browser on its main thread or on a subshell.
+A short-lived thread moves the program and sends the scene, so the kernel stays free whether it hears the
+browser on its main thread or on a subshell.
 """
 
 import linecache
-import math
 import threading
-import time
 import traceback
 import weakref
 from collections.abc import Callable
@@ -16,28 +14,31 @@ from typing import Any, ClassVar
 from nbtensor.capture.copies import unobserved
 from nbtensor.jupyter import stops
 from nbtensor.jupyter.edits import change_of
+from nbtensor.jupyter.pilot import Pilot
+from nbtensor.jupyter.question import Question
 from nbtensor.jupyter.widget import TapeWidget
-from nbtensor.recording import Recording, Step
+from nbtensor.recording import Recording
 from nbtensor.session import Session
 from nbtensor.view.elements import Json
 from nbtensor.view.labels import shorten
+from nbtensor.view.requests import answer
 from nbtensor.view.scene import build_scene
 
-#: Seconds in which changes are gathered into one scene, and after which a step counts as running.
-_SETTLE, _SLOW = 0.02, 0.3
+#: Seconds in which changes are gathered into one scene.
+_SETTLE = 0.02
 _MOST_LINES = 150
-_DROPPED = "The session was closed, since no variable held it."
+_DROPPED = "No variable held this session. Keep it in one, as in `session = nt.live(f)`."
 
 
 class SessionWidget(TapeWidget):
     """It holds its session weakly, so that dropping the session still ends the program."""
 
+    OFFERS_WHAT_IF = False
+
     def __init__(self, session: Session, **options: Any) -> None:
         self._session = weakref.ref(session)
-        #: How many steps the browser wants the tape to have. With none, a pause is left alone.
-        self._goal: float = 0
-        self._left: Step | None = None
-        self._timer: threading.Timer | None = None
+        self._pilot = Pilot()
+        self._is_due = False
         self._revision = 0
         with session._worker.lock:
             super().__init__(session.tape._read(), **options)
@@ -45,131 +46,108 @@ class SessionWidget(TapeWidget):
             session._worker.observers.append(self._changed)
 
     def _draw(self, recording: Recording) -> Json:
-        scene = build_scene(recording, depth=self._depth, explainer=self._explainer)
+        self._revision += 1
+        return self._complete(build_scene(recording, depth=self._depth, explainer=self._explainer))
+
+    def _complete(self, scene: Json) -> Json:
+        session = self._session()
+        if session is not None:
+            if not session.finished:  # it is too early for advice
+                scene["notes"] = list(session._director.recording.notes)
+            if session._code and all(excerpt["file"] != session._code[0] for excerpt in scene["excerpts"]):
+                scene["excerpts"] += _excerpts(*session._code)
+        return {**scene, "session": self._report(scene)}
+
+    def _report(self, scene: Json) -> Json:
         session = self._session()
         if session is None:
-            return {**scene, "session": self._dropped()}
-        if not session.finished:
-            scene["notes"] = list(recording.notes)  # it is too early for advice
-        if session._code and all(excerpt["file"] != session._code[0] for excerpt in scene["excerpts"]):
-            scene["excerpts"] += _excerpts(*session._code)
-        self._revision += 1
-        return {**scene, "session": self._report(session, scene)}
-
-    def _report(self, session: Session, scene: Json) -> Json:
+            last: Json = self._scene["session"]
+            is_live = last["status"] in ("paused", "running")
+            return {**last, "status": "closed", "reason": _DROPPED} if is_live else last
         director, worker = session._director, session._worker
         recording, paused = director.recording, worker.status == "paused"
-        hit = director.hit if paused else None
+        conditions = list(session._conditions)
         return {
             "revision": self._revision,
             "status": worker.ending or worker.status,
             "reason": shorten(worker.failure or _complaint(director.complaint), 600),
-            "hit": None if hit is None else str(id(hit)),
-            "owing": paused and self._is_owing(session),
-            "planned": {run.index: run.planned for run in recording.passes if run.planned},
+            "planned": {str(run.index): run.planned for run in recording.passes if run.planned},
             "editable": [value.index for value in director.editable_values()] if paused else [],
             "waiting": [value.index for value in director.waiting_edits()] if paused else [],
-            "breakpoints": [stops.describe(stop, scene, recording) for stop in list(session._conditions)],
+            "breakpoints": [
+                {**stops.describe(stop, scene, recording), "hit": paused and stop is director.hit}
+                for stop in conditions
+            ],
         }
-
-    def _dropped(self) -> Json:
-        last: Json = self._scene["session"]
-        ended = last["status"] not in ("paused", "running")
-        return last if ended else {**last, "status": "closed", "reason": _DROPPED}
 
     def _changed(self) -> None:
         # No thread may start while Python is exiting.
-        if self._timer is None and self.comm is not None and threading.main_thread().is_alive():
-            self._timer = timer = threading.Timer(_SETTLE, self._catch_up)
+        if not self._is_due and self.comm is not None and threading.main_thread().is_alive():
+            self._is_due = True
+            timer = threading.Timer(_SETTLE, self._catch_up)
             timer.daemon = False
             timer.start()
 
     def _catch_up(self) -> None:
-        self._timer = None
         session = self._session()
         if session is None:
-            self._scene = {**self._scene, "session": self._dropped()}
+            self._is_due = False
+            self._scene = {**self._scene, "session": self._report(self._scene)}
             return
-        worker = session._worker
-        with worker.lock, unobserved():
-            self._move(session)
-            if worker.status == "running":
-                self._scene = {**self._scene, "session": self._report(session, self._scene)}
+        with session._worker.lock, unobserved():
+            try:
+                self._pilot.move(session)
+            finally:
+                self._is_due = False
+            if session._worker.status == "running":
+                self._scene = {**self._scene, "session": self._report(self._scene)}
             else:
                 self._scene = self._draw(session._director.recording)
-                if self._is_owing(session):
+                if self._pilot.has_goal:
                     self._changed()
 
-    def _move(self, session: Session) -> None:
-        """Many quick steps make one scene, and one slow step shows that the program is running."""
-        director, worker = session._director, session._worker
-        deadline = time.monotonic() + _SLOW
-        while worker.lock.wait_for(lambda: worker.status != "running", deadline - time.monotonic()):
-            if not self._is_owing(session):
-                self._goal, self._left = 0, None
-                return
-            if time.monotonic() > deadline:
-                return
-            director.complaint, self._left = None, director.step
-            stepping, self._goal = (False, 0) if self._goal == math.inf else (True, self._goal)
-            session._go(stepping)
-
-    def _is_owing(self, session: Session) -> bool:
-        director = session._director
-        if session.finished or session._worker.closing or len(session.tape._read().steps) >= self._goal:
-            return False
-        # A full tape makes no more steps, so its program pauses after the same one each time.
-        return self._left is None or self._left is not director.step
-
-    def _reply(self, message: Json) -> Json:
-        if message.get("kind") not in self._REQUESTS:
-            return super()._reply(message)
+    def _held(self) -> Session:
         session = self._session()
         if session is None:
-            return {"error": _DROPPED}
-        try:
-            with unobserved():
-                self._REQUESTS[message["kind"]](self, session, message["request"])
-        except Exception as error:
-            return {"error": str(error)}
+            raise RuntimeError(_DROPPED)
+        return session
+
+    def _command(self, question: Question) -> Json:
+        self._pilot.ask(self._held(), question.request)
         self._changed()
-        return {"answer": None}
+        return {}
 
-    def _command(self, session: Session, request: Json) -> None:
-        running, director = session._worker.status == "running", session._director
-        match request:
-            case {"do": "step", "to": int(goal)}:
-                self._goal, self._left, director.stepping = goal, None, True
-            case {"do": "resume"} if running:
-                self._goal, director.stepping = 0, False
-            case {"do": "resume"}:
-                self._goal, self._left = math.inf, None
-            case {"do": "pause"}:
-                self._goal, director.stepping = 0, True
-            case {"do": "close"}:
-                threading.Thread(target=session.close).start()
-            case _:
-                raise ValueError(f"There is no command {request!r}.")
-
-    def _breakpoint(self, session: Session, request: Json) -> None:
-        if "remove" in request:
-            session._conditions[:] = [
-                stop for stop in session._conditions if str(id(stop)) not in request["remove"]
-            ]
-        elif (
-            condition := stops.condition_at(request, session._director.recording)
-        ) not in session._conditions:
+    def _break(self, question: Question) -> Json:
+        session, condition = self._held(), stops.condition_at(question.request, question.recording)
+        if condition not in session._conditions:
             session._add(condition)
+        return {}
 
-    def _edit(self, session: Session, request: Json) -> None:
-        value = session._director.recording.values[request["value"]]
+    def _unbreak(self, question: Question) -> Json:
+        conditions = self._held()._conditions
+        conditions[:] = [stop for stop in conditions if stops.id_of(stop) not in question.request["ids"]]
+        self._changed()
+        return {}
+
+    def _edit(self, question: Question) -> Json:
+        session, request = self._held(), question.request
+        value = question.recording.values[request["value"]]
         edit = {"data": session._edit_value, "gradient": session._edit_gradient}[request["of"]]
         edit(value, change_of(request, value))
+        return {}
 
-    _REQUESTS: ClassVar[dict[str, Callable[["SessionWidget", Session, Json], None]]] = {
+    def _unfold(self, question: Question) -> Json:
+        if self._scene["session"]["status"] == "running":
+            raise RuntimeError("The program is running. Pause it to open this group.")
+        return self._complete(answer(question.recording, "scene", question.request, question.explainer))
+
+    HANDLERS: ClassVar[dict[str, Callable[[Any, Question], Json]]] = {
+        **TapeWidget.HANDLERS,
         "command": _command,
-        "breakpoint": _breakpoint,
+        "break": _break,
+        "unbreak": _unbreak,
         "edit": _edit,
+        "scene": _unfold,
     }
 
 

@@ -1,8 +1,8 @@
 """Breakpoints as the viewer asks for them and draws them."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import takewhile
 
 from nbtensor.analysis.breakpoints import Condition, makes_non_finite
 from nbtensor.recording import Recording
@@ -27,9 +27,13 @@ def condition_at(place: Json, recording: Recording) -> Condition:
     raise ValueError("A breakpoint belongs on an op, a module or a line.")
 
 
+def id_of(condition: Condition) -> str:
+    return str(id(condition))
+
+
 def describe(condition: Condition, scene: Json, recording: Recording) -> Json:
     return {
-        "id": str(id(condition)),
+        "id": id_of(condition),
         "label": shorten(str(condition)),
         "file": condition.file,
         "line": condition.line,
@@ -51,4 +55,5 @@ def _items(condition: Condition, scene: Json, recording: Recording) -> Iterator[
 
 
 def _module_of(fold: Json, recording: Recording) -> str:
-    return ".".join(os.path.commonprefix([recording.ops[fold[end]].module.split(".") for end in _ENDS]))
+    pairs = zip(*(recording.ops[fold[end]].module.split(".") for end in _ENDS), strict=False)
+    return ".".join(first for first, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))

@@ -18,8 +18,9 @@ def remarks_on_edits(names: Names) -> Iterator[str]:
     op = names.op
     for value in op.outputs:
         if value.edited:
+            change = _amount(" from", value.computed) + _amount(" to", value.data)
             yield (
-                f"{names.word(value)} was edited{_amount(' from', value.computed)}{_amount(' to', value.data)}. "
+                f"{names.word(value)} was edited{change}. "
                 f"Its gradient passes straight through the edit, and {op.name} uses the result it computed."
             )
     for value in dict.fromkeys(op.inputs):

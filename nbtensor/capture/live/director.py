@@ -26,7 +26,7 @@ _CLOSED = "The session was closed before its program had ended."
 
 
 class Conditions(list[Any]):
-    """Functions of a step. Unlike a plain list it takes a weak reference, and one may refer to the session."""
+    """The breakpoints. Unlike a plain list it takes a weak reference, and one may refer to the session."""
 
 
 class Director:

@@ -1,0 +1,77 @@
+import { signal } from "@preact/signals";
+import type { Host } from "../model/host.ts";
+import type { Fold, Node } from "../model/scene.ts";
+import { isFold } from "../model/tape.ts";
+import type { Breakpoint, Command, Session, Stop } from "./session.ts";
+
+/** The program behind a live session's viewer. Other tapes have none, and are never live. */
+export class Program {
+  readonly report;
+  /** Why the kernel turned down the last command. */
+  readonly refusal = signal("");
+  /** While steps are on their way: how many the tape will have, and where the user has stepped to. */
+  ahead: { steps: number; position: number } | undefined;
+  private readonly host: Host;
+
+  constructor(host: Host, report: Session | undefined) {
+    this.host = host;
+    this.report = signal(report);
+  }
+
+  get isRunning(): boolean {
+    return this.report.value?.status === "running";
+  }
+
+  /** Whether the tape can still grow. */
+  get isLive(): boolean {
+    return this.isRunning || this.report.value?.status === "paused";
+  }
+
+  get breakpoints(): Breakpoint[] {
+    return this.isLive ? (this.report.value?.breakpoints ?? []) : [];
+  }
+
+  /** Runs the program as far as it takes to show `position`. */
+  reach(position: number, end: number): void {
+    const steps = this.ahead?.steps ?? end;
+    if (position > steps && this.isRunning && !this.ahead) this.command({ do: "pause" });
+    else if (position > steps || this.ahead) {
+      if (position > steps) this.command({ do: "step", to: position });
+      this.ahead = { steps: Math.max(steps, position), position };
+    }
+  }
+
+  command(command: Command): void {
+    this.ahead = undefined;
+    this.ask(this.host.request("command", command));
+  }
+
+  /** Removes these breakpoints or, if there are none, sets one. */
+  toggle(present: Breakpoint[], stop?: Stop): void {
+    if (present.length) this.ask(this.host.request("unbreak", { ids: present.map(({ id }) => id) }));
+    else if (stop) this.ask(this.host.request("break", stop));
+  }
+
+  breakpointsAt(item: Node | Fold): Breakpoint[] {
+    return this.breakpoints.filter(({ items }) => items.includes(item.id));
+  }
+
+  private ask(request: Promise<unknown>): void {
+    this.refusal.value = "";
+    request.catch((error) => {
+      this.ahead = undefined;
+      this.refusal.value = reasonOf(error);
+    });
+  }
+}
+
+/** The breakpoint that a node or fold can take. */
+export function stopAt(item: Node | Fold): Stop | undefined {
+  if (isFold(item)) return item.kind === "module" ? { first: item.first, last: item.last } : undefined;
+  return item.op === undefined ? undefined : { op: item.op };
+}
+
+/** A refusal is a whole sentence without the name of its exception. */
+export function reasonOf(error: unknown): string {
+  return String(error).replace(/^(\w*Error: )+/, "");
+}

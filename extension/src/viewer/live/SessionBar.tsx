@@ -1,0 +1,136 @@
+import { batch } from "@preact/signals";
+import type { Fold, Node, Value } from "../model/scene.ts";
+import { useViewer, type ViewerState } from "../state.ts";
+import { stopAt } from "./Program.ts";
+import { Sentence } from "./Sentence.tsx";
+import type { Session } from "./session.ts";
+
+const MOST_OFFERS = 3;
+const STATUS: Record<Session["status"], string> = {
+  paused: "Paused",
+  running: "Running",
+  finished: "Finished",
+  raised: "Raised",
+  closed: "Closed",
+};
+
+export function SessionBar() {
+  const state = useViewer();
+  const { program } = state;
+  const report = program.report.value;
+  if (!report) return null;
+  const reason = program.refusal.value || report.reason;
+  return (
+    <div class="nbt-session" data-status={report.status}>
+      <div class="nbt-standing">
+        <b aria-live="polite">{STATUS[report.status]}</b>
+        {reason ? (
+          <span class="nbt-reason">
+            <Sentence text={reason} />
+          </span>
+        ) : (
+          report.status === "paused" && <Whereabouts report={report} />
+        )}
+      </div>
+      {program.isLive && <Breakpoints />}
+    </div>
+  );
+}
+
+function Whereabouts({ report }: { report: Session }) {
+  const state = useViewer();
+  if (state.end === 0) return <span>before the first op</span>;
+  if (state.position.value < state.end) {
+    return (
+      <span>
+        This is history.{" "}
+        <button type="button" class="nbt-link" onClick={() => state.goTo(state.end)}>
+          Return to the present
+        </button>
+      </span>
+    );
+  }
+  const open = (item: Node | Fold, tab: string) =>
+    batch(() => {
+      state.select(item);
+      state.tab.value = tab;
+    });
+  const isBackward = state.moment.value.step?.phase === "backward";
+  return (
+    <>
+      {report.breakpoints.some(({ hit }) => hit) && <span>at a breakpoint</span>}
+      {offers(state, report).map(({ item, value }) => (
+        <button
+          key={value.index}
+          type="button"
+          class="nbt-pill"
+          onClick={() => open(item, isBackward ? "Gradient" : "Value")}
+        >
+          Edit {isBackward && "∇"}
+          <code>{value.name}</code>
+        </button>
+      ))}
+    </>
+  );
+}
+
+/** The results of the step just done or, going backward, the gradients that it has added to. */
+function offers({ tape, end }: ViewerState, report: Session): { item: Node; value: Value }[] {
+  const isFresh = ({ index, gradients }: Value) =>
+    report.editable.includes(index) || gradients.at(-1)?.arrivals.at(-1)?.at === end;
+  return tape.scene.nodes
+    .flatMap((item) => item.values.slice(0, 1).map((index) => ({ item, value: tape.value(index) })))
+    .filter(({ value }) => isFresh(value))
+    .slice(0, MOST_OFFERS);
+}
+
+function Breakpoints() {
+  const { program, selection, subject } = useViewer();
+  const nonfinite = program.breakpoints.filter((stop) => stop.nonfinite);
+  const item = selection.value ? subject.value?.item : undefined;
+  const stop = item && !program.breakpointsAt(item).length && stopAt(item);
+  return (
+    <div class="nbt-stops">
+      {stop && (
+        <button type="button" class="nbt-pill" onClick={() => program.toggle([], stop)}>
+          Break at <code>{item.title}</code>
+        </button>
+      )}
+      {program.breakpoints.map(
+        (stop) =>
+          !stop.nonfinite && (
+            <button
+              key={stop.id}
+              type="button"
+              class="nbt-pill nbt-stop"
+              data-set="true"
+              data-hit={stop.hit}
+              aria-label={`Remove the breakpoint at ${stop.label}`}
+              title="Remove this breakpoint"
+              onClick={() => program.toggle([stop])}
+            >
+              <code>{stop.label}</code>×
+            </button>
+          ),
+      )}
+      <button
+        type="button"
+        class="nbt-pill nbt-stop"
+        aria-pressed={nonfinite.length > 0}
+        data-set={nonfinite.length > 0}
+        data-hit={nonfinite.some(({ hit }) => hit)}
+        onClick={() => program.toggle(nonfinite, { nonfinite: true })}
+      >
+        Stop at the first NaN or infinity
+      </button>
+      <button
+        type="button"
+        class="nbt-pill"
+        title="End the program where it is"
+        onClick={() => program.command({ do: "close" })}
+      >
+        Close
+      </button>
+    </div>
+  );
+}
