@@ -1,5 +1,7 @@
 """An edit from the viewer, which is a few words and numbers, as a change to a tensor."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from nbtensor.capture.live.value_edits import Change
 from nbtensor.recording import Value
 from nbtensor.view.elements import Json
 
-_WAYS = {"set": Tensor.fill_, "scale": Tensor.mul_}
+_WAYS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"set": Tensor.fill_, "scale": Tensor.mul_}
 
 
 def change_of(edit: Json, value: Value) -> Change:

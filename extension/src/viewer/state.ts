@@ -2,6 +2,8 @@ import { batch, computed, signal } from "@preact/signals";
 import { createContext } from "preact";
 import { useContext } from "preact/hooks";
 import { type Drawing, layOut } from "./graph/layout.ts";
+import { Program } from "./live/Program.ts";
+import type { Session } from "./live/session.ts";
 import type { Host, Options } from "./model/host.ts";
 import type { Moment } from "./model/moment.ts";
 import type { Fold, Node, Scene } from "./model/scene.ts";
@@ -17,6 +19,7 @@ export interface Subject {
 export class ViewerState {
   readonly host: Host;
   readonly precision: number;
+  readonly program: Program;
   /** The tape and its layout change together, so that neither is ever drawn with the other's past. */
   readonly drawing;
   readonly position;
@@ -31,6 +34,10 @@ export class ViewerState {
   /** Why the graph is about to change, or could not. */
   readonly activity = signal("");
   private redraws = 0;
+  /** The folds that the user has opened or shut, which a newer scene leaves so. */
+  private readonly chosen = new Map<string, boolean>();
+  private newest: Scene;
+  private showing: Promise<void> | undefined;
 
   readonly moment = computed((): Moment => {
     const position = this.position.value;
@@ -48,6 +55,8 @@ export class ViewerState {
   constructor(drawing: Drawing, host: Host, options: Options) {
     this.host = host;
     this.precision = options.precision;
+    this.newest = drawing.tape.scene;
+    this.program = new Program(host, this.newest.session);
     this.drawing = signal(drawing);
     this.position = signal(options.step ?? drawing.tape.steps.length);
     this.tab = signal(options.tab);
@@ -71,12 +80,34 @@ export class ViewerState {
 
   goTo(position: number): void {
     this.playing.value = false;
+    this.program.reach(Math.min(position, this.end), this.end);
     this.advanceTo(position);
   }
 
+  /** Past the end of a live tape, this runs the program. */
+  stepBy(steps: number): void {
+    this.playing.value = false;
+    this.playTo(Math.max(0, (this.program.ahead?.position ?? this.position.value) + steps));
+  }
+
+  playTo(position: number): void {
+    if (this.program.isLive) this.program.reach(position, this.end);
+    else if (position >= this.end) this.playing.value = false;
+    this.advanceTo(position);
+  }
+
+  /** A live program runs on, to a breakpoint or to its own end. */
+  goToEnd(): void {
+    this.goTo(this.end);
+    if (this.program.isLive) this.program.command({ do: "resume" });
+  }
+
   togglePlaying(): void {
-    if (!this.playing.value && this.position.value === this.end) this.advanceTo(0);
-    this.playing.value = !this.playing.value;
+    const { program, playing } = this;
+    const wasMoving = playing.value || program.isRunning;
+    if (program.isRunning) program.command({ do: "pause" });
+    else if (!wasMoving && !program.isLive && this.position.value === this.end) this.advanceTo(0);
+    playing.value = !wasMoving;
   }
 
   select(item: Node | Fold | undefined): void {
@@ -91,33 +122,72 @@ export class ViewerState {
     });
   }
 
-  /** Shows a newer scene of the same recording. A viewer that was at the end stays at the end. */
+  /** Shows a newer scene. A viewer that was at the end stays at the end. */
   show(scene: Scene): Promise<void> {
-    return this.redraw(async () => layOut(new Tape(scene), new Set(scene.open), this.precision));
+    this.newest = scene;
+    this.showing ??= this.catchUp().finally(() => {
+      this.showing = undefined;
+    });
+    return this.showing;
   }
 
   toggleFold(fold: Fold): Promise<void> {
-    const { tape } = this;
     const open = new Set(this.drawing.value.open);
-    if (!open.delete(fold.id)) for (const { id } of [...tape.ancestors(fold), fold]) open.add(id);
-    return this.redraw(async () => {
-      if (!fold.sealed) return layOut(tape, open, this.precision, fold.id);
-      this.activity.value = `Asking for the inside of ${fold.title}…`;
-      const scene = await this.host.request("scene", { open: [...open] });
-      return layOut(new Tape(scene), new Set(scene.open), this.precision, fold.id);
-    });
+    if (!open.delete(fold.id)) for (const { id } of [...this.tape.ancestors(fold), fold]) open.add(id);
+    if (fold.sealed) this.activity.value = `Asking for the inside of ${fold.title}…`;
+    return this.refold(open, fold.id);
   }
 
-  private async redraw(draw: () => Promise<Drawing>): Promise<void> {
+  /** Draws the tape with these folds open. The host is asked for any that the scene does not hold. */
+  async refold(open: ReadonlySet<string>, changed?: string): Promise<void> {
+    const before = this.drawing.value.open;
+    for (const id of [...before, ...open])
+      if (before.has(id) !== open.has(id)) this.chosen.set(id, open.has(id));
+    await this.showing;
+    const { tape } = this;
+    const isHeld = [...open].every((id) => before.has(id) || tape.folds.get(id)?.sealed === false);
+    return this.redraw(() =>
+      isHeld ? layOut(tape, open, this.precision, changed) : this.fetch(open, changed),
+    );
+  }
+
+  private async fetch(open: ReadonlySet<string>, changed?: string): Promise<Drawing> {
+    const scene = await this.host.request("scene", { open: [...open] });
+    return layOut(new Tape(scene), new Set(scene.open), this.precision, changed);
+  }
+
+  /** Scenes can come faster than they are laid out, and then all but the newest are skipped. */
+  private async catchUp(): Promise<void> {
+    for (let shown: Scene | undefined; shown !== this.newest; ) {
+      shown = this.newest;
+      const { session } = shown;
+      if (session && session.revision === this.program.report.value?.revision) {
+        this.program.report.value = session;
+        continue;
+      }
+      const tape = new Tape(shown);
+      const open = new Set(
+        [...shown.open, ...this.chosen.keys()].filter((id) => this.chosen.get(id) ?? true),
+      );
+      const isSealed = [...open].some((id) => this.chosen.has(id) && tape.folds.get(id)?.sealed);
+      const asItIs = () => layOut(tape, open, this.precision);
+      await this.redraw(isSealed ? () => this.fetch(open).catch(asItIs) : asItIs, session);
+    }
+  }
+
+  private async redraw(draw: () => Promise<Drawing>, report?: Session): Promise<void> {
     const turn = ++this.redraws;
     try {
       const drawing = await draw();
       if (turn !== this.redraws) return;
       batch(() => {
-        const wasAtEnd = this.position.value === this.end;
+        const [before, wasAtEnd] = [this.position.value, this.position.value === this.end];
+        const wanted = this.program.ahead?.position ?? (wasAtEnd ? Number.POSITIVE_INFINITY : before);
         this.drawing.value = drawing;
         this.activity.value = "";
-        this.advanceTo(wasAtEnd ? this.end : this.position.value);
+        if (drawing.changed || Math.min(wanted, this.end) !== before) this.advanceTo(wanted);
+        const halts = report && this.program.hear(report, this.end);
+        if (halts && this.position.value === this.end) this.playing.value = false;
       });
     } catch (error) {
       if (turn === this.redraws) this.activity.value = messageOf(error);

@@ -57,7 +57,12 @@ function Form({ value, of }: Props) {
       <button type="submit" class="nbt-pill" title="Replace it with this number">
         Set
       </button>
-      <button type="button" class="nbt-pill" title="Multiply it by this number" onClick={() => change("scale", number)}>
+      <button
+        type="button"
+        class="nbt-pill"
+        title="Multiply it by this number"
+        onClick={() => change("scale", number)}
+      >
         Scale
       </button>
       <button type="button" class="nbt-pill" onClick={() => change("set", "0")}>

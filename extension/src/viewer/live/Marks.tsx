@@ -52,7 +52,8 @@ function marksOf({ tape, cards, owners }: Drawing, waiting: number[]): Mark[] {
     const at = gradient?.last ?? tape.steps.findIndex((step) => step.pass === pass && step.op === op) + 1;
     return mark(value, op, "∇ edited", at);
   });
-  const shows = (value: number) => edits.some((edit) => edit.value === value && edit.pass === tape.scene.passes - 1);
+  const shows = (value: number) =>
+    edits.some((edit) => edit.value === value && edit.pass === tape.scene.passes - 1);
   const due = waiting.flatMap((value) => (shows(value) ? [] : mark(value, null, "∇ to be edited", 0)));
   return [...made, ...due];
 }
@@ -80,8 +81,15 @@ function Dot({ item, x, y }: { item: Node | Fold; x: number; y: number }) {
   };
   return (
     // biome-ignore lint/a11y/noStaticElementInteractions: the bar has a button that does the same
-    <g class="nbt-dot" data-set={present.length > 0} transform={`translate(${x + 1} ${y + 1})`} onClick={toggle}>
-      <title>{present.length ? "Remove the breakpoint at" : "Break at"} {item.title}</title>
+    <g
+      class="nbt-dot"
+      data-set={present.length > 0}
+      transform={`translate(${x + 1} ${y + 1})`}
+      onClick={toggle}
+    >
+      <title>
+        {present.length ? "Remove the breakpoint at" : "Break at"} {item.title}
+      </title>
       <circle r={12} />
       <circle r={5} />
     </g>

@@ -41,6 +41,13 @@ export class Program {
     }
   }
 
+  /** Takes the report that came with a tape of `end` steps. Returns whether playing should stop there. */
+  hear(report: Session, end: number): boolean {
+    this.report.value = report;
+    if (!this.isLive || end >= (this.ahead?.steps ?? 0)) this.ahead = undefined;
+    return !this.isLive || report.breakpoints.some(({ hit }) => hit);
+  }
+
   command(command: Command): void {
     this.ahead = undefined;
     this.ask(this.host.request("command", command));

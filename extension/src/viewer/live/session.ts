@@ -39,10 +39,7 @@ export type Command = { do: "step"; to: number } | { do: "resume" | "pause" | "c
 
 /** A line, an op, the module of a fold's ops, or wherever a NaN or an infinity is made. */
 export type Stop =
-  | { file: string; line: number }
-  | { op: number }
-  | { first: number; last: number }
-  | { nonfinite: true };
+  { file: string; line: number } | { op: number } | { first: number; last: number } | { nonfinite: true };
 
 /** `number` and `index` are as typed. With no index, it changes every element. */
 export interface Change {

@@ -1,4 +1,5 @@
 import { useLayoutEffect, useMemo, useRef } from "preact/hooks";
+import { Gutter } from "../live/Gutter.tsx";
 import type { Excerpt } from "../model/scene.ts";
 import { useViewer } from "../state.ts";
 import { inputNamed, opAt, opOf } from "./locate.ts";
@@ -19,7 +20,7 @@ export function SourcePane() {
   const subject = state.subject.value;
   const op = subject && (subject.op ?? opOf(tape, subject.item));
   const span = op === undefined ? null : tape.site(op).span;
-  const index = (span ?? tape.site(op ?? 0).span)?.excerpt ?? 0;
+  const index = (span ?? (state.end ? tape.site(op ?? 0).span : null))?.excerpt ?? 0;
   const excerpt = tape.scene.excerpts[index];
 
   useLayoutEffect(() => {
@@ -65,7 +66,7 @@ export function SourcePane() {
         const indent = tokens.find(({ text }) => text.trim())?.column ?? 0;
         const start = !marked ? 0 : line === span.start[0] ? span.start[1] : indent;
         const end = !marked ? 0 : line === span.end[0] ? span.end[1] : Number.POSITIVE_INFINITY;
-        return <Line key={line} line={line} tokens={tokens} start={start} end={end} />;
+        return <Line key={line} file={excerpt.file} line={line} tokens={tokens} start={start} end={end} />;
       })}
     </section>
   );
@@ -84,7 +85,15 @@ function scrollWithin(pane: HTMLElement, mark: Element): void {
   }
 }
 
-function Line({ line, tokens, start, end }: { line: number; tokens: Token[]; start: number; end: number }) {
+interface LineProps {
+  file: string;
+  line: number;
+  tokens: Token[];
+  start: number;
+  end: number;
+}
+
+function Line({ file, line, tokens, start, end }: LineProps) {
   return useMemo(() => {
     const spans = (from: number, to: number) =>
       sliceTokens(tokens, from, to).map(({ text, kind, column }) => (
@@ -94,10 +103,11 @@ function Line({ line, tokens, start, end }: { line: number; tokens: Token[]; sta
       ));
     return (
       <div class="nbt-code" data-line={line}>
+        <Gutter file={file} line={line} />
         {spans(0, start)}
         {end > start && <mark>{spans(start, end)}</mark>}
         {spans(end, Number.POSITIVE_INFINITY)}
       </div>
     );
-  }, [line, tokens, start, end]);
+  }, [file, line, tokens, start, end]);
 }
