@@ -90,7 +90,7 @@ def plain_arithmetic(op: Op) -> Iterator[None]:
     """Set aside the caller's grad and autocast modes."""
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
-        for device in {value.device.type for value in op.inputs}:
+        for device in {value.data_device.type for value in op.inputs}:
             if torch.amp.is_autocast_available(device):
                 stack.enter_context(torch.autocast(device, enabled=False))
         yield
@@ -115,7 +115,7 @@ def _evaluate(use: Use, upstream: Upstream) -> Outcome:
     if not isinstance(product, Tensor):
         raise Declined(f"its rule returned a {type(product).__name__}, not a tensor")
     grad = product.sum_to_size(use.input.shape)
-    grad = (grad if use.input.dtype.is_complex else grad.real).to(use.input.device, use.input.dtype)
+    grad = (grad if use.input.dtype.is_complex else grad.real).to(use.input.data_device, use.input.dtype)
     kinks = call(rule.kink[0], inspect.signature(rule.kink[0]), arguments) if rule.kink else None
     summed = _broadcast_axes(product.shape, use.input.shape)
     return Outcome(use, worked, upstream, above, slope, product, summed, grad.resolve_conj(), kinks)
@@ -148,7 +148,7 @@ def _tensors(use: Use, upstream: Upstream) -> dict[str, Any]:
         return widen(seen)
 
     grads = [
-        widen(torch.zeros(value.shape, dtype=value.dtype, device=value.device) if grad is None else grad)
+        widen(torch.zeros(value.shape, dtype=value.dtype, device=value.data_device) if grad is None else grad)
         for value, grad in zip(op.outputs, upstream, strict=True)
     ]
     arguments: dict[str, Any] = replace(use.arguments, Slot, lambda slot: data(slot.value))

@@ -85,7 +85,7 @@ def _product(
 def _vector(op: Op, upstream: Reached) -> Tensor:
     """The gradients of the floating outputs in one row, as a Jacobian's rows are ordered."""
     parts = [
-        torch.zeros(value.shape, dtype=value.dtype, device=value.device) if grad is None else grad
+        torch.zeros(value.shape, dtype=value.dtype, device=value.data_device) if grad is None else grad
         for value, grad in ((output, upstream.get(output)) for output in op.outputs)
         if value.dtype.is_floating_point and (value is op.outputs[0] or value.previous is None)
     ]

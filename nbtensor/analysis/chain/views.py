@@ -71,7 +71,7 @@ def _places(view: Value, base: Value) -> Tensor:
     """Number the view's elements, and send the numbers back like a gradient until they reach the base."""
     if view.dtype != base.dtype or view.shape.numel() > MAX_ELEMENTS:
         raise Declined("it wrote to a view that cannot be traced to its base")
-    numbers = torch.arange(1.0, view.shape.numel() + 1, device=view.device, dtype=torch.float32)
+    numbers = torch.arange(1.0, view.shape.numel() + 1, device=view.data_device, dtype=torch.float32)
     numbers, value, origin = numbers.reshape(view.shape), _first_state(view), _first_state(base)
     while value is not origin:
         use = next(uses(value.op, 0), None) if value.op else None
