@@ -9,6 +9,7 @@ from nbtensor.forward_accumulator import ForwardAccumulator
 from nbtensor.gradient_check import check_gradients
 from nbtensor.gradient_tape import GradientTape
 from nbtensor.loaded_tape import TapeFileError, load
+from nbtensor.interaction import interact
 from nbtensor.monitoring import monitor
 from nbtensor.recording import Contribution, Op, Source, Step, Value
 from nbtensor.replayed_tape import ReplayError
@@ -32,6 +33,7 @@ __all__ = [
     "check_gradients",
     "custom_gradient",
     "elementwise",
+    "interact",
     "live",
     "load",
     "monitor",

@@ -16,9 +16,11 @@ from IPython.core.getipython import get_ipython
 
 from nbtensor.capture.copies import unobserved
 from nbtensor.jupyter.bundle import Bundle, read_static
+from nbtensor.jupyter.copies import Copies, sweep
 from nbtensor.jupyter.question import Question
 from nbtensor.recording import Recording
 from nbtensor.replay.jacobian import local_jacobians
+from nbtensor.replay.refusals import ReplayError
 from nbtensor.tape import Tape
 from nbtensor.view.accounts import Explainer
 from nbtensor.view.elements import Json
@@ -42,7 +44,11 @@ class TapeWidget(anywidget.AnyWidget):
 
     #: The requests that take more than reading a recording, by kind. The rest are in view/requests.py.
     #: A subclass adds its own with `HANDLERS = {**TapeWidget.HANDLERS, "kind": method}`.
-    HANDLERS: ClassVar[dict[str, Callable[[Any, Question], Json]]] = {}
+    HANDLERS: ClassVar[dict[str, Callable[[Any, Question], Json]]] = {
+        "change": lambda widget, question: widget._copies.change(question),
+        "descend": lambda widget, question: widget._copies.descend(question),
+        "sweep": lambda _, question: sweep(question),
+    }
 
     _scene = traitlets.Dict().tag(sync=True)
     _options = traitlets.Dict().tag(sync=True)
@@ -64,11 +70,9 @@ class TapeWidget(anywidget.AnyWidget):
         options = viewer_options(len(recording.steps), step=step, tab=tab, precision=precision)
         self._depth = None if depth is None else whole_number("depth", depth, 0)
         self._explainer = Explainer(options["precision"], local_jacobians)
-        self._recording = weakref.ref(recording)
-        self._tape = tape and weakref.ref(tape)
-        self._extent = _extent(recording)
+        self._point_at(recording, tape)
         self._esm = read_static("loader.js").decode()
-        scene = build_scene(recording, depth=self._depth, explainer=self._explainer)
+        scene = self._draw(recording)
         super().__init__(
             _scene=scene, _options=options, _bundle=Bundle.shared().model_id, _key=uuid.uuid4().hex
         )
@@ -83,17 +87,35 @@ class TapeWidget(anywidget.AnyWidget):
             with unobserved():
                 recording.update()
                 if self._extent != _extent(recording):
-                    self._extent = _extent(recording)
-                    self._scene = build_scene(recording, depth=self._depth, explainer=self._explainer)
+                    self._point_at(recording, self._tape_of(recording))
+                    self._scene = self._draw(recording)
         self._keep()
         return super()._repr_mimebundle_(**kwargs)
 
+    def rerun(self, tape: Tape) -> None:
+        """Shows the tape of another run of the same code, with the layout kept if its ops are the same."""
+        with unobserved():
+            recording = tape._read()
+            self._point_at(recording, tape)
+            # Even a scene with the same numbers must reach the browser, whose copies are gone.
+            self._scene = {**self._draw(recording), "rerun": self._scene.get("rerun", 0) + 1}
+        self._keep()
+
     def close(self) -> None:
-        _kept.pop(self, None)
+        self._let_go()
         _off_screen.discard(self)
         if self.comm is not None:
             self.layout.close()
         super().close()
+
+    def _point_at(self, recording: Recording, tape: Tape | None) -> None:
+        self._recording = weakref.ref(recording)
+        self._tape = tape and weakref.ref(tape)
+        self._extent = _extent(recording)
+        self._copies = Copies()
+
+    def _draw(self, recording: Recording) -> Json:
+        return build_scene(recording, depth=self._depth, explainer=self._explainer)
 
     def _keep(self) -> None:
         _off_screen.discard(self)
@@ -102,7 +124,11 @@ class TapeWidget(anywidget.AnyWidget):
         if recording is not None and hasattr(get_ipython(), "kernel"):
             _kept[self] = recording, self._tape_of(recording)
             if len(_kept) > MOST_KEPT:
-                del _kept[next(iter(_kept))]
+                next(iter(_kept))._let_go()
+
+    def _let_go(self) -> None:
+        _kept.pop(self, None)
+        self._copies.let_go()
 
     def _tape_of(self, recording: Recording) -> Tape:
         """The tape that made a recording also knows which of its values the user's tensors are."""
@@ -112,10 +138,13 @@ class TapeWidget(anywidget.AnyWidget):
     def _receive(self, message: dict[str, Any], _buffers: object) -> None:
         if "views" not in message:
             self.send({"id": message.get("id"), **self._reply(message)})
-        elif message["views"]:
+            return
+        # A view that comes has no copy yet, and one that goes has no more use for it.
+        self._copies.drop(message.get("view", ""))
+        if message["views"]:
             self._keep()
         else:
-            _kept.pop(self, None)
+            self._let_go()
             _off_screen.add(self)
 
     def _reply(self, message: dict[str, Any]) -> dict[str, Any]:
@@ -125,10 +154,16 @@ class TapeWidget(anywidget.AnyWidget):
         try:
             with unobserved():
                 kind, view = message["kind"], message.get("view", "")
-                question = Question(message["request"], self._tape_of(recording), self._explainer, view)
+                if kind == "reset":
+                    self._copies.drop(view)
+                    kind = "scene"
+                tape = self._copies.shown(view, self._tape_of(recording))
+                question = Question(message["request"], tape, self._explainer, view)
                 if kind in self.HANDLERS:
                     return {"answer": self.HANDLERS[kind](self, question)}
                 return {"answer": answer(question.recording, kind, question.request, self._explainer)}
+        except ReplayError as refusal:
+            return {"error": str(refusal)}
         except Exception as error:
             # Raised here, it would reach only the kernel's log, and the viewer would wait for ever.
             return {"error": f"{type(error).__name__}: {error}"}

@@ -39,7 +39,7 @@ class Subject:
 
     def __init__(self, fn: Callable[..., Any], inputs: tuple[Any, ...], settings: Collection[str]) -> None:
         self._specs, given = [], []
-        for name, argument in zip(_argument_names(fn, inputs), inputs, strict=True):
+        for name, argument in zip(argument_names(fn, inputs), inputs, strict=True):
             found, spec = pytree.tree_flatten_with_path(argument, lambda item: isinstance(item, torch.Size))
             self._specs.append(spec)
             given += [(name + pytree.keystr(path), item) for path, item in found]
@@ -106,7 +106,7 @@ def _is_floating(item: object) -> bool:
     return isinstance(item, Tensor) and (item.is_floating_point() or item.is_complex())
 
 
-def _argument_names(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> list[str]:
+def argument_names(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> list[str]:
     owner, context = getattr(fn, "__self__", None), 0
     if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
         fn, context = owner.forward, int(owner.setup_context is torch.autograd.Function.setup_context)

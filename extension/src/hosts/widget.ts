@@ -8,12 +8,12 @@ type Reply = { id: string; answer?: unknown; error?: string };
 
 /** Every view of a widget, in every browser tab, hears every reply. */
 const page = Math.random().toString(36).slice(2);
-let requests = 0;
+let serial = 0;
 const viewCounts = new Map<string, number>();
 /** Moving a cell removes its view and makes another, which must not count as the last one going. */
 const GRACE_MS = 1000;
 
-function kernelHost(model: AnyModel<State>): Host {
+function kernelHost(model: AnyModel<State>, view: string): Host {
   const waiting = new Map<string, (reply: Reply) => void>();
   model.on("msg:custom", (reply: Reply) => {
     waiting.get(reply.id)?.(reply);
@@ -22,31 +22,32 @@ function kernelHost(model: AnyModel<State>): Host {
   return {
     request: (kind, request) =>
       new Promise((resolve, reject) => {
-        const id = `${page}-${requests++}`;
+        const id = `${page}-${serial++}`;
         waiting.set(id, ({ answer, error }) => (error ? reject(new Error(error)) : resolve(answer as never)));
-        model.send({ id, kind, request });
+        model.send({ id, view, kind, request });
       }),
   };
 }
 
 /** The kernel keeps a tape's tensors for as long as it is on screen. */
-function countView(model: AnyModel<State>, change: 1 | -1): void {
+function countView(model: AnyModel<State>, view: string, change: 1 | -1): void {
   const key = model.get("_key");
   const views = (viewCounts.get(key) ?? 0) + change;
   viewCounts.set(key, views);
   try {
-    model.send({ views });
+    model.send({ views, view });
   } catch {
     // The kernel has gone, and its tapes with it.
   }
 }
 
 export const render: Render<State> = ({ model, el }) => {
-  const viewer = mount(el, model.get("_scene"), kernelHost(model), model.get("_options"));
+  const view = `${page}-${serial++}`;
+  const viewer = mount(el, model.get("_scene"), kernelHost(model, view), model.get("_options"));
   model.on("change:_scene", () => viewer.show(model.get("_scene")));
-  countView(model, 1);
+  countView(model, view, 1);
   return () => {
     viewer.unmount();
-    setTimeout(() => countView(model, -1), GRACE_MS);
+    setTimeout(() => countView(model, view, -1), GRACE_MS);
   };
 };

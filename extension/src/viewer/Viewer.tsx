@@ -41,6 +41,7 @@ export function Viewer() {
       <Toolbar toggleFullScreen={toggleFullScreen} />
       <Slot at="Bar" />
       <Graph />
+      <Slot at="Notice" />
       {scene.errors.map((error) => (
         <p key={error} class="nbt-notice nbt-error">
           {error}

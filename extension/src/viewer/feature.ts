@@ -19,6 +19,8 @@ export interface Feature {
   Tool?: ComponentType;
   /** A strip between the toolbar and the graph. */
   Bar?: ComponentType;
+  /** A strip under the graph, which does not move the graph as it comes and goes. */
+  Notice?: ComponentType;
   /** Over the cards, in the graph's own coordinates. */
   Overlay?: ComponentType;
   /** In the inspector, under the name of a value or gradient. */

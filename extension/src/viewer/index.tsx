@@ -8,6 +8,7 @@ import { Tape } from "./model/tape.ts";
 import { messageOf, StateContext, ViewerState } from "./state.ts";
 import { installStyles } from "./styles/install.ts";
 import { Viewer } from "./Viewer.tsx";
+import { experiments } from "./whatif/experiment.ts";
 
 export type { Host, Options, Scene };
 
@@ -38,7 +39,7 @@ export function mount(element: HTMLElement, scene: Scene, host: Host, options: O
     draw(<p class="nbt-placeholder">The tape could not be drawn: {messageOf(error)}</p>),
   );
   return {
-    show: (next) => void started.then((state) => state.show(next)),
+    show: (next) => void started.then((state) => experiments.of(state).startOver(next)),
     unmount() {
       draw(null);
       mounted = false;

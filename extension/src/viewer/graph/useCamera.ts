@@ -78,7 +78,7 @@ export function useCamera() {
       const inside = current && current.x >= changed.x && current.x <= changed.x + changed.width;
       camera.current.frame(inside ? current : { ...changed, width: width.value / 2 });
     } else camera.current.frame(changed ?? current);
-  }, [drawing, fullScreen, width.value, height, measuredHeight.value]);
+  }, [drawing.owners, fullScreen, width.value, height, measuredHeight.value]);
 
   useLayoutEffect(() => {
     const focus = camera.current && focusOf(state, drawing, camera.current);

@@ -1,3 +1,11 @@
 import type { Feature } from "../feature.ts";
+import { Grips } from "./Grips.tsx";
+import { Strip } from "./Strip.tsx";
+import { LeafEditor, TAB, WhatIfTab } from "./WhatIfTab.tsx";
 
-export const whatIf: Feature = {};
+export const whatIf: Feature = {
+  tab: { name: TAB, Panel: WhatIfTab },
+  Notice: Strip,
+  Overlay: Grips,
+  Editor: LeafEditor,
+};

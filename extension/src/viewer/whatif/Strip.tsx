@@ -1,0 +1,57 @@
+import { useViewer } from "../state.ts";
+import { experiments } from "./experiment.ts";
+import { scalarOf } from "./leaves.ts";
+import { TAB } from "./WhatIfTab.tsx";
+import { formatNumber } from "../model/format.ts";
+
+const MOST_NAMED = 3;
+
+/** Says whose numbers are on the graph. It is there with the tab too, so that no control moves under a click. */
+export function Strip() {
+  const { tape, precision, tab } = useViewer();
+  const experiment = experiments.use();
+  const [changed, refusal] = [experiment.changed.value, experiment.refusal.value];
+  if (!changed.length && !refusal && !(tab.value === TAB && experiment.leaves.value.length)) return null;
+
+  const named = changed
+    .flatMap((index) => tape.scene.values[index] ?? [])
+    .slice(0, MOST_NAMED)
+    .map((value) => {
+      const number = scalarOf(tape, value);
+      return number === undefined ? value.name : `${value.name} = ${formatNumber(number, precision)}`;
+    });
+  const more = changed.length - named.length;
+  const list = [...named, ...(more ? [named.length ? `${more} more` : `${more} tensors`] : [])].join(", ");
+  return (
+    <div class="nbt-whatif" data-changed={changed.length > 0}>
+      <p>
+        {changed.length ? (
+          <>
+            <b>What-if numbers</b>
+            <span>Changed on a copy: {list}</span>
+          </>
+        ) : (
+          <span>These are the recorded numbers. A change here is made on a copy, never on your tensors.</span>
+        )}
+        {(changed.length > 0 || refusal) && (
+          <button
+            type="button"
+            class="nbt-action"
+            onClick={(event) => {
+              // The button is about to go, and the focus must not fall to the notebook.
+              event.currentTarget.closest<HTMLElement>(".nbtensor")?.focus({ preventScroll: true });
+              experiment.reset();
+            }}
+          >
+            Reset
+          </button>
+        )}
+      </p>
+      {refusal && (
+        <div role="alert">
+          {refusal.split("`").map((part, i) => (i % 2 ? <code key={i}>{part}</code> : part))}
+        </div>
+      )}
+    </div>
+  );
+}

@@ -1,0 +1,51 @@
+/** Which values can be changed, and in what steps. */
+
+import { isScalar } from "../graph/face.ts";
+import { toReal } from "../model/format.ts";
+import type { Node, Value } from "../model/scene.ts";
+import type { Tape } from "../model/tape.ts";
+import type { ViewerState } from "../state.ts";
+
+/** Why this viewer has no what-if controls, if it has none. */
+export function whyNot(state: ViewerState): string | null {
+  return state.tape.scene.noReplay;
+}
+
+/** What the program started from: tensors from outside, leaves, and tensors made out of nothing. */
+export function leavesOf(tape: Tape): Value[] {
+  const isSource = (node: Node) => !tape.edgesInto.has(node.id) && !node.undrawn;
+  return tape.scene.nodes.flatMap((node) =>
+    node.values
+      .map((index) => tape.value(index))
+      .filter(({ kind, state }) => state === 1 && (isSource(node) || kind === "leaf" || kind === "parameter")),
+  );
+}
+
+/** A value's elements, if they are real and few enough for the scene to hold. */
+export function elementsOf(tape: Tape, value: Value): number[] | undefined {
+  const glance = tape.glance(value.data);
+  return "numbers" in glance && !value.dtype.includes("complex") ? glance.numbers.map(toReal) : undefined;
+}
+
+export function scalarOf(tape: Tape, value: Value): number | undefined {
+  return isScalar(value) ? elementsOf(tape, value)?.[0] : undefined;
+}
+
+export function isSmooth(value: Value): boolean {
+  return value.dtype.includes("float");
+}
+
+/** The power of ten nearest to the largest of these numbers. */
+export function scaleOf(numbers: number[]): number {
+  const largest = Math.max(0, ...numbers.filter(Number.isFinite).map(Math.abs));
+  return 10 ** Math.round(Math.log10(largest || 1));
+}
+
+/** A number that a drag of so many pixels leads to. A hundred of them cover one `scale`. */
+export function moved(value: Value, from: number, pixels: number, scale: number): number {
+  const start = Number.isFinite(from) ? from : 0;
+  if (value.dtype === "bool") return pixels ? Number(pixels > 0) : start;
+  if (!isSmooth(value)) return start + Math.round(pixels / 10);
+  const step = scale / 100;
+  return Number((Math.round(start / step + pixels) * step).toPrecision(12));
+}

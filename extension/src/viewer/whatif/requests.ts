@@ -1,0 +1,50 @@
+/** What nbtensor/jupyter/copies.py answers. After a change, all of a view's requests are about its copy. */
+
+import type { StepKey } from "../model/account.ts";
+import type { Requests } from "../model/host.ts";
+import type { Real, Scene } from "../model/scene.ts";
+
+/** The scalar that the newest backward pass began at, and its derivative by each scalar leaf. */
+export interface Standing {
+  output: string | null;
+  loss: Real | null;
+  slopes: Record<string, Real>;
+}
+
+/** New numbers, by the index of their value and then of their element. */
+export type Changes = Record<number, Record<number, number>>;
+/** There is no output where a branch would flip, or it is not finite. */
+export type Sample = [input: number, output: number | null];
+
+/** Which scene to answer with, and the steps whose accounts it should hold, by their keys. */
+export interface Sight {
+  scene: Requests["scene"]["request"];
+  steps: Record<string, StepKey>;
+}
+
+export interface Copy {
+  scene: Scene;
+  changed: number[];
+  standing: Standing;
+}
+
+declare module "../model/host.ts" {
+  interface Requests {
+    change: { request: Sight & { changes: Changes }; answer: Copy };
+    descend: { request: Sight & { rate: number }; answer: Copy & { before: Real | null } };
+    reset: Requests["scene"];
+    sweep: {
+      request: { value: number; range: [number, number]; asked: boolean };
+      answer: { points: Sample[]; standing: Standing } | { withheld: true };
+    };
+  }
+}
+
+declare module "../model/scene.ts" {
+  interface Scene {
+    /** Why the tape cannot be replayed on other numbers, if it cannot. */
+    noReplay: string | null;
+    /** How many runs of the same function came before the one that it shows. */
+    rerun?: number;
+  }
+}

@@ -1,0 +1,70 @@
+"""The controls of `nt.interact`, over one viewer."""
+
+import inspect
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets  # type: ignore[import-untyped]
+import torch
+from IPython.display import display
+from ipywidgets.widgets.interaction import show_inline_matplotlib_plots  # type: ignore[import-untyped]
+
+from nbtensor.interaction import CallTape
+from nbtensor.jupyter.widget import TapeWidget
+
+
+class Interaction(ipywidgets.interactive):  # type: ignore[misc]
+    """ipywidgets makes the controls, and calls `update` at first and after each change."""
+
+    viewer: TapeWidget | None = None
+
+    def __init__(self, function: Callable[..., Any], abbreviations: dict[str, Any]) -> None:
+        self._error = ipywidgets.Output()
+        super().__init__(function, **abbreviations)
+        if self.viewer is None:
+            self.update()
+        # What the function prints goes last, where it moves nothing.
+        self.children = [*self.children[:-1], self._error, self.viewer, self.out]
+
+    def update(self, *_: object) -> None:
+        self.kwargs = {control._kwarg: _argument(control) for control in self.kwargs_widgets}
+        self.tape, self.result, failure = CallTape(self.kwargs), None, []
+        with self.out:
+            self.out.clear_output()
+            try:
+                self.result = self.tape.record(self.f, self.kwargs)
+            except Exception as error:
+                failure = [{"output_type": "stream", "name": "stderr", "text": _described(error)}]
+            show_inline_matplotlib_plots()
+        self._error.outputs = failure
+        if self.viewer is None:
+            self.viewer = self.tape.show()
+        else:
+            self.viewer.rerun(self.tape)
+
+
+def show_interaction(function: Callable[..., Any], abbreviations: dict[str, Any]) -> Interaction:
+    signature = inspect.signature(function)
+    try:
+        signature.bind_partial(**abbreviations)
+    except TypeError as error:
+        raise TypeError(f"interact cannot call {getattr(function, '__name__', 'it')}{signature}: {error}") from None
+    interaction = Interaction(function, abbreviations)
+    display(interaction)
+    return interaction
+
+
+def _argument(control: Any) -> Any:
+    given = control.get_interact_value()
+    if isinstance(given, float) and not isinstance(control, ipywidgets.fixed):
+        return torch.tensor(given, requires_grad=True)
+    return given
+
+
+def _described(error: Exception) -> str:
+    """The error, and the line of the user's function that it came through."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = next((frame for frame in frames if frame.filename not in (__file__, inspect.getfile(CallTape))), None)
+    where = f"Line {own.lineno}: {own.line}\n" if own and own.line else ""
+    return where + "".join(traceback.format_exception_only(error))
