@@ -1,8 +1,8 @@
+import { formatNumber } from "../model/format.ts";
 import { useViewer } from "../state.ts";
 import { experiments } from "./experiment.ts";
 import { scalarOf } from "./leaves.ts";
 import { TAB } from "./WhatIfTab.tsx";
-import { formatNumber } from "../model/format.ts";
 
 const MOST_NAMED = 3;
 

@@ -96,7 +96,8 @@ function Study({ leaf }: { leaf: Value }) {
 export function LeafEditor({ value, of }: { value: Value; of: string }) {
   const state = useViewer();
   const experiment = experiments.use();
-  if (of !== "data" || !experiment.leaves.value.includes(value) || !elementsOf(state.tape, value)) return null;
+  if (of !== "data" || !experiment.leaves.value.includes(value) || !elementsOf(state.tape, value))
+    return null;
   const number = scalarOf(state.tape, value);
   const open = () => {
     experiment.chosen.value = value.index;

@@ -17,7 +17,9 @@ export function leavesOf(tape: Tape): Value[] {
   return tape.scene.nodes.flatMap((node) =>
     node.values
       .map((index) => tape.value(index))
-      .filter(({ kind, state }) => state === 1 && (isSource(node) || kind === "leaf" || kind === "parameter")),
+      .filter(
+        ({ kind, state }) => state === 1 && (isSource(node) || kind === "leaf" || kind === "parameter"),
+      ),
   );
 }
 
