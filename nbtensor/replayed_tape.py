@@ -50,6 +50,8 @@ def scenario_of(tape: Tape) -> Scenario:
     if isinstance(tape, ReplayedTape):
         return tape._scenario
     recording = tape._read()
+    if recording.loaded:
+        raise ReplayError("A replay needs the original program, and this tape was loaded from a file.")
     size = tuple(
         map(len, (recording.steps, recording.values, recording.events, recording.passes, recording.names))
     )

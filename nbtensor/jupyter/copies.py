@@ -62,7 +62,9 @@ class Copies:
     def _adopt(self, question: Question, scenario: Scenario) -> Json:
         """A change that is refused leaves the view's copy as it was."""
         tape = ReplayedTape(scenario)
-        explainer = _Hurried(question.explainer.digits, question.explainer.jacobians, question.request["steps"])
+        explainer = _Hurried(
+            question.explainer.digits, question.explainer.jacobians, question.request["steps"]
+        )
         scene = answer(scenario.recording, "scene", question.request["scene"], explainer)
         self.drop(question.view)
         self._by_view[question.view] = tape

@@ -22,8 +22,6 @@ class Interaction(ipywidgets.interactive):  # type: ignore[misc]
     def __init__(self, function: Callable[..., Any], abbreviations: dict[str, Any]) -> None:
         self._error = ipywidgets.Output()
         super().__init__(function, **abbreviations)
-        if self.viewer is None:
-            self.update()
         # What the function prints goes last, where it moves nothing.
         self.children = [*self.children[:-1], self._error, self.viewer, self.out]
 
@@ -49,7 +47,9 @@ def show_interaction(function: Callable[..., Any], abbreviations: dict[str, Any]
     try:
         signature.bind_partial(**abbreviations)
     except TypeError as error:
-        raise TypeError(f"interact cannot call {getattr(function, '__name__', 'it')}{signature}: {error}") from None
+        raise TypeError(
+            f"interact cannot call {getattr(function, '__name__', 'it')}{signature}: {error}"
+        ) from None
     interaction = Interaction(function, abbreviations)
     display(interaction)
     return interaction
@@ -65,6 +65,8 @@ def _argument(control: Any) -> Any:
 def _described(error: Exception) -> str:
     """The error, and the line of the user's function that it came through."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = next((frame for frame in frames if frame.filename not in (__file__, inspect.getfile(CallTape))), None)
+    own = next(
+        (frame for frame in frames if frame.filename not in (__file__, inspect.getfile(CallTape))), None
+    )
     where = f"Line {own.lineno}: {own.line}\n" if own and own.line else ""
     return where + "".join(traceback.format_exception_only(error))

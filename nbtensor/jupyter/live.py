@@ -33,8 +33,6 @@ _DROPPED = "No variable held this session. Keep it in one, as in `session = nt.l
 class SessionWidget(TapeWidget):
     """It holds its session weakly, so that dropping the session still ends the program."""
 
-    OFFERS_WHAT_IF = False
-
     def __init__(self, session: Session, **options: Any) -> None:
         self._session = weakref.ref(session)
         self._pilot = Pilot()

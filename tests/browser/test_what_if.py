@@ -42,7 +42,9 @@ def drag(lab, target, pixels):
 def test_a_dragged_leaf_changes_every_number_and_moves_nothing(lab, neuron):
     neuron.go_to(13)
     neuron.press("Zoom out")
-    neuron.root.evaluate("root => Promise.allSettled(root.getAnimations({subtree: true}).map(a => a.finished))")
+    neuron.root.evaluate(
+        "root => Promise.allSettled(root.getAnimations({subtree: true}).map(a => a.finished))"
+    )
     places, caption = neuron.root.evaluate(PLACES), neuron.caption.text_content()
     drag(lab, number(neuron, "w"), 40)
     expect(number(neuron, "w")).to_have_text("1.2")

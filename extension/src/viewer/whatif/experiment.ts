@@ -37,6 +37,7 @@ export class Experiment {
   private newest: Scene | undefined;
   private working = false;
   private starts = 0;
+  private layingOut = false;
   private rest: ReturnType<typeof setTimeout> | undefined;
 
   constructor(state: ViewerState) {
@@ -84,8 +85,8 @@ export class Experiment {
     const start = ++this.starts;
     this.jobs.length = 0;
     clearTimeout(this.rest);
-    const { open, runs } = state.tape.scene;
-    const isAlike = scene.rerun && `${scene.runs}` === `${runs}`;
+    const { open } = state.tape.scene;
+    const isAlike = scene.rerun && new Tape(scene).steps.length === state.end;
     // The kernel does not know which groups are open here.
     const asking = isAlike && `${scene.open}` !== `${open}`;
     const opened = asking ? await state.host.request("scene", { open }).catch(() => scene) : scene;
@@ -166,11 +167,20 @@ export class Experiment {
 
   private put(scene: Scene): void {
     const { state } = this;
-    const drawing = refill(state.drawing.value, new Tape(scene), state.precision);
+    // A layout on its way would land on top of these numbers.
+    const drawing = this.layingOut
+      ? undefined
+      : refill(state.drawing.value, new Tape(scene), state.precision);
     this.newest = drawing && scene;
-    if (!drawing) return void state.show(scene);
-    this.outdated.add(state.tape.scene);
-    state.drawing.value = drawing;
+    if (drawing) {
+      this.outdated.add(state.tape.scene);
+      state.drawing.value = drawing;
+      return;
+    }
+    this.layingOut = true;
+    void state.show(scene).finally(() => {
+      this.layingOut = false;
+    });
   }
 }
 

@@ -7,8 +7,9 @@ import type { Tape } from "../model/tape.ts";
 import type { ViewerState } from "../state.ts";
 
 /** Why this viewer has no what-if controls, if it has none. */
-export function whyNot(state: ViewerState): string | null {
-  return state.tape.scene.noReplay;
+export function whyNot({ tape: { scene } }: ViewerState): string | null {
+  const advice = "To try other inputs, show the session's tape in another cell.";
+  return scene.session ? `This viewer follows the program itself. ${advice}` : scene.noReplay;
 }
 
 /** What the program started from: tensors from outside, leaves, and tensors made out of nothing. */
