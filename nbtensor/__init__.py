@@ -15,6 +15,7 @@ from nbtensor.recording import Contribution, Op, Source, Step, Value
 from nbtensor.replayed_tape import ReplayError
 from nbtensor.session import Session, live
 from nbtensor.tape import Tape
+from nbtensor.tracing import trace
 
 __all__ = [
     "Contribution",
@@ -38,6 +39,7 @@ __all__ = [
     "load",
     "monitor",
     "override_gradient",
+    "trace",
 ]
 
 
