@@ -95,7 +95,8 @@ class Understudies(StandIns):
                 with unobserved():
                     for name, tensor in members.items():
                         if is_lazy(tensor):
-                            members[name] = type(tensor)(tensor.requires_grad, tensor.device, tensor.dtype)
+                            kind: Any = type(tensor)
+                            members[name] = kind(tensor.requires_grad, tensor.device, tensor.dtype)
                             self._older[id(members[name])] = members[name]
         return run()
 
