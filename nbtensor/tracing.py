@@ -22,7 +22,7 @@ from nbtensor.capture.understudies import Understudies
 from nbtensor.recording import Value
 from nbtensor.replay.program import starting_state
 from nbtensor.replay.refusals import ReplayError, line_of
-from nbtensor.replay.subject import _argument_names
+from nbtensor.replay.subject import argument_names
 from nbtensor.tape import Tape
 from nbtensor.view.labels import shape_text
 
@@ -51,7 +51,7 @@ class _Invocation:
 
     def __init__(self, fn: Callable[..., Any], inputs: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         self.fn, self.inputs, self.keywords = fn, inputs, keywords
-        self.names = _argument_names(fn, inputs)
+        self.names = argument_names(fn, inputs)
         caller, places = sys._getframe(2), Places()
         self.place = places.find(caller.f_code, caller.f_lasti)
         owner = fn if isinstance(fn, nn.Module) else getattr(fn, "__self__", None)
