@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from nbtensor.capture.log import Named
 from nbtensor.cell_tape import CellTape
 
 
@@ -38,11 +39,26 @@ class CallTape(CellTape):
 
     def record(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
         with self:
-            result = function(**arguments)
+            try:
+                result = function(**arguments)
+            finally:
+                self._name(arguments)
             if isinstance(result, Tensor) and result.requires_grad and result.numel() == 1 and result in self:
                 self._last_scalar[:] = [result]
         return result
 
+    def _name(self, arguments: Mapping[str, Any]) -> None:
+        """A slider's tensor goes by the slider's name, even if its first use is as `h` after `h = x`."""
+        ledger = self._recorder.ledger
+        for name, given in arguments.items():
+            if isinstance(given, Tensor) and given.requires_grad and given.is_leaf:
+                tracked = ledger.tracker.find(given)
+                if tracked is not None:
+                    ledger.log.append(Named(tracked.state, name, "leaf"))
+
     def _differentiate(self) -> str | None:
+        if self._last_scalar and self._last_scalar[0].is_leaf:
+            # No op leads to an argument that is returned as it is, so no pass would look for it.
+            self.gradient(self._last_scalar[0], self._last_scalar[0])
         note = super()._differentiate()
         return note and note.replace("This cell", "This function", 1)

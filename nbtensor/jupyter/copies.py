@@ -48,11 +48,14 @@ class Copies:
             self._by_view[view] = None
 
     def change(self, question: Question) -> Json:
-        changes = {}
+        scenario = scenario_of(question.tape)
         for index, elements in question.request["changes"].items():
             value = question.recording.values[int(index)]
-            changes[value] = _with_elements(value, elements)
-        return self._adopt(question, scenario_of(question.tape).changed(changes))
+            try:
+                scenario = scenario.changed({value: _with_elements(value, elements)})
+            except TypeError as error:  # a fraction was typed for a whole number
+                raise ReplayError(error) from None
+        return self._adopt(question, scenario)
 
     def descend(self, question: Question) -> Json:
         scenario = scenario_of(question.tape)

@@ -2,8 +2,10 @@
 
 import sys
 import warnings
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -47,7 +49,9 @@ class Performance:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.callback(self._leave_autocast)
             self.bench = bench = Bench(program, changes, self.witness)
-            self._stand_ins = StandIns(self._stand_in, stack.enter_context(ExitStack()))
+            # Autograd's nodes will hold this, and the collector sees no cycle that passes through them.
+            stand_in = partial(Performance._stand_in, weakref.proxy(self))
+            self._stand_ins = StandIns(stand_in, stack.enter_context(ExitStack()))
             if self.witness is not None:
                 stack.enter_context(self.witness.watching(sys._getframe()))
             for index, action in enumerate(actions):

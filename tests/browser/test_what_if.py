@@ -58,6 +58,8 @@ def test_a_dragged_leaf_changes_every_number_and_moves_nothing(lab, neuron):
     expect(neuron.panel).to_contain_text(slope)
     assert lab.ask("round(w.item(), 3), f'{w.grad:.3g}'") == f"(0.8, '{neuron_at()[1]}')"
 
+    number(neuron, "b").click()
+    expect(neuron.card("b")).to_have_attribute("data-selected", "true")
     neuron.press("Reset")
     expect(number(neuron, "loss")).to_have_text(neuron_at()[0])
     expect(neuron.root).not_to_contain_text("What-if numbers")
@@ -78,6 +80,13 @@ def test_a_typed_leaf_shows_its_slope_and_descends(lab, neuron):
     expect(neuron.panel).to_contain_text(f"{loss} → {after}loss, 3 steps")
     expect(number(neuron, "loss")).to_have_text(after)
     assert len(lab.cells()) == 2
+
+    field(neuron, "b").fill("1")
+    expect(number(neuron, "b")).to_have_text("1")
+    drag(lab, number(neuron, "b"), -25)
+    expect(field(neuron, "b")).to_have_value("0.75")
+    drag(lab, field(neuron, "x"), 50)
+    expect(number(neuron, "x")).to_have_text("2")
 
 
 def test_a_branch_that_would_flip_is_refused_and_the_last_good_numbers_stay(lab):

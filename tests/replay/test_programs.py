@@ -1,5 +1,8 @@
 """A replay gives what running the program again gives."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 
@@ -62,3 +65,13 @@ def test_a_replay_is_the_program_run_again_and_touches_nothing(name, device, sam
     assert [value.name for value in new.values][: len(tape.values)] == [value.name for value in tape.values]
     assert not [note for note in new._recording.notes if "not replayed" in note or "sight" in note]
     audit(new, sums=False)
+
+
+@pytest.mark.parametrize("name", ["custom_functions", "a_reentrant_checkpoint", "second_derivatives"])
+@pytest.mark.filterwarnings("ignore")
+def test_a_replay_keeps_no_tape_alive(name):
+    x, tape, _ = recorded(name, OLD)
+    references = weakref.ref(tape), weakref.ref(tape.what_if({x: NEW}))
+    del tape
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]

@@ -62,10 +62,11 @@ export function SlopePlot({ leaf, number }: { leaf: Value; number: number }) {
   return <Plot {...{ leaf, number, range, points, standing }} stale={swept.key !== key} />;
 }
 
-/** It stays still until the number leaves it. */
+/** It stays still until the number leaves it, or becomes too small for it. */
 function useRange(number: number, scale: number): Range {
   const range = useRef<Range | undefined>(undefined);
-  if (!range.current || number < range.current[0] || number > range.current[1]) {
+  const [low, high] = range.current ?? [number, number];
+  if (!range.current || number < low || number > high || high - low > 10 * scale) {
     const middle = Math.round(number / scale) * scale;
     range.current = [middle - 2 * scale, middle + 2 * scale];
   }
@@ -86,9 +87,11 @@ function Plot({ leaf, number, range, points, standing, stale }: Props) {
   const experiment = experiments.use();
   const [loss, slope] = [standing.loss, standing.slopes[leaf.index]];
   const [y, rise] = [toReal(loss ?? "NaN"), toReal(slope ?? "NaN")];
-  const curve = points.map(([x, y]): [number, number] => [x, y ?? Number.NaN]);
+  const curve = points
+    .filter(([x]) => x >= range[0] && x <= range[1])
+    .map(([x, y]): [number, number] => [x, y ?? Number.NaN]);
   const across = axis(range, [LEFT, RIGHT]);
-  const up = axis([y, ...curve.map(([, y]) => y)], [BOTTOM - 6, TOP + 6]);
+  const up = axis([y, ...curve.map(([, y]) => y)], [BOTTOM - 18, TOP + 10]);
   const place = ([x, y]: [number, number]): [number, number] => [across.at(x), up.at(y)];
   const [cx, cy] = place([number, y]);
   // The tangent's ends, cut to the frame.

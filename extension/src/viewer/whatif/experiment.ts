@@ -53,12 +53,12 @@ export class Experiment {
     });
   }
 
-  /** How large a value's numbers are. It never shrinks, or a number dragged to zero would stay there. */
+  /** How large a value's numbers are. It is never less than at first, or a drag to zero would stick. */
   scaleOf(value: Value): number {
     const now = scaleOf(elementsOf(this.state.tape, value) ?? []);
-    const scale = Math.max(now, this.scales.get(value.index) ?? now);
-    this.scales.set(value.index, scale);
-    return scale;
+    const first = this.scales.get(value.index) ?? now;
+    this.scales.set(value.index, first);
+    return Math.max(first, now);
   }
 
   set(value: Value, element: number, number: number): void {
