@@ -3,6 +3,7 @@
 import typing as _typing
 
 from nbtensor.analysis.rules import chain_rule, elementwise
+from nbtensor.comparison import compare
 from nbtensor.custom_gradients import custom_gradient, override_gradient
 from nbtensor.diagnosis import Finding
 from nbtensor.forward_accumulator import ForwardAccumulator
@@ -32,6 +33,7 @@ __all__ = [
     "Value",
     "chain_rule",
     "check_gradients",
+    "compare",
     "custom_gradient",
     "elementwise",
     "interact",

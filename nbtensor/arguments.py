@@ -101,3 +101,9 @@ def limit(argument: str, number: float, least: int) -> int:
     if not number >= least:
         raise ValueError(f"{argument} must be at least {least}, not {number}.")
     return int(min(number, 2**63))
+
+
+def tolerance(argument: str, number: float | None) -> float | None:
+    if number is not None:
+        limit(argument, number, 0)
+    return number

@@ -10,6 +10,7 @@ from torch import Tensor
 from nbtensor.analysis.explain import explain
 from nbtensor.analysis.explanation import Explanation
 from nbtensor.capture.copies import unobserved
+from nbtensor.checking import CheckReport, check
 from nbtensor.diagnosis import Finding, diagnose
 from nbtensor.recording import Op, Recording, Step, Value, lookup
 from nbtensor.recording.file.places import Place
@@ -82,6 +83,12 @@ class Tape:
     def diagnose(self, ignore: str | Iterable[str] = ()) -> list[Finding]:
         """What is wrong with the gradients, root cause first, leaving out the kinds in `ignore`."""
         return diagnose(self._read(), ignore)
+
+    def check(
+        self, answers: Mapping[Any, Any], *, rtol: float | None = None, atol: float | None = None
+    ) -> CheckReport:
+        """Mark your own gradients, by name or tensor, as exact, close or wrong, with hints."""
+        return check(self._read(), self.__getitem__, answers, rtol, atol)
 
     def what_if(self, changes: Mapping[Any, Any]) -> Tape:
         """A new tape: the same ops and random draws, with new numbers for some names or tensors.

@@ -52,7 +52,7 @@ def html(comparison: Comparison) -> str:
         }
         for block in comparison.blocks
     ]
-    return _template().render(
+    return template("report.html").render(
         ok=worst.ok,
         headline=_headline(worst),
         account=_account(worst),
@@ -62,10 +62,10 @@ def html(comparison: Comparison) -> str:
 
 
 @cache
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     loader = jinja2.PackageLoader("nbtensor.view", ".")
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    return environment.get_template("report.html")
+    return environment.get_template(name)
 
 
 def _ignores_upstream(block: Block) -> bool:
@@ -84,13 +84,13 @@ def _account(block: Block) -> str:
         )
     entry = block.worst
     slope, (claimed, measured) = f"∂{entry.output}/∂{entry.input}", _told_apart(entry)
-    sides = f"{_number(entry.left)} on the left and {_number(entry.right)} on the right"
+    sides = f"{number(entry.left)} on the left and {number(entry.right)} on the right"
     match entry.verdict:
         case "kink":
             return f"{slope} is {sides}. Autograd gives {claimed}, which lies between them."
         case "jump":
             return (
-                f"{entry.output} jumps by {_number(entry.jump)} at {entry.input}, so it has no slope there. "
+                f"{entry.output} jumps by {number(entry.jump)} at {entry.input}, so it has no slope there. "
                 f"Beside the jump the slope is {sides}, and autograd gives {claimed}."
             )
         case "unresolved":
@@ -100,7 +100,7 @@ def _account(block: Block) -> str:
             )
         case "undefined":
             cause = f"has no finite slope along {entry.input}"
-            cause = cause if math.isfinite(entry.value) else f"is {_number(entry.value)}"
+            cause = cause if math.isfinite(entry.value) else f"is {number(entry.value)}"
             return (
                 f"{entry.output} {cause}, and autograd gives {claimed} for {slope}. "
                 "Check at a point inside the function's domain."
@@ -112,20 +112,20 @@ def _account(block: Block) -> str:
                 "or a backward that returns None."
             )
         case "wrong":
-            measured = measured if _number(entry.left) == _number(entry.right) else sides
+            measured = measured if number(entry.left) == number(entry.right) else sides
             return f"Autograd gives {claimed} for {slope}, but finite differences give {measured}."
     return f"They differ most at {slope}: {claimed} by autograd, {measured} by finite differences."
 
 
 def _told_apart(entry: Entry) -> tuple[str, str]:
     """Both numbers, with more digits where a wrong one would look the same as the right one."""
-    same = _number(entry.autograd) == _number(entry.difference)
+    same = number(entry.autograd) == number(entry.difference)
     digits = 6 if same and entry.verdict == "wrong" else 4
-    return _number(entry.autograd, digits), _number(entry.difference, digits)
+    return number(entry.autograd, digits), number(entry.difference, digits)
 
 
-def _number(number: float, digits: int = 4) -> str:
-    return "NaN" if math.isnan(number) else f"{number + 0.0:.{digits}g}"
+def number(size: float, digits: int = 4) -> str:
+    return "NaN" if math.isnan(size) else f"{size + 0.0:.{digits}g}"
 
 
 def _shape(block: Block) -> str:
@@ -150,19 +150,26 @@ def _figures(block: Block, rows: list[str]) -> dict[str, Any]:
     if len(rows) <= _TABLE_ROWS and len(block.columns) <= _TABLE_COLUMNS:
         tables = {title: _table(matrix, block, limit) for title, matrix in matrices.items()}
         return {"tables": tables, "rows": rows, "columns": [index or block.name for index in block.columns]}
-    pictures = {title: _png(_colours(_shrink(matrix), limit)) for title, matrix in matrices.items()}
+    pictures = {title: heat_map(matrix, limit) for title, matrix in matrices.items()}
     if _mark(block.worst.verdict):
         palette = np.array([_MARKS[_mark(verdict)] for verdict in VERDICTS], dtype=np.uint8)
         pictures["Where they differ"] = _png(palette[_shrink(block.verdicts)])
-    height, width = _shrink(block.verdicts).shape
-    cell = min(20, 220 // max(height, width))
     return {
         "pictures": pictures,
-        "width": max(width * cell, 16),
-        "height": max(height * cell, 16),
-        "limit": _number(limit, 3),
+        **picture_size(block.verdicts),
+        "limit": number(limit, 3),
         "extent": (len(rows), len(block.columns)),
     }
+
+
+def heat_map(matrix: Array, limit: float) -> str:
+    return _png(_colours(_shrink(matrix), limit))
+
+
+def picture_size(matrix: NDArray[Any]) -> dict[str, int]:
+    height, width = _shrink(matrix).shape
+    cell = min(20, 220 // max(height, width))
+    return {"width": max(width * cell, 16), "height": max(height * cell, 16)}
 
 
 def _table(matrix: Array, block: Block, limit: float) -> list[list[dict[str, str]]]:
@@ -170,7 +177,7 @@ def _table(matrix: Array, block: Block, limit: float) -> list[list[dict[str, str
         (red, green, blue, alpha), verdict = colours[row, column], VERDICTS[block.verdicts[row, column]]
         colour = f"rgba({red}, {green}, {blue}, {0.4 * alpha / 255:.2f})"
         return {
-            "text": _number(matrix[row, column]),
+            "text": number(matrix[row, column]),
             "colour": colour,
             "verdict": verdict,
             "mark": _mark(verdict),

@@ -1,0 +1,1 @@
+"""Where two recordings differ: `alignment` pairs their parts, and `closeness` judges each pair."""

@@ -1,0 +1,162 @@
+"""How far apart two tensors are, and whether rounding explains it."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nbtensor.recording import Gradient, Recording, Sketch, Value
+
+_RTOLS = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+#: An attention mask's -1e9 says nothing of how large the numbers beside it are.
+_MASK = 1e8
+
+
+@dataclass(frozen=True, slots=True)
+class Tolerance:
+    """Elements are close within `atol + rtol * |a|`.
+
+    Without `atol`, it is `rtol` times the typical size of the elements that differ at all, since a sum
+    that nearly cancels keeps the rounding of its terms. It is then at least `noise`.
+    """
+
+    rtol: float
+    atol: float | None = None
+    noise: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Distance:
+    #: How many elements are beyond the tolerance.
+    count: int = 0
+    #: The largest difference, among those elements if there are any; infinite between a number and a NaN.
+    largest: float = 0.0
+    #: The norm of the difference over the norm of the larger tensor.
+    relative: float = 0.0
+    index: tuple[int, ...] = ()
+    #: What each has at `index`.
+    numbers: tuple[complex, complex] = (0, 0)
+    #: Set where only sketches could be compared: the name of the figure that `numbers` are.
+    figure: str = ""
+
+
+def default_rtol(dtype: torch.dtype) -> float:
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return 0.0
+    return _RTOLS.get(dtype.to_real(), 2 * torch.finfo(dtype).eps)
+
+
+def rtols(recording: Recording) -> dict[Value, float]:
+    """For each value, the default for the coarsest arithmetic that went into it."""
+    found: dict[Value, float] = {}
+    so_far = 0.0
+    for value in recording.values:
+        rtol = default_rtol(value.dtype)
+        if rtol and value.op is not None:
+            rtol = max(rtol, 0, *(found.get(source, 0) for source in value.op.inputs))
+            rtol = max(rtol, default_rtol(value.op.autocast or value.dtype))
+        if rtol and (value.grad_of or value.origin):
+            rtol = max(rtol, so_far)
+        found[value], so_far = rtol, max(so_far, rtol)
+    return found
+
+
+def noise(value: Value, gradient: Gradient, pass_index: int, rtol: float) -> float:
+    """The rounding left in a gradient that is a sum and cancels, as that of a bias before batch norm does."""
+    total = 0.0
+    for output in (output for part in gradient.contributions for output in part.op.outputs[:1]):
+        above = output.gradients[pass_index].total if pass_index in output.gradients else None
+        if above is not None and above.numel() > value.shape.numel() > 0:
+            total += _norm(plain(above).nan_to_num(0, 0, 0)) / math.sqrt(value.shape.numel())
+    return total * rtol / 10
+
+
+def plain(tensor: Tensor) -> Tensor:
+    return (tensor.dequantize() if tensor.is_quantized else tensor).to_dense().resolve_conj().resolve_neg()
+
+
+def identical(a: Tensor | Sketch, b: Tensor | Sketch) -> bool:
+    """A quick test, which may miss."""
+    if isinstance(a, Sketch) or isinstance(b, Sketch) or (a.dtype, a.device) != (b.dtype, b.device):
+        return False
+    return a.layout is b.layout is torch.strided and torch.equal(a, b)
+
+
+def distance(a: Tensor | Sketch, b: Tensor | Sketch, tolerance: Tolerance) -> Distance:
+    """For two of one shape. NaN equals NaN."""
+    if isinstance(a, Sketch) or isinstance(b, Sketch):
+        return _by_figures(a, b, tolerance)
+    dtype = _common(a.dtype, b.dtype)
+    a, b = plain(a).to(dtype), plain(b).to(a.device, dtype)
+    unequal = (a != b) & ~(a.isnan() & b.isnan())
+    if not unequal.any():
+        return Distance()
+    ours, theirs = a[unequal], b[unequal]
+    gaps = (ours - theirs).abs().nan_to_num(math.inf, math.inf)
+    sizes = ours.abs().nan_to_num(0, 0)
+    atol = tolerance.atol
+    if atol is None:
+        usual = sizes[sizes < _MASK]
+        atol = max(tolerance.rtol * _norm(usual) / math.sqrt(max(1, len(usual))), tolerance.noise)
+    beyond = (gaps > atol + tolerance.rtol * sizes) | gaps.isinf()
+    count = int(beyond.sum())
+    at = int((gaps.where(beyond, 0) if count else gaps).argmax())
+    flat = int(unequal.flatten().nonzero()[at])
+    scale = max(_norm(side[side.abs() < _MASK]) for side in (a, b)) or _norm(sizes)
+    return Distance(
+        count,
+        float(gaps[at]),
+        _norm(gaps) / scale if scale else math.inf,
+        tuple(map(int, np.unravel_index(flat, tuple(a.shape)))),
+        (ours[at].item(), theirs[at].item()),
+    )
+
+
+def _common(a: torch.dtype, b: torch.dtype) -> torch.dtype:
+    if a.is_complex or b.is_complex:
+        return torch.complex128
+    if a.is_floating_point and b.is_floating_point and max(a.itemsize, b.itemsize) <= 4:
+        return torch.float32
+    return torch.int64 if a == b == torch.int64 else torch.float64
+
+
+def _norm(tensor: Tensor) -> float:
+    sizes = tensor.abs().double()
+    peak = float(sizes.max()) if sizes.numel() else 0.0
+    # Squares of a vanishing or exploding gradient would leave the range of floats.
+    return peak * float(torch.linalg.vector_norm(sizes / peak)) if 0 < peak < math.inf else peak
+
+
+def _by_figures(a: Tensor | Sketch, b: Tensor | Sketch, tolerance: Tolerance) -> Distance:
+    ours, theirs = _figures(a), _figures(b)
+    typical = max(ours["root mean square"], theirs["root mean square"])
+    atol = max(tolerance.rtol * typical, tolerance.noise) if tolerance.atol is None else tolerance.atol
+    found = []
+    for name, mine in ours.items():
+        gap, counted = abs(mine - theirs[name]), name.startswith("count")
+        beyond = gap > (0 if counted else atol + tolerance.rtol * abs(mine))
+        relative = math.inf if counted and gap else gap / (typical or 1)
+        found.append(Distance(int(beyond), gap, relative, (), (mine, theirs[name]), name))
+    return max(found, key=lambda one: (one.count, one.relative))
+
+
+def _figures(kept: Tensor | Sketch) -> dict[str, float]:
+    if isinstance(kept, Sketch):
+        nan, inf, _, low, high, mean, _, norm = kept.figures
+    else:
+        numbers = plain(kept).abs() if kept.is_complex() else plain(kept).double()
+        nan, inf, finite = int(numbers.isnan().sum()), int(numbers.isinf().sum()), numbers[numbers.isfinite()]
+        finite = finite if len(finite) else finite.new_zeros(1)
+        low, high, mean, norm = float(finite.min()), float(finite.max()), float(finite.mean()), _norm(finite)
+    count = kept.shape.numel() - nan - inf
+    statistics = {
+        "minimum": low,
+        "maximum": high,
+        "mean": mean,
+        "root mean square": norm / (count or 1) ** 0.5,
+    }
+    return {"count of NaNs": nan, "count of infinities": inf} | {
+        name: number if count else 0.0 for name, number in statistics.items()
+    }

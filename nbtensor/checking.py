@@ -1,0 +1,96 @@
+"""`tape.check`: a student's own gradients against a tape's."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack
+
+from nbtensor.analysis.answers import Mark, marks
+from nbtensor.arguments import tolerance
+from nbtensor.capture.copies import unobserved
+from nbtensor.capture.numbers import as_tensor
+from nbtensor.recording import Recording, Value
+from nbtensor.view.answers import summarize
+
+
+class CheckReport:
+    """What `tape.check` found. It displays as a table, and is true if it is `ok`."""
+
+    def __init__(self, found: list[Mark]) -> None:
+        self._marks = found
+
+    @property
+    def ok(self) -> bool:
+        """Whether every answer is exact or close."""
+        return all(mark.verdict != "wrong" for mark in self._marks)
+
+    @property
+    def marks(self) -> dict[str, Mark]:
+        """By name: each answer's `verdict`, its `largest` difference and a `hint`."""
+        return {mark.name: mark for mark in self._marks}
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        return summarize(self._marks).text()
+
+    def _repr_html_(self) -> str:
+        return summarize(self._marks).html()
+
+
+@unobserved()
+def check(
+    recording: Recording,
+    find: Callable[[Any], Value],
+    answers: Mapping[Any, Any],
+    rtol: float | None,
+    atol: float | None,
+) -> CheckReport:
+    if not isinstance(answers, Mapping):
+        raise TypeError(
+            'answers must be a dict from names or tensors to your gradients, such as {"h": my_dh}, '
+            f"not {type(answers).__name__}."
+        )
+    if not answers:
+        raise ValueError('answers is empty, so there is nothing to check. Give one, as in {"h": my_dh}.')
+    if not recording.passes:
+        raise ValueError("The tape has no gradients yet. Call backward() on the loss, then check.")
+    found = []
+    for key, given in answers.items():
+        value = find(key)
+        name = key if isinstance(key, str) else value.name
+        found.append((name, _differentiated(name, value), _answer(name, given)))
+    return CheckReport(marks(recording, found, tolerance("rtol", rtol), tolerance("atol", atol)))
+
+
+def _differentiated(name: str, value: Value) -> Value:
+    if not value.gradients:
+        cause = "the loss does not depend on it" if value.requires_grad else "it does not require grad"
+        raise ValueError(f"{name} has no gradient to check against: {cause}.")
+    if value.grad is None:
+        raise ValueError(
+            f"The tape did not keep the gradient of {name}. Record real tensors, with a larger max_bytes."
+        )
+    return value
+
+
+def _answer(name: str, given: Any) -> Tensor:
+    """In its own shape, which a hint may be about."""
+    label = f"Your gradient of {name}"
+    if hasattr(given, "__dlpack__") and not isinstance(given, Tensor | np.ndarray):
+        given = from_dlpack(given)
+    if isinstance(given, Tensor):
+        if given.is_meta:
+            raise ValueError(f"{label} is on the meta device, so it has no numbers.")
+        return given.detach()
+    try:
+        shape, is_complex = np.shape(given), np.iscomplexobj(given)
+    except (ValueError, RuntimeError):  # `as_tensor` says what is wrong with it
+        shape, is_complex = (), False
+    return as_tensor(
+        label, given, torch.empty(shape, dtype=torch.complex128 if is_complex else torch.float64)
+    )

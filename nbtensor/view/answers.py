@@ -1,0 +1,27 @@
+"""A student's marks as a table."""
+
+from nbtensor.analysis.answers import Mark
+from nbtensor.view.labels import shorten
+from nbtensor.view.report import number
+from nbtensor.view.report_table import Cell, TableReport
+
+
+def summarize(marks: list[Mark]) -> TableReport:
+    count, wrong = len(marks), sum(mark.verdict == "wrong" for mark in marks)
+    if count == 1:
+        headline = f"Your gradient is {'wrong' if wrong else 'right'}"
+    elif wrong:
+        headline = f"{wrong} of {count} gradients {'is' if wrong == 1 else 'are'} wrong"
+    else:
+        headline = "Both gradients are right" if count == 2 else f"All {count} gradients are right"
+    rows = [
+        [
+            Cell(shorten(mark.name, 40), "name"),
+            Cell(mark.verdict, "fault" if mark.verdict == "wrong" else "corner"),
+            Cell("" if mark.largest is None else number(mark.largest, 3), "number"),
+            Cell(mark.hint),
+        ]
+        for mark in marks
+    ]
+    headings = ["gradient of", "verdict", "largest difference", "hint"][: 4 if wrong else 3]
+    return TableReport(not wrong, headline, "", headings, [row[: len(headings)] for row in rows])
