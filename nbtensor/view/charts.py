@@ -94,7 +94,7 @@ def headline(history: History) -> tuple[str, str]:
     if (alarm := history.alarm) is None:
         return progress, ""
     kind = alarm.kind[0].upper() + alarm.kind[1:]
-    return progress, f"{kind} gradient at step {alarm.step:,}, from {_tail(alarm.layer, 40)}"
+    return progress, f"{kind} gradient at step {alarm.step:,}, from layer {_tail(alarm.layer, 40)}"
 
 
 def last_step(history: History) -> int:

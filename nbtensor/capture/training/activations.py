@@ -35,11 +35,18 @@ Share = Callable[[Tensor, int], Tensor]
 def _dead(outputs: Tensor, unit_axis: int) -> Tensor:
     """The share of units that no example turns on. These functions keep signs, so their inputs do too."""
     others = [axis for axis in range(outputs.ndim) if axis != unit_axis % outputs.ndim]
-    return ((outputs.amax(others) if others else outputs) <= 0).mean(dtype=torch.float32)
+    highest = outputs.amax(others) if others else outputs
+    return _share(highest <= 0, highest)
 
 
 def _saturated(middle: float, outputs: Tensor, _: int) -> Tensor:
-    return ((_sample(outputs) - middle).abs() > _SATURATED * (1 - middle)).mean(dtype=torch.float32)
+    distances = (_sample(outputs) - middle).abs()
+    return _share(distances > _SATURATED * (1 - middle), distances)
+
+
+def _share(marks: Tensor, numbers: Tensor) -> Tensor:
+    """NaN fails every comparison, which would make a ruined layer look like a healthy one."""
+    return marks.float().masked_fill_(numbers.isnan(), math.nan).mean()
 
 
 #: Each activation function's module, its autograd node, and its measure.
