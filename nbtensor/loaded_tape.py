@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from nbtensor.analysis.chain.registry import rules_for
-from nbtensor.analysis.findings import CUSTOM, kinds_in
+from nbtensor.analysis.findings import CUSTOM, has_own_backward, kinds_in
 from nbtensor.arguments import limit
 from nbtensor.capture.copies import unobserved
-from nbtensor.diagnosis import Finding
-from nbtensor.recording import Op, Recording
+from nbtensor.diagnosis import Findings
+from nbtensor.recording import Recording
 from nbtensor.recording.file import archive
 from nbtensor.recording.file.archive import TapeFileError
 from nbtensor.recording.file.places import Place, name_of
@@ -48,9 +48,9 @@ class LoadedTape(Tape):
         super().__init__(recording)
         self._name = name
 
-    def diagnose(self, ignore: str | Iterable[str] = ()) -> list[Finding]:
+    def diagnose(self, ignore: str | Iterable[str] = ()) -> Findings:
         ignored = kinds_in(ignore)
-        unchecked = {op.name for op in self._recording.ops if _has_own_backward(op)}
+        unchecked = {op.name for op in self._recording.ops if has_own_backward(op)}
         if unchecked and CUSTOM not in ignored:
             warnings.warn(
                 self._needs_program(f"Checking the backward of {', '.join(sorted(unchecked))}"), stacklevel=2
@@ -71,8 +71,3 @@ class LoadedTape(Tape):
 
     def _needs_program(self, what: str) -> str:
         return f"{what} needs the original program, and this tape was loaded from a file ({self._name})."
-
-
-def _has_own_backward(op: Op) -> bool:
-    torchs = op.function.startswith("torch.") and not op.function.startswith("torch.ops.")
-    return op.kind == "custom" and bool(op.differentiable) and not (op.overridden or op.error or torchs)

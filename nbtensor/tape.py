@@ -11,7 +11,7 @@ from nbtensor.analysis.explain import explain
 from nbtensor.analysis.explanation import Explanation
 from nbtensor.capture.copies import unobserved
 from nbtensor.checking import CheckReport, check
-from nbtensor.diagnosis import Finding, diagnose
+from nbtensor.diagnosis import Findings, diagnose
 from nbtensor.recording import Op, Recording, Step, Value, lookup
 from nbtensor.recording.file.places import Place
 from nbtensor.replay.jacobian import local_jacobians
@@ -80,7 +80,7 @@ class Tape:
                 return explanation
             return explain(op, pass_index, local_jacobians(op))
 
-    def diagnose(self, ignore: str | Iterable[str] = ()) -> list[Finding]:
+    def diagnose(self, ignore: str | Iterable[str] = ()) -> Findings:
         """What is wrong with the gradients, root cause first, leaving out the kinds in `ignore`."""
         return diagnose(self._read(), ignore)
 

@@ -15,6 +15,7 @@ import traitlets
 from IPython.core.getipython import get_ipython
 
 from nbtensor.capture.copies import unobserved
+from nbtensor.diagnosis import check_custom_gradients
 from nbtensor.jupyter.bundle import Bundle, read_static
 from nbtensor.jupyter.copies import Copies, sweep
 from nbtensor.jupyter.question import Question
@@ -47,6 +48,7 @@ class TapeWidget(anywidget.AnyWidget):
     HANDLERS: ClassVar[dict[str, Callable[[Any, Question], Json]]] = {
         "change": lambda widget, question: widget._copies.change(question),
         "descend": lambda widget, question: widget._copies.descend(question),
+        "check-custom-gradients": lambda _, question: check_custom_gradients(question.recording),
         "sweep": lambda _, question: sweep(question),
     }
 

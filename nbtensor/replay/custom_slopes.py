@@ -1,4 +1,4 @@
-"""Checks a custom function's backward along a few random directions, at a cost that its size does not raise."""
+"""Checks a custom function's backward along a few random directions, however many elements it has."""
 
 from __future__ import annotations
 
@@ -39,7 +39,13 @@ def disagreements(ops: list[Op]) -> list[Disagreement]:
     if not ops or (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return []
     found = []
-    with off_the_record(), warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+    # The viewer's requests are answered with function modes off, and double precision is one.
+    with (
+        torch._C._EnableTorchFunction(),
+        off_the_record(),
+        warnings.catch_warnings(action="ignore"),
+        np.errstate(all="ignore"),
+    ):
         mode = DoublePrecision(own=())
         for op in ops:
             try:

@@ -6,6 +6,7 @@ from functools import reduce
 from torch import Tensor
 
 from nbtensor.recording import Recording, Step
+from nbtensor.view import findings
 from nbtensor.view.accounts import Explainer
 from nbtensor.view.detail import detail
 from nbtensor.view.elements import Json, add
@@ -49,6 +50,7 @@ ANSWERS: dict[str, Callable[[Recording, Json, Explainer], Json]] = {
     "tensor": _tensor,
     "account": _account,
     "dependencies": _dependencies,
+    "findings": lambda recording, *_: findings.report(recording),
 }
 
 

@@ -6,6 +6,7 @@
 from collections.abc import Collection, Iterator
 
 from nbtensor.recording import Recording
+from nbtensor.view import findings
 from nbtensor.view.accounts import Explainer
 from nbtensor.view.edits import edits
 from nbtensor.view.elements import Json
@@ -57,6 +58,7 @@ def build_scene(
         "values": describe_values(recording, graph, passes, clock, glances),
         "glances": glances.rows,
         "accounts": (explainer or Explainer()).for_scene(recording),
+        "findings": findings.for_scene(recording),
         "errors": list(_errors(recording))[-_MOST_ERRORS:],
         "notes": notes,
         "edits": edits(recording),

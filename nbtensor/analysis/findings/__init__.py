@@ -1,12 +1,11 @@
-"""What is wrong with a recording's gradients. Each diagnosis is a function from a survey of it to findings."""
+"""What is wrong with a recording's gradients. A diagnosis is a function from a survey to findings."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
 
 from nbtensor.analysis.findings.blocked import zero_gradient
 from nbtensor.analysis.findings.broadcast import broadcast
-from nbtensor.analysis.findings.custom import Slope, custom_ops, wrong_custom_gradient
+from nbtensor.analysis.findings.custom import Slope, custom_ops, has_own_backward, wrong_custom_gradient
 from nbtensor.analysis.findings.cuts import cut
 from nbtensor.analysis.findings.dot_grad import non_leaf, stale_grad
 from nbtensor.analysis.findings.finding import Finding
@@ -20,7 +19,7 @@ from nbtensor.analysis.findings.unused import unused
 from nbtensor.analysis.findings.vocabulary import line_of, named
 from nbtensor.recording import Recording
 
-__all__ = ["CUSTOM", "KINDS", "Finding", "custom_ops", "find", "kinds_in"]
+__all__ = ["CUSTOM", "KINDS", "Finding", "Slope", "custom_ops", "find", "has_own_backward", "kinds_in"]
 
 CUSTOM = "wrong-custom-gradient"
 _SIZES = named("zero-gradient vanishing exploding")
@@ -45,15 +44,12 @@ _DIAGNOSES: dict[str, tuple[Callable[..., Iterable[Finding]], frozenset[str]]] =
 KINDS = tuple(_DIAGNOSES)
 
 
-def find(
-    recording: Recording, ignore: str | Iterable[str] = (), slopes: Iterable[Slope] = ()
-) -> list[Finding]:
-    """The findings, root cause first. No code of the user's is run.
+def find(recording: Recording, slopes: Iterable[Slope] = ()) -> tuple[list[Finding], list[str]]:
+    """The findings, root cause first, and a sentence for each diagnosis that failed. No user's code is run.
 
-    `slopes` are the disagreements that `replay` found among `custom_ops(recording)`. An ignored finding
-    still silences its echoes.
+    `slopes` are the disagreements that `replay` found among `custom_ops(recording)`.
     """
-    ignored, survey = kinds_in(ignore), Survey(recording)
+    survey, failures = Survey(recording), []
     findings: dict[object, Finding] = {}
     echoes: set[str] = set()
     for kind, (diagnosis, causes) in _DIAGNOSES.items():
@@ -62,14 +58,12 @@ def find(
         try:
             found = list((partial(diagnosis, slopes=slopes) if kind == CUSTOM else diagnosis)(survey))
         except Exception as error:  # the viewer asks unbidden, and must show the tape all the same
-            warnings.warn(
-                f"The check for {kind} could not read this tape: {error!r}", RuntimeWarning, stacklevel=2
-            )
+            failures.append(f"The check for {kind} could not read this tape: {error!r}")
             continue
         for finding in found:
             echoes |= causes
             findings.setdefault((kind, line_of(finding.source)), finding)
-    return [finding for finding in findings.values() if finding.kind not in ignored]
+    return list(findings.values()), failures
 
 
 def kinds_in(ignore: str | Iterable[str]) -> set[str]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from nbtensor.analysis.findings import measures, words
 from nbtensor.analysis.findings.finding import Finding, in_library
 from nbtensor.analysis.findings.survey import Survey
-from nbtensor.analysis.findings.vocabulary import argument, named, verb
+from nbtensor.analysis.findings.vocabulary import argument, differentiable, named, verb
 from nbtensor.recording import Op, Pass, Value
 
 #: A saturated op blocks when it passes on less than this share of the gradient.
@@ -36,7 +36,7 @@ _CLAMPED = Blocker(
 _STEPPED = Blocker(
     named("round floor ceil trunc fix sign sgn floor_divide div"),
     "is a step function, whose slope is 0 everywhere",
-    "Compute the loss from the smooth value, or pass the gradient straight through: `x + (x.round() - x).detach()`.",
+    "Give the loss the smooth value, or pass the gradient straight through: `x + (x.round() - x).detach()`.",
 )
 _SATURATED = Blocker(
     named("sigmoid tanh softmax erf exp softplus elu selu celu gelu silu mish hardswish"),
@@ -69,11 +69,10 @@ def zero_gradient(survey: Survey) -> Iterator[Finding]:
     # For each tensor, the passes that reached it: the state that each used, and what blocked it.
     history: dict[Value, list[tuple[Value, Pass, Op | None]]] = defaultdict(list)
     onward: dict[Pass, dict[Value, Value]] = {}
-    for run in survey.recording.passes:
-        if run.error is None:
-            blamed, onward[run] = _blocked(survey, run)
-            for end in survey.ends[run.index]:
-                history[survey.tensor[end]].append((end, run, blamed.get(end)))
+    for run in survey.finished:
+        blamed, onward[run] = _blocked(survey, run)
+        for end in survey.ends[run.index]:
+            history[survey.tensor[end]].append((end, run, blamed.get(end)))
     victims: dict[tuple[Pass, Op], list[Value]] = defaultdict(list)
     for passes in history.values():
         recent = list(dict.fromkeys(state for state, _, _ in passes))[-2:]
@@ -93,7 +92,7 @@ def _blocked(survey: Survey, run: Pass) -> tuple[dict[Value, Op], dict[Value, Va
     fed: set[Value] = set()
     for op in survey.steps(run):
         results = [value for value in op.outputs if run.index in value.gradients]
-        inputs = [op.inputs[at] for at in op.differentiable]
+        inputs = differentiable(op)
         if results and all(value in blamed and value not in fed for value in results):
             blocker: Op | None = blamed[results[0]]
         else:
@@ -130,7 +129,7 @@ def _applies(blocker: Blocker, op: Op) -> bool:
     if blocker is _DEADLOCKED:
         factors = op.inputs[:2]
         both = op.differentiable >= {0, 1} and factors[0] is not factors[1]
-        return both and all(measures.size(value.data) == 0 for value in factors)
+        return both and all(measures.size(value.kept) == 0 for value in factors)
     if blocker is _DROPPED:
         return bool(argument(op, 1, "p") == 1)
     return verb(op) != "div" or op.kwargs.get("rounding_mode") is not None
@@ -139,7 +138,7 @@ def _applies(blocker: Blocker, op: Op) -> bool:
 def _passed(survey: Survey, run: Pass, op: Op, blocker: Blocker) -> float | None:
     """The size of the op's contributions. A layer's own bias does not count."""
     inputs = op.inputs[: {_LONELY: 1, _DEADLOCKED: 2}.get(blocker)]
-    sizes = [measures.size(part.grad) for value, part in survey.sent[run.index, op] if value in inputs]
+    sizes = [measures.size(part.kept) for value, part in survey.sent[run.index, op] if value in inputs]
     known = [size for size in sizes if size is not None]
     return sum(known) if sizes and len(known) == len(sizes) else None
 
@@ -151,19 +150,19 @@ def _is_content(survey: Survey, run: Pass, op: Op, blocker: Blocker) -> bool:
     if blocker not in (_DEAD, _CLAMPED, _SATURATED):
         return False
     given, result = op.inputs[min(op.differentiable)], op.outputs[0]
-    before, after = measures.dense(given.data), measures.dense(result.data)
+    before, after = measures.dense(given.kept), measures.dense(result.kept)
     above = measures.dense(measures.gradient(result, run.index))
-    if before is None or after is None or above is None or given.shape.numel() != result.shape.numel():
+    if given.shape.numel() != result.shape.numel():
         return True
+    needless = result in survey.terms or survey.loss_size(run) < CONVERGED or _is_guard(run, op)
+    if before is None or after is None or above is None:  # a sketch cannot say which way the loss pushes
+        return needless
     if blocker is _SATURATED:
         if op.name == "exp":  # a likelihood that has underflowed makes a small loss too
             return result in survey.terms and bool((above >= 0).all())
         outward = (after - 0.5 if op.name == "softmax" else before) * above <= 0
         return survey.loss_size(run) < CONVERGED or bool(outward.all())
-    pushed_outward = bool(((before.reshape(after.shape) - after) * above <= 0).all())
-    return pushed_outward and (
-        result in survey.terms or survey.loss_size(run) < CONVERGED or _is_guard(run, op)
-    )
+    return needless and bool(((before.reshape(after.shape) - after) * above <= 0).all())
 
 
 def _is_guard(run: Pass, op: Op) -> bool:
@@ -175,7 +174,7 @@ def _is_guard(run: Pass, op: Op) -> bool:
 def _explain(survey: Survey, run: Pass, op: Op, ends: list[Value], onward: dict[Value, Value]) -> Finding:
     blocker, given = _blocker(survey, run, op), op.inputs[min(op.differentiable)]
     assert blocker is not None
-    span, detail = measures.span(given.data), ""
+    span, detail = measures.span(given.kept), ""
     if blocker is _LONELY:
         detail = f" ({words.name(given)} has shape {words.shape(given)})"
     elif span and blocker in (_DEAD, _CLAMPED, _SATURATED):

@@ -41,9 +41,10 @@ def broadcast(survey: Survey) -> Iterator[Finding]:
         if not accidents.isdisjoint(op.inputs):
             accidents.update(op.outputs)
         elif (pair := _mismatch(op)) and survey.reaches_loss(op.outputs[0]):
-            if is_loss(op) or not _is_prepared(op, *pair):
-                accidents.update(op.outputs)
-                suspects.append((op, *pair))
+            if not is_loss(op) and _is_prepared(op, *pair):
+                continue
+            accidents.update(op.outputs)
+            suspects.append((op, *pair))
     lines, settled = set(), set[Value]()
     for op, column, row in suspects:
         if line_of(op.source) not in lines:
@@ -128,9 +129,10 @@ def _is_just_summed(
 def _explain(survey: Survey, op: Op, column: Value, row: Value) -> Finding:
     values = chain(op.outputs[0], survey.toward_loss)
     message = (
-        f"{words.call(op)} sets {words.name(column)} of shape {words.shape(column)} against {words.name(row)} of "
-        f"shape {words.shape(row)}. Broadcasting pairs each element with all the others, so "
-        f"{words.name(values[-1])} is made of {_spread(column, row):,} pairs where {row.shape.numel():,} were meant."
+        f"{words.call(op)} sets {words.name(column)} of shape {words.shape(column)} against "
+        f"{words.name(row)} of shape {words.shape(row)}. Broadcasting pairs each element with all the "
+        f"others, so {words.name(values[-1])} is made of {_spread(column, row):,} pairs "
+        f"where {row.shape.numel():,} were meant."
     )
     fix = f"Give both one shape, as with `.view_as(…)`, or `.squeeze(…)` on {words.name(column)}."
     return survey.finding("broadcast", op, message, fix, (column, row, op, *with_ops(values)))

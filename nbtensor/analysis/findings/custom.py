@@ -14,7 +14,7 @@ _MOST = 32
 
 
 class Slope(Protocol):
-    """How a weighted sum of a custom op's results changes as one of its inputs moves in a random direction."""
+    """How a weighted sum of a custom op's results changes as one input moves in a random direction."""
 
     @property
     def op(self) -> Op: ...
@@ -32,20 +32,18 @@ class Slope(Protocol):
     def ignores_upstream(self) -> bool: ...
 
 
+def has_own_backward(op: Op) -> bool:
+    torchs = op.function.startswith("torch.") and not op.function.startswith("torch.ops.")
+    return op.kind == "custom" and bool(op.differentiable) and not (op.overridden or op.error or torchs)
+
+
 def custom_ops(recording: Recording) -> list[Op]:
     """The ops whose backward is the user's own and can be checked, by running their code again."""
     alike: dict[object, list[Op]] = {}
     for op in recording.ops:
-        torchs = op.function.startswith("torch.") and not op.function.startswith("torch.ops.")
-        if (
-            op.kind == "custom"
-            and op.call
-            and op.differentiable
-            and not (op.overridden or op.error or torchs)
-        ):
+        if op.call and has_own_backward(op) and all(value.data is not None for value in op.inputs):
             alike.setdefault((op.function, line_of(op.source)), []).append(op)
-    chosen = [op for ops in alike.values() for op in dict.fromkeys((ops[0], ops[-1]))]
-    return [op for op in chosen if all(value.data is not None for value in op.inputs)][:_MOST]
+    return [op for ops in alike.values() for op in dict.fromkeys((ops[0], ops[-1]))][:_MOST]
 
 
 def wrong_custom_gradient(survey: Survey, slopes: Iterable[Slope]) -> Iterator[Finding]:

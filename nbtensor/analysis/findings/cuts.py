@@ -10,6 +10,7 @@ from nbtensor.analysis.findings.intent import Judge
 from nbtensor.analysis.findings.survey import Attempt, Survey
 from nbtensor.analysis.findings.vocabulary import (
     chain,
+    differentiable,
     enclosing,
     is_variable,
     with_ops,
@@ -38,8 +39,8 @@ _WAYS = {
     ),
     "no_grad": (
         "uses {} under `no_grad`",
-        "Move it out of `no_grad`, and draw with `rsample`, not `sample`. If it is meant to stay fixed, say so "
-        "with `requires_grad_(False)`.",
+        "Move it out of `no_grad`, and draw with `rsample`, not `sample`. "
+        "If it is meant to stay fixed, say so with `requires_grad_(False)`.",
     ),
     "discrete": (
         "turns {} into whole numbers or truth values, which have no slope",
@@ -54,7 +55,7 @@ _WAYS = {
 
 
 def cut(survey: Survey) -> Iterator[Finding]:
-    """A trainable tensor affects the loss, yet autograd connects it to none; or a term of the loss is constant.
+    """A trainable tensor affects the loss, yet autograd connects it to none; or a term is constant.
 
     Numbers that are only logged never go into the loss. A straight-through estimator or a stop-gradient
     leaves its parameters another path. What remains is told by the part that the numbers play: a target,
@@ -103,7 +104,7 @@ def _behind(values: list[Value]) -> list[Value]:
     seen, waiting = set(values), list(values)
     while waiting:
         if (op := waiting.pop().op) is not None:
-            new = {op.inputs[at] for at in op.differentiable} - seen
+            new = set(differentiable(op)) - seen
             seen |= new
             waiting += new
     return sorted(filter(is_variable, seen), key=lambda value: value.index)

@@ -8,6 +8,7 @@ from nbtensor.analysis.findings import measures
 from nbtensor.analysis.findings.escapes import Returns
 from nbtensor.analysis.findings.survey import Attempt, Survey
 from nbtensor.analysis.findings.vocabulary import (
+    differentiable,
     enclosing,
     is_linear,
     is_loss,
@@ -22,7 +23,10 @@ from nbtensor.recording import Event, Op, Value
 #: Ops that copy numbers out of the graph, by the name of the way they do.
 _COPIES = {
     **dict.fromkeys(named("tensor as_tensor new_tensor asarray deepcopy"), "tensor"),
-    **{"detach": "detach", "data": "data", "set_data": "data", "Parameter": "Parameter"},
+    "detach": "detach",
+    "data": "data",
+    "set_data": "data",
+    "Parameter": "Parameter",
 }
 _SUMS = named("add sub stack")
 
@@ -128,7 +132,7 @@ class Detours:
                     returns.note_value(value, self._loose[value])
 
     def _attached_op(self, op: Op, result: Value) -> Rejoining:
-        live = [op.inputs[at] for at in op.differentiable]
+        live = differentiable(op)
         deep = result in self._deep or (not is_loss(op) and any(value.kind == "parameter" for value in live))
         deep = deep or (verb(op) in ("linear", "matmul") and any(map(is_variable, live)))
         self.attached.update(live)

@@ -26,8 +26,6 @@ def non_leaf(survey: Survey) -> Iterator[Finding]:
         )
         if not computed or tensor in settled or not passes or event.position <= passes[0].position:
             continue
-        if not value.gradients and value.op and survey.position(value.op) > passes[-1].position:
-            continue
         while value.previous is not None and value.previous.op and value.previous.op.differentiable:
             value = value.previous
         line = line_of(value.op.source if value.op else event.source)
@@ -39,14 +37,14 @@ def non_leaf(survey: Survey) -> Iterator[Finding]:
 def _explain_read(survey: Survey, read: Event, value: Value) -> Finding:
     op, name = value.op, words.name(value)
     made = f"{name} is the result of {words.call(op)}" if op else f"{name} was computed before the block"
-    size = measures.size(value.grad)
+    size = measures.size(measures.gradient(value, max(value.gradients, default=0)))
     message = (
         f"{made}, and torch fills `.grad` only for leaves, so {words.quote(read.source, 'grad')} is None"
         f"{f' although a gradient of size {words.number(size)} passed through' if size is not None else ''}."
     )
     fix = (
-        "To train it, compute it first and call `.requires_grad_()` last, and update it in place under `no_grad`. "
-        "To look at its gradient, call `.retain_grad()` on it before `backward`."
+        "To train it, compute it first and call `.requires_grad_()` last, and update it in place under "
+        "`no_grad`. To look at its gradient, call `.retain_grad()` on it before `backward`."
     )
     source, step = (None, None) if op else (read.source, read.position)
     return survey.finding("non-leaf", op, message, fix, filter(None, (op, value)), source=source, step=step)
@@ -115,7 +113,7 @@ def _write(survey: Survey, op: Op, grads: dict[Value, _Grad]) -> Iterator[tuple[
             grad := grads.get(survey.tensor[owner])
         ) is not None:
             # Scaling a used gradient down is momentum by hand.
-            if (grad.used_by and not grad.added_by) or measures.size(value.data) == 0 or "zero" in op.name:
+            if (grad.used_by and not grad.added_by) or measures.size(value.kept) == 0 or "zero" in op.name:
                 del grads[survey.tensor[owner]]
         elif (grad := grads.get(tensor)) is not None and grad.was_read and not op.differentiable:
             if grad.added_by is not None:
@@ -158,12 +156,15 @@ def _explain_stale(survey: Survey, stale: list[tuple[Value, _Grad]]) -> Finding:
     )
     sizes = ""
     if old is not None and new is not None:
-        sizes = f" For {words.name(tensor)}, a new gradient of size {words.number(new)} lands on an old one of {words.number(old)}."
+        sizes = (
+            f" For {words.name(tensor)}, a new gradient of size {words.number(new)} lands on an old one "
+            f"of {words.number(old)}."
+        )
     message = (
         f"{words.quote(run.source, 'backward')} adds to the `.grad` of {words.names(victims)}, which "
-        f"{words.quote(update.source, update.name)} has used already and nothing has cleared.{sizes}"
+        f"{words.call(update)} has used already and nothing has cleared.{sizes}"
     )
     fix = "Call `optimizer.zero_grad()`, or set `.grad = None`, between each update and the next `backward`."
     op = run.roots[0].op if run.roots else None
-    path = (update, *victims, *run.roots)
+    path: list[Op | Value] = [update, *victims, *run.roots]
     return survey.finding("stale-grad", op, message, fix, path, source=run.source, step=run.position + 1)

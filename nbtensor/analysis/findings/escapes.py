@@ -1,4 +1,4 @@
-"""Matches numbers that left torch with the place where they came back, since the tape sees nothing between."""
+"""Matches numbers that left torch with where they came back, since the tape sees nothing between."""
 
 import math
 from collections import defaultdict, deque
@@ -24,6 +24,7 @@ class Returns(Generic[T]):
     def __init__(self, escapes: list[Event]) -> None:
         self._by_number: dict[float, T] = {}
         self._nearest: deque[tuple[float, T]] = deque(maxlen=_NEAREST)
+        self._typed: deque[tuple[float, T]] = deque(maxlen=_NEAREST)
         self._sums: dict[object, float] = defaultdict(float)
         for event in escapes:
             if event.detail == "item" and event.value is not None:
@@ -45,13 +46,20 @@ class Returns(Generic[T]):
     def match(self, event: Event) -> tuple[T, bool] | None:
         """The tag of where these numbers came back, and whether that is certain or only the nearest place."""
         assert event.value is not None
-        numbers = [number for number in _elements(event.value) if not _is_round(number, 4)]
+        elements = _elements(event.value)
+        numbers = [number for number in elements if not _is_round(number, 4)]
         if numbers and abs(numbers[0]) in self._by_number:
             return self._by_number[abs(numbers[0])], True
         if event.detail == "item" and numbers:
             for constant, tag in self._nearest:
                 if _is_multiple(constant, numbers[0]) or _is_multiple(constant, self._sums[event.source]):
                     return tag, True
+        if len(elements) == 1 and not numbers and event.value.requires_grad and self._typed:
+            # A parameter often starts round, and then so is what Python makes of it.
+            equal = (
+                tag for constant, tag in self._typed if math.isclose(constant, elements[0], rel_tol=1e-6)
+            )
+            return next(equal, (self._nearest or self._typed)[0][1]), False
         return (self._nearest[0][1], False) if self._nearest else None
 
     def _note(self, numbers: list[float], tag: T) -> None:
@@ -60,10 +68,12 @@ class Returns(Generic[T]):
         self._by_number.update((abs(number), tag) for number in computed)
         if computed:
             self._nearest.appendleft((computed[0], tag))
+        elif numbers:
+            self._typed.appendleft((numbers[0], tag))
 
 
 def _elements(value: Value) -> list[float]:
-    data = value.data
+    data = value.sketch.thumbnail if value.sketch else value.data
     if data is None or data.is_complex() or (flat := measures.dense(data)) is None:
         return []
     while flat.numel() > _MOST_NUMBERS and flat.dim() > 1 and flat[0].numel() >= _MOST_NUMBERS:

@@ -66,7 +66,9 @@ class Judge:
         if role is Role.TERM and detour.rejoining.only:
             return related or way != "no_grad"
         if role is Role.FEED:
-            return wanted or ((related or way != "no_grad") and not self._is_shown_to_critic(detour))
+            # A model that is meant to be fixed runs under `no_grad` from its first layer on.
+            fixed = way == "no_grad" and is_variable(detour.given)
+            return wanted or ((related or not fixed) and not self._is_shown_to_critic(detour))
         if way == "no_grad" or not related:
             return False
         if role is Role.TARGET and not (wanted or bare):
@@ -103,7 +105,7 @@ class Judge:
         return Counter(value.shape for value in victims) <= Counter(value.shape for value in self._learning)
 
     def _is_shown_to_critic(self, detour: Detour) -> bool:
-        """Whether the first trained layer that takes the numbers also takes others that owe nothing to them."""
+        """Whether the first trained layer to take the numbers also takes others that owe them nothing."""
         attached, tainted = self._detours.attached, set(chain(detour.given, self._detours.onward))
         start = self._starts[detour.given]
         tainted |= {value for value, leaf in self._starts.items() if leaf is start}

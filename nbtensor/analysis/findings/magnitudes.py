@@ -74,7 +74,7 @@ class _Route:
         parts = value.gradients[self._index].contributions
         if not parts:
             return None
-        op = (parts[0] if len(parts) == 1 else max(parts, key=lambda p: measures.size(p.grad) or 0)).op
+        op = (parts[0] if len(parts) == 1 else max(parts, key=lambda p: measures.size(p.kept) or 0)).op
         results = [result for result in op.outputs if self._index in result.gradients and result is not value]
         return (op, max(results, key=self.size)) if results else None
 
@@ -110,6 +110,8 @@ def vanishing(survey: Survey) -> Iterator[Finding]:
             at_once, _, end = min(found, key=lambda item: item[:2])
             links = route.links(end)
             worst = min(links, key=lambda link: link.gain).op
+            if _is_in_small_units(links, worst, route.size(end), survey.loss_size(run)):
+                continue
             if not at_once or (verb(worst) in _PRODUCTS and not _is_learned_scale(worst, end)):
                 yield _explain(survey, run, "vanishing", end, route, links, -1, at_once)
                 return
@@ -143,8 +145,12 @@ def exploding(survey: Survey) -> Iterator[Finding]:
 
 def _distinct(survey: Survey) -> list[Pass]:
     """The first and the last few passes: a loop's turns are much alike."""
-    passes = [run for run in survey.recording.passes if run.error is None]
-    return list(dict.fromkeys(passes[:4] + passes[-4:]))
+    return list(dict.fromkeys(survey.finished[:4] + survey.finished[-4:]))
+
+
+def _is_in_small_units(links: list[Link], worst: Op, size: float, loss: float) -> bool:
+    """Whether a step or two made the loss as small as they made its gradient."""
+    return size > 1e-3 * loss and "prod" not in worst.name and sum(link.gain < -0.5 for link in links) < 4
 
 
 def _is_learned_scale(op: Op, end: Value) -> bool:
@@ -192,18 +198,19 @@ def _explain(
                 lines[line(link)] += sign * link.gain
         top = max(lines, key=lambda key: lines[key], default=line(blamed[0]))
         blamed = [link for link in links if line(link) == top]
-    by_name: dict[str, list[Link]] = {}
+    by_site: dict[object, list[Link]] = {}
     for link in blamed:
-        by_name.setdefault(link.op.name, []).append(link)
-    repeats = max(by_name.values(), key=lambda same: sign * sum(link.gain for link in same))
+        by_site.setdefault((link.op.name, link.op.source), []).append(link)
+    repeats = max(by_site.values(), key=lambda same: sign * sum(link.gain for link in same))
     op, gain = max(repeats, key=lambda link: sign * link.gain).op, sum(link.gain for link in blamed)
     effect = f"{'shrinks' if sign < 0 else 'grows'} the gradient {_times(sign * gain)} times"
     if len(repeats) > 1:
         each = _times(sign * gain / len(repeats))
         effect = f"runs {len(repeats):,} times on the way back, and its line {effect} ({each} times a turn)"
+    size = f"has size {words.number(route.size(end))}" if route.size(end) else "underflows to 0"
     message = (
-        f"{words.call(op)} {effect}, so the gradient of {words.name(end)} has size "
-        f"{words.number(route.size(end))}, for a loss of {words.number(survey.loss_size(run))}."
+        f"{words.call(op)} {effect}, so the gradient of {words.name(end)} "
+        f"{size}, for a loss of {words.number(survey.loss_size(run))}."
     )
     path = [item for link in reversed(links) for item in (link.result, link.op)]
     step = survey.steps(run)[op] + 1

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 
 from nbtensor.analysis.findings import measures, words
 from nbtensor.analysis.findings.finding import Finding
@@ -11,6 +10,7 @@ from nbtensor.analysis.findings.nan_forward import at_element
 from nbtensor.analysis.findings.survey import Survey
 from nbtensor.analysis.findings.vocabulary import chain, named, verb
 from nbtensor.recording import Contribution, Op, Pass, Value
+from nbtensor.recording.sketch import Kept
 
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 _FIXES = {
@@ -22,7 +22,7 @@ _FIXES = {
     named("atan2 angle hypot div"): "Keep the arguments away from 0 by adding a small constant.",
     named("std var"): "Take the root yourself, with a small constant under it: `(x.var() + 1e-8).sqrt()`.",
     named("svd linalg_svd linalg_eigh linalg_eig"): (
-        "The vectors have no derivative where two values are equal. Use only the values, or add a little noise."
+        "The vectors have no derivative where two values are equal. Use only the values, or add noise."
     ),
     named("softmax log_softmax logsumexp"): (
         "Leave each row one element that is not masked, or mask with a large finite number."
@@ -42,7 +42,7 @@ def nan_backward(survey: Survey) -> Iterator[Finding]:
     """
     scaled = any(op.name == _UNSCALE for op in survey.recording.ops)
     for run in survey.recording.passes:
-        if any(measures.is_spoiled(root.data) for root in run.roots):
+        if any(measures.is_spoiled(root.kept) for root in run.roots):
             return
         ends = [v for v in survey.ends[run.index] if measures.is_spoiled(measures.gradient(v, run.index))]
         if run.failed is not None and "returned nan values" in (run.error or ""):  # anomaly detection
@@ -60,9 +60,9 @@ def _origin(survey: Survey, run: Pass, ends: list[Value]) -> tuple[Contribution,
     while waiting:
         value = waiting.pop()
         parts = value.gradients[run.index].contributions if run.index in value.gradients else []
-        for part in [part for part in parts if part.grad is None or measures.is_spoiled(part.grad)]:
-            above = [(v, v.gradients[run.index].total) for v in part.op.outputs if run.index in v.gradients]
-            if part.grad is not None and not any(measures.is_spoiled(total) for _, total in above):
+        for part in [part for part in parts if part.kept is None or measures.is_spoiled(part.kept)]:
+            above = [(v, v.gradients[run.index].kept) for v in part.op.outputs if run.index in v.gradients]
+            if part.kept is not None and not any(measures.is_spoiled(total) for _, total in above):
                 origins.append((part, value))
             for result, total in above:
                 if result not in seen and (total is None or measures.is_spoiled(total)):
@@ -79,26 +79,26 @@ def _overflowed(part: Contribution, run: Pass) -> bool:
     """Whether a smaller scale may help: the op works in half precision, on sound numbers."""
     values = (*part.op.inputs, *part.op.outputs)
     narrow = any(value.dtype == torch.float16 for value in values)
-    return narrow and not any(measures.has_nan(value.data) for value in values)
+    return narrow and not any(measures.has_nan(value.kept) for value in values)
 
 
 def _explain(
     survey: Survey, run: Pass, part: Contribution, values: list[Value], ends: list[Value]
 ) -> Finding:
     op, given, end = part.op, values[0], values[-1]
-    word, count = measures.spoilage(part.grad)
+    word, count = measures.spoilage(part.kept)
     share = words.share(count, given.shape.numel())
-    at = at_element(op, op.outputs[0], measures.dense(part.grad)) if op.kind == "torch" else ""
-    hidden = next((v for v in (*op.inputs, *op.outputs) if measures.has_nan(v.data)), None)
-    hidden = hidden or next((v for v in op.outputs if measures.is_spoiled(v.data)), None)
+    at = at_element(op, op.outputs[0], measures.dense(part.kept)) if op.kind == "torch" else ""
+    hidden = next((v for v in (*op.inputs, *op.outputs) if measures.has_nan(v.kept)), None)
+    hidden = hidden or next((v for v in op.outputs if measures.is_spoiled(v.kept)), None)
     outcome = measures.spoilage(measures.gradient(end, run.index))[0] if run.error is None else "NaN"
     effect = f"the gradient of {words.name(end)} is {outcome}"
     if len(ends) > 1 and run.error is None:
         effect += f", and {len(ends) - 1:,} more {'is' if len(ends) == 2 else 'are'} spoiled too"
     fix = next((text for ops, text in _FIXES.items() if verb(op) in ops), None)
-    if hidden is not None or _is_masked(op, run, part.grad):
+    if hidden is not None or _is_masked(op, run, part.kept):
         held = (
-            f"{words.name(hidden)} holds {measures.spoilage(hidden.data)[0]}"
+            f"{words.name(hidden)} holds {measures.spoilage(hidden.kept)[0]}"
             if hidden
             else "its slope is infinite"
         )
@@ -123,9 +123,9 @@ def _explain(
     return survey.finding("nan-backward", op, message, fix, path, step=survey.steps(run)[op] + 1)
 
 
-def _is_masked(op: Op, run: Pass, spoiled: Tensor | None) -> bool:
+def _is_masked(op: Op, run: Pass, given: Kept) -> bool:
     """Whether the gradient from above is 0 at each spoiled element, because something picked others."""
-    result, spoiled = op.outputs[0], measures.dense(spoiled)
+    result, spoiled = op.outputs[0], measures.dense(given)
     above = measures.dense(measures.gradient(result, run.index))
     if above is None or spoiled is None or above.shape != spoiled.shape:
         return False

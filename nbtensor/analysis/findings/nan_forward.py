@@ -36,8 +36,10 @@ _FIXES = {
         "cross_entropy nll_loss"
     ): "Skip a batch whose targets are all ignored, and mask no target's class.",
     named("empty empty_like new_empty"): "This memory is uninitialised: fill it, or use `torch.zeros`.",
-    named("mul"): "0 × ∞ is NaN: pick the elements out with a mask before multiplying, or keep them finite.",
 }
+_ZERO_TIMES_INFINITY = (
+    "0 × ∞ is NaN: pick the elements out with a mask before multiplying, or keep them finite."
+)
 _OTHERWISE = "Keep its arguments within the range where it is finite."
 
 
@@ -49,8 +51,8 @@ def nan_forward(survey: Survey) -> Iterator[Finding]:
     """
     ops = survey.recording.ops
     refused = ops[-1].inputs if ops and ops[-1].error else []
-    for symptom in (*survey.losses, *(value for value in refused if measures.has_nan(value.data))):
-        if measures.is_spoiled(symptom.data):
+    for symptom in (*survey.losses, *(value for value in refused if measures.has_nan(value.kept))):
+        if measures.is_spoiled(symptom.kept):
             if finding := _explain(survey, symptom):
                 yield finding
             return
@@ -62,10 +64,10 @@ def _explain(survey: Survey, symptom: Value) -> Finding | None:
     while waiting:
         value = waiting.pop()
         suspects = _suspects(value)
-        known = [suspect for suspect in suspects if suspect.data is not None]
-        if value.data is not None and not known:
+        known = [suspect for suspect in suspects if suspect.kept is not None]
+        if value.kept is not None and not known:
             origins.append(value)
-        if measures.has_nan(value.data) and not any(measures.has_nan(other.data) for other in known):
+        if measures.has_nan(value.kept) and not any(measures.has_nan(other.kept) for other in known):
             first_nans.append(value)
         for suspect in suspects:
             if suspect not in onward:
@@ -74,13 +76,13 @@ def _explain(survey: Survey, symptom: Value) -> Finding | None:
     accidents = [value for value in origins if not _is_meant(value)]
     cause = min(accidents or first_nans or origins, key=lambda value: value.index)
     if cause.grad_of is not None and any(
-        measures.is_spoiled(g.total) for g in cause.grad_of.gradients.values()
+        measures.is_spoiled(g.kept) for g in cause.grad_of.gradients.values()
     ):
         return None  # an update spread what an earlier backward pass made
     values = chain(cause, onward)
-    word, count = measures.spoilage(cause.data)
+    word, count = measures.spoilage(cause.kept)
     held = f"{word}{words.share(count, cause.shape.numel())}"
-    effect = "" if cause is symptom else f", so {words.name(symptom)} is {measures.spoilage(symptom.data)[0]}"
+    effect = "" if cause is symptom else f", so {words.name(symptom)} is {measures.spoilage(symptom.kept)[0]}"
     if cause.op is None or not operands(cause.op):
         op = cause.op or next((value.op for value in values if value.op), None)
         where = f" when {words.call(op)} {'makes' if cause.op else 'uses'} it" if op else ""
@@ -89,7 +91,9 @@ def _explain(survey: Survey, symptom: Value) -> Finding | None:
     else:
         op, fix = cause.op, _OTHERWISE
         message = f"{words.call(op)} gives {held}{_circumstances(cause)}{effect}."
-        if cause.dtype.itemsize == 2:
+        if verb(op) == "mul" and word == "NaN":
+            fix = _ZERO_TIMES_INFINITY
+        elif cause.dtype.itemsize == 2:
             fix = f"{words.code(str(cause.dtype))} has a narrow range: do this step in `torch.float32`."
     fix = next((text for ops, text in _FIXES.items() if op and op is cause.op and verb(op) in ops), fix)
     return survey.finding("nan-forward", op, message, fix, [*filter(None, [cause.op]), *with_ops(values)])
@@ -100,47 +104,52 @@ def _suspects(value: Value) -> list[Value]:
     if value.op is None:
         return []
     inputs = [other for other in operands(value.op) if measures.is_smooth(other)]
-    spoiled = [other for other in inputs if measures.is_spoiled(other.data) and _gets_through(other, value)]
-    nans = [other for other in spoiled if measures.has_nan(other.data)]
-    return nans or spoiled or [other for other in inputs if other.data is None]
+    spoiled = [other for other in inputs if measures.is_spoiled(other.kept) and _gets_through(other, value)]
+    nans = [other for other in spoiled if measures.has_nan(other.kept)]
+    return nans or spoiled or [other for other in inputs if other.kept is None]
 
 
 def _gets_through(given: Value, result: Value) -> bool:
     """An op that picks elements may have left the spoiled ones of this input out."""
-    before, after = measures.dense(given.data), measures.dense(result.data)
+    before, after = measures.dense(given.kept), measures.dense(result.kept)
     if result.op is None or verb(result.op) != "where" or before is None or after is None:
         return True
     return bool((~before.isfinite() & ~after.isfinite()).any())
 
 
 def _is_meant(origin: Value) -> bool:
-    if measures.has_nan(origin.data):
+    if measures.has_nan(origin.kept):
         return False
     if origin.op is None or origin.op.name in ("tensor", "as_tensor"):
-        return measures.spoilage(origin.data)[0] == "-∞"
+        return measures.spoilage(origin.kept)[0] != "∞"
     arguments = (*origin.op.args, *origin.op.kwargs.values())
     if any(isinstance(item, float) and math.isinf(item) for item in arguments):
         return True
     # The logarithm of a 0/1 mask is another way to write one.
-    given = measures.dense(origin.op.inputs[0].data) if verb(origin.op) == "log" else None
-    return given is not None and not origin.requires_grad and bool(((given == 0) | (given == 1)).all())
+    return (
+        verb(origin.op) == "log" and not origin.requires_grad and measures.is_mask(origin.op.inputs[0].kept)
+    )
 
 
 def _circumstances(result: Value) -> str:
     """The op's arguments at a spoiled element, or else their shape or range."""
     op = result.op
     assert op is not None
-    if at := at_element(op, result, measures.dense(result.data)):
+    if at := at_element(op, result, measures.dense(result.kept)):
         return f" where {at}"
     given = operands(op)[0]
     if given.shape.numel() <= 1:
         return (
             f" since {words.name(given)} has {'only one element' if given.shape.numel() else 'no elements'}"
         )
-    if measures.is_spoiled(given.data):
-        word, count = measures.spoilage(given.data)
+    if op.name in ("cross_entropy", "nll_loss"):
+        ignored = op.kwargs.get("ignore_index", -100)
+        if measures.span(op.inputs[1].kept) == (ignored, ignored):
+            return f" since every target in {words.name(op.inputs[1])} is {ignored}, which is ignored"
+    if measures.is_spoiled(given.kept):
+        word, count = measures.spoilage(given.kept)
         return f" since {words.name(given)} holds {word}{words.share(count, given.shape.numel())}"
-    span = measures.span(given.data)
+    span = measures.span(given.kept)
     return (
         f" from {words.name(given)}, which runs from {' to '.join(map(words.number, span))}" if span else ""
     )
@@ -155,7 +164,7 @@ def at_element(op: Op, result: Value, spoiled: Tensor | None) -> str:
     index = tuple((~spoiled.isfinite()).nonzero()[0].tolist())
     parts = []
     for value in dict.fromkeys(operands(op)[:3]):
-        data = measures.dense(value.data)
+        data = measures.dense(value.kept)
         sizes = zip(reversed(value.shape), reversed(result.shape), strict=False)
         if data is None or data.dim() > len(index) or any(a not in (1, b) for a, b in sizes):
             return ""

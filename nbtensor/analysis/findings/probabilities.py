@@ -52,11 +52,12 @@ def double_softmax(survey: Survey) -> Iterator[Finding]:
             op.outputs[0]
         ):
             lines.add(line_of(op.source))
-            span = measures.span(given.data)
+            span = measures.span(given.kept)
             numbers = f", all between {' and '.join(map(words.number, span))}," if span else ""
             message = (
                 f"{words.name(given)} holds probabilities{numbers} from {words.call(maker or op)}, and "
-                f"{words.call(op)} {does}. However sure the model is, the loss cannot tell, and its gradient is weak."
+                f"{words.call(op)} {does}. However sure the model is, the loss cannot tell, and its "
+                "gradient is weak."
             )
             path = [*filter(None, [maker]), *with_ops(values + chain(op.outputs[0], survey.toward_loss))]
             yield survey.finding("double-softmax", op, message, fix, path)

@@ -15,7 +15,7 @@ from nbtensor.recording import Op, Pass, Value
 _MODIFIED, _FREED = "modified by an inplace operation", "through the graph a second time"
 _REFUSALS = {
     "a leaf Variable that requires grad": (
-        "writes to {}, a leaf that requires grad, whose gradient would then be that of numbers it no longer holds",
+        "writes to {}, a leaf that requires grad, which torch allows only under `no_grad`",
         "Make an update inside `with torch.no_grad():`. Otherwise write to a `.clone()`.",
     ),
     "modified inplace": (
@@ -132,7 +132,7 @@ def _change(value: Value) -> float | None:
 
 
 def _explain(survey: Survey, run: Pass, op: Op, saved: Value, write: Write) -> Finding:
-    writer, backward = words.quote(write.op.source, write.op.name), words.quote(run.source, "backward")
+    writer, backward = words.call(write.op), words.quote(run.source, "backward")
     message = f"{writer} overwrites {words.name(saved)}, which {words.call(op)} had saved for its gradient"
     if write.hidden:
         change = _change(write.value.previous or saved) or 0
@@ -140,7 +140,7 @@ def _explain(survey: Survey, run: Pass, op: Op, saved: Value, write: Write) -> F
             f". Torch does not notice a write through `.data`, so {backward} silently used the new numbers "
             f"(a change of size {words.number(change)}), and its gradients are wrong."
         )
-        fix = "Move the write after the backward pass, or compute a new tensor instead. Prefer `no_grad` to `.data`."
+        fix = "Move the write after the backward pass, or compute a new tensor. Prefer `no_grad` to `.data`."
     else:
         message += f", so {backward} fails."
         fix = "Make a new tensor, as in `x = x + y` or with `inplace=False`, or write to a `.clone()`."
@@ -148,8 +148,8 @@ def _explain(survey: Survey, run: Pass, op: Op, saved: Value, write: Write) -> F
             group.kind == "optimizer" for group in enclosing(write.op)
         ):
             fix = (
-                "Run every backward pass that needs these weights before the update, or compute that loss again "
-                "after it. Detach any state that is carried from one update to the next."
+                "Run every backward pass that needs these weights before the update, or compute that loss "
+                "again after it. Detach any state that is carried from one update to the next."
             )
     return survey.finding("inplace", write.op, message, fix, (write.op, saved, op))
 
@@ -172,11 +172,19 @@ def double_backward(survey: Survey) -> Iterator[Finding]:
         if first is not None and first.source == run.source:
             freer = "the same line on an earlier turn"
             fix = (
-                "Something made before this turn still has its graph: `.detach()` a carried state or a running "
-                "total, or compute the shared tensor inside the loop."
+                "Something made before this turn still has its graph: `.detach()` a carried state or a "
+                "running total, or compute the shared tensor inside the loop. To use one graph twice, pass "
+                "`retain_graph=True`."
+            )
+        elif first is not None and first.request and not first.request.accumulates:
+            fix = (
+                "Give the first call `retain_graph=True`, or `create_graph=True` if the loss uses its result."
             )
         through = f"through {words.call(op)}" if op else "through a graph"
-        message = f"{words.quote(run.source, 'backward')} goes back {through}, whose saved tensors were freed by {freer}."
+        message = (
+            f"{words.quote(run.source, 'backward')} goes back {through}, whose saved tensors were freed "
+            f"by {freer}."
+        )
         step = survey.steps(run)[op] + 1 if op in survey.steps(run) else run.position
         path = filter(None, (op, *(op.outputs if op else ()), *run.roots))
         yield survey.finding("double-backward", op, message, fix, path, source=run.source, step=step)

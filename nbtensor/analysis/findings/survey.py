@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from nbtensor.analysis.findings import measures, words
 from nbtensor.analysis.findings.finding import Finding, own_call
-from nbtensor.analysis.findings.vocabulary import is_linear, is_variable, operands
+from nbtensor.analysis.findings.vocabulary import differentiable, is_linear, is_variable, operands
 from nbtensor.recording import Contribution, Op, Pass, Recording, Source, Value
 
 
@@ -39,6 +39,11 @@ class Survey:
     def steps(self, run: Pass) -> dict[Op, int]:
         """The ops of a pass in the order it ran them, each with the position of that step."""
         return self._passes[run.index]
+
+    @cached_property
+    def finished(self) -> list[Pass]:
+        """The passes that neither failed nor are paused."""
+        return [run for run in self.recording.passes if run.error is None and run.planned is None]
 
     @cached_property
     def uses(self) -> dict[Value, list[Op]]:
@@ -125,29 +130,31 @@ class Survey:
     @cached_property
     def trained(self) -> set[Value]:
         """The tensors that autograd connects to a loss, whether or not a pass asked for their gradients."""
-        connected = self._sweep(lambda op: [op.inputs[at] for at in op.differentiable])
+        connected = self._sweep(differentiable)
         reached = (value for value in self.recording.values if value.gradients)
-        return {self.tensor[value] for value in (*connected, *reached)}
+        return {self.tensor[value] for value in (*connected, *reached)} - self._stranded()
 
     @cached_property
     def terms(self) -> set[Value]:
         """The values that are just summed up into a loss."""
-        terms = self._sweep(lambda op: [op.inputs[at] for at in op.differentiable] if is_linear(op) else [])
+        terms = self._sweep(lambda op: differentiable(op) if is_linear(op) else [])
         return terms.keys() | self._loss_set
 
     @cached_property
-    def optimised(self) -> set[Value]:
-        """The tensors whose `.grad` an optimiser's step looked at."""
-        tensors, step = set(), None
+    def optimised(self) -> dict[Value, bool]:
+        """The tensors whose `.grad` an optimiser's step looked at, and whether it ever found one."""
+        tensors: dict[Value, bool] = {}
+        step = None
         for event in self.recording.events:
             if event.kind == "optimizer":
                 step = event.source
             elif event.kind == "grad-read" and event.value and step and event.source == step:
-                tensors.add(self.tensor[event.value])
+                tensor = self.tensor[event.value]
+                tensors[tensor] = tensors.get(tensor, False) or event.detail != "none"
         return tensors
 
     def loss_size(self, run: Pass) -> float:
-        return max((measures.size(root.data) or 0.0 for root in run.roots), default=0.0)
+        return max((measures.size(root.kept) or 0.0 for root in run.roots), default=0.0)
 
     def finding(
         self,
@@ -173,9 +180,25 @@ class Survey:
     def _loss_set(self) -> set[Value]:
         return set(self.losses)
 
-    def _sweep(self, inputs: Callable[[Op], list[Value]]) -> dict[Value, Value]:
+    def _stranded(self) -> set[Value]:
+        """The tensors of an inner loop that the outer loss was meant to reach, and does not."""
+        inner = [run for run in self.recording.passes if run.request and not run.request.accumulates]
+        meant = {
+            self.tensor[value]
+            for run in inner
+            for value in self.asked(run)
+            if (run.request and run.request.create_graph) or self.optimised.get(self.tensor[value]) is False
+        }
+        outer = set(self.losses).difference(root for run in inner for root in run.roots) if meant else ()
+        if not outer:
+            return set()
+        return meant - {self.tensor[value] for value in self._sweep(differentiable, set(outer))}
+
+    def _sweep(
+        self, inputs: Callable[[Op], list[Value]], losses: set[Value] | None = None
+    ) -> dict[Value, Value]:
         onward: dict[Value, Value] = {}
-        losses = self._loss_set
+        losses = losses or self._loss_set
         for op in reversed(self.recording.ops):
             for output in op.outputs:
                 if output in onward or output in losses:

@@ -88,13 +88,14 @@ def _alive(survey: Survey) -> set[Value]:
     }
     alive.update(value for group in recording.groups if group.parent is None for value in group.outputs)
     for op in reversed(recording.ops):
-        if not alive.isdisjoint(op.outputs):
+        # A layer that only served as the template for others has no part in what they compute.
+        if (op.name != "Parameter" or op.module) and not alive.isdisjoint(op.outputs):
             alive.update(operands(op))
     return alive
 
 
 def _is_upkeep(op: Op) -> bool:
-    """Whether the program itself works on the parameter, outside any layer and other than to initialise it."""
+    """Whether the program works on the parameter outside any layer, other than to initialise it."""
     return not op.module and (
         op.name in ("lerp_", "add_", "_foreach_lerp_", "_foreach_add_") or bool(op.differentiable)
     )
@@ -122,12 +123,12 @@ def _explain(survey: Survey, group: Group, wasted: Op | None, parameters: list[s
     loss, names = words.names(survey.losses[-1:]), words.names(parameters)
     them = "it gets" if len(parameters) == 1 else "they get"
     if wasted is not None:
-        message = f"The result of {words.call(wasted)} is never used, so {names} took no part in {loss} and {them} no gradient."
+        message = f"The result of {words.call(wasted)} is never used, so {names} took no part in {loss}."
         fix = "Assign the result and pass it on, or remove the layer."
         return survey.finding("unused", wasted, message, fix, (wasted, *wasted.outputs))
     message = (
         f"{words.quote(group.source, group.name)} never uses {names}, so {them} no gradient from {loss}."
     )
-    fix = "Look in `forward` for a layer that is skipped or called in another's place. Else remove it, or freeze it."
+    fix = "Look in `forward` for a layer that is skipped or called in another's place, or else remove it."
     ops = [op for op in survey.recording.ops if group in enclosing(op)]
     return survey.finding("unused", ops[-1], message, fix, ops, source=group.source)

@@ -42,6 +42,10 @@ def operands(op: Op) -> list[Value]:
     return op.inputs[1:] if shaped else op.inputs
 
 
+def differentiable(op: Op) -> list[Value]:
+    return [op.inputs[at] for at in op.differentiable]
+
+
 def argument(op: Op, position: int, keyword: str, default: Any = None) -> Any:
     return op.args[position] if position < len(op.args) else op.kwargs.get(keyword, default)
 

@@ -1,6 +1,7 @@
 """The user's names, lines and numbers, as they stand in a finding's sentences."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import PurePath
 
 from nbtensor.analysis.chain.notation import number_in_words
@@ -9,6 +10,8 @@ from nbtensor.recording import Op, Source, Value
 
 _LONGEST = 60
 _MOST_NAMES = 3
+#: Their expression is only what stands left of the `=`.
+_ASSIGNMENTS = ("setitem", "set_data")
 
 
 def code(text: str) -> str:
@@ -40,9 +43,14 @@ def quote(source: Source | None, otherwise: str) -> str:
 
 
 def call(op: Op) -> str:
-    """An op as the user wrote it. One inside a module of torch's own goes by that module too."""
-    quoted, group = quote(op.source, op.name), op.group
+    """An op as the user wrote it. One deep inside a module of torch's own goes by its layer too."""
+    source, group = op.source, op.group
+    if source is not None and op.name in _ASSIGNMENTS:
+        source = replace(source, expression=source.text)
+    quoted = quote(source, op.name)
     if group is not None and group.kind == "module" and group.source == op.source:
+        if not (group.parent and group.parent.source == op.source) and set(op.outputs) & set(group.outputs):
+            return quoted
         return f"the {code(op.name)} of {code(op.module)} in {quoted}"
     if op.kind == "derivative":
         return f"the {code(op.name)} in {quoted}"
