@@ -77,6 +77,7 @@ def _report(shell: Any, reference: weakref.ref[Worker]) -> None:
     worker = reference()
     if worker and worker.is_current and (error := worker.error) is not None and not worker.waiters:
         lines = shell.InteractiveTB.structured_traceback(type(error), error, error.__traceback__, tb_offset=0)
+        sys.stdout.flush()
         worker.context.copy().run(print, shell.InteractiveTB.stb2text(lines), file=sys.stderr, flush=True)
         traceback.clear_frames(error.__traceback__)
 

@@ -6,6 +6,7 @@ browser on its main thread or on a subshell.
 
 import linecache
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable
@@ -24,7 +25,7 @@ from nbtensor.view.labels import shorten
 from nbtensor.view.requests import answer
 from nbtensor.view.scene import build_scene
 
-#: Seconds in which changes are gathered into one scene.
+#: The fewest seconds in which changes are gathered into one scene.
 _SETTLE = 0.02
 _MOST_LINES = 150
 _DROPPED = "No variable held this session. Keep it in one, as in `session = nt.live(f)`."
@@ -38,6 +39,8 @@ class SessionWidget(TapeWidget):
         self._pilot = Pilot()
         self._is_due = False
         self._revision = 0
+        #: How long the last scene took. A cell that steps in a loop gets at least as long between two.
+        self._seconds = 0.0
         with session._worker.lock:
             super().__init__(session.tape._read(), **options)
             self._scene = self._draw(session.tape._read())
@@ -64,7 +67,6 @@ class SessionWidget(TapeWidget):
             return {**last, "status": "closed", "reason": _DROPPED} if is_live else last
         director, worker = session._director, session._worker
         recording, paused = director.recording, worker.status == "paused"
-        conditions = list(session._conditions)
         return {
             "revision": self._revision,
             "status": worker.ending or worker.status,
@@ -74,15 +76,15 @@ class SessionWidget(TapeWidget):
             "waiting": [value.index for value in director.waiting_edits()] if paused else [],
             "breakpoints": [
                 {**stops.describe(stop, scene, recording), "hit": paused and stop is director.hit}
-                for stop in conditions
+                for stop in list(session._conditions)
             ],
         }
 
-    def _changed(self) -> None:
+    def _changed(self, at_once: bool = False) -> None:
         # No thread may start while Python is exiting.
         if not self._is_due and self.comm is not None and threading.main_thread().is_alive():
             self._is_due = True
-            timer = threading.Timer(_SETTLE, self._catch_up)
+            timer = threading.Timer(_SETTLE + (0 if at_once else self._seconds), self._catch_up)
             timer.daemon = False
             timer.start()
 
@@ -100,9 +102,11 @@ class SessionWidget(TapeWidget):
             if session._worker.status == "running":
                 self._scene = {**self._scene, "session": self._report(self._scene)}
             else:
+                start = time.monotonic()
                 self._scene = self._draw(session._director.recording)
+                self._seconds = time.monotonic() - start
                 if self._pilot.has_goal:
-                    self._changed()
+                    self._changed(at_once=True)
 
     def _held(self) -> Session:
         session = self._session()
@@ -112,7 +116,7 @@ class SessionWidget(TapeWidget):
 
     def _command(self, question: Question) -> Json:
         self._pilot.ask(self._held(), question.request)
-        self._changed()
+        self._changed(at_once=True)
         return {}
 
     def _break(self, question: Question) -> Json:

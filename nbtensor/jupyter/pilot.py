@@ -51,7 +51,9 @@ class Pilot:
                 if not self._goal or time.monotonic() > deadline:
                     return
                 director.complaint, self._from = None, director.step
-                session._go(stepping=self._goal < math.inf)
+                stepping = self._goal < math.inf
+                self._goal = self._goal if stepping else 0  # whatever pauses a run ends it
+                session._go(stepping)
 
     def _is_stopped(self, session: Session) -> bool:
         director = session._director

@@ -105,3 +105,23 @@ def test_a_syntax_error_has_its_line_and_await_is_refused_clearly(shell):
 
 def test_help_shows_the_usage(shell):
     assert "%%tape [--live] [name]" in shell.object_inspect_text("%%tape")
+
+
+def test_a_live_cell_returns_at_once_and_runs_as_it_is_stepped(shell):
+    result, _, shown = run(shell, "%%tape s --live\n\ny = w * w\nz = y.exp()\nz.backward()\n'last'")
+    names = shell.user_ns
+    with names["s"] as session:
+        assert result.success and [WIDGET in data for data in shown] == [True] and session.tape.ops == []
+        session.break_at(line=4)
+        assert session.resume().op.name == "exp"
+        assert (names["y"], "z" in names, names["w"].grad) == (9, False, None)
+        assert (session.resume().phase, session.resume()) == ("backward", None)
+        assert session.result == "last" and shown[-1]["text/plain"] == "'last'"
+
+
+def test_a_live_cell_with_no_backward_steps_through_the_tapes_own(shell):
+    run(shell, "%%tape --live s\n(w * w).exp();")
+    with shell.user_ns["s"] as session:
+        steps = [(step.phase, step.op.name) for step in iter(session.step, None)]
+    assert steps == [("forward", "mul"), ("forward", "exp"), ("backward", "exp"), ("backward", "mul")]
+    assert shell.user_ns["w"].grad is None

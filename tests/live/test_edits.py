@@ -91,7 +91,7 @@ def test_a_modules_result_answers_to_the_name_that_it_is_about_to_get():
 
     def program():
         logits = model(torch.ones(2))
-        return logits
+        return logits  # noqa: RET504
 
     with nt.live(program) as session:
         run_to(session, "linear", "forward")
@@ -224,3 +224,20 @@ def test_an_edit_that_a_checkpoint_would_lose_is_refused():
         run_to(session, "sin", "forward")
         with pytest.raises(RuntimeError, match="checkpoint"):
             session.set_value(session.tape.ops[-1].outputs[0], 0)
+
+
+def test_the_chain_rule_says_what_was_edited():
+    def program(x):
+        y = x.tanh()
+        (y * y).backward()
+
+    with nt.live(program, torch.tensor(0.5, requires_grad=True)) as session:
+        session.step()
+        session.set_value("y", 3)
+        run_to(session, "mul", "backward")
+        session.set_grad("y", -2)
+        session.resume()
+    tanh, mul = map(session.tape.explain, session.tape.ops)
+    assert "y was edited from 0.462 to 3." in str(tanh) and "had been edited to -2" in str(tanh)
+    assert "y had been edited to 3 before mul" in str(mul) and "-8 from an edit" in str(mul)
+    assert tanh.closed_form and mul.closed_form

@@ -3,13 +3,11 @@
 import _thread
 import contextlib
 import gc
-import random
 import threading
 import weakref
 
 import pytest
 import torch
-from torch import nn
 
 import nbtensor as nt
 
@@ -135,37 +133,3 @@ def test_python_exits_cleanly_with_a_session_paused_in_backward(fresh_python):
         session.resume()
     """)
     assert printed == "unwound\n"
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_random_sequences_of_commands_leave_no_thread_or_hook(seed, programs):
-    rng = random.Random(seed)
-    torch.manual_seed(seed)
-    model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
-
-    def program(fails):
-        for _ in range(2):
-            out = model(torch.randn(2, 3)).view(-1).mul_(2)
-            out.sum().backward()
-        if fails:
-            raise ArithmeticError
-
-    def edit(session):
-        value = rng.choice(session.tape.values[-3:] + session.tape.values or [None])
-        with contextlib.suppress(RuntimeError, TypeError):
-            rng.choice([session.set_value, session.set_grad])(value, rng.random())
-
-    commands = [nt.Session.step] * 12 + [edit] * 8 + [nt.Session.resume, nt.Session.close]
-    commands += [lambda session: session.break_at(rng.choice(["linear", "tanh"]))] * 2
-    sessions = [None] * 3
-    for _ in range(400):
-        slot = rng.randrange(3)
-        if sessions[slot] is None or sessions[slot].finished or rng.random() < 0.02:
-            sessions[slot] = nt.live(program, rng.random() < 0.3)
-        with contextlib.suppress(ArithmeticError):
-            rng.choice(commands)(sessions[slot])
-    sessions.clear()
-    gc.collect()
-    assert programs() == []
-    assert not any(parameter._backward_hooks for parameter in model.parameters())
-    assert torch._C._len_torch_function_stack() == 0

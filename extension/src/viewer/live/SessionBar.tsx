@@ -85,7 +85,7 @@ function offers({ tape, end }: ViewerState, report: Session): { item: Node; valu
 }
 
 function Breakpoints() {
-  const { program, selection, subject } = useViewer();
+  const { program, selection, subject, tape } = useViewer();
   const nonfinite = program.breakpoints.filter((stop) => stop.nonfinite);
   const item = selection.value ? subject.value?.item : undefined;
   const stop = item && !program.breakpointsAt(item).length && stopAt(item);
@@ -93,7 +93,7 @@ function Breakpoints() {
     <div class="nbt-stops">
       {stop && (
         <button type="button" class="nbt-pill" onClick={() => program.toggle([], stop)}>
-          Break at <code>{item.title}</code>
+          Break at <code>{"op" in stop ? tape.site(stop.op).name : item.title}</code>
         </button>
       )}
       {program.breakpoints.map(
