@@ -3,11 +3,11 @@
 import sys
 import traceback
 import weakref
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 from IPython.core.getipython import get_ipython
-from IPython.display import display
 
 from nbtensor.capture.live.worker import Worker
 from nbtensor.session import Session
@@ -35,9 +35,9 @@ def keep(session: Session, code: str) -> None:
     _unnamed[_cells.get(session._worker) or code] = session
 
 
-def show_result(session: Session) -> None:
-    """Display what the program returns under its own cell, when it does."""
-    session._worker.observers.append(partial(_display, weakref.ref(session._worker)))
+def at_end(session: Session, show: Callable[[Worker], None]) -> None:
+    """What `show` displays once the program has ended appears under the program's own cell."""
+    session._worker.observers.append(partial(_show_if_ended, weakref.ref(session._worker), show))
 
 
 def _metadata(shell: Any) -> dict[str, Any]:
@@ -82,7 +82,7 @@ def _report(shell: Any, reference: weakref.ref[Worker]) -> None:
         traceback.clear_frames(error.__traceback__)
 
 
-def _display(reference: weakref.ref[Worker]) -> None:
+def _show_if_ended(reference: weakref.ref[Worker], show: Callable[[Worker], None]) -> None:
     worker = reference()
-    if worker and worker.is_current and worker.result is not None:
-        worker.context.copy().run(display, worker.result)
+    if worker and worker.is_current and worker.ending:
+        worker.context.copy().run(show, worker)

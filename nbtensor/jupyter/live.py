@@ -23,7 +23,6 @@ from nbtensor.session import Session
 from nbtensor.view.elements import Json
 from nbtensor.view.labels import shorten
 from nbtensor.view.requests import answer
-from nbtensor.view.scene import build_scene
 
 #: The fewest seconds in which changes are gathered into one scene.
 _SETTLE = 0.02
@@ -43,12 +42,19 @@ class SessionWidget(TapeWidget):
         self._seconds = 0.0
         with session._worker.lock:
             super().__init__(session.tape._read(), **options)
-            self._scene = self._draw(session.tape._read())
             session._worker.observers.append(self._changed)
 
     def _draw(self, recording: Recording) -> Json:
-        self._revision += 1
-        return self._complete(build_scene(recording, depth=self._depth, explainer=self._explainer))
+        """A program that is running keeps its last scene, with a new report."""
+        session = self._session()
+        if session is None or (session._worker.status == "running" and self._revision):
+            return {**self._scene, "session": self._report(self._scene)}
+        with session._worker.lock:
+            start = time.monotonic()
+            self._revision += 1
+            scene = self._complete(super()._draw(recording))
+            self._seconds = time.monotonic() - start
+        return scene
 
     def _complete(self, scene: Json) -> Json:
         session = self._session()
@@ -99,14 +105,9 @@ class SessionWidget(TapeWidget):
                 self._pilot.move(session)
             finally:
                 self._is_due = False
-            if session._worker.status == "running":
-                self._scene = {**self._scene, "session": self._report(self._scene)}
-            else:
-                start = time.monotonic()
-                self._scene = self._draw(session._director.recording)
-                self._seconds = time.monotonic() - start
-                if self._pilot.has_goal:
-                    self._changed(at_once=True)
+            self._scene = self._draw(session._director.recording)
+            if self._pilot.has_goal and session._worker.status != "running":
+                self._changed(at_once=True)
 
     def _held(self) -> Session:
         session = self._session()

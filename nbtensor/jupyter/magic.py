@@ -5,6 +5,7 @@ import keyword
 import linecache
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from types import CodeType
 from typing import Any
 
@@ -14,9 +15,12 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand, output_can_be_silenced
 from IPython.display import display
 
+from nbtensor.capture.live.worker import Worker
 from nbtensor.cell_tape import CellTape
 from nbtensor.jupyter import kernel
+from nbtensor.jupyter.findings import show_findings
 from nbtensor.session import Session
+from nbtensor.tape import Tape
 
 
 @magics_class
@@ -76,20 +80,32 @@ def _record(cell: _Cell) -> Any:
     tape = CellTape(cell.shell.user_ns)
     try:
         with tape:
-            return cell.run()
-    finally:
+            result = cell.run()
+    except BaseException as error:
         cell.show(tape)
+        if isinstance(error, Exception):
+            show_findings(tape)
+        raise
+    cell.show(tape)
+    return result
 
 
 def _go_live(cell: _Cell) -> None:
     file = cell.statements.co_filename
     lines = linecache.getlines(file)
     session = Session(CellTape(cell.shell.user_ns), cell.run, (file, range(1, len(lines) + 1)))
-    if not DisplayHook.semicolon_at_end_of_expression("".join(lines)):
-        kernel.show_result(session)
+    is_silent = DisplayHook.semicolon_at_end_of_expression("".join(lines))
+    kernel.at_end(session, partial(_show_outcome, session.tape, is_silent))
     if not cell.name:
         kernel.keep(session, "".join(lines))
     cell.show(session)
+
+
+def _show_outcome(tape: Tape, is_silent: bool, worker: Worker) -> None:
+    if worker.ending == "raised":
+        show_findings(tape)
+    elif worker.result is not None and not is_silent:
+        display(worker.result)
 
 
 #: What each option does with the cell.

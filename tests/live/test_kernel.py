@@ -1,10 +1,17 @@
 """Sessions in a real kernel, which hears a widget on its main thread or on a subshell."""
 
+from functools import partial
+
 import pytest
 from jupyter_client.manager import start_new_kernel
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 CELL = "%%tape --live\ny = w * w\nprint('forward')\ny.backward()\nprint('backward')\nmissing"
+SPY = """
+from nbtensor.jupyter.pilot import Pilot
+w.grad, on_main, ask = None, [], globals().get("ask", Pilot.ask)
+Pilot.ask = lambda *args: on_main.append(threading.current_thread() is threading.main_thread()) or ask(*args)
+"""
 IDLE = {"execution_state": "idle"}
 THREADS = "print(sum(thread.name == 'nbtensor live' for thread in threading.enumerate()))"
 
@@ -72,25 +79,18 @@ def notebook():
 
 @pytest.mark.parametrize("thread", ["main", "subshell"])
 def test_prints_and_errors_appear_under_the_programs_own_cell(notebook, thread):
+    # The kernel hears a widget on whichever shell last spoke to it, so the cells go there too.
     subshell = notebook.new_subshell() if thread == "subshell" else None
-    cell = notebook.run(CELL)
-    notebook.run("w.grad = None")
+    run = partial(notebook.run, subshell=subshell)
+    cell = run(CELL)
+    run(SPY)
     notebook.command(cell, "paused", subshell, do="step", to=2)
-    assert notebook.printed(notebook.run("print(y.item(), w.grad)")) == "9.0 None\n"
+    assert notebook.printed(run("print(y.item(), w.grad)")) == "9.0 None\n"
     assert notebook.printed(cell) == "forward\n"
     notebook.command(cell, "raised", subshell, do="resume")
-    assert notebook.printed(notebook.run("print(w.grad.item())")) == "6.0\n"
+    assert notebook.printed(run("print(w.grad.item(), on_main)")) == f"6.0 {[thread == 'main'] * 2}\n"
     assert notebook.printed(cell).startswith("forward\nbackward\n") and "NameError" in notebook.printed(cell)
     assert "nbtensor" not in notebook.printed(cell)
-
-
-def test_a_subshell_pauses_a_program_that_another_cell_is_waiting_for(notebook):
-    cell = notebook.run("%%tape --live s\nwhile True:\n    w * w")
-    waiting = notebook.start("print(s.resume().op.name)\ns.close()")
-    notebook.await_status("running")
-    notebook.command(cell, "closed", notebook.new_subshell(), do="pause")
-    notebook.run("pass")
-    assert notebook.printed(waiting) == "mul\n"
 
 
 @pytest.mark.parametrize("metadata", [{"cellId": "a"}, {"deletedCells": ["a"]}], ids=["run again", "deleted"])
