@@ -1,7 +1,8 @@
 """Times a change of a leaf in a real JupyterLab: `python benchmarks/what_if.py`, after building the viewer.
 
 A change is timed from the pointer's move until the browser has rendered the frame with the new numbers,
-so it includes the kernel's replay and the way there and back. The last column is the kernel's CPU time.
+so it includes the kernel's replay and the way there and back. The last columns are CPU times,
+which a busy machine disturbs far less.
 """
 
 import statistics
@@ -11,6 +12,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "browser"))
 
 from lab import open_lab
+from repaint import cpu_milliseconds
 
 SETUP = """
 import time, torch, nbtensor as nt
@@ -54,16 +56,22 @@ MOVES = 60
 
 
 def main() -> None:
-    print("| Tape | First change | Then, median | 95th percentile | Kernel CPU per change |")
-    print("|---|---|---|---|---|")
+    print("| Tape | First change | Then, median | 95th percentile | Kernel CPU | Page CPU |")
+    print("|---|---|---|---|---|---|")
     with open_lab() as lab:
+        devtools = lab.page.context.new_cdp_session(lab.page)
+        devtools.send("Performance.enable", {"timeDomain": "threadTicks"})
+
+        def cpu() -> tuple[float, float]:
+            return 1000 * float(lab.ask("time.process_time()")), cpu_milliseconds(devtools)
+
         lab.run(SETUP, viewers=0)
         for name, code in TAPES.items():
             number = lab.run(code).card("w").locator("[data-role=data] .nbt-number").last
-            before = float(lab.ask("time.process_time()"))
+            before = cpu()
             first, *times = number.evaluate(TIME_DRAG, MOVES)
-            cpu = 1000 * (float(lab.ask("time.process_time()")) - before) / MOVES
-            figures = first, statistics.median(times), statistics.quantiles(times, n=20)[-1], cpu
+            spent = [(end - start) / MOVES for start, end in zip(before, cpu(), strict=True)]
+            figures = first, statistics.median(times), statistics.quantiles(times, n=20)[-1], *spent
             print(f"| {name} | {' | '.join(f'{figure:.0f} ms' for figure in figures)} |")
 
 

@@ -59,6 +59,8 @@ class CallTape(CellTape):
     def _differentiate(self) -> str | None:
         if self._last_scalar and self._last_scalar[0].is_leaf:
             # No op leads to an argument that is returned as it is, so no pass would look for it.
-            self.gradient(self._last_scalar[0], self._last_scalar[0])
+            (leaf,) = self._last_scalar
+            self.gradient(leaf, leaf)
+            return f"This function returns {self[leaf].name} itself, so its gradient is 1."
         note = super()._differentiate()
         return note and note.replace("This cell", "This function", 1)
