@@ -118,7 +118,14 @@ class Scenario:
         if not math.isfinite(learning_rate):
             raise ValueError(f"The learning rate must be a finite number, not {learning_rate}.")
         if not self.leaves:
-            raise ValueError("There is nothing to descend on: no backward pass has reached a leaf.")
+            raise ReplayError("There is nothing to descend on: no backward pass has reached a leaf.")
+        first, moved = self._program.first, set(self.leaves)
+        trained = {first[v] for run in self._program.reached.values() for v in run if v not in moved}
+        if updated := next((leaf for leaf in self.leaves if first[leaf] in trained), None):
+            raise ReplayError(
+                f"This program updates {updated.name} itself between its backward passes. "
+                "To descend by hand, record one forward and one backward pass."
+            )
         index, steps = len(self.recording.passes) - 1, {}
         with unobserved():
             for leaf in self.leaves:

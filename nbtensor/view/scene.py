@@ -14,7 +14,7 @@ from nbtensor.view.folds import fold_tree, open_by_default, open_to_depth, unsea
 from nbtensor.view.glance import Glances
 from nbtensor.view.graph import Graph
 from nbtensor.view.labels import shape_text, shorten
-from nbtensor.view.replayable import why_no_replay
+from nbtensor.view.replayable import changeable, why_no_replay
 from nbtensor.view.sources import sources
 from nbtensor.view.timeline import Clock, runs
 from nbtensor.view.values import describe_values
@@ -62,6 +62,7 @@ def build_scene(
         "errors": list(_errors(recording))[-_MOST_ERRORS:],
         "notes": notes,
         "edits": edits(recording),
+        "changeable": changeable(recording, graph.shown),
         "noReplay": why_no_replay(recording),
         **sources(recording),
     }

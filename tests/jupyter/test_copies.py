@@ -105,3 +105,16 @@ def test_a_tape_that_cannot_replay_says_why(tape, tmp_path):
     with nt.GradientTape() as meta:
         shapeless * 2
     assert "no numbers for shapeless" in meta.show()._scene["noReplay"]
+
+
+def test_only_what_the_program_starts_from_is_offered_and_a_new_layer_as_it_was_initialised():
+    target = torch.tensor(1.0)
+    with nt.GradientTape() as tape:
+        layer, x = torch.nn.Linear(1, 1, bias=False), torch.ones(1)
+        loss = (layer(x) - target).sum()
+        loss.backward()
+        torch.optim.SGD(layer.parameters(), 0.1).step()
+    widget = tape.show(depth=9)
+    offered = {tape.values[index].name: tape.values[index] for index in widget._scene["changeable"]}
+    assert offered.keys() == {"x", "layer.weight", "target"}
+    assert change(widget, offered["layer.weight"], 5)["standing"]["loss"] == 4

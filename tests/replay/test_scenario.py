@@ -54,5 +54,17 @@ def test_without_a_backward_pass_there_is_nothing_to_plot_or_descend_on():
     assert (scenario.output, scenario.loss, scenario.slope(tape[x])) == (None, None, None)
     with pytest.raises(ValueError, match="no output"):
         scenario.sweep(tape[x], [1.0])
-    with pytest.raises(ValueError, match="nothing to descend on"):
+    with pytest.raises(nt.ReplayError, match="nothing to descend on"):
         scenario.descended(0.1)
+
+
+def test_a_program_that_descends_by_itself_is_not_given_another_step():
+    w = torch.tensor(3.0, requires_grad=True)
+    optimizer = torch.optim.SGD([w], 0.25)
+    with nt.GradientTape() as tape:
+        (w * w).backward()
+        optimizer.step()
+        assert scenario_of(tape).descended(0.25).loss == 1.5**2
+        (w * w).backward()
+    with pytest.raises(nt.ReplayError, match="updates w itself"):
+        scenario_of(tape).descended(0.25)

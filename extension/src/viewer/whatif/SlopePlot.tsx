@@ -144,7 +144,9 @@ function Plot({ leaf, number, range, points, standing, stale }: Props) {
       <figcaption>
         <span data-role="data">{`${standing.output} = ${formatNumber(loss ?? "?", precision)}`}</span>
         {slope === undefined ? (
-          <span>no gradient reaches {leaf.name}</span>
+          <span>
+            {leaf.gradients.length ? "no slope from the last pass" : `no gradient reaches ${leaf.name}`}
+          </span>
         ) : (
           <span data-role="gradient">{`slope = ${formatNumber(slope, precision)}`}</span>
         )}

@@ -1,7 +1,6 @@
-import { formatNumber } from "../model/format.ts";
+import { glanceText } from "../model/format.ts";
 import { useViewer } from "../state.ts";
 import { experiments } from "./experiment.ts";
-import { scalarOf } from "./leaves.ts";
 import { TAB } from "./WhatIfTab.tsx";
 
 const MOST_NAMED = 3;
@@ -17,8 +16,8 @@ export function Strip() {
     .flatMap((index) => tape.scene.values[index] ?? [])
     .slice(0, MOST_NAMED)
     .map((value) => {
-      const number = scalarOf(tape, value);
-      return number === undefined ? value.name : `${value.name} = ${formatNumber(number, precision)}`;
+      const number = glanceText(tape.glance(value.data), precision);
+      return number ? `${value.name} = ${number}` : value.name;
     });
   const more = changed.length - named.length;
   const list = [...named, ...(more ? [named.length ? `${more} more` : `${more} tensors`] : [])].join(", ");

@@ -6,7 +6,7 @@ import { gradientAt } from "../model/moment.ts";
 import type { Scene, Value } from "../model/scene.ts";
 import { Tape } from "../model/tape.ts";
 import { messageOf, type ViewerState } from "../state.ts";
-import { elementsOf, leavesOf, scaleOf, whyNot } from "./leaves.ts";
+import { elementsOf, scaleOf, whyNot } from "./leaves.ts";
 import { refill } from "./refill.ts";
 import type { Changes, Copy, Sight, Standing } from "./requests.ts";
 
@@ -28,7 +28,10 @@ export class Experiment {
   readonly chosen = signal<number | undefined>(undefined);
   /** Counts the changes to everything, and those to each value by hand. */
   readonly revisions = signal({ all: 0, byValue: {} as Record<number, number> });
-  readonly leaves = computed(() => (whyNot(this.state) ? [] : leavesOf(this.state.tape)));
+  readonly leaves = computed(() => {
+    const { tape } = this.state;
+    return whyNot(this.state) ? [] : tape.scene.changeable.map((index) => tape.value(index));
+  });
 
   private readonly state: ViewerState;
   private readonly jobs: Job[] = [];

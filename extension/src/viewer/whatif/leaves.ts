@@ -2,7 +2,7 @@
 
 import { isScalar } from "../graph/face.ts";
 import { toReal } from "../model/format.ts";
-import type { Node, Value } from "../model/scene.ts";
+import type { Value } from "../model/scene.ts";
 import type { Tape } from "../model/tape.ts";
 import type { ViewerState } from "../state.ts";
 
@@ -10,18 +10,6 @@ import type { ViewerState } from "../state.ts";
 export function whyNot({ tape: { scene } }: ViewerState): string | null {
   const advice = "To try other inputs, show the session's tape in another cell.";
   return scene.session ? `This viewer follows the program itself. ${advice}` : scene.noReplay;
-}
-
-/** What the program started from: tensors from outside, leaves, and tensors made out of nothing. */
-export function leavesOf(tape: Tape): Value[] {
-  const isSource = (node: Node) => !tape.edgesInto.has(node.id) && !node.undrawn;
-  return tape.scene.nodes.flatMap((node) =>
-    node.values
-      .map((index) => tape.value(index))
-      .filter(
-        ({ kind, state }) => state === 1 && (isSource(node) || kind === "leaf" || kind === "parameter"),
-      ),
-  );
 }
 
 /** A value's elements, if they are real and few enough for the scene to hold. */

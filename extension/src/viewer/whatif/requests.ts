@@ -42,6 +42,8 @@ declare module "../model/host.ts" {
 
 declare module "../model/scene.ts" {
   interface Scene {
+    /** The values that the program starts from, in the order of their first use. */
+    changeable: number[];
     /** Why the tape cannot be replayed on other numbers, if it cannot. */
     noReplay: string | null;
     /** How many runs of the same function came before the one that it shows. */
