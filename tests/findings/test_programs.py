@@ -4,9 +4,11 @@ from nbtensor.analysis.findings import KINDS
 
 from .programs import (  # noqa: F401
     PROGRAMS,
+    healthy_models,
     healthy_numbers,
     healthy_training,
     losses,
+    mixed_faults,
     nans,
     paths,
     sizes,

@@ -7,13 +7,15 @@ from typing import NamedTuple
 from nbtensor.analysis.findings import measures, words
 from nbtensor.analysis.findings.finding import Finding, in_library
 from nbtensor.analysis.findings.survey import Survey
-from nbtensor.analysis.findings.vocabulary import argument, differentiable, named, verb
+from nbtensor.analysis.findings.vocabulary import argument, differentiable, is_variable, named, verb
 from nbtensor.recording import Op, Pass, Value
 
 #: A saturated op blocks when it passes on less than this share of the gradient.
 SATURATED = 1e-6
 #: A loss below this has converged, and has no gradient to give.
 CONVERGED = 1e-4
+#: A gradient below this has vanished already, and any op may round it to 0.
+UNDERFLOWING = 1e-30
 
 
 class Blocker(NamedTuple):
@@ -55,8 +57,13 @@ _DEADLOCKED = Blocker(
     "multiplies two factors that are both 0, so that each blocks the other's gradient",
     "Initialise at least one of them with random numbers.",
 )
+_STATIONARY = Blocker(
+    named("abs square pow norm linalg_norm linalg_vector_norm"),
+    "is given only zeros, where its slope is 0",
+    "Start away from 0, or keep the value positive with `exp` or `softplus`.",
+)
 _DROPPED = Blocker(named("dropout dropout1d dropout2d"), "drops every element", "`p` is the share to drop.")
-_BLOCKERS = (_LONELY, _DEAD, _CLAMPED, _STEPPED, _SATURATED, _DEADLOCKED, _DROPPED)
+_BLOCKERS = (_LONELY, _DEAD, _CLAMPED, _STEPPED, _SATURATED, _DEADLOCKED, _STATIONARY, _DROPPED)
 _SUSPECTS = frozenset().union(*(blocker.ops for blocker in _BLOCKERS))
 
 
@@ -114,7 +121,7 @@ def _blocker(survey: Survey, run: Pass, op: Op) -> Blocker | None:
         return None
     above = measures.size(measures.gradient(op.outputs[0], run.index))
     passed = _passed(survey, run, op, blocker)
-    if not above or passed is None or not passed <= blocker.leak * above:
+    if not above or above < UNDERFLOWING or passed is None or not passed <= blocker.leak * above:
         return None
     return None if _is_content(survey, run, op, blocker) else blocker
 
@@ -130,6 +137,8 @@ def _applies(blocker: Blocker, op: Op) -> bool:
         factors = op.inputs[:2]
         both = op.differentiable >= {0, 1} and factors[0] is not factors[1]
         return both and all(measures.size(value.kept) == 0 for value in factors)
+    if blocker is _STATIONARY:
+        return is_variable(given) and measures.size(given.kept) == 0
     if blocker is _DROPPED:
         return bool(argument(op, 1, "p") == 1)
     return verb(op) != "div" or op.kwargs.get("rounding_mode") is not None
@@ -147,6 +156,8 @@ def _is_content(survey: Survey, run: Pass, op: Op, blocker: Blocker) -> bool:
     """Whether the loss has nothing to gain from what is blocked."""
     if blocker is _LONELY:  # attention over one key is rightly constant
         return any(verb(use) in ("matmul", "bmm", "einsum", "dropout") for use in survey.uses[op.outputs[0]])
+    if blocker is _STATIONARY:  # a penalty is at its least there
+        return (measures.span(measures.gradient(op.outputs[0], run.index)) or (0, 0))[0] >= 0
     if blocker not in (_DEAD, _CLAMPED, _SATURATED):
         return False
     given, result = op.inputs[min(op.differentiable)], op.outputs[0]

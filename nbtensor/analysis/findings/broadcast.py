@@ -41,7 +41,7 @@ def broadcast(survey: Survey) -> Iterator[Finding]:
         if not accidents.isdisjoint(op.inputs):
             accidents.update(op.outputs)
         elif (pair := _mismatch(op)) and survey.reaches_loss(op.outputs[0]):
-            if not is_loss(op) and _is_prepared(op, *pair):
+            if not is_loss(op) and _is_prepared(survey, op, *pair):
                 continue
             accidents.update(op.outputs)
             suspects.append((op, *pair))
@@ -78,13 +78,24 @@ def _spread(column: Value, row: Value) -> int:
     return count
 
 
-def _is_prepared(op: Op, column: Value, row: Value) -> bool:
+def _is_prepared(survey: Survey, op: Op, column: Value, row: Value) -> bool:
     if _origin(column) is _origin(row) or (is_variable(row) and row.kind == "parameter"):
         return True
+    if any(_pairs_with_itself(use) for use in survey.uses[column]):
+        return True
     maker = column.op
+    # `view(-1, 1)` is how shapes are mended, and nobody wants the squared error of all pairs.
+    squared = verb(op) == "sub" and any(verb(use) in ("pow", "square") for use in survey.uses[op.outputs[0]])
+    if maker and maker.name in ("view", "reshape") and squared and column.requires_grad != row.requires_grad:
+        return False
     widened = maker is not None and verb(maker) in MOVES and len(maker.inputs[0].shape) < len(column.shape)
     # A column of labels is often made early, for another purpose.
     return bool(maker and widened and (column.requires_grad or line_of(maker.source) == line_of(op.source)))
+
+
+def _pairs_with_itself(op: Op) -> bool:
+    grows = len(op.inputs) == 2 and any(v.shape.numel() > op.inputs[0].shape.numel() for v in op.outputs)
+    return grows and _origin(op.inputs[0]) is _origin(op.inputs[1])
 
 
 def _origin(value: Value) -> Value:

@@ -12,6 +12,7 @@ from nbtensor.analysis.findings.vocabulary import (
     chain,
     differentiable,
     enclosing,
+    is_scratch,
     is_variable,
     with_ops,
 )
@@ -68,6 +69,9 @@ def cut(survey: Survey) -> Iterator[Finding]:
     latest = {attempt.source: attempt for attempt in survey.attempts}
     for attempt in sorted(latest.values(), key=lambda attempt: -attempt.position)[:_MOST_ATTEMPTS]:
         detours = Detours(survey, attempt, in_graph)
+        if constants := detours.constant_gradients():
+            yield _explain_constant(survey, attempt, constants[-1], detours)
+            continue
         judge = Judge(survey, attempt, detours, starts)
         lines: dict[object, list[Detour]] = {}
         for detour in sorted(filter(judge.is_suspect, detours.found), key=judge.rank):
@@ -92,6 +96,7 @@ def _starts(survey: Survey) -> dict[Value, Value]:
         value: value
         for value in recording.values
         if is_variable(value) and (value.kind == "leaf" or value in used or value.name in known)
+        if not is_scratch(value)
     }
     for op in recording.ops:
         if found := [starts[op.inputs[at]] for at in op.differentiable if op.inputs[at] in starts]:
@@ -119,6 +124,18 @@ def _source(detour: Detour) -> Source | None:
         if calls and calls[-1].source:
             return calls[-1].source
     return op.source
+
+
+def _explain_constant(survey: Survey, attempt: Attempt, value: Value, detours: Detours) -> Finding:
+    assert isinstance(value.origin, tuple)
+    run, values = survey.recording.passes[value.origin[0]], chain(value, detours.onward)
+    message = (
+        f"{words.quote(run.source, 'grad')} returns {words.name(value)} without a graph, so what it adds to "
+        f"{words.names(attempt.roots)} is a constant, and trains nothing."
+    )
+    op, path = run.roots[0].op, [*run.roots, *with_ops(values)]
+    fix = "Pass `create_graph=True`."
+    return survey.finding("cut", op, message, fix, path, source=run.source, step=run.position + 1)
 
 
 def _explain(

@@ -115,6 +115,15 @@ class Detours:
             if (step := survey.recording.steps[position]).phase == "forward":
                 self._op(step.op, self._returns if position >= self._first_escape else None)
 
+    def constant_gradients(self) -> list[Value]:
+        """Results of `autograd.grad` that have no graph, and are all there is to the loss or to a term of it."""
+        return [
+            value
+            for value, rejoining in self._loose.items()
+            if isinstance(value.origin, tuple) and not value.requires_grad
+            if rejoining.role is Role.WHOLE or (rejoining.role is Role.TERM and rejoining.only)
+        ]
+
     def _op(self, op: Op, returns: Returns[Rejoining] | None) -> None:
         result = next((value for value in op.outputs if value in self.attached), None)
         if result is not None and op.differentiable:
@@ -171,8 +180,12 @@ class Detours:
     def _reach(self, value: Value, op: Op, result: Value, rejoining: Rejoining) -> None:
         if value not in self._in_graph:
             self._loosen(value, rejoining)
-        elif _severs(op, result):
+            return
+        if not (op.differentiable and result in self._in_graph) and _severs(op, result):
             self.found.append(Detour(value, op, rejoining, self._survey.position(op) + 1))
+        # A state that is detached at every turn is cut off from its start by the first of them.
+        if rejoining.role is Role.FEED and value.op and value.op.differentiable:
+            self._loosen(value, rejoining)
 
     def _loosen(self, value: Value, rejoining: Rejoining) -> None:
         if (known := self._loose.get(value)) is not None:

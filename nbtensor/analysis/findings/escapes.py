@@ -24,7 +24,7 @@ class Returns(Generic[T]):
     def __init__(self, escapes: list[Event]) -> None:
         self._by_number: dict[float, T] = {}
         self._nearest: deque[tuple[float, T]] = deque(maxlen=_NEAREST)
-        self._typed: deque[tuple[float, T]] = deque(maxlen=_NEAREST)
+        self._typed: deque[tuple[float, T]] = deque(maxlen=_MOST_NUMBERS)
         self._sums: dict[object, float] = defaultdict(float)
         for event in escapes:
             if event.detail == "item" and event.value is not None:
@@ -34,7 +34,7 @@ class Returns(Generic[T]):
         if op.name in _FACTORIES and not op.inputs:
             self.note_value(op.outputs[0], tag)
         else:
-            self._note(list(_floats((op.args, list(op.kwargs.values())))), tag)
+            self._note(list(_numbers((op.args, list(op.kwargs.values())))), tag)
 
     def note_value(self, value: Value, tag: T) -> None:
         numbers = _elements(value)
@@ -54,22 +54,22 @@ class Returns(Generic[T]):
             for constant, tag in self._nearest:
                 if _is_multiple(constant, numbers[0]) or _is_multiple(constant, self._sums[event.source]):
                     return tag, True
-        if len(elements) == 1 and not numbers and event.value.requires_grad and self._typed:
-            # A parameter often starts round, and then so is what Python makes of it.
-            equal = (
-                tag for constant, tag in self._typed if math.isclose(constant, elements[0], rel_tol=1e-6)
-            )
-            return next(equal, (self._nearest or self._typed)[0][1]), False
+        if len(elements) == 1 and event.value.requires_grad and math.isfinite(elements[0]):
+            # A parameter often starts round, and `int` makes any number so.
+            echoes = (elements[0], 1 - elements[0], *[whole for whole in [int(elements[0])] if whole > 1])
+            for constant, tag in self._typed:
+                if any(math.isclose(abs(constant), abs(echo), rel_tol=1e-6) for echo in echoes):
+                    return tag, False
         return (self._nearest[0][1], False) if self._nearest else None
 
     def _note(self, numbers: list[float], tag: T) -> None:
         """A number that somebody typed is round. One that was computed is not."""
-        computed = [number for number in numbers if not _is_round(number, 4)]
+        computed = [number for number in numbers if not _is_typed(number)]
         self._by_number.update((abs(number), tag) for number in computed)
         if computed:
             self._nearest.appendleft((computed[0], tag))
-        elif numbers:
-            self._typed.appendleft((numbers[0], tag))
+        else:
+            self._typed.extendleft((number, tag) for number in numbers[:_NEAREST])
 
 
 def _elements(value: Value) -> list[float]:
@@ -81,18 +81,29 @@ def _elements(value: Value) -> list[float]:
     return list(flat.reshape(-1)[:_MOST_NUMBERS].tolist())
 
 
-def _floats(arguments: Any) -> Iterator[float]:
+def _numbers(arguments: Any) -> Iterator[float]:
     if isinstance(arguments, float | np.floating):
         yield float(arguments)
+    elif isinstance(arguments, int) and 1 < abs(arguments) < 10_000:
+        yield arguments
+    elif isinstance(arguments, slice):
+        yield from _numbers((arguments.start, arguments.stop))
     elif isinstance(arguments, np.ndarray) and arguments.dtype.kind == "f":
         yield from arguments.flat[:_MOST_NUMBERS].tolist()
     elif isinstance(arguments, list | tuple):
         for item in arguments[:_NEAREST]:
-            yield from _floats(item)
+            yield from _numbers(item)
 
 
 def _is_round(number: float, digits: int, tolerance: float = 1e-7) -> bool:
     return not math.isfinite(number) or math.isclose(number, float(f"{number:.{digits}g}"), rel_tol=tolerance)
+
+
+def _is_typed(number: float) -> bool:
+    """As `0.1`, `1 / 3`, `math.sqrt(8)` and `2 * math.pi` are."""
+    if _is_round(number, 4) or not 1e-100 < abs(number) < 1e100:
+        return True
+    return any(_is_round(form, 4, 1e-13) for form in (1 / number, number**2, number**-2, number / math.pi))
 
 
 def _is_multiple(constant: float, number: float) -> bool:

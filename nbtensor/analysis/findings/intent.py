@@ -73,7 +73,7 @@ class Judge:
             return False
         if role is Role.TARGET and not (wanted or bare):
             return False
-        return role is Role.CHOICE or bare or not self._has_twin(victims)
+        return role is Role.CHOICE or way == "discrete" or bare or not self._has_twin(victims, wanted)
 
     def _is_stray(self, tensor: Value) -> bool:
         return tensor not in self._survey.trained
@@ -100,9 +100,12 @@ class Judge:
             m.training for m in members.values()
         )
 
-    def _has_twin(self, victims: list[Value]) -> bool:
+    def _has_twin(self, victims: list[Value], wanted: bool) -> bool:
         """A lagging copy of a model has a trained parameter of the same shape for each of its own."""
-        return Counter(value.shape for value in victims) <= Counter(value.shape for value in self._learning)
+        twins = (
+            value for value in self._learning if not wanted or self._survey.tensor[value] in self._wanted
+        )
+        return Counter(value.shape for value in victims) <= Counter(value.shape for value in twins)
 
     def _is_shown_to_critic(self, detour: Detour) -> bool:
         """Whether the first trained layer to take the numbers also takes others that owe them nothing."""

@@ -8,21 +8,46 @@ from typing import NamedTuple
 from nbtensor.analysis.findings import measures, words
 from nbtensor.analysis.findings.finding import Finding
 from nbtensor.analysis.findings.survey import Survey
-from nbtensor.analysis.findings.vocabulary import is_linear, is_loss, is_variable, line_of, named, verb
+from nbtensor.analysis.findings.vocabulary import (
+    is_linear,
+    is_loss,
+    is_scratch,
+    is_variable,
+    line_of,
+    named,
+    verb,
+)
 from nbtensor.recording import Op, Pass, Value
 
 #: Only a gradient below or above these sizes is looked into.
-TINY, HUGE = 1e-6, 1e3
+TINY, HUGE = 1e-5, 1e3
 #: Powers of ten by which many ops together must shrink or grow it, and by which a single op must.
 SHRINKS, GROWS = 5.5, 3.0
 SHRINKS_AT_ONCE, GROWS_AT_ONCE = 8.0, 4.5
 
-_PRODUCTS = named("mul div prod cumprod matmul")
-_SINGULAR = named("""
+#: One op that is a whole loop.
+_RECURRENT = named("rnn_tanh rnn_relu lstm gru")
+_PRODUCTS = named("mul div prod cumprod matmul") | _RECURRENT
+_SINGULAR = _RECURRENT | named("""
     div reciprocal sqrt rsqrt log log2 log10 log1p pow exp tan acos asin atanh atan2 normalize
     cosine_similarity inverse linalg_inv linalg_solve logdet linalg_slogdet binary_cross_entropy svd
     linalg_svd linalg_eigh linalg_cholesky
 """)
+_FIXES = {
+    ("vanishing", "steadily"): (
+        "Add residual connections, gates or normalisation, prefer ReLU-like activations, and scale the initial "
+        "weights to them, as `nn.init.kaiming_normal_` does."
+    ),
+    ("vanishing", "at once"): "Bring its operands nearer to 1. For a long product, sum the logarithms.",
+    ("exploding", "steadily"): (
+        "Start with smaller weights or normalise each turn, differentiate through fewer turns, or clip with "
+        "`torch.nn.utils.clip_grad_norm_`."
+    ),
+    (
+        "exploding",
+        "at once",
+    ): "Keep its argument away from where it is so steep: clamp it, or add an epsilon.",
+}
 
 
 class Link(NamedTuple):
@@ -74,7 +99,14 @@ class _Route:
         parts = value.gradients[self._index].contributions
         if not parts:
             return None
-        op = (parts[0] if len(parts) == 1 else max(parts, key=lambda p: measures.size(p.kept) or 0)).op
+        op = parts[0].op
+        if len(parts) > 1:
+            sizes = [measures.size(part.kept) or 0 for part in parts]
+            # A loop that grows its state gives a shared weight as much at its first turn as at its last.
+            enough = max(sizes) / (3 if is_variable(value) else 1)
+            op = next(
+                (part.op for part, size in zip(parts[::-1], sizes[::-1], strict=True) if size >= enough), op
+            )
         results = [result for result in op.outputs if self._index in result.gradients and result is not value]
         return (op, max(results, key=self.size)) if results else None
 
@@ -83,7 +115,7 @@ class _Route:
         # A parameter's own step may cancel, as a key's bias does, and a loss's scale is the user's choice.
         weighs = result.shape.numel() == 1 and is_linear(op) and value.shape.numel() > 1
         if (
-            value.kind == "parameter"
+            (value.kind == "parameter" and not (op.name in _RECURRENT and below > above))
             or value.hooked
             or weighs
             or not (0 < below < math.inf and 0 < above < math.inf)
@@ -101,8 +133,9 @@ def vanishing(survey: Survey) -> Iterator[Finding]:
     """
     for run in _distinct(survey):
         route, found = _Route(run), []
+        tiny = TINY * max(1.0, survey.loss_size(run))
         for end in survey.ends[run.index]:
-            if route.size(end) < TINY and (link := route.link(end)):
+            if route.size(end) < tiny and not is_scratch(end) and (link := route.link(end)):
                 steady = link.total - link.least <= -SHRINKS
                 if steady or (link.least <= -SHRINKS_AT_ONCE and link.total <= -SHRINKS_AT_ONCE):
                     found.append((not steady, link.total, end))
@@ -154,7 +187,9 @@ def _is_in_small_units(links: list[Link], worst: Op, size: float, loss: float) -
 
 
 def _is_learned_scale(op: Op, end: Value) -> bool:
-    return op.name != "prod" and any(is_variable(value) and value is not end for value in op.inputs)
+    return op.name in ("mul", "div", "matmul") and any(
+        is_variable(value) and value is not end for value in op.inputs
+    )
 
 
 def _scores(survey: Survey, link: Link) -> bool:
@@ -214,28 +249,9 @@ def _explain(
     )
     path = [item for link in reversed(links) for item in (link.result, link.op)]
     step = survey.steps(run)[op] + 1
-    return survey.finding(kind, op, message, _FIXES[kind, at_once], [*path, end], step=step)
+    fix = _FIXES[kind, "at once" if at_once and op.name not in _RECURRENT else "steadily"]
+    return survey.finding(kind, op, message, fix, [*path, end], step=step)
 
 
 def _times(powers: float) -> str:
     return words.number(10 ** min(powers, 308))
-
-
-_FIXES = {
-    ("vanishing", False): (
-        "Add residual connections or normalisation, prefer ReLU-like activations, and scale the initial "
-        "weights to them, as `nn.init.kaiming_normal_` does."
-    ),
-    (
-        "vanishing",
-        True,
-    ): "Bring its operands nearer to 1. For a product of many factors, sum their logarithms.",
-    ("exploding", False): (
-        "Start with smaller weights or normalise each turn, differentiate through fewer turns, or clip with "
-        "`torch.nn.utils.clip_grad_norm_`."
-    ),
-    (
-        "exploding",
-        True,
-    ): "Keep its argument away from where it is so steep: clamp it, or use a larger epsilon.",
-}

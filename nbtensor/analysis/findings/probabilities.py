@@ -27,10 +27,12 @@ _TAKERS = {
     "ctc_loss": (_SOFTMAX, "takes them for logarithms", "Use `log_softmax` in place of `softmax`."),
 }
 _BETWEEN = MOVES | named("dropout cat stack")
+#: Given no other tensor, these may leave probabilities as good as they were.
+_GENTLE = named("mean amax clamp clip clamp_min add div interpolate adaptive_avg_pool2d avg_pool2d")
 
 
 def double_softmax(survey: Survey) -> Iterator[Finding]:
-    """The result of a softmax or sigmoid, at most rearranged, goes into a loss that takes logits.
+    """The result of a softmax or sigmoid, at most rearranged or averaged, goes into a loss that takes logits.
 
     `log_softmax` twice changes nothing, and probabilities are welcome as a target. A softmax written by
     hand is known by its numbers: none negative, and each row summing to 1.
@@ -64,11 +66,18 @@ def double_softmax(survey: Survey) -> Iterator[Finding]:
 
 
 def _rearranged(value: Value) -> list[Value]:
-    """The values that hold the same numbers, from the first to this one."""
+    """The values that hold much the same numbers, from the first to this one."""
     values = [value]
-    while (op := values[-1].op) is not None and verb(op) in _BETWEEN and op.inputs and len(values) < 32:
+    while (op := values[-1].op) is not None and op.inputs and len(values) < 32:
+        if verb(op) not in _BETWEEN and not (verb(op) in _GENTLE and _stays_within_one(op)):
+            break
         values.append(op.inputs[0])
     return values[::-1]
+
+
+def _stays_within_one(op: Op) -> bool:
+    span = measures.span(op.outputs[0].kept) if len(op.inputs) == 1 else None
+    return span is not None and span[0] >= 0 and span[1] <= 1.01
 
 
 def _is_misuse(survey: Survey, op: Op, maker: Op) -> bool:

@@ -9,7 +9,7 @@ from nbtensor.analysis.findings.survey import Survey
 from nbtensor.analysis.findings.vocabulary import enclosing, named, operands
 from nbtensor.recording import Group, Op, Value
 
-_ROUTES = named("topk argmax argmin max sort multinomial nonzero unique randint rand bernoulli eq")
+_ROUTES = named("topk argmax argmin max sort multinomial nonzero unique randint bernoulli")
 
 
 def unused(survey: Survey) -> Iterator[Finding]:
@@ -36,7 +36,7 @@ def unused(survey: Survey) -> Iterator[Finding]:
     calls, alive = _training_calls(survey), _alive(survey)
     deciding = {event.value.op for event in recording.events if event.kind == "escape" and event.value}
     routing = {
-        group for op in recording.ops if op.name in _ROUTES or op in deciding for group in enclosing(op)
+        group for op in recording.ops if _routes(survey, op) or op in deciding for group in enclosing(op)
     }
     found: dict[tuple[Group, Op | None], list[str]] = defaultdict(list)
     lines: dict[object, Op] = {}
@@ -92,6 +92,11 @@ def _alive(survey: Survey) -> set[Value]:
         if (op.name != "Parameter" or op.module) and not alive.isdisjoint(op.outputs):
             alive.update(operands(op))
     return alive
+
+
+def _routes(survey: Survey, op: Op) -> bool:
+    """`max` and `sort` choose only if their indices, which come last, are used."""
+    return op.name in _ROUTES and any(survey.uses[v] and (not v.requires_grad) for v in op.outputs[-1:])
 
 
 def _is_upkeep(op: Op) -> bool:

@@ -63,6 +63,11 @@ def is_variable(value: Value) -> bool:
     return value.requires_grad and value.kind in ("parameter", "leaf")
 
 
+def is_scratch(value: Value) -> bool:
+    """A leaf that each call of a model makes anew, as many an RNN does its first state, cannot learn."""
+    return value.kind == "leaf" and value.op is not None and bool(value.op.module) and not operands(value.op)
+
+
 def line_of(source: Source | None) -> tuple[str, int] | None:
     return (source.file, source.line) if source else None
 

@@ -1,3 +1,4 @@
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn, randint, randn
@@ -189,9 +190,7 @@ def softmax_with_only_its_diagonal():
 
 @custom
 def cosine_with_the_wrong_sign():
-    cosine = function(
-        lambda x: torch.from_numpy(__import__("numpy").cos(x.detach().numpy())), lambda g, x: g * x.sin()
-    )
+    cosine = function(lambda x: torch.from_numpy(np.cos(x.detach().numpy())), lambda g, x: g * x.sin())
     cosine.apply(randn(4, requires_grad=True)).sum().backward()  # culprit
 
 

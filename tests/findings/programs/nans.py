@@ -95,7 +95,7 @@ def kl_div_given_a_negative_target_log():
 
 @forward
 def nan_loss_and_no_backward():
-    rate = nn.Linear(4, 1)(randn(8, 4))
+    rate = nn.Linear(4, 1)(9 * randn(8, 4))
     log_rate = rate.log()  # culprit
     loss = (rate - 2 * log_rate).mean()
     print(loss.item())
@@ -115,7 +115,7 @@ def log_of_zero_at_the_second_step():
 
 @fault("nan-forward", raises=True)
 def bce_refuses_nan_probabilities():
-    score = nn.Linear(4, 1)(randn(8, 4))
+    score = nn.Linear(4, 1)(9 * randn(8, 4))
     root = score.sqrt()  # culprit
     F.binary_cross_entropy(root.sigmoid(), torch.ones(8, 1)).backward()
 
