@@ -8,9 +8,14 @@ from torch import Tensor
 from torch._C import DispatchKey, _dispatch_keys, _len_torch_dispatch_stack
 from torch._C._functorch import is_legacy_batchedtensor
 
+from nbtensor.capture.packing import Copy, Packed, pack, unpacked
+from nbtensor.recording import Kept, Sketch
+from nbtensor.recording.elements import why_unreadable
+
 # Kept whatever the budget: `max_ops` bounds these, and a graph without its scalars says nothing.
 _SMALL_BYTES = 4096
-_PLAIN = (Tensor, torch.nn.Parameter)
+#: So much of a budget, at most, is left to small tensors, so that they seldom take a tape past it.
+_MOST_RESERVED = 1 << 24
 _storage_address: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -28,23 +33,38 @@ class Copier:
     def __init__(self, max_bytes: int) -> None:
         self.bytes_left = max_bytes
         self.refused = False
+        self._shapes: dict[torch.Size, torch.Size] = {}
+        self._reserve = min(max_bytes // 64, _MOST_RESERVED)
 
     def copy(self, tensor: Tensor) -> Tensor | None:
         """None where the tensor has no plain numbers of its own, or they are past the budget."""
-        if type(tensor) not in _PLAIN and _dispatch_keys(tensor).has(DispatchKey.Python):
+        kept = self.keep(tensor)
+        if isinstance(kept, Packed):
+            with unobserved():
+                return kept.unpack()
+        return kept if isinstance(kept, Tensor) else None
+
+    def keep(self, tensor: Tensor) -> Copy:
+        """A copy or, past the budget, a sketch."""
+        if type(tensor) is not Tensor and _dispatch_keys(tensor).has(DispatchKey.Python):
             return None
+        if (packed := pack(tensor, _SMALL_BYTES, self._shapes)) is not None:
+            self.bytes_left -= tensor.nbytes
+            return packed
         if _len_torch_dispatch_stack():
             with unobserved():
-                return self._copy(tensor)
-        return self._copy(tensor)
+                return self._keep(tensor)
+        return self._keep(tensor)
 
-    def _copy(self, tensor: Tensor) -> Tensor | None:
+    def _keep(self, tensor: Tensor) -> Kept:
         if tensor.is_meta or tensor.is_nested or is_legacy_batchedtensor(tensor):
             return None
         tensor = tensor.detach()
+        copy = self._copy(tensor.to_dense() if tensor.is_mkldnn else tensor)
+        return copy if copy is not None or why_unreadable(tensor) else self._sketch(tensor)
+
+    def _copy(self, tensor: Tensor) -> Tensor | None:
         if tensor.layout is not torch.strided:
-            if tensor.is_mkldnn:
-                return self._copy(tensor.to_dense())
             values = tensor._values() if tensor.is_sparse else tensor.values()
             return tensor.clone() if self._afford(values.nbytes + 8 * values.numel()) else None
         if tensor.is_contiguous() or 0 not in tensor.stride():
@@ -54,11 +74,27 @@ class Copier:
         return core.clone().expand(tensor.shape) if self._afford(core.nbytes) else None
 
     def _afford(self, nbytes: int) -> bool:
-        if nbytes > self.bytes_left and nbytes > _SMALL_BYTES:
+        if nbytes > self.bytes_left - self._reserve and nbytes > _SMALL_BYTES:
             self.refused = True
             return False
         self.bytes_left -= nbytes
         return True
+
+    def _sketch(self, tensor: Tensor) -> Sketch:
+        with unobserved(), torch.autocast(tensor.device.type, enabled=False):
+            return Sketch.of(tensor)
+
+
+def as_view(tensor: Tensor, source: Tensor, copy: Copy) -> Tensor | None:
+    """If `tensor` shows elements of `source`, the same view of `source`'s copy, which takes no memory."""
+    if type(copy) is not Tensor or copy.dtype is not tensor.dtype or _len_torch_dispatch_stack():
+        return None
+    if not storage_of(tensor) == storage_of(source) != 0 or tensor.is_complex() or tensor.is_quantized:
+        return None
+    if copy.shape != source.size() or copy.stride() != source.stride() or tensor.is_neg() or source.is_neg():
+        return None
+    offset = copy.storage_offset() + tensor.storage_offset() - source.storage_offset()
+    return copy.as_strided(tensor.shape, tensor.stride(), offset)
 
 
 def storage_of(tensor: Tensor) -> int:
@@ -82,14 +118,15 @@ def shape_of(tensor: Tensor) -> torch.Size:
     return torch.Size([tensor.size(0)]) if tensor.is_nested else tensor.shape
 
 
-def same_bits(tensor: Tensor, copy: Tensor | None) -> bool | None:
+def same_bits(tensor: Tensor, copy: Copy) -> bool | None:
     """Whether `tensor` still holds `copy`; None where that is unknown, or asking would stall a device."""
-    if copy is None or not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_quantized:
+    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_quantized:
         return None
-    if (tensor.shape, tensor.dtype, tensor.device) != (copy.shape, copy.dtype, copy.device):
-        return False
     with unobserved():
-        return torch.equal(_bits(tensor), _bits(copy))
+        if not isinstance(kept := unpacked(copy), Tensor):
+            return None
+        alike = (tensor.shape, tensor.dtype, tensor.device) == (kept.shape, kept.dtype, kept.device)
+        return alike and torch.equal(_bits(tensor), _bits(kept))
 
 
 def _bits(tensor: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 # A container may hold itself.
 _DEEPEST = 8
-_ATOMS = frozenset({int, float, bool, str, type(None), torch.Size, torch.dtype, torch.device})
+ATOMS = frozenset({int, float, bool, str, type(None), torch.Size, torch.dtype, torch.device})
 
 
 def swap(nest: Any, kind: type[T], replace: Callable[[T], Any], depth: int = _DEEPEST) -> Any:
@@ -18,7 +18,7 @@ def swap(nest: Any, kind: type[T], replace: Callable[[T], Any], depth: int = _DE
     if isinstance(nest, kind):
         return replace(nest)
     cls = type(nest)
-    if cls in _ATOMS:
+    if cls in ATOMS:
         return nest
     if not depth:
         return ...

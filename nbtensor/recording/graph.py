@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 ValueKind = Literal["input", "leaf", "parameter", "buffer", "result"]
 OpKind = Literal["torch", "custom", "opaque", "derivative"]
-GroupKind = Literal["module", "optimizer", "derivative", "recompute"]
+GroupKind = Literal["module", "function", "optimizer", "derivative", "recompute"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,8 +43,9 @@ class Source:
 class Group:
     """A run of ops that folds into one node.
 
-    It is one call of a module (named by its path), one optimiser step, the ops that a backward pass
-    with `create_graph` added, or a reentrant checkpoint's second run. `type` is the class's name.
+    It is one call of a module (named by its path) or of a composite torch function, one optimiser step,
+    the ops that a backward pass with `create_graph` added, or a reentrant checkpoint's second run.
+    `type` is the class's name.
     """
 
     index: int

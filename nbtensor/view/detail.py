@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from nbtensor.view.elements import (
-    Json,
-    encode,
+from nbtensor.recording import Kept, Sketch
+from nbtensor.recording.elements import (
     grid,
     matrix_shape,
     ordered,
@@ -17,6 +16,7 @@ from nbtensor.view.elements import (
     why_unreadable,
     widest_float,
 )
+from nbtensor.view.elements import Json, encode
 
 MOST_CELLS = (64, 96)
 BINS = 31
@@ -24,10 +24,12 @@ BINS = 31
 _PIECE = 1 << 22
 
 
-def detail(tensor: Tensor | None, index: Sequence[int] = (), around: Sequence[int] | None = None) -> Json:
+def detail(tensor: Kept, index: Sequence[int] = (), around: Sequence[int] | None = None) -> Json:
     """The matrix at `index` along the leading axes: all of it, or the exact elements `around` one."""
     if tensor is None:
         return {"missing": "not kept"}
+    if isinstance(tensor, Sketch):
+        return _of_sketch(tensor)
     if reason := why_unreadable(tensor):
         return {"missing": reason}
     tensor = readable(tensor)
@@ -49,6 +51,16 @@ def detail(tensor: Tensor | None, index: Sequence[int] = (), around: Sequence[in
         "columns": matrix.cells.shape[1],
         "numbers": [encode(number) for number in matrix.cells.flatten().tolist()],
         "statistics": statistics(tensor),
+    }
+
+
+def _of_sketch(sketch: Sketch) -> Json:
+    figures, count = sketch.figures._asdict(), sketch.shape.numel()
+    counts = {name: figures.pop(name) for name in ("nan", "inf", "zeros")}
+    finite = {"finite": {name: encode(number) for name, number in figures.items()}}
+    return {
+        "sketch": True,
+        "statistics": {"count": count, **counts, **(finite if count > counts["nan"] + counts["inf"] else {})},
     }
 
 

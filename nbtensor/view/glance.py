@@ -6,17 +6,21 @@ import json
 import torch
 from torch import Tensor
 
-from nbtensor.view.elements import Json, encode, grid, matrix_shape, ordered, readable, stored, why_unreadable
+from nbtensor.recording import Kept, Sketch
+from nbtensor.recording.elements import matrix_shape, ordered, readable, stored, thumbnail, why_unreadable
+from nbtensor.view.elements import Json, encode
 
 MOST_NUMBERS = 36
-THUMBNAIL = (20, 24)
 #: A thumbnail has a byte per cell: 0 to 252 run from -limit to +limit, and these mark the rest.
 ZERO, INFINITE, NAN = 126, 254, 255
 
 
-def glance(tensor: Tensor | None) -> Json:
+def glance(tensor: Kept) -> Json:
     if tensor is None:
         return {"missing": "not kept"}
+    if isinstance(tensor, Sketch):
+        figures = tensor.figures
+        return {**heat(tensor.thumbnail), **_counted(figures.nan, figures.inf)}
     if reason := why_unreadable(tensor):
         return {"missing": reason}
     tensor = readable(tensor)
@@ -24,21 +28,12 @@ def glance(tensor: Tensor | None) -> Json:
         rows, columns = matrix_shape(tensor.shape)
         numbers = [encode(number) for number in tensor.flatten().tolist()]
         return {"rows": rows, "columns": columns, "numbers": numbers, **faults(tensor)}
-    return {**_thumbnail(tensor), **faults(tensor)}
-
-
-def _thumbnail(tensor: Tensor) -> Json:
-    """The first matrix of a tensor. Axes of length 1 are skipped, or pooled features would be one cell."""
-    if tensor.dim() > 2 and not tensor.is_sparse:
-        tensor = tensor.squeeze()
-    rows, columns = matrix_shape(tensor.shape)
-    first = [0] * (tensor.dim() - 2)
-    return heat(grid(tensor, first, range(rows), range(columns), THUMBNAIL).cells)
+    return {**heat(thumbnail(tensor).cells), **faults(tensor)}
 
 
 def heat(matrix: Tensor) -> Json:
-    """A small matrix on the host, as a byte per cell."""
-    cells = ordered(matrix).double()
+    """A small matrix, as a byte per cell."""
+    cells = ordered(matrix.cpu()).double()
     finite = cells.nan_to_num(0, 0, 0)
     limit = finite.abs().max().item() or 1
     levels = (finite / limit * ZERO).round() + ZERO
@@ -52,8 +47,11 @@ def faults(tensor: Tensor) -> Json:
     elements = ordered(stored(tensor))
     if not elements.is_floating_point() or elements.sum().isfinite():
         return {}
-    counts = {"nan": int(elements.isnan().sum()), "inf": int(elements.isinf().sum())}
-    return {fault: count for fault, count in counts.items() if count}
+    return _counted(int(elements.isnan().sum()), int(elements.isinf().sum()))
+
+
+def _counted(nan: int, inf: int) -> Json:
+    return {fault: count for fault, count in (("nan", nan), ("inf", inf)) if count}
 
 
 class Glances:
@@ -63,14 +61,14 @@ class Glances:
         self.rows: list[Json] = []
         self._by_content: dict[str, int] = {}
         # The tensor is held so that its id cannot be used again.
-        self._by_id: dict[int, tuple[Tensor | None, int]] = {}
+        self._by_id: dict[int, tuple[Kept, int]] = {}
 
-    def add(self, tensor: Tensor | None) -> int:
+    def add(self, tensor: Kept) -> int:
         if id(tensor) not in self._by_id:
             self._by_id[id(tensor)] = (tensor, self.add_temporary(tensor))
         return self._by_id[id(tensor)][1]
 
-    def add_temporary(self, tensor: Tensor | None) -> int:
+    def add_temporary(self, tensor: Kept) -> int:
         """Like `add`, without keeping the tensor alive."""
         row = glance(tensor)
         index = self._by_content.setdefault(json.dumps(row), len(self.rows))

@@ -4,7 +4,8 @@ import math
 
 from torch import Tensor
 
-from nbtensor.view.elements import Json, encode, grid, matrix_shape, readable, why_unreadable
+from nbtensor.recording.elements import grid, matrix_shape, readable, why_unreadable
+from nbtensor.view.elements import Json, encode
 from nbtensor.view.glance import faults, heat
 
 MOST_CELLS = (32, 64)

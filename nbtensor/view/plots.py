@@ -11,8 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nbtensor.recording import Op, Recording, Value
-from nbtensor.view import elements
+from nbtensor.recording import Op, Recording, Value, elements
 from nbtensor.view.charts import NOT_FINITE
 from nbtensor.view.charts_style import (
     ALARM,
@@ -152,7 +151,7 @@ def _cells(tensor: Tensor, is_flat: bool) -> tuple[Array, tuple[int, int], list[
         notes.append(f"largest of every {math.prod(grid.block):,}")
     if spoiled := int((~elements.ordered(elements.stored(tensor)).isfinite()).sum()):
         notes.append(f"{spoiled:,} NaN or infinite")
-    return elements.ordered(grid.cells).double().numpy(), grid.block, notes
+    return elements.ordered(grid.cells.cpu()).double().numpy(), grid.block, notes
 
 
 def _vector(ax: Axes, cells: Array, block: tuple[int, int], role: str) -> None:

@@ -32,7 +32,7 @@ def describe_values(
             "kind": value.kind,
             "state": states[value],
             "at": clock.forward(value.op) if value.op else 0,
-            "data": glances.add(value.data),
+            "data": glances.add(value.kept),
             "tangent": None
             if tangent is None
             else {"at": clock.tangent(value), "glance": glances.add(tangent)},
@@ -46,7 +46,7 @@ def describe_values(
 
 def _gradient(value: Value, pass_index: int, graph: Graph, clock: Clock, glances: Glances) -> Json:
     arrivals = list(_arrivals(value, pass_index, graph, clock, glances))
-    run, total = value.recording.passes[pass_index], value.gradients[pass_index].total
+    run, total = value.recording.passes[pass_index], value.gradients[pass_index].kept
     seeded = value in run.roots
     cut_short = run.error is not None and total is None and bool(arrivals)
     if seeded:
@@ -73,7 +73,7 @@ def _arrivals(value: Value, pass_index: int, graph: Graph, clock: Clock, glances
         parts = list(run)
         grad = reduce(add, (part.grad for part in parts))
         total = add(total, grad) if count else grad
-        glance = glances.add(grad) if len(parts) == 1 else glances.add_temporary(grad)
+        glance = glances.add(parts[0].kept) if len(parts) == 1 else glances.add_temporary(grad)
         yield {
             "at": clock.backward(parts[-1].op, pass_index),
             "from": graph.places[parts[-1].op.index],

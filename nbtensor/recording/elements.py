@@ -1,0 +1,130 @@
+"""A tensor's elements in forms that can be measured and drawn, whatever its dtype and layout.
+
+All of the work is done on the tensor's own device.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+#: The dtypes that torch can compare and reduce on every device.
+_ORDERED = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_ORDERED |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+_LARGEST_DENSIFIED = 1 << 16
+THUMBNAIL = (20, 24)
+
+
+def why_unreadable(tensor: Tensor) -> str | None:
+    """Why a tensor has no elements to draw, if it has none."""
+    if tensor.is_meta:
+        return "no data"
+    if tensor.is_nested:
+        return "nested"
+    if not tensor.numel():
+        return "empty"
+    return "packed" if str(tensor.dtype).startswith(("torch.bits", "torch.float4")) else None
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """The same elements as a strided tensor or, if it is sparse and large, a coalesced COO one."""
+    tensor = tensor.detach()
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    if tensor.layout == torch.strided:
+        return tensor.resolve_conj().resolve_neg()
+    if tensor.is_mkldnn or tensor.numel() <= _LARGEST_DENSIFIED:
+        return tensor.to_dense()
+    coordinates: Tensor = tensor.to_sparse_coo()
+    return coordinates.coalesce()
+
+
+def stored(tensor: Tensor) -> Tensor:
+    """The elements that a readable tensor holds in memory. Any others are zero."""
+    return tensor.values() if tensor.is_sparse else tensor
+
+
+def ordered(tensor: Tensor) -> Tensor:
+    """Elements that can be compared: complex ones become their magnitudes."""
+    if tensor.is_complex():
+        return (tensor.to(torch.complex64) if tensor.dtype == torch.complex32 else tensor).abs()
+    if tensor.dtype in _ORDERED:
+        return tensor
+    return tensor.to(torch.uint8 if tensor.dtype == torch.bool else widest_float(tensor))
+
+
+def widest_float(tensor: Tensor) -> torch.dtype:
+    return torch.float32 if tensor.device.type == "mps" else torch.float64
+
+
+def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
+    """The last two axes. A vector is one row."""
+    rows, columns = (1, 1, *shape)[-2:]
+    return rows, columns
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Part of a tensor. A cell is the element of greatest magnitude in its `block`."""
+
+    cells: Tensor
+    block: tuple[int, int]
+
+
+def grid(tensor: Tensor, index: Sequence[int], rows: range, columns: range, most: tuple[int, int]) -> Grid:
+    """The matrix `tensor[*index, rows, columns]` of a readable tensor, in at `most` so many cells."""
+    block = (math.ceil(len(rows) / most[0]), math.ceil(len(columns) / most[1]))
+    if tensor.is_sparse:
+        return Grid(_sparse_cells(tensor, index, rows, columns, block), block)
+    matrix = torch.atleast_2d(tensor[tuple(index)])[rows.start : rows.stop, columns.start : columns.stop]
+    if block != (1, 1):
+        matrix = ordered(matrix)
+        matrix = _greater_magnitude(_pool(matrix, block, torch.amax), _pool(matrix, block, torch.amin))
+    return Grid(matrix, block)
+
+
+def thumbnail(tensor: Tensor) -> Grid:
+    """The first matrix of a tensor. Axes of length 1 are skipped, or pooled features would be one cell."""
+    if tensor.dim() > 2 and not tensor.is_sparse:
+        tensor = tensor.squeeze()
+    rows, columns = matrix_shape(tensor.shape)
+    return grid(tensor, [0] * (tensor.dim() - 2), range(rows), range(columns), THUMBNAIL)
+
+
+def _pool(matrix: Tensor, block: tuple[int, int], reduce: Callable[..., Tensor]) -> Tensor:
+    for size in block:
+        whole = len(matrix) // size * size
+        parts = [reduce(matrix[:whole].unflatten(0, (-1, size)), 1)]
+        if whole < len(matrix):
+            parts.append(reduce(matrix[whole:], 0, keepdim=True))
+        matrix = torch.cat(parts).T
+    return matrix
+
+
+def _greater_magnitude(high: Tensor, low: Tensor) -> Tensor:
+    # A comparison with NaN is false, and amax has carried any NaN into `high`.
+    wide = widest_float(high)
+    return torch.where(low.to(wide).abs() > high.to(wide).abs(), low, high)
+
+
+def _sparse_cells(
+    tensor: Tensor, index: Sequence[int], rows: range, columns: range, block: tuple[int, int]
+) -> Tensor:
+    values = tensor.values()
+    found = values.nonzero().T
+    elements = values[tuple(found)]
+    *leading, column = torch.cat([tensor.indices()[:, found[0]], found[1:]])
+    row = leading.pop() if leading else torch.zeros_like(column)
+    inside = (row >= rows.start) & (row < rows.stop) & (column >= columns.start) & (column < columns.stop)
+    for axis, position in zip(leading, index, strict=True):
+        inside &= axis == position
+    height, width = math.ceil(len(rows) / block[0]), math.ceil(len(columns) / block[1])
+    cell = (row[inside] - rows.start) // block[0] * width + (column[inside] - columns.start) // block[1]
+    elements = elements[inside] if block == (1, 1) else ordered(elements[inside])
+    cells = elements.new_zeros(height * width)
+    if block == (1, 1):
+        return cells.index_put((cell,), elements).view(height, width)
+    high, low = (cells.scatter_reduce(0, cell, elements, extreme) for extreme in ("amax", "amin"))
+    return _greater_magnitude(high, low).view(height, width)
