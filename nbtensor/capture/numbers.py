@@ -8,20 +8,24 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 
-def as_tensor(label: str, given: Any, like: Tensor) -> Tensor:
-    """`given` with the shape, dtype and device of `like`. A single number fills that shape."""
+def to_tensor(label: str, given: Any) -> Tensor:
+    if isinstance(given, Tensor):
+        return given
     try:
-        if isinstance(given, Tensor):
-            tensor = given
-        elif hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray | np.generic):
-            tensor = from_dlpack(given).clone()
-        else:  # NumPy keeps Python's floats whole, and copies away the strides that torch cannot take
-            tensor = torch.from_numpy(np.array(given, order="C"))
+        if hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray | np.generic):
+            return from_dlpack(given).clone()
+        # NumPy keeps Python's floats whole, and copies away the strides that torch cannot take.
+        return torch.from_numpy(np.array(given, order="C"))
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(
             f"{label} must be a tensor, a number, a NumPy array or a DLPack producer, "
             f"not {type(given).__name__}."
         ) from error
+
+
+def as_tensor(label: str, given: Any, like: Tensor) -> Tensor:
+    """`given` with the shape, dtype and device of `like`. A single number fills that shape."""
+    tensor = to_tensor(label, given)
     if tensor.is_complex() and not like.is_complex():
         raise TypeError(f"{label} is complex, but a real one of dtype {like.dtype} was expected.")
     if tensor.dim() and tensor.shape != like.shape:

@@ -46,9 +46,9 @@ def describe_values(
 
 def _gradient(value: Value, pass_index: int, graph: Graph, clock: Clock, glances: Glances) -> Json:
     arrivals = list(_arrivals(value, pass_index, graph, clock, glances))
-    run, total = value.recording.passes[pass_index], value.gradients[pass_index].kept
+    run, gradient = value.recording.passes[pass_index], value.gradients[pass_index]
     seeded = value in run.roots
-    cut_short = run.error is not None and total is None and bool(arrivals)
+    cut_short = gradient.partial or (run.error is not None and gradient.kept is None and bool(arrivals))
     if seeded:
         first = clock.pass_start(pass_index)
     else:
@@ -58,7 +58,7 @@ def _gradient(value: Value, pass_index: int, graph: Graph, clock: Clock, glances
         "seeded": seeded,
         "first": first,
         "last": clock.end + 1 if cut_short else max((arrival["at"] for arrival in arrivals), default=first),
-        "total": glances.add(total),
+        "total": glances.add(gradient.kept),
         "arrivals": arrivals,
     }
 

@@ -74,7 +74,8 @@ class Checked:
 
 def record(run, leaves):
     """A tape of the call and a pass from random gradients, and what autograd gave the leaves."""
-    with nt.GradientTape() as tape:
+    # Under another mode, multi-head attention stays the one op that its rule is for.
+    with torch.overrides.BaseTorchFunctionMode(), nt.GradientTape() as tape:
         outputs = [y for y in tree_leaves(run()) if torch.is_tensor(y) and y.requires_grad]
     seeds = [torch.randn_like(y) for y in outputs]
     return tape, torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)

@@ -100,7 +100,8 @@ def test_an_op_made_of_many_nodes_takes_one_backward_step(agrees, device):
         packed, loss = attention.in_proj_weight, mixed.sum() + (weights**2).sum()
         return locals()
 
-    tape = agrees(program, sums=False)
+    with torch.overrides.BaseTorchFunctionMode():  # under which the attention stays one op
+        tape = agrees(program, sums=False)
     assert [step.op for step in tape.steps].count(tape["mixed"].op) == 2
     assert len(tape["attention.in_proj_weight"].contributions) == 1
     torch.testing.assert_close(sum(part.grad for part in tape["x"].contributions), tape["x"].grad)

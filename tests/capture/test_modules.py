@@ -256,3 +256,35 @@ def test_a_recorded_model_can_be_converted_by_swapping_its_tensors(inside, x, sw
     model.double()
     assert model(x.double()).dtype == torch.float64
     assert tape["model.blocks.0.mlp.weight"].dtype == torch.float32
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.overrides, "redispatch_function"), reason="this torch does not allow it"
+)
+def test_multi_head_attention_opens_into_its_parts(device, agrees):
+    def program():
+        attention, x = nn.MultiheadAttention(4, 2, dropout=0.5), torch.randn(3, 4, requires_grad=True)
+        mixed, weights = attention(x, x, x)
+        loss = mixed.sum() + weights.square().sum()
+        return locals()
+
+    tape = agrees(program)
+    parts = [op for op in tape.ops if op.group and op.group.name == "multi_head_attention_forward"]
+    assert {"linear", "bmm", "softmax", "dropout"} <= {op.name for op in parts}
+    assert {op.module for op in parts} == {"attention"}
+    assert [value.name for value in parts[0].group.outputs] == ["mixed", "weights"]
+
+
+def test_another_mode_is_still_handed_multi_head_attention_whole():
+    seen = []
+
+    class Spy(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    attention, x = nn.MultiheadAttention(4, 2), torch.randn(3, 4)
+    with Spy(), nt.GradientTape() as tape:
+        attention(x, x, x)
+    assert nn.functional.multi_head_attention_forward in seen
+    assert [op.name for op in tape.ops] == ["multi_head_attention_forward"]
