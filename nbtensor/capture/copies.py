@@ -94,7 +94,7 @@ def as_view(tensor: Tensor, source: Tensor, copy: Copy) -> Tensor | None:
     if copy.shape != source.size() or copy.stride() != source.stride() or tensor.is_neg() or source.is_neg():
         return None
     offset = copy.storage_offset() + tensor.storage_offset() - source.storage_offset()
-    return copy.as_strided(tensor.shape, tensor.stride(), offset)
+    return copy.as_strided(tensor.size(), tensor.stride(), offset)
 
 
 def storage_of(tensor: Tensor) -> int:

@@ -77,7 +77,8 @@ def test_the_operators_of_torchs_database_are_told_alike(both_ways):
                 if outputs:
                     torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
 
-            if info.full_name not in ("resize_", "resize_as_", "to_sparse", "sparse.sampled_addmm"):
+            # The first two change their samples, and the others take no seed of ones.
+            if not any(word in info.name for word in ("batch_norm", "instance_norm", "sparse", "linalg.eig")):
                 shortened += both_ways(program) > 0
     assert shortened > 150
 
