@@ -164,7 +164,16 @@ class TracedTape(_UnderstudiedTape):
         if isinstance(given, Tensor) and given.is_meta:
             raise ValueError(f"{label} is on the meta device, so it has no numbers.")
         device = self._call.home if value.device.type == "meta" else value.device
-        return as_tensor(label, given, torch.empty((), dtype=value.dtype, device=device).expand(value.shape))
+        numbers, exact = (
+            as_tensor(label, given, torch.empty((), dtype=dtype, device=device).expand(value.shape))
+            for dtype in (
+                value.dtype,
+                value.dtype if value.dtype.is_floating_point or value.dtype.is_complex else torch.float64,
+            )
+        )
+        if numbers.dtype != exact.dtype and (numbers != exact).any():
+            raise TypeError(f"{label} does not fit its dtype, {value.dtype}.")
+        return numbers
 
 
 def _needs_numbers(error: Exception, call: _Invocation) -> RuntimeError:

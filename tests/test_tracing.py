@@ -254,6 +254,8 @@ def test_what_if_says_which_numbers_it_lacks():
         tape.what_if({"x": 1.0, "w": [1.0, 2.0, 3.0]})
     with pytest.raises(KeyError, match="Nearest names"):
         tape.what_if({"ww": 1.0})
+    with pytest.raises(TypeError, match="does not fit its dtype"):
+        nt.trace(lambda n: n + 1, meta(dtype=torch.int64)).what_if({"n": 1.5})
 
 
 def test_what_if_takes_results_too_and_can_be_repeated(same):

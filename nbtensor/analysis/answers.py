@@ -53,7 +53,7 @@ def marks(
         assert gradient.total is not None
         rounding = max(defaults[used] for used in (value, *recording.passes[index].roots))
         allowed = max(_RTOL, rounding, default_rtol(answer.dtype)) if rtol is None else rtol
-        tolerance = Tolerance(allowed, atol, noise(value, gradient, index, min(allowed, max(rounding, 2e-5))))
+        tolerance = Tolerance(allowed, atol, noise(value, index, min(allowed, max(rounding, _RTOL))))
         found.append(_mark(name, value, plain(answer), plain(gradient.total), tolerance))
     return found
 

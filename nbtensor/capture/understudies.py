@@ -52,7 +52,7 @@ class Understudies(StandIns):
             for outer in modes.active(Recorder):
                 undo.enter_context(outer.pause())
             # Only age tells the user's tensors from those that the engine makes out of a mode's sight.
-            older = [item for item in gc.get_objects() if issubclass(type(item), (Tensor, *STATEFUL))]
+            older = _instances(Tensor, *STATEFUL)
             self._older = {id(item): item for item in older if isinstance(item, Tensor)}
             undo.callback(self._older.clear)
             undo.enter_context(restoring(item for item in older if isinstance(item, STATEFUL)))
@@ -147,3 +147,9 @@ class Understudies(StandIns):
                         None,
                     )
                 self._names[id(tensor)] = state.hint
+
+
+def _instances(*kinds: type) -> list[Any]:
+    everything = gc.get_objects()
+    wanted = {kind for kind in set(map(type, everything)) if issubclass(kind, kinds)}
+    return [item for item in everything if type(item) in wanted]

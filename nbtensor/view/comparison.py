@@ -1,7 +1,9 @@
 """The differences between two tapes, in words, as a table, and with the first of them drawn."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -118,19 +120,27 @@ def _quotes(difference: Difference) -> list[tuple[str, str]]:
         and difference.b.op
     ):
         ops = [difference.a.op, difference.b.op]
-    sources = [source for op in ops if op and (source := _users_line(op))]
-    if len({source.text for source in sources}) == 2:
-        return [(f"{tape}, line {s.line}", _code(s)) for tape, s in zip("ab", sources, strict=True)]
+    quoted = [(op, op.source) for op in ops if op and op.source and op.source.text]
+    if len({source.text for _, source in quoted}) == 2:
+        return [(f"{tape}, {_place(*pair)}", _code(pair[1])) for tape, pair in zip("ab", quoted, strict=True)]
+    if not quoted:
+        return []
+    op, source = quoted[0]
     role = "sent by " if difference.kind == "gradient" else "first used on " if _is_input(difference) else ""
-    return [(f"{role}line {source.line}", _code(source)) for source in sources[:1]]
+    outer = [
+        (f"called from line {s.line}", _code(s)) for s in op.callers[-1:] if s.file != source.file and s.text
+    ]
+    return [(role + _place(op, source), _code(source)), *outer]
+
+
+def _place(op: Op, source: Source) -> str:
+    elsewhere = op.callers and op.callers[-1].file != source.file and not PurePath(source.file).stem.isdigit()
+    file = f" of {PurePath(source.file).name}" if elsewhere else ""
+    return f"line {source.line}{file}" + (f", in {op.module}" if op.module else "")
 
 
 def _is_input(difference: Difference) -> bool:
     return difference.a is not None and difference.a.op is None
-
-
-def _users_line(op: Op) -> Source | None:
-    return op.source if op.source and op.source.text else None
 
 
 def _code(source: Source) -> str:
@@ -163,11 +173,8 @@ def _log(size: float) -> float:
 
 
 def _notes(outcome: Outcome) -> Iterator[str]:
-    if found := outcome.differences:
-        values, gradients = (sum(d.kind == kind for d in found) for kind in ("value", "gradient"))
-        others = len(found) - values - gradients
-        counted = f"{_count(values, 'value')} and {_count(gradients, 'gradient')} differ"
-        yield counted + f", as does the shape or structure in {_count(others, 'place')}" * bool(others) + "."
+    if kinds := Counter(difference.kind for difference in outcome.differences):
+        yield "Differences: " + ", ".join(f"{count:,} of {kind}" for kind, count in kinds.items()) + "."
     if outcome.moves:
         yield f"Passed over: {_count(outcome.moves, 'cast, transfer or copy', 'casts, transfers or copies')}."
     if outcome.sketched:

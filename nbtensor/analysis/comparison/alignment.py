@@ -51,23 +51,31 @@ def _before_moves(value: Value) -> Value:
     return value
 
 
-def _place(op: Op) -> Hashable:
+def _module(op: Op) -> str:
     """The model's own name is left out, since each tape may have had it in another variable."""
-    return op.name, op.module.partition(".")[2]
+    return op.module.partition(".")[2]
 
 
-def _spelling(op: Op) -> Hashable:
-    return _place(op), op.source and (op.source.function, op.source.expression)
+def _form(op: Op) -> Hashable:
+    return op.name, *(value.shape for value in op.outputs[:1])
 
 
 #: From strict to loose.
-_KEYS: tuple[Key, ...] = (_spelling, _place, lambda op: op.name)
+_KEYS: tuple[Key, ...] = (
+    lambda op: (op.name, _module(op), op.source and (op.source.function, op.source.expression)),
+    lambda op: (_form(op), _module(op)),
+    _form,
+)
 
 
 def _pair(a: Sequence[Op], b: Sequence[Op], keys: Sequence[Key]) -> list[tuple[Op, Op]]:
     """Walks both in step. What one key leaves unpaired is tried with the next."""
     if not (keys and a and b):
-        return []
+        return (
+            [pair for pair in zip(a, b, strict=True) if pair[0].name == pair[1].name]
+            if len(a) == len(b)
+            else []
+        )
     ours, theirs = list(map(keys[0], a)), list(map(keys[0], b))
     pairs, i, j = [], 0, 0
     while found := _next_match(ours, theirs, i, j):

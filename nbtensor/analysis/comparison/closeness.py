@@ -1,15 +1,18 @@
 """How far apart two tensors are, and whether rounding explains it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from nbtensor.recording import Gradient, Recording, Sketch, Value
+from nbtensor.recording import Recording, Sketch, Value
 
-_RTOLS = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+_RTOLS = {torch.float64: 1e-9, torch.float32: 5e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 #: An attention mask's -1e9 says nothing of how large the numbers beside it are.
 _MASK = 1e8
 
@@ -18,7 +21,7 @@ _MASK = 1e8
 class Tolerance:
     """Elements are close within `atol + rtol * |a|`.
 
-    Without `atol`, it is `rtol` times the typical size of the elements that differ at all, since a sum
+    Without `atol`, it is `rtol` times the largest of the elements that differ at all, since a sum
     that nearly cancels keeps the rounding of its terms. It is then at least `noise`.
     """
 
@@ -63,14 +66,31 @@ def rtols(recording: Recording) -> dict[Value, float]:
     return found
 
 
-def noise(value: Value, gradient: Gradient, pass_index: int, rtol: float) -> float:
+def noise(value: Value, pass_index: int, rtol: float) -> float:
     """The rounding left in a gradient that is a sum and cancels, as that of a bias before batch norm does."""
     total = 0.0
-    for output in (output for part in gradient.contributions for output in part.op.outputs[:1]):
+    for output in (
+        output for part in value.gradients[pass_index].contributions for output in part.op.outputs[:1]
+    ):
         above = output.gradients[pass_index].total if pass_index in output.gradients else None
         if above is not None and above.numel() > value.shape.numel() > 0:
-            total += _norm(plain(above).nan_to_num(0, 0, 0)) / math.sqrt(value.shape.numel())
-    return total * rtol / 10
+            total += float(plain(above).abs().nan_to_num(0, 0).sum(dtype=torch.float64)) / value.shape.numel()
+    return total * rtol / 50
+
+
+def noises(recording: Recording, rtol_of: Callable[[Value], float]) -> dict[Value, float]:
+    """That rounding, for each `.grad` that the program went on to use, and for what it made of them."""
+    found: dict[Value, float] = {}
+    for value in recording.values:
+        floor = max((found.get(source, 0) for source in value.op.inputs), default=0) if value.op else 0
+        owner = value.grad_of if value.op is None else None
+        while owner is not None and not owner.gradients:
+            owner = owner.previous
+        if owner is not None:
+            floor = noise(owner, max(owner.gradients), rtol_of(value))
+        if floor:
+            found[value] = floor
+    return found
 
 
 def plain(tensor: Tensor) -> Tensor:
@@ -84,32 +104,32 @@ def identical(a: Tensor | Sketch, b: Tensor | Sketch) -> bool:
     return a.layout is b.layout is torch.strided and torch.equal(a, b)
 
 
+@np.errstate(all="ignore")
 def distance(a: Tensor | Sketch, b: Tensor | Sketch, tolerance: Tolerance) -> Distance:
     """For two of one shape. NaN equals NaN."""
     if isinstance(a, Sketch) or isinstance(b, Sketch):
         return _by_figures(a, b, tolerance)
+    # On the small tensors that long tapes are made of, NumPy takes a fraction of torch's time.
     dtype = _common(a.dtype, b.dtype)
-    a, b = plain(a).to(dtype), plain(b).to(a.device, dtype)
-    unequal = (a != b) & ~(a.isnan() & b.isnan())
-    if not unequal.any():
+    left, right = (plain(side).to(dtype).numpy(force=True).ravel() for side in (a, b))
+    (unequal,) = ((left != right) & ~(np.isnan(left) & np.isnan(right))).nonzero()
+    if not len(unequal):
         return Distance()
-    ours, theirs = a[unequal], b[unequal]
-    gaps = (ours - theirs).abs().nan_to_num(math.inf, math.inf)
-    sizes = ours.abs().nan_to_num(0, 0)
+    ours, theirs = left[unequal], right[unequal]
+    gaps, sizes = abs(ours - theirs), abs(ours)
+    gaps = np.where(np.isnan(gaps), np.inf, gaps)
     atol = tolerance.atol
     if atol is None:
-        usual = sizes[sizes < _MASK]
-        atol = max(tolerance.rtol * _norm(usual) / math.sqrt(max(1, len(usual))), tolerance.noise)
-    beyond = (gaps > atol + tolerance.rtol * sizes) | gaps.isinf()
-    count = int(beyond.sum())
-    at = int((gaps.where(beyond, 0) if count else gaps).argmax())
-    flat = int(unequal.flatten().nonzero()[at])
-    scale = max(_norm(side[side.abs() < _MASK]) for side in (a, b)) or _norm(sizes)
+        atol = max(tolerance.rtol * float(sizes[sizes < _MASK].max(initial=0)), tolerance.noise)
+    beyond = (gaps > atol + tolerance.rtol * sizes) | np.isinf(gaps)
+    count = int(np.count_nonzero(beyond))
+    at = (np.where(beyond, gaps, 0) if count else gaps).argmax()
+    scale = max(_norm(side[np.isfinite(side)]) for side in (left, right))
     return Distance(
         count,
         float(gaps[at]),
         _norm(gaps) / scale if scale else math.inf,
-        tuple(map(int, np.unravel_index(flat, tuple(a.shape)))),
+        tuple(map(int, np.unravel_index(unequal[at], tuple(a.shape)))) if a.dim() else (),
         (ours[at].item(), theirs[at].item()),
     )
 
@@ -122,11 +142,9 @@ def _common(a: torch.dtype, b: torch.dtype) -> torch.dtype:
     return torch.int64 if a == b == torch.int64 else torch.float64
 
 
-def _norm(tensor: Tensor) -> float:
-    sizes = tensor.abs().double()
-    peak = float(sizes.max()) if sizes.numel() else 0.0
-    # Squares of a vanishing or exploding gradient would leave the range of floats.
-    return peak * float(torch.linalg.vector_norm(sizes / peak)) if 0 < peak < math.inf else peak
+def _norm(numbers: NDArray[Any]) -> float:
+    """Squares of a vanishing or exploding gradient would leave the range of floats, so it takes none."""
+    return float(np.hypot.reduce(abs(numbers), dtype=np.float64, initial=0))
 
 
 def _by_figures(a: Tensor | Sketch, b: Tensor | Sketch, tolerance: Tolerance) -> Distance:
@@ -149,7 +167,12 @@ def _figures(kept: Tensor | Sketch) -> dict[str, float]:
         numbers = plain(kept).abs() if kept.is_complex() else plain(kept).double()
         nan, inf, finite = int(numbers.isnan().sum()), int(numbers.isinf().sum()), numbers[numbers.isfinite()]
         finite = finite if len(finite) else finite.new_zeros(1)
-        low, high, mean, norm = float(finite.min()), float(finite.max()), float(finite.mean()), _norm(finite)
+        low, high, mean, norm = (
+            float(finite.min()),
+            float(finite.max()),
+            float(finite.mean()),
+            _norm(finite.numpy(force=True)),
+        )
     count = kept.shape.numel() - nan - inf
     statistics = {
         "minimum": low,

@@ -5,14 +5,22 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from nbtensor.analysis.comparison.alignment import Gap, align
-from nbtensor.analysis.comparison.closeness import Distance, Tolerance, distance, identical, noise, rtols
+from nbtensor.analysis.comparison.closeness import (
+    Distance,
+    Tolerance,
+    distance,
+    identical,
+    noise,
+    noises,
+    rtols,
+)
 from nbtensor.recording import Gradient, Kept, Op, Recording, Source, Value
 
 Kind = Literal["value", "gradient", "shape", "structure"]
 _MOST_NAMED = 3
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
 class Difference:
     """One place at which two tapes disagree.
 
@@ -25,11 +33,11 @@ class Difference:
     name: str
     a: Value | None
     b: Value | None
-    op: Op | None = field(default=None, repr=False)
+    op: Op | None = None
     pass_index: int | None = None
-    _distance: Distance | None = field(default=None, repr=False)
+    _distance: Distance | None = None
     #: What differs, where it is not numbers.
-    _detail: str = field(default="", repr=False)
+    _detail: str = ""
 
     @property
     def source(self) -> Source | None:
@@ -42,6 +50,12 @@ class Difference:
     @property
     def relative(self) -> float | None:
         return self._distance.relative if self._distance else None
+
+    def __repr__(self) -> str:
+        line = f" (line {self.source.line})" if self.source else ""
+        return (
+            f"<Difference in the {self.kind} of {self.name}{line}: {self._detail or f'{self.largest:.3g}'}>"
+        )
 
 
 @dataclass
@@ -81,15 +95,15 @@ class _Walk:
         return self._steps.get((op, None), len(self._a.steps)) if op else len(self._a.steps)
 
     def _values(self) -> Iterator[tuple[float, Difference]]:
+        floors = noises(self._a, self._rtol_of)
         for a, b in self._alignment.values.items():
+            tolerance = Tolerance(self._rtol_of(a, b), self._atol, floors.get(a, 0))
             op = a.op or self._first_use.get(a)
             when = self._forward(op) - (0.5 if a.op is None else 0)
             if a.shape != b.shape:
                 detail = f"shape {list(a.shape)} in a, {list(b.shape)} in b"
                 yield when, Difference("shape", a.name, a, b, op, _detail=detail)
-            elif apart := self._measure(
-                "value", a, b, a.kept, b.kept, Tolerance(self._rtol_of(a, b), self._atol)
-            ):
+            elif apart := self._measure("value", a, b, a.kept, b.kept, tolerance):
                 yield when, Difference("value", a.name, a, b, op, None, apart)
 
     def _structure(self) -> Iterator[tuple[float, Difference]]:
@@ -154,11 +168,11 @@ class _Walk:
         rtol = max(rtol, self._rtol_of(a, b))
         tolerance = Tolerance(rtol, self._atol)
         if ours.kept is not None and theirs.kept is not None and not identical(ours.kept, theirs.kept):
-            tolerance = Tolerance(rtol, self._atol, noise(a, ours, index, rtol))
+            tolerance = Tolerance(rtol, self._atol, noise(a, index, rtol))
         apart = self._measure("gradient", a, b, ours.kept, theirs.kept, tolerance, index)
-        return apart and Difference(
-            "gradient", a.name, a, b, self._sender(ours, theirs, tolerance), index, apart
-        )
+        if apart is None:
+            return None
+        return Difference("gradient", a.name, a, b, self._sender(ours, theirs, tolerance), index, apart)
 
     def _sender(self, ours: Gradient, theirs: Gradient, tolerance: Tolerance) -> Op | None:
         """The first op whose contribution differs."""
