@@ -112,6 +112,23 @@ class Tape:
 
         save(self._read(), path)
 
+    def export(
+        self,
+        path: Place,
+        *,
+        step: int | str | Iterable[int] | None = None,
+        depth: int | None = None,
+        format: str | None = None,
+    ) -> list[str]:
+        """Draw the graph after `step` steps, as .svg, .png, .pdf or .dot, and return the files' names.
+
+        With `step="all"`, or a list of steps, each gets a numbered file or a page of a PDF, in one layout.
+        """
+        from nbtensor.view.export.files import export
+
+        with unobserved():
+            return export(self._read(), path, step, depth, format)
+
     def show(
         self,
         *,

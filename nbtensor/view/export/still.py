@@ -1,0 +1,42 @@
+"""The picture that stands in for the viewer where that cannot run."""
+
+from dataclasses import replace
+
+from nbtensor.recording import Recording
+from nbtensor.view.elements import Json
+from nbtensor.view.export.formats import Subject
+from nbtensor.view.export.lettering import LABEL, width_of
+from nbtensor.view.export.painter import Painter
+from nbtensor.view.export.shapes import MUTED, Bitmap, Drawing, Text
+from nbtensor.view.export.svg import svg_text
+from nbtensor.view.text import summary
+
+MOST_BYTES = 150_000
+#: More would be neither quick nor legible.
+_MOST_CARDS = 100
+
+
+def still_svg(recording: Recording, scene: Json | None = None, step: int | None = None) -> str:
+    """An SVG of at most `MOST_BYTES`, after `step` steps or all. Pass the scene, if it is built already.
+
+    A picture that would be larger loses its heat maps, then has its folds shut, and at worst is a sentence.
+    """
+    painter = Subject(recording).painter if scene is None else Painter(recording, scene)
+    position = len(recording.steps) if step is None else step
+    text = _within_bounds(painter, position)
+    text = text or _within_bounds(Painter(recording, {**painter.picture.scene, "open": []}), position)
+    return text or _sentence(f"{summary(recording)}: too large to draw without the viewer.")
+
+
+def _within_bounds(painter: Painter, position: int) -> str | None:
+    if len(painter.picture.cards) > _MOST_CARDS:
+        return None
+    drawing = painter.draw(position)
+    bare = replace(drawing, shapes=[shape for shape in drawing.shapes if not isinstance(shape, Bitmap)])
+    return next((text for text in map(svg_text, (drawing, bare)) if len(text.encode()) <= MOST_BYTES), None)
+
+
+def _sentence(words: str) -> str:
+    return svg_text(
+        Drawing(round(width_of(words, LABEL)) + 24, 36, words, [Text(12, 22, words, LABEL, MUTED)])
+    )
