@@ -23,7 +23,7 @@ from nbtensor.view.export.shapes import Bitmap, Curve, Drawing, Paint, Polygon, 
 #: A pixel of the drawing is a point of the figure.
 _POINTS_PER_INCH = 72
 #: A PNG has so many pixels to each of those, unless it would pass this size.
-_SHARPNESS, _MOST_PIXELS, _LONGEST_SIDE = 2.5, 40_000_000, 30_000
+_SHARPNESS, _MOST_PIXELS, _LONGEST_SIDE = 2.5, 24_000_000, 30_000
 #: TrueType keeps a PDF's text searchable.
 _SETTINGS: dict[Any, Any] = {"pdf.fonttype": 42, "text.parse_math": False, "image.composite_image": False}
 _ALIGNMENTS = {"start": "left", "middle": "center", "end": "right"}

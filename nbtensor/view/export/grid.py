@@ -1,28 +1,20 @@
 """A picture as one long strip: Graphviz gives each card a column and a height, and each link gets a lane."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import replace
 
 import pygraphviz  # type: ignore[import-untyped]
 
 from nbtensor.view.export.dot_language import clustered, digraph, statement
 from nbtensor.view.export.faces import STACK, Face
+from nbtensor.view.export.occupants import BOX_HEADER, Extent, Occupant, boxes_around, raised
 from nbtensor.view.export.picture import Card, Link, Picture
 
 #: From a card down to those that hang under it.
 DROP = 26
-#: Inside a box: above its contents, and on the other sides.
-BOX_HEADER, BOX_PADDING = 34, 13
-_CARD_CLEARANCE, _LANE_CLEARANCE = 14, 9
+_CARD_CLEARANCE, _LANE_CLEARANCE = 14, 5
 _POINTS_PER_INCH = 72
-
-
-@dataclass
-class Extent:
-    first: int
-    last: int
-    top: float
-    bottom: float
 
 
 class Grid:
@@ -30,95 +22,101 @@ class Grid:
         self._faces = faces
         standing = [card for card in picture.cards if card.under is None]
         self.links = [link for link in picture.links if link.source.under is None]
-        places = self._dot(picture, standing)
+        places = self._dot(picture, standing) if standing else []
         numbers = {x: column for column, x in enumerate(sorted({x for x, _ in places}))}
         self.column = {card: numbers[x] for card, (x, _) in zip(standing, places, strict=True)}
-        #: Of a card itself, without those that hang under it.
-        self.middle = {card: y for card, (_, y) in zip(standing, places, strict=True)}
         self.columns: list[list[Card]] = [[] for _ in numbers]
-        self.boxes: dict[str, Extent] = {}
-        for card, column in self.column.items():
-            self.columns[column].append(card)
-            self._enclose(card.boxes, Extent(column, column, *self.span(card)))
-        #: The height at which a link crosses the columns between its ends.
-        self.lanes: dict[Link, float] = {}
-        self._lanes_in: defaultdict[int, list[float]] = defaultdict(list)
-        for link in sorted(self.links, key=lambda link: len(self.crossed(link))):
-            if self.crossed(link):
-                self._add_lane(link)
+        #: Each standing card, and the lane in which each long link crosses the columns between its ends.
+        self.occupants: dict[Card | Link, Occupant] = {}
+        self._in_column: defaultdict[int, list[Occupant]] = defaultdict(list)
+        for card, (x, y) in zip(standing, places, strict=True):
+            self.columns[numbers[x]].append(card)
+            above, columns = faces[card].height / 2 + STACK * card.is_fold, range(numbers[x], numbers[x] + 1)
+            self._occupy(card, Occupant(y, above, self._reach(card), _CARD_CLEARANCE, columns, card.boxes))
+        #: The columns of each box.
+        self.boxes = {fold: box.columns for fold, box in boxes_around(self.occupants.values()).items()}
+        self._add_lanes()
+        heights = raised(self.occupants.values(), self.boxes)
+        self.occupants = {
+            key: replace(one, height=heights[one.height]) for key, one in self.occupants.items()
+        }
 
-    def span(self, card: Card) -> tuple[float, float]:
-        """The top and bottom of a card with all that belongs to it."""
-        middle = self.middle[card]
-        return middle - self._faces[card].height / 2 - STACK * card.is_fold, middle + self._reach(card)
+    def height(self, key: Card | Link) -> float:
+        """Of a card's middle, or of a link's lane. A short link has none, and leaves at its source's."""
+        return self.occupants[
+            key.source if isinstance(key, Link) and key not in self.occupants else key
+        ].height
 
-    def crossed(self, link: Link) -> range:
-        return range(self.column[link.source] + 1, self.column[link.target])
+    def _occupy(self, key: Card | Link, occupant: Occupant) -> None:
+        self.occupants[key] = occupant
+        for column in occupant.columns:
+            self._in_column[column].append(occupant)
 
     def _reach(self, card: Card) -> float:
         hanging = (DROP + self._faces[small].height for small in card.hanging)
         return self._faces[card].height / 2 + max(hanging, default=0)
 
-    def _dot(self, picture: Picture, standing: list[Card]) -> list[tuple[float, float]]:
-        """Graphviz is given no text, so it needs no fonts. It aligns middles, hence as much room above as below."""
-        if not standing:
-            return []
+    def _dot(self, picture: Picture, standing: list[Card]) -> list[tuple[int, int]]:
+        """Graphviz gets no text, so it needs no fonts. It aligns middles, hence as much room above as below."""
         names = {card: f"n{number}" for number, card in enumerate(standing)}
         nodes = {
             card: statement(names[card], {"height": 2 * self._reach(card) / _POINTS_PER_INCH})
             for card in names
         }
-        pairs = dict.fromkeys([*((link.source, link.target) for link in self.links), *picture.orderings()])
-        settings = {"rankdir": "LR", "newrank": True, "splines": "none", "nodesep": 0.42, "nslimit": 20}
-        graph = pygraphviz.AGraph(
-            string=digraph(
-                [
-                    statement("graph", settings),
-                    statement("node", {"shape": "box", "fixedsize": True, "label": ""}),
-                    *clustered(nodes, lambda _: {"margin": BOX_HEADER - 8}),
-                    *(
-                        statement(
-                            f"{names[source]} -> {names[target]}", {"weight": 1 if source.is_leaf else 4}
-                        )
-                        for source, target in pairs
-                        if source is not target
-                    ),
-                ]
-            )
-        )
+        pairs = [*((link.source, link.target) for link in self.links), *picture.orderings()]
+        settings = {"rankdir": "LR", "newrank": True, "splines": "none", "nodesep": 0.6, "nslimit": 20}
+        statements = [
+            statement("graph", settings),
+            statement("node", {"shape": "box", "fixedsize": True, "label": ""}),
+            *clustered(nodes, lambda _: {"margin": BOX_HEADER}),
+            *(
+                statement(f"{names[a]} -> {names[b]}", {"weight": weight})
+                for (a, b), weight in _weights(pairs).items()
+            ),
+        ]
+        graph = pygraphviz.AGraph(string=digraph(statements))
         graph.layout("dot")
         positions = [graph.get_node(name).attr["pos"].split(",") for name in names.values()]
-        graph.close()
         return [(round(float(x)), -round(float(y))) for x, y in positions]
 
-    def _enclose(self, boxes: tuple[str, ...], inner: Extent) -> None:
-        for fold in reversed(boxes):
-            top, bottom = inner.top - BOX_HEADER, inner.bottom + BOX_PADDING
-            box = self.boxes.setdefault(fold, Extent(inner.first, inner.last, top, bottom))
-            box.first, box.last = min(box.first, inner.first), max(box.last, inner.last)
-            box.top, box.bottom = min(box.top, top), max(box.bottom, bottom)
-            inner = box
+    def _add_lanes(self) -> None:
+        """Shortest first, each link gets the free height that takes it least out of its way."""
+        boxes = boxes_around(self.occupants.values())
+        crossings = {
+            link: range(self.column[link.source] + 1, self.column[link.target]) for link in self.links
+        }
+        for link in sorted(filter(crossings.__getitem__, crossings), key=lambda link: len(crossings[link])):
+            crossed, chains = crossings[link], (link.source.boxes, link.target.boxes)
+            in_way = {fold: box for fold, box in boxes.items() if box.meets(crossed)}
+            taken = {one.claim(_LANE_CLEARANCE) for column in crossed for one in self._in_column[column]}
+            taken |= {
+                (box.top - 12, box.bottom + 12) for f, box in in_way.items() if f not in sum(chains, ())
+            }
+            lane = _free(taken, self.height(link.source), self.height(link.target))
+            inside = max((_inside(chain, chains, in_way, lane) for chain in chains), key=len)
+            self._occupy(link, Occupant(lane, 0, 0, _LANE_CLEARANCE, crossed, inside))
 
-    def _add_lane(self, link: Link) -> None:
-        """The free height that takes the link least out of its way."""
-        source, target, crossed = link.source, link.target, self.crossed(link)
-        around = tuple(fold for fold in source.boxes if fold in target.boxes)
-        spans = [self.span(card) for column in crossed for card in self.columns[column]]
-        for fold, box in self.boxes.items():
-            if fold not in around and box.first < crossed.stop and box.last >= crossed.start:
-                entered = fold in source.boxes or fold in target.boxes
-                edges = [(box.top, box.top + BOX_HEADER - 2 * _CARD_CLEARANCE), (box.bottom, box.bottom)]
-                spans += edges if entered else [(box.top, box.bottom)]
-        taken = {(top - _CARD_CLEARANCE, bottom + _CARD_CLEARANCE) for top, bottom in spans}
-        taken |= {(y - _LANE_CLEARANCE, y + _LANE_CLEARANCE) for i in crossed for y in self._lanes_in[i]}
-        ends = self.middle[source], self.middle[target]
-        heights = sorted(
-            {*ends, *(y for span in taken for y in span)},
-            key=lambda y: (abs(y - ends[0]) + abs(y - ends[1]), y not in ends, y),
-        )
-        lane = self.lanes[link] = next(
-            y for y in heights if not any(top < y < bottom for top, bottom in taken)
-        )
-        for column in crossed:
-            self._lanes_in[column].append(lane)
-        self._enclose(around, Extent(crossed[0], crossed[-1], lane + 4, lane))
+
+def _weights(pairs: Iterable[tuple[Card, Card]]) -> dict[tuple[Card, Card], int]:
+    """The link from a card's latest input is kept straight, and one that skips ahead goes around."""
+    weights = dict.fromkeys((pair for pair in pairs if pair[0] is not pair[1]), 1)
+    latest = {target: source for source, target in sorted(weights, key=lambda pair: pair[0].at)}
+    return weights | {(source, target): 8 for target, source in latest.items() if not source.is_leaf}
+
+
+def _free(taken: set[tuple[float, float]], start: float, end: float) -> float:
+    heights = {start, end, *(y for span in taken for y in span)}
+    nearest = sorted(heights, key=lambda y: (abs(y - start) + abs(y - end), y not in (start, end), y))
+    return next(y for y in nearest if not any(top < y < bottom for top, bottom in taken))
+
+
+def _inside(
+    chain: tuple[str, ...], chains: tuple[tuple[str, ...], ...], in_way: dict[str, Extent], lane: float
+) -> tuple[str, ...]:
+    """The boxes around one end of a link that its lane runs in. Those around both ends grow to hold it."""
+    return tuple(
+        fold
+        for fold in chain
+        if fold in in_way
+        and (all(fold in other for other in chains) or in_way[fold].top < lane < in_way[fold].bottom)
+    )

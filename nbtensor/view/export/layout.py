@@ -3,12 +3,14 @@
 import math
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from nbtensor.view.export.faces import STACK, Face
-from nbtensor.view.export.grid import BOX_PADDING, DROP, Grid
+from nbtensor.view.export.grid import DROP, Grid
 from nbtensor.view.export.lettering import PARCEL, glance_text, width_of
+from nbtensor.view.export.occupants import BOX_PADDING, Extent, boxes_around, overlap
 from nbtensor.view.export.picture import Card, Link, Picture
 from nbtensor.view.export.routes import ARROW, SPREAD, Route, ends_of
 from nbtensor.view.export.shapes import Area
@@ -16,9 +18,9 @@ from nbtensor.view.export.shapes import Area
 MARGIN, CAPTION_HEIGHT = 24, 36
 #: Room for any caption.
 _NARROWEST = 520
-_GAP, _HANGING_GAP, _OVERHANG, _GUTTER, _LANE = 50, 8, 8, 26, 7
-#: A picture is broken once it is longer than this, into lines that give about a slide's proportions.
-_LONGEST, _PROPORTIONS = 1500, 2.2
+_GAP, _HANGING_GAP, _OVERHANG, _GUTTER, _LANE, _BREAK = 50, 8, 4, 22, 7, 26
+#: A picture is broken once it is longer than this, into as many lines as make it largest on a slide.
+_LONGEST, _PROPORTIONS = 1500, 16 / 9
 
 
 @dataclass
@@ -45,8 +47,9 @@ class Layout:
         self.cards: dict[Card, Area] = {}
         for card in self._grid.column:
             self._place(card)
+        self._depths = {fold: depth for card in picture.cards for depth, fold in enumerate(card.boxes)}
         #: A box has a piece on each line that it reaches.
-        self.boxes = {fold: self._pieces(fold) for fold in picture.boxes if fold in self._grid.boxes}
+        self.boxes = [piece for line in self._lines for piece in self._pieces(line)]
         self.routes = {link: self._route(link) for link in self._grid.links}
         for card in self._grid.column:
             self._route_up(
@@ -65,7 +68,7 @@ class Layout:
         gaps = [float(_GAP)] * len(grid.columns)
         for card, column in grid.column.items():
             for side, room in enumerate((before, after)):
-                flush = [f for f in card.boxes if (grid.boxes[f].first, grid.boxes[f].last)[side] == column]
+                flush = [f for f in card.boxes if grid.boxes[f][-side] == column]
                 for depth, fold in enumerate(reversed(flush), 1):
                     self._insets[fold][side] = max(self._insets[fold][side], depth * BOX_PADDING)
                 room[column] = max(room[column], len(flush) * BOX_PADDING)
@@ -95,11 +98,11 @@ class Layout:
         if not count:
             return []
         length, (top, bottom) = self._rights[-1], self._span(range(count))
-        by_proportion = round(math.sqrt(length / (bottom - top + 2 * _GUTTER) / _PROPORTIONS))
-        lines = max(1, min(math.ceil(length / _LONGEST), by_proportion, count // 3))
+        choices = range(1, max(1, min(math.ceil(length / _LONGEST), count // 3)) + 1)
+        lines = min(choices, key=lambda n: max(length / n, n * (bottom - top + _GUTTER) * _PROPORTIONS))
         changes = [0] * (count + 1)
         spans = [(grid.column[link.source], grid.column[link.target]) for link in grid.links]
-        for first, last in [*spans, *((box.first, box.last) for box in grid.boxes.values())]:
+        for first, last in [*spans, *((box[0], box[-1]) for box in grid.boxes.values())]:
             changes[first + 1] += 1
             changes[last + 1] -= 1
         crossing, starts = list(accumulate(changes)), [0]
@@ -111,11 +114,15 @@ class Layout:
             starts.append(min(costs, key=costs.__getitem__))
         return [range(*pair) for pair in pairwise([*starts, count])]
 
+    def _boxes_in(self, columns: range) -> dict[str, Extent]:
+        boxes = boxes_around(one for one in self._grid.occupants.values() if overlap(one.columns, columns))
+        return {fold: box for fold, box in boxes.items() if overlap(self._grid.boxes[fold], columns)}
+
     def _span(self, columns: range) -> tuple[float, float]:
         grid = self._grid
-        ys = [y for column in columns for card in grid.columns[column] for y in grid.span(card)]
-        for box in grid.boxes.values():
-            ys += [box.top, box.bottom] * (box.first < columns.stop and box.last >= columns.start)
+        cards = [grid.occupants[card] for column in columns for card in grid.columns[column]]
+        ys = [y for card in cards for y in (card.height - card.above, card.height + card.below)]
+        ys += [y for box in self._boxes_in(columns).values() for y in (box.top, box.bottom)]
         for link, (start, lane, _) in self._ends.items():
             first, last = grid.column[link.source], grid.column[link.target]
             ys += [lane] * (first + 1 < columns.stop and last >= columns.start)
@@ -138,7 +145,7 @@ class Layout:
             last, previous = columns[-1], columns.start - 1
             dx = left - self._rights[previous] - self._after[previous] if lines else MARGIN
             links.sort(key=lambda link: self._height_after(link, last))
-            right = self._rights[last] + self._after[last] + dx + 2 * ARROW * bool(links)
+            right = self._rights[last] + self._after[last] + dx + _BREAK * (columns is not breaks[-1])
             lines.append(Line(columns, dx, y - top, left, right, y + bottom - top, links))
             y = lines[-1].bottom + 2 * _GUTTER + _LANE * (len(links) - 1)
         return lines
@@ -153,7 +160,7 @@ class Layout:
         column, face = self._grid.column[card], self._faces[card]
         line = self._line_of(column)
         centre = (self._lefts[column] + self._rights[column]) / 2 + line.dx
-        top = self._grid.middle[card] - face.height / 2 + line.dy
+        top = self._grid.height(card) - face.height / 2 + line.dy
         self.cards[card] = Area(centre - face.width / 2, top, face.width, face.height)
         x = centre - self._hanging_width(card) / 2
         for small in card.hanging:
@@ -162,20 +169,20 @@ class Layout:
             )
             x += self._faces[small].width + _HANGING_GAP
 
-    def _pieces(self, fold: str) -> list[Area]:
-        box, (before, after), pieces = self._grid.boxes[fold], self._insets[fold], []
-        for line in self._lines:
-            if box.first < line.columns.stop and box.last >= line.columns.start:
-                left = (
-                    self._lefts[box.first] - before + line.dx
-                    if box.first in line.columns
-                    else line.left + ARROW
-                )
-                right = (
-                    self._rights[box.last] + after + line.dx if box.last in line.columns else line.right - 3
-                )
-                pieces.append(Area(left, box.top + line.dy, right - left, box.bottom - box.top))
-        return pieces
+    def _pieces(self, line: Line) -> Iterator[tuple[str, Area]]:
+        """Where a box goes on from one line to the next, it reaches just past the boxes inside it."""
+        for fold, box in self._boxes_in(line.columns).items():
+            first, last, (before, after) = (
+                self._grid.boxes[fold][0],
+                self._grid.boxes[fold][-1],
+                self._insets[fold],
+            )
+            inset = min(4 * self._depths[fold], _BREAK - 14)
+            left = (
+                self._lefts[first] - before + line.dx if first in line.columns else line.left + ARROW + inset
+            )
+            right = self._rights[last] + after + line.dx if last in line.columns else line.right - inset
+            yield fold, Area(left, box.top + line.dy, right - left, box.bottom - box.top)
 
     def _route(self, link: Link) -> Route:
         first, last = self._grid.column[link.source], self._grid.column[link.target]
@@ -197,7 +204,7 @@ class Layout:
                     (end if column == last else lane) + line.dy,
                 )
         route.go((self.cards[link.target].x, end + line.dy))
-        route.is_lower = end > self._grid.middle[link.target]
+        route.is_lower = end > self._grid.height(link.target)
         return route
 
     def _route_up(self, links: list[Link]) -> None:
@@ -207,4 +214,5 @@ class Layout:
             twins = [other for other in links if other.source is link.source]
             x = source.x + source.width / 2 + (twins.index(link) - (len(twins) - 1) / 2) * SPREAD
             inside = min(max(x, target.x + 12), target.x + target.width - 12)
-            self.routes[link] = Route.upward((x, source.y), (inside, target.y + target.height))
+            below = min(max(inside, source.x + 15), source.x + source.width - 15)
+            self.routes[link] = Route.upward((below, source.y), (inside, target.y + target.height))

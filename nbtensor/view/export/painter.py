@@ -66,12 +66,14 @@ class Painter:
         links = [link for link in self.picture.links if link.at <= moment.position]
         yield from self._caption(moment)
         reached = {fold for card in cards for fold in card.boxes}
-        for fold, pieces in layout.boxes.items():
-            box = self.picture.boxes[fold]
-            for area in pieces if fold in reached else ():
+        begun = set()
+        for fold, area in layout.boxes:
+            if fold in reached:
+                box = self.picture.boxes[fold]
                 yield Rectangle(area, 12, Paint(BOX, RULE))
-                label = "continued" if area is not pieces[0] else box["type"] * (box["type"] != box["title"])
+                label = "continued" if fold in begun else box["type"] * (box["type"] != box["title"])
                 yield from heading(box["title"], label, area.x + 13, area.x + area.width - 13, area.y + 21)
+                begun.add(fold)
         for link in sorted(links, key=moment.is_lit):
             paint = link_paint(link, moment)
             line, head = layout.routes[link].arrow(moment.is_reversed(link))

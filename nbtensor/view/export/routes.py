@@ -21,21 +21,21 @@ def ends_of(grid: Grid, faces: dict[Card, Face]) -> dict[Link, list[float]]:
     for link in grid.links:
         sides[link.source, 0].append(link)
         sides[link.target, 2].append(link)
-        ends[link] = [grid.middle[link.source], math.nan, grid.middle[link.target]]
+        ends[link] = [grid.height(link.source), math.nan, grid.height(link.target)]
     for (card, end), links in sides.items():
-        links.sort(key=lambda link: grid.lanes.get(link, grid.middle[link.source if end else link.target]))
+        links.sort(key=lambda link: grid.height(link if end or link in grid.occupants else link.target))
         gap = min(SPREAD, (faces[card].height - 24) / max(len(links) - 1, 1))
         for index, link in enumerate(links):
             ends[link][end] += (index - (len(links) - 1) / 2) * gap
     for link, heights in ends.items():
         start, _, end = heights
-        lane = grid.lanes.get(link, grid.middle[link.source])
+        lane = grid.height(link)
         # Spreading one end of a level link would leave it slightly askew, so an end that is alone follows.
-        if lane == grid.middle[link.source] == grid.middle[link.target] and abs(start - end) <= SPREAD:
+        if lane == grid.height(link.source) == grid.height(link.target) and abs(start - end) <= SPREAD:
             start = end if len(sides[link.source, 0]) == 1 else start
             end = start if len(sides[link.target, 2]) == 1 else end
         near = [y for y in (start, end) if abs(y - lane) <= SPREAD / 2]
-        heights[:] = start, near[0] if near else lane if link in grid.lanes else start, end
+        heights[:] = start, near[0] if near else lane if link in grid.occupants else start, end
     return ends
 
 
