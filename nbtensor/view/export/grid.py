@@ -63,7 +63,8 @@ class Grid:
             card: statement(names[card], {"height": 2 * self._reach(card) / _POINTS_PER_INCH})
             for card in names
         }
-        pairs = [*((link.source, link.target) for link in self.links), *picture.orderings()]
+        links = sorted(self.links, key=lambda link: (link.carries, link.source.at))
+        pairs = [*picture.orderings(), *((link.source, link.target) for link in links)]
         settings = {"rankdir": "LR", "newrank": True, "splines": "none", "nodesep": 0.6, "nslimit": 20}
         statements = [
             statement("graph", settings),
@@ -98,9 +99,9 @@ class Grid:
 
 
 def _weights(pairs: Iterable[tuple[Card, Card]]) -> dict[tuple[Card, Card], int]:
-    """The link from a card's latest input is kept straight, and one that skips ahead goes around."""
+    """The last of the links into a card is kept straight, and the others go around."""
     weights = dict.fromkeys((pair for pair in pairs if pair[0] is not pair[1]), 1)
-    latest = {target: source for source, target in sorted(weights, key=lambda pair: pair[0].at)}
+    latest = {target: source for source, target in weights}
     return weights | {(source, target): 8 for target, source in latest.items() if not source.is_leaf}
 
 

@@ -1,0 +1,8 @@
+"""`python -m nbtensor`."""
+
+import sys
+
+from nbtensor.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

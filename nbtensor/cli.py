@@ -1,0 +1,165 @@
+"""The `nbtensor` command."""
+
+import argparse
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NoReturn
+
+from nbtensor.block_tape import MAX_BYTES, MAX_OPS
+from nbtensor.loaded_tape import load
+from nbtensor.recording.file import archive
+from nbtensor.recording.file.places import local_path
+from nbtensor.script_tape import ScriptTape
+from nbtensor.view.export.formats import FORMATS
+from nbtensor.view.text import summary
+
+FINDINGS, ERROR, INTERRUPTED = 1, 2, 128 + signal.SIGINT
+_SUFFIX = ".nbtape"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    cut = words.index("--") if words[:1] == ["record"] and "--" in words else len(words)
+    options = _parser().parse_args(words[:cut])
+    options.after_dashes = words[cut + 1 :]
+    try:
+        status: int = options.run(options)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except Exception as error:
+        named = isinstance(error, OSError) and error.filename and error.strerror
+        _say(f"error: {f'{error.filename}: {error.strerror}' if named else error}")  # type: ignore[attr-defined]
+        return ERROR
+    return status
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        _say(f"error: {message}. See {self.prog} --help.")
+        sys.exit(ERROR)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser("nbtensor", description="Record PyTorch code on a gradient tape, and read the tape.")
+    commands = parser.add_subparsers(required=True, metavar="{record,export,diagnose}")
+    record, export, diagnose = (
+        commands.add_parser(run.__name__[1:], help=run.__doc__, description=run.__doc__)
+        for run in (_record, _export, _diagnose)
+    )
+    record.set_defaults(run=_record)
+    record.add_argument("-o", "--output", help="the tape's path or URL (default: the script's name, here)")
+    record.add_argument("--max-ops", type=int, default=MAX_OPS, help="stop recording after so many ops")
+    record.add_argument("--max-bytes", type=int, default=MAX_BYTES, help="keep so many bytes of tensors")
+    record.add_argument("script")
+    arguments = record.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's, but for one -o before any --")
+    arguments.required = False
+
+    for command, run in (export, _export), (diagnose, _diagnose):
+        command.set_defaults(run=run)
+        command.add_argument("tape", help=f"a {_SUFFIX} file's path or URL")
+        command.add_argument("--max-bytes", type=int, default=archive.MAX_BYTES, help="refuse a larger tape")
+    export.add_argument("output", help=f"a file whose name ends in .{', .'.join(FORMATS)}")
+    export.add_argument("--step", type=step, help='how many steps are done, or "all" for a picture of each')
+    export.add_argument("--depth", type=int, help="how many levels of groups to unfold")
+    diagnose.add_argument("--ignore", action="append", default=[], metavar="KIND", help="leave this kind out")
+    return parser
+
+
+def step(text: str) -> int | str:
+    return "all" if text.lower() == "all" else int(text)
+
+
+def _record(options: argparse.Namespace) -> int:
+    """Run a script and save its tape, even if it fails. The exit status is the script's."""
+    script, arguments = Path(options.script), options.arguments
+    output = options.output or _take_output(arguments) or script.with_suffix(_SUFFIX).name
+    source, path = script.read_bytes(), local_path(output)
+    # Checked now, since the script may run for long, and may change the working directory.
+    if path is not None:
+        _refuse_same(options.script, output)
+        if path.exists() and (path.suffix.lower() != _SUFFIX or path.is_dir()):
+            raise ValueError(f"{output} exists and is no {_SUFFIX} file. Choose another output.")
+        if not os.access(path.resolve().parent, os.W_OK):
+            raise ValueError(f"Cannot write {output}: its folder is missing or read-only.")
+        path = path.absolute()
+    tape, process = ScriptTape(options.max_ops, options.max_bytes), os.getpid()
+    try:
+        code = compile(source, str(script.absolute()), "exec", dont_inherit=True)
+    except SyntaxError as error:
+        return _status_after(error.with_traceback(None))
+    raised = tape.run(code, [options.script, *arguments, *options.after_dashes])
+    status = _status_after(raised)
+    # A process that the script forked comes here too.
+    if os.getpid() == process:
+        tape.save(path or output)
+        _say(f"saved {output} ({summary(tape._read())})")
+    return status
+
+
+def _take_output(arguments: list[str]) -> str | None:
+    """Remove our own option from among the script's. `--output` is ours only where it names a tape."""
+    for at, word in enumerate(arguments):
+        flag, joined, attached = word.partition("=")
+        output = attached if joined else "".join(arguments[at + 1 : at + 2])
+        if flag == "-o" or (flag == "--output" and output.lower().endswith(_SUFFIX)):
+            if not output:
+                raise ValueError("-o needs a path. To pass -o to the script, put it after --.")
+            del arguments[at : at + (1 if joined else 2)]
+            return output
+    return None
+
+
+def _status_after(raised: BaseException | None) -> int:
+    """Report what a script raised as Python does."""
+    if isinstance(raised, SystemExit):
+        if raised.code is None or isinstance(raised.code, int):
+            return raised.code or 0
+        print(raised.code, file=sys.stderr)
+    elif raised is not None:
+        sys.excepthook(type(raised), raised, raised.__traceback__)
+    return INTERRUPTED if isinstance(raised, KeyboardInterrupt) else int(raised is not None)
+
+
+def _export(options: argparse.Namespace) -> int:
+    """Draw a saved tape, and list the files written."""
+    _refuse_same(options.tape, options.output)
+    with _warnings_as_lines():
+        tape = load(options.tape, max_bytes=options.max_bytes)
+        _print("\n".join(tape.export(options.output, step=options.step, depth=options.depth)))
+    return 0
+
+
+def _diagnose(options: argparse.Namespace) -> int:
+    """Say what is wrong with a saved tape's gradients. The exit status is 1 for findings, 2 for an error."""
+    with _warnings_as_lines():
+        findings = load(options.tape, max_bytes=options.max_bytes).diagnose(options.ignore)
+    _print("\n\n".join(map(str, findings)) or "No findings.")
+    return FINDINGS if findings else 0
+
+
+def _refuse_same(given: str, output: str) -> None:
+    paths = [path for path in map(local_path, (given, output)) if path and path.exists()]
+    if given == output or (len(paths) == 2 and paths[0].samefile(paths[1])):
+        raise ValueError(f"Writing {output} would overwrite {given}. Choose another output.")
+
+
+@contextmanager
+def _warnings_as_lines() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+        yield
+
+
+def _print(text: str) -> None:
+    """A console's encoding may lack some of the letters."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _say(text: str) -> None:
+    print("nbtensor:", *text.splitlines(), file=sys.stderr)
