@@ -56,7 +56,9 @@ def _parser() -> argparse.ArgumentParser:
     record.add_argument("--max-ops", type=int, default=MAX_OPS, help="stop recording after so many ops")
     record.add_argument("--max-bytes", type=int, default=MAX_BYTES, help="keep so many bytes of tensors")
     record.add_argument("script")
-    arguments = record.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's, but for one -o before any --")
+    arguments = record.add_argument(
+        "arguments", nargs=argparse.REMAINDER, help="the script's, but for one -o before any --"
+    )
     arguments.required = False
 
     for command, run in (export, _export), (diagnose, _diagnose):

@@ -25,7 +25,9 @@ def run(tmp_path, monkeypatch, capsys):
 
     def command(line, script=None):
         if script is not None:
-            Path("s.py").write_bytes(script if isinstance(script, bytes) else textwrap.dedent(script).encode())
+            Path("s.py").write_bytes(
+                script if isinstance(script, bytes) else textwrap.dedent(script).encode()
+            )
         try:
             status = main(line.split())
         except SystemExit as leaving:
@@ -49,7 +51,9 @@ def test_a_script_runs_as_python_runs_it(tmp_path):
     )
     environment = {**os.environ, "PYTHONPATH": str(Path(nt.__file__).parents[1])}
     plain, taped = (
-        subprocess.run([sys.executable, *line.split()], cwd=tmp_path, env=environment, capture_output=True, text=True)
+        subprocess.run(
+            [sys.executable, *line.split()], cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
         for line in ("code/s.py --lr 3", "-m nbtensor record code/s.py -o run.nbtape --lr 3")
     )
     assert (taped.returncode, taped.stdout) == (plain.returncode, plain.stdout)
@@ -92,7 +96,11 @@ def test_the_tape_is_kept_however_the_script_ends(run, ending, status, said):
 
 @pytest.mark.parametrize(
     "source",
-    [SICK.encode("utf-8-sig"), SICK.replace("\n", "\r\n").encode(), f"# coding: latin-1\n{SICK}".encode("latin-1")],
+    [
+        SICK.encode("utf-8-sig"),
+        SICK.replace("\n", "\r\n").encode(),
+        f"# coding: latin-1\n{SICK}".encode("latin-1"),
+    ],
 )
 def test_a_script_may_be_saved_in_any_way_that_python_reads(run, source):
     run("record s.py", source)

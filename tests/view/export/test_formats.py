@@ -45,7 +45,9 @@ def words(tape, format, **options):
     content = exported(tape, format, **options)
     if format == "pdf":
         pieces = []
-        PdfReader(io.BytesIO(content)).pages[0].extract_text(visitor_text=lambda text, *_: pieces.append(text))
+        PdfReader(io.BytesIO(content)).pages[0].extract_text(
+            visitor_text=lambda text, *_: pieces.append(text)
+        )
         return " ".join(pieces)
     if format == "dot":
         content = pygraphviz.AGraph(string=content.decode()).draw(format="svg", prog="dot")
@@ -99,7 +101,11 @@ def test_a_name_stays_text(tape, format, name):
 @pytest.mark.parametrize("format", ["svg", "pdf", "dot", "png"])
 def test_control_characters_spoil_no_file(tape, format):
     tape["z"].name = "a\x00\x1b\n\udc80b"
-    assert exported(tape, "png").startswith(b"\x89PNG") if format == "png" else "a\ufffd\ufffd \ufffdb" in words(tape, format)
+    assert (
+        exported(tape, "png").startswith(b"\x89PNG")
+        if format == "png"
+        else "a\ufffd\ufffd \ufffdb" in words(tape, format)
+    )
 
 
 def test_a_png_has_the_viewers_colours_whatever_matplotlibs_settings(tape):
@@ -133,7 +139,9 @@ def test_each_step_gets_a_file_in_one_layout(tape, tmp_path):
     assert names == sorted(map(str, tmp_path.iterdir())) == [str(tmp_path / f"w-{n}.SVG") for n in range(7)]
     roots = [ElementTree.parse(name).getroot() for name in names]
     assert len({root.get("viewBox") for root in roots}) == 1
-    places = [(e.text, e.get("x"), e.get("y")) for root in roots for e in root if e.text in ("w", "z", "loss")]
+    places = [
+        (e.text, e.get("x"), e.get("y")) for root in roots for e in root if e.text in ("w", "z", "loss")
+    ]
     assert len(set(places)) == 3 < len(places)
 
 
@@ -195,7 +203,14 @@ def test_an_empty_tape_exports():
 
 @pytest.mark.parametrize(
     ("number", "text"),
-    [(0.66403, "0.664"), (1234.5, "1234"), (999.9, "1000"), (1e-7, "1e-7"), (2.5e9, "2.5e9"), ([1, -0.5], "1-0.5j")],
+    [
+        (0.66403, "0.664"),
+        (1234.5, "1234"),
+        (999.9, "1000"),
+        (1e-7, "1e-7"),
+        (2.5e9, "2.5e9"),
+        ([1, -0.5], "1-0.5j"),
+    ],
 )
 def test_numbers_are_written_as_in_the_viewer(number, text):
     assert number_text(number) == text

@@ -32,14 +32,20 @@ def meet(a, b):
 
 
 def holds(area, x, y, margin=0):
-    return area.x + margin < x < area.x + area.width - margin and area.y + margin < y < area.y + area.height - margin
+    return (
+        area.x + margin < x < area.x + area.width - margin
+        and area.y + margin < y < area.y + area.height - margin
+    )
 
 
 def along(points):
     for a, b, c, d in zip(points[::3], points[1::3], points[2::3], points[3::3], strict=False):
         for t in (n / 12 for n in range(13)):
             weights = (1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t**2 * (1 - t), t**3
-            yield [sum(w * point[axis] for w, point in zip(weights, (a, b, c, d), strict=True)) for axis in (0, 1)]
+            yield [
+                sum(w * point[axis] for w, point in zip(weights, (a, b, c, d), strict=True))
+                for axis in (0, 1)
+            ]
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -52,7 +58,9 @@ def test_cards_boxes_and_links_keep_clear_of_one_another(seed):
             optimizer.step()
     painter = Subject(tape._read(), depth=1 + seed % 4).painter
     layout = painter.layout
-    assert set(layout.cards) == set(painter.picture.cards) and set(layout.routes) == set(painter.picture.links)
+    assert set(layout.cards) == set(painter.picture.cards) and set(layout.routes) == set(
+        painter.picture.links
+    )
     assert not any(meet(a, b) for a, b in combinations(layout.cards.values(), 2))
     for card, area in layout.cards.items():
         assert {fold for fold, box in layout.boxes if meet(box, area)} == set(card.boxes)
@@ -65,7 +73,24 @@ def test_cards_boxes_and_links_keep_clear_of_one_another(seed):
 def test_a_long_chain_is_broken_into_lines_that_suit_a_slide():
     y = torch.tensor(0.5, requires_grad=True)
     with nt.GradientTape() as tape:
-        for name in "sin cos tanh exp log abs sqrt neg sigmoid relu erf atan sinh cosh asinh square".split():
+        for name in [
+            "sin",
+            "cos",
+            "tanh",
+            "exp",
+            "log",
+            "abs",
+            "sqrt",
+            "neg",
+            "sigmoid",
+            "relu",
+            "erf",
+            "atan",
+            "sinh",
+            "cosh",
+            "asinh",
+            "square",
+        ]:
             y = getattr(torch, name)(y)
     layout = Subject(tape._read(), depth=9).painter.layout
     assert len(layout.cards) == 17
