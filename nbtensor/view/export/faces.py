@@ -33,7 +33,7 @@ class Section:
     def footnote(self) -> str:
         """The shape, and which in-place write to its tensor left this state."""
         shape, state = (self.value["shape"], self.value["state"]) if self.value else ([], 1)
-        return " · ".join([shape_text(shape)] * bool(shape) + [f"write {state - 1}"] * (state > 1))
+        return " · ".join([shape_text(tuple(shape))] * bool(shape) + [f"write {state - 1}"] * (state > 1))
 
     @property
     def aside(self) -> str:

@@ -124,7 +124,7 @@ def _family_with(letter: str) -> str | None:
         fonts, key=lambda font: (font.name != "DejaVu Sans", "Sans" not in font.name, font.name)
     ):
         # The first has a box for every letter, and the second no outlines.
-        if not any(word in font.name for word in ("Last Resort", "Color Emoji")):
-            if font_manager.get_font(font.fname).get_char_index(ord(letter)):
-                return font.name
+        useless = any(word in font.name for word in ("Last Resort", "Color Emoji"))
+        if not useless and font_manager.get_font(font.fname).get_char_index(ord(letter)):
+            return font.name
     return None

@@ -57,7 +57,7 @@ class Grid:
         return self._faces[card].height / 2 + max(hanging, default=0)
 
     def _dot(self, picture: Picture, standing: list[Card]) -> list[tuple[int, int]]:
-        """Graphviz gets no text, so it needs no fonts. It aligns middles, hence as much room above as below."""
+        """Graphviz gets no text, so needs no fonts. It aligns middles, hence as much room above as below."""
         names = {card: f"n{number}" for number, card in enumerate(standing)}
         nodes = {
             card: statement(names[card], {"height": 2 * self._reach(card) / _POINTS_PER_INCH})

@@ -130,7 +130,8 @@ class Layout:
         return min(ys), max(ys)
 
     def _place_lines(self, breaks: list[range]) -> list[Line]:
-        grid, lines = self._grid, []
+        grid = self._grid
+        lines: list[Line] = []
         leaving = [
             [
                 link

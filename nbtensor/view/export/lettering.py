@@ -82,4 +82,4 @@ def glance_text(glance: Json) -> str | None:
 
 
 def fault_of(glance: Json | None) -> str | None:
-    return (glance and ("NaN" if glance.get("nan") else "inf" if glance.get("inf") else None)) or None
+    return next((fault for fault in ("NaN", "inf") if glance and fault.lower() in glance), None)

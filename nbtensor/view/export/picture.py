@@ -114,6 +114,8 @@ class Picture:
                 uses[link.source].setdefault(link.target, []).append(link)
         for leaf, users in uses.items():
             first, *others = users
+            # Among tensors, a bias or a loss's labels joins the main line from below, as a parameter does.
+            hangs = leaf.item["kind"] == "parameter" or (of_tensors and first in in_line)
             if len(users) > _MOST_USERS:
                 for user in others:
                     copy = Card(leaf.item, user.boxes, min(link.at for link in users[user]), is_copy=True)
@@ -121,10 +123,8 @@ class Picture:
                     _hang(copy, user)
                     for link in users[user]:
                         link.source = copy
-            elif not others and first.boxes == leaf.boxes:
-                # Among tensors, a bias or a loss's labels joins the main line from below, as a parameter does.
-                if leaf.item["kind"] == "parameter" or (of_tensors and first in in_line):
-                    _hang(leaf, first)
+            elif not others and first.boxes == leaf.boxes and hangs:
+                _hang(leaf, first)
 
 
 def _hang(leaf: Card, user: Card) -> None:

@@ -22,11 +22,11 @@ def ends_of(grid: Grid, faces: dict[Card, Face]) -> dict[Link, list[float]]:
         sides[link.source, 0].append(link)
         sides[link.target, 2].append(link)
         ends[link] = [grid.height(link.source), math.nan, grid.height(link.target)]
-    for (card, end), links in sides.items():
-        links.sort(key=lambda link: grid.height(link if end or link in grid.occupants else link.target))
+    for (card, side), links in sides.items():
+        links.sort(key=lambda link: grid.height(link if side or link in grid.occupants else link.target))
         gap = min(SPREAD, (faces[card].height - 24) / max(len(links) - 1, 1))
         for index, link in enumerate(links):
-            ends[link][end] += (index - (len(links) - 1) / 2) * gap
+            ends[link][side] += (index - (len(links) - 1) / 2) * gap
     for link, heights in ends.items():
         start, _, end = heights
         lane = grid.height(link)

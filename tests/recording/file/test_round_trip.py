@@ -19,7 +19,11 @@ def readings(tape):
         findings = [str(finding) for finding in tape.diagnose()]
     explanations = [tape.explain(step.op, step.pass_index) for step in tape.steps if step.phase == "backward"]
     terms = [[(term.latex, term.text, term.closed_form) for term in found.terms] for found in explanations]
-    return str(tape), findings, terms, build_scene(tape._read()), build_scene(tape._read(), depth=9)
+    scenes = [build_scene(tape._read(), depth=depth) for depth in (None, 9)]
+    for scene in scenes:  # these say what needs the program
+        del scene["changeable"], scene["noReplay"]
+        scene["findings"] = scene["findings"]["found"]
+    return str(tape), findings, terms, scenes
 
 
 def test_every_field_survives(any_tape, reloaded, assert_identical):
@@ -131,6 +135,35 @@ def test_saving_and_loading_inside_a_block_record_nothing(reloaded):
         loaded = reloaded(tape)
     assert [op.name for op in tape.ops] == [op.name for op in loaded.ops] == ["randn", "relu"]
     assert torch.equal(loaded["y"].data, y)
+
+
+def test_a_tape_from_a_gpu_is_read_without_one(tape, reloaded):
+    expected = readings(tape)[:3]
+    for value in tape.values:
+        value.device = torch.device("cuda", 7)
+    loaded = reloaded(tape)
+    assert (loaded["loss"].device, loaded["loss"].data.device.type) == (torch.device("cuda:7"), "cpu")
+    text, findings, terms, (scene, _) = readings(loaded)
+    # A GPU draws its dropout masks in a way that cannot be repeated, which here affects one op in each pass.
+    assert (text, findings) == expected[:2] and sum(
+        a != b for a, b in zip(terms, expected[2], strict=True)
+    ) <= 2
+    assert {value["device"] for value in scene["values"].values()} == {"cuda:7"}
+
+
+def test_what_needs_the_program_says_so(reloaded):
+    x, identity = torch.ones(2, requires_grad=True), nt.custom_gradient(lambda x: (x * 1, lambda grad: grad))
+    with nt.GradientTape() as tape:
+        identity(x).sum().backward()
+    loaded, needs = reloaded(tape), "needs the original program"
+    with pytest.raises(nt.ReplayError, match=needs):
+        loaded.what_if({"x": 2.0})
+    with pytest.raises(RuntimeError, match=needs):
+        loaded.gradient(x, x)
+    with pytest.raises(KeyError, match=needs):
+        loaded[x]
+    with pytest.warns(UserWarning, match=needs):
+        assert not loaded.diagnose()
 
 
 def test_tensors_load_onto_the_cpu_and_values_keep_their_device(device, reloaded):

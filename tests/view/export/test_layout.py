@@ -94,4 +94,4 @@ def test_a_long_chain_is_broken_into_lines_that_suit_a_slide():
             y = getattr(torch, name)(y)
     layout = Subject(tape._read(), depth=9).painter.layout
     assert len(layout.cards) == 17
-    assert layout.width < 1700 and 1 < layout.width / layout.height < 6
+    assert layout.width < 1700 and len({area.y for area in layout.cards.values()}) == 2
