@@ -1,24 +1,24 @@
 """The nodes and edges of a scene."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import defaultdict
 
 from nbtensor.recording import Contribution, Op, Recording, Value
 from nbtensor.view.elements import Json
-from nbtensor.view.folds import MOST_CHILDREN, Fold
+from nbtensor.view.folds import Fold, Outline
+from nbtensor.view.folds.leaves import drawn_for
 from nbtensor.view.glance import Glances
 from nbtensor.view.labels import call_text, op_labels, shape_text, shorten
 from nbtensor.view.timeline import Clock
 
 _MOST_OUTPUTS = 16
-#: So many tensors from outside are drawn at the top level. Later ones fold away with their uses.
-_TOP_LEVEL_LEAVES = 24
+_MOVERS = {"to", "cpu", "cuda", "xpu", "type", "type_as", "as_tensor", "asarray", "tensor"}
 
 
 class Graph:
     """A node for each op, leaf and sealed fold that lies in the `held` folds, and the edges between them."""
 
-    def __init__(self, recording: Recording, root: Fold, held: set[Fold], clock: Clock) -> None:
+    def __init__(self, recording: Recording, outline: Outline, held: set[Fold], clock: Clock) -> None:
+        root, self._leaves = outline.root, outline.leaves
         self.nodes: dict[str, Json] = {}
         self.folds: list[Json] = []
         self.edges: dict[tuple[str, str, int | None], Json] = {}
@@ -29,14 +29,14 @@ class Graph:
         self._recording, self._root, self._held, self._clock = recording, root, held, clock
         self._parents = [root] * len(recording.ops)
         self._users: defaultdict[Value, list[Op]] = defaultdict(list)
-        self._leaf_counts: Counter[Fold] = Counter()
+        self._roots = {value for run in recording.passes for value in run.roots}
+        self._transfers = {op: way for op in recording.ops if (way := _transfer(op))}
         self._edge_of_use: dict[tuple[int, int], Json] = {}
         self._failed = {run.failed: run for run in recording.passes if run.failed}
         for op in recording.ops:
             for value in op.inputs:
                 self._users[value].append(op)
         self._add_folds()
-        self._homes = dict(self._leaf_homes())
         self._add_edges()
 
     def is_sealed(self, op: Op) -> bool:
@@ -63,24 +63,37 @@ class Graph:
                 "parent": self._id(fold.parent),
                 "kind": fold.kind,
                 "title": _relative(fold.name, fold.parent),
-                "type": fold.type,
+                "type": _relative(fold.type, fold.parent),
                 "first": fold.first,
                 "last": fold.last,
                 "at": self._clock.forward(ops[0]),
                 "values": self._show([] if fold.kind == "optimizer" or failed else self._result(fold, ops)),
                 "sealed": fold not in self._held,
                 **({"failure": self._failure(failed)} if failed else {}),
+                **({"count": fold.count} if fold.count else {}),
+                **({"turn": fold.turn} if fold.turn else {}),
+                **self._transfer(ops),
             }
         )
 
     def _result(self, fold: Fold, ops: list[Op]) -> list[Value]:
-        """The last value that a fold made for the ops after it, or else just its last."""
-        for op in reversed(ops):
-            for value in op.outputs:
-                users = self._users.get(value)
-                if users and users[-1].index > fold.last:
-                    return [value]
-        return ops[-1].outputs[:1]
+        """The last value that a fold hands on, if possible with a gradient. For a training step, its loss."""
+
+        def rank(value: Value) -> tuple[bool, bool, bool]:
+            users = self._users.get(value)
+            handed_on = users is not None and users[-1].index > fold.last
+            return (
+                handed_on and value.kind == "result" and bool(value.gradients),
+                value in self._roots,
+                handed_on,
+            )
+
+        made = [value for op in reversed(ops) for value in op.outputs]
+        return [max(made, key=rank)] if made else []
+
+    def _transfer(self, ops: list[Op]) -> Json:
+        ways = dict.fromkeys(self._transfers[op] for op in ops if op in self._transfers)
+        return {"transfer": shorten(", ".join(ways))} if ways else {}
 
     def _add_op(self, op: Op, fold: Fold) -> None:
         label, constants = op_labels(op)
@@ -105,6 +118,7 @@ class Graph:
             "values": self._show(op.outputs[:_MOST_OUTPUTS]),
             "outputs": len(op.outputs),
             **({"failure": self._failure(op)} if op.error or op in self._failed else {}),
+            **self._transfer([op]),
         }
 
     def _failure(self, op: Op) -> Json:
@@ -118,37 +132,13 @@ class Graph:
         )
         return {"at": at, "error": shorten(run.error or "", 2000), "shapes": shapes}
 
-    def _leaf_homes(self) -> Iterator[tuple[Value, Fold]]:
-        """For each tensor from outside that is drawn once for all its uses, the fold to draw it in."""
-        count = 0
-        for value in self._recording.values:
-            if value.op is None:
-                users = [op for op in self._users.get(value, ()) if not self._is_local(value, op)]
-                if users or (value.gradients and value not in self._users):
-                    count += 1
-                    home = (
-                        self._parents[users[0].index] if users and count > _TOP_LEVEL_LEAVES else self._root
-                    )
-                    while home.parent and home.last < users[-1].index:
-                        home = home.parent
-                    yield value, home
-
-    @staticmethod
-    def _is_local(value: Value, op: Op) -> bool:
-        """A module's parameters and an optimiser's state are drawn inside each call that uses them."""
-        return op.group is not None and (
-            value.kind in ("parameter", "buffer") or op.group.kind == "optimizer"
-        )
-
     def _leaf(self, value: Value, fold: Fold) -> str | None:
-        """The node of a tensor from outside, if there is room for it in the scene."""
+        """The node of a tensor from outside, if the scene holds the fold that it is drawn in."""
         node = f"value{value.index}-{fold.id}"
         if node in self.nodes:
             return node
-        if fold not in self._held or self._leaf_counts[fold] >= MOST_CHILDREN:
+        if fold not in self._held:
             return None
-        self._leaf_counts[fold] += 1
-
         self.nodes[node] = {
             "id": node,
             "parent": self._id(fold),
@@ -170,16 +160,17 @@ class Graph:
         return used if value.previous or after_backward else 0
 
     def _add_edges(self) -> None:
-        for value, home in self._homes.items():
-            self._leaf(value, home)
+        for value in self._leaves.shared:
+            self._leaf(value, self._root)
         for op in self._recording.ops:
-            target = self.places[op.index]
+            target, drawn = self.places[op.index], drawn_for(op)
             for position, value in enumerate(op.inputs):
                 if value.op:
                     source: str | None = self.places[value.op.index]
+                elif self._leaves.is_shared(value, op):
+                    source = self._leaf(value, self._root)
                 else:
-                    local = self._is_local(value, op)
-                    source = self._leaf(value, self._parents[op.index] if local else self._homes[value])
+                    source = self._leaf(value, self._parents[op.index]) if value in drawn else None
                 if source is None and target in self.nodes:
                     self.nodes[target]["undrawn"] = self.nodes[target].get("undrawn", 0) + 1
                 if source is None or source == target:
@@ -220,6 +211,13 @@ class Graph:
 
     def _id(self, fold: Fold | None) -> str | None:
         return fold.id if fold and fold is not self._root else None
+
+
+def _transfer(op: Op) -> str:
+    """Such as "cpu → cuda:0". An op that only mixes a CPU scalar with tensors on a GPU moves nothing."""
+    sources = op.inputs[1:2] if op.name == "copy_" else op.inputs[:1] if op.name in _MOVERS else []
+    moved = sources and op.outputs and sources[0].device != op.outputs[0].device
+    return f"{sources[0].device} → {op.outputs[0].device}" if moved else ""
 
 
 def _module_path(fold: Fold | None) -> str:

@@ -10,7 +10,9 @@ from nbtensor.view import findings
 from nbtensor.view.accounts import Explainer
 from nbtensor.view.detail import detail
 from nbtensor.view.elements import Json, add
+from nbtensor.view.measures import measure
 from nbtensor.view.scene import build_scene
+from nbtensor.view.search import search
 
 
 def _scene(recording: Recording, request: Json, explainer: Explainer) -> Json:
@@ -51,6 +53,8 @@ ANSWERS: dict[str, Callable[[Recording, Json, Explainer], Json]] = {
     "account": _account,
     "dependencies": _dependencies,
     "findings": lambda recording, *_: findings.report(recording),
+    "search": lambda recording, request, _: search(recording, request["text"]),
+    "measure": lambda recording, request, _: measure(recording, request),
 }
 
 

@@ -3,24 +3,41 @@
 `extension/src/viewer/model/scene.ts` describes each field.
 """
 
+import json
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from nbtensor.recording import Recording
 from nbtensor.view import findings
 from nbtensor.view.accounts import Explainer
 from nbtensor.view.edits import edits
 from nbtensor.view.elements import Json
-from nbtensor.view.folds import fold_tree, open_by_default, open_to_depth, unsealed
+from nbtensor.view.folds import Outline
 from nbtensor.view.glance import Glances
 from nbtensor.view.graph import Graph
-from nbtensor.view.labels import shape_text, shorten
 from nbtensor.view.replayable import changeable, why_no_replay
+from nbtensor.view.labels import has_only_shapes, shape_text, shorten
+from nbtensor.view.packing import packed
 from nbtensor.view.sources import sources
 from nbtensor.view.timeline import Clock, runs
 from nbtensor.view.values import describe_values
 
-_MOST_PASSES = 20
+_ALL_PASSES = 20
 _MOST_ERRORS = 3
+_MOST_BYTES = 700_000
+
+
+class _Room(NamedTuple):
+    """How many nodes a scene holds unasked and at most, how many passes, and whether all ops' code."""
+
+    spare: int
+    nodes: int
+    passes: int
+    all_code: bool
+
+
+#: Each is tried in turn until the scene is small enough.
+_ROOMS = (_Room(120, 400, 40, True), _Room(0, 200, 8, False), _Room(0, 80, 2, False), _Room(0, 0, 1, False))
 
 
 def build_scene(
@@ -30,47 +47,60 @@ def build_scene(
     opened: Collection[str] | None = None,
     explainer: Explainer | None = None,
 ) -> Json:
-    """The scene with the folds whose ids are `opened`, or else `depth` levels of them, open."""
+    """The scene with the folds at the addresses in `opened` (see `Outline`), or `depth` levels, open."""
     recording.update()
-    root = fold_tree(recording.ops)
-    if opened is not None:
-        wanted = [fold for fold in root.walk() if fold.id in opened]
-    else:
-        wanted = open_by_default(root) if depth is None else open_to_depth(root, depth)
-    held = unsealed(root, wanted)
+    outline = Outline(recording, depth, opened)
+    explained = {
+        "accounts": (explainer or Explainer()).for_scene(recording),
+        "findings": findings.for_scene(recording),
+    }
+    for room in _ROOMS:
+        scene = {**_scene(recording, outline, room), **explained}
+        if len(json.dumps(scene)) <= _MOST_BYTES:
+            break
+    return scene
+
+
+def _scene(recording: Recording, outline: Outline, room: _Room) -> Json:
+    held = outline.held(room.spare, room.nodes)
     clock, glances = Clock(recording), Glances()
-    graph = Graph(recording, root, held, clock)
-    passes = _passes_to_describe(recording, graph)
+    graph = Graph(recording, outline, held, clock)
+    telling = _passes_to_describe(recording, graph)
+    passes = set(sorted(telling)[-room.passes :])
     graph.add_flows(passes, glances)
+    code = sources(recording, lambda op: room.all_code or not graph.is_sealed(op))
 
     notes = [*recording.notes, *_advice(recording)]
-    if any(fold not in held and fold.parent in held for fold in wanted):
+    if any(fold not in held and outline.is_in_view(fold, held) for fold in outline.wanted):
         notes.append("Some groups stay folded, as there is too much to draw. Fold one to open another.")
-    if len(passes) < len(recording.passes):
-        notes.append("A folded range shows only its last backward pass. Open it to see the others.")
+    if len(passes) < len(telling):
+        notes.append(f"Of the backward passes through these ops, only the last {len(passes)} are drawn.")
+    elif len(passes) < len(recording.passes):
+        notes.append("A folded group shows only its last backward pass. Open it to see the others.")
     return {
-        "runs": runs(recording.steps),
         "passes": len(recording.passes),
         "nodes": list(graph.nodes.values()),
         "folds": graph.folds,
         "edges": list(graph.edges.values()),
-        "open": [fold.id for fold in wanted if fold in held],
+        "open": [fold.id for fold in outline.wanted if fold in held],
         "values": describe_values(recording, graph, passes, clock, glances),
         "glances": glances.rows,
-        "accounts": (explainer or Explainer()).for_scene(recording),
-        "findings": findings.for_scene(recording),
+        "timed": any(op.seconds is not None for op in recording.ops),
+        "shapesOnly": has_only_shapes(recording),
+        "devices": sorted(map(str, {value.device for value in recording.values})),
         "errors": list(_errors(recording))[-_MOST_ERRORS:],
         "notes": notes,
         "edits": edits(recording),
         "changeable": changeable(recording, graph.shown),
         "noReplay": why_no_replay(recording),
-        **sources(recording),
+        **code,
+        **packed(runs(recording.steps), code["opSites"]),
     }
 
 
 def _passes_to_describe(recording: Recording, graph: Graph) -> set[int]:
     """Of a long training loop's passes, those through an op that has a node, and each sealed fold's last."""
-    if len(recording.passes) <= _MOST_PASSES:
+    if len(recording.passes) <= _ALL_PASSES:
         return {run.index for run in recording.passes}
     kept: dict[object, int] = {}
     for step in recording.steps:

@@ -1,8 +1,9 @@
 """The code that a scene carries: where each op was written, and the lines around those places."""
 
 from collections import defaultdict
+from collections.abc import Callable
 
-from nbtensor.recording import Recording, Source
+from nbtensor.recording import Op, Recording, Source
 from nbtensor.view.elements import Json
 from nbtensor.view.labels import shorten
 
@@ -11,10 +12,11 @@ _CONTEXT = 6
 _LONGEST_LINE = 500
 
 
-def sources(recording: Recording) -> Json:
+def sources(recording: Recording, is_located: Callable[[Op], bool]) -> Json:
     """A site is an op's name and place. A loop has few sites, so each op costs the scene one number."""
     sites: dict[tuple[str, Source | None], int] = {}
-    op_sites = [sites.setdefault((op.name, op.source), len(sites)) for op in recording.ops]
+    places = ((op.name, op.source if is_located(op) else None) for op in recording.ops)
+    op_sites = [sites.setdefault(place, len(sites)) for place in places]
     by_file = defaultdict(list)
     for _, source in sites:
         if source and source.line <= len(recording.files.get(source.file, ())):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from nbtensor.recording import Op, Recording, Value
+from nbtensor.view.labels import has_only_shapes
 
 _HEADINGS = ("#", "name", "op", "shape", "value", "gradient", "line")
 _MOST_ROWS = 200
@@ -17,7 +18,11 @@ def table(recording: Recording) -> str:
     hidden = len(entries) - _MOST_ROWS
     if hidden > 0:
         del entries[_MOST_ROWS // 2 : -_MOST_ROWS // 2]
-    rows = [_HEADINGS, *(_row(entry) if isinstance(entry, Value) else _failure(entry) for entry in entries)]
+    traced = has_only_shapes(recording)
+    rows = [
+        tuple("dtype" if traced and heading == "value" else heading for heading in _HEADINGS),
+        *(_row(entry, traced) if isinstance(entry, Value) else _failure(entry) for entry in entries),
+    ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     if hidden > 0:
@@ -42,12 +47,13 @@ def _remarks(recording: Recording) -> list[str]:
     ]
 
 
-def _row(value: Value) -> tuple[str, ...]:
+def _row(value: Value, traced: bool) -> tuple[str, ...]:
     op = value.op
     name = value.name if len(value.name) <= _WIDEST_NAME else value.name[: _WIDEST_NAME - 1] + "…"
-    grad = _numbers(value.grad) if value.gradients else ""
+    data = str(value.dtype).removeprefix("torch.") if traced else _numbers(value.data)
+    grad = "" if not value.gradients else "yes" if traced else _numbers(value.grad)
     index, made_by, line = _origin(op) if op else ("", value.kind, "")
-    return index, name, made_by, _shape(value), _numbers(value.data), grad, line
+    return index, name, made_by, _shape(value), data, grad, line
 
 
 def _failure(op: Op) -> tuple[str, ...]:

@@ -52,7 +52,7 @@ export function Viewer() {
           {note.split("`").map((part, i) => (i % 2 ? <code key={part}>{part}</code> : part))}
         </p>
       ))}
-      {scene.opSites.length > 0 && (
+      {(scene.opSites.length > 0 || state.program.isLive) && (
         <div class="nbt-panes" data-tall={hasTensors}>
           {scene.excerpts.length > 0 && <SourcePane />}
           <Inspector />

@@ -1,50 +1,58 @@
+import { exploring } from "./explore/exploring.ts";
+import { currentCard, type Direction, stepInto, stepOut, stepOver, toggle } from "./explore/moves.ts";
 import { isFold } from "./model/tape.ts";
 import type { ViewerState } from "./state.ts";
 
-const back = (state: ViewerState) => state.goTo(state.position.value - 1);
-const forward = (state: ViewerState) => state.goTo(state.position.value + 1);
+const back = (state: ViewerState) => state.stepBy(-1);
+const forward = (state: ViewerState) => state.stepBy(1);
+const going = ({ shiftKey }: KeyboardEvent): Direction => (shiftKey ? -1 : 1);
 
-const KEYS: Record<string, (state: ViewerState) => void> = {
-  ArrowLeft: back,
-  ArrowRight: forward,
+const KEYS: Record<string, (state: ViewerState, event: KeyboardEvent) => void> = {
+  ArrowLeft: (state, { shiftKey }) => (shiftKey ? stepOver(state, -1) : back(state)),
+  ArrowRight: (state, { shiftKey }) => (shiftKey ? stepOver(state, 1) : forward(state)),
+  ArrowDown: (state, event) => stepInto(state, going(event)),
+  ArrowUp: (state, event) => stepOut(state, going(event)),
   // These are what a presenter's remote sends.
   PageUp: back,
   PageDown: forward,
   Home: (state) => state.goTo(0),
-  End: (state) => state.goTo(state.end),
+  End: (state) => state.goToEnd(),
   " ": (state) => state.togglePlaying(),
   Enter: openCurrentFold,
   Backspace: shutCurrentFold,
+  "/": (_, event) =>
+    (event.currentTarget as Element).querySelector<HTMLElement>(".nbt-search input")?.focus(),
 };
 
 function openCurrentFold(state: ViewerState): void {
-  const id = state.subject.value?.item.id ?? "";
-  const owner = state.tape.item(state.drawing.value.owners.get(id) ?? "");
-  if (owner && isFold(owner)) void state.toggleFold(owner);
+  const card = currentCard(state);
+  if (card && isFold(card)) void toggle(state, card);
 }
 
 function shutCurrentFold(state: ViewerState): void {
-  const id = state.subject.value?.item.id ?? "";
-  const owner = state.tape.item(state.drawing.value.owners.get(id) ?? "");
-  const around = owner && state.tape.ancestors(owner).at(-1);
+  const card = currentCard(state);
+  const around = card && state.tape.ancestors(card).at(-1);
   if (around) void state.toggleFold(around);
 }
 
 export function handleKey(state: ViewerState, event: KeyboardEvent): void {
   // Saving and running cells still work. Any plain key is a notebook's shortcut, and "x" cuts the cell.
   if (event.ctrlKey || event.metaKey || event.altKey || (event.shiftKey && event.key === "Enter")) return;
-  if (event.key === "Escape" && !state.selection.value && !state.spotlight.value) return;
+  const { lit, lightAll } = exploring.of(state);
+  if (event.key === "Escape" && !state.selection.value && !lit.value) return;
   event.stopPropagation();
   if (event.key === "Escape") {
     state.select(undefined);
-    state.spotlight.value = null;
+    lightAll();
   }
   const target = event.target as Element;
   if (target.matches("input:not(.nbt-scrubber), select")) return;
   if (target.matches("button") && (event.key === " " || event.key === "Enter")) return;
+  // Up and down scroll the panes, and move along their lists.
+  if (target.closest(".nbt-panes") && (event.key === "ArrowUp" || event.key === "ArrowDown")) return;
   const action = KEYS[event.key];
   if (action) {
     event.preventDefault();
-    action(state);
+    action(state, event);
   }
 }

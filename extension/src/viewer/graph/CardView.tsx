@@ -1,4 +1,5 @@
 import { useMemo } from "preact/hooks";
+import type { Tint } from "../explore/tints.ts";
 import { faultOf } from "../model/format.ts";
 import { gradientAt, type Moment, tangentAt } from "../model/moment.ts";
 import { isLeaf } from "../model/picture.ts";
@@ -6,9 +7,10 @@ import type { Phase, Value } from "../model/scene.ts";
 import { isFold, type Tape } from "../model/tape.ts";
 import { useViewer } from "../state.ts";
 import type { Role } from "../tensor/heat.ts";
+import { Badge } from "./Badge.tsx";
 import { CHEVRON, HEADER, isScalar, PADDING, ROW, type Section } from "./face.ts";
 import type { PlacedCard } from "./layout.ts";
-import { Numbers, type Reading, Thumbnails } from "./Readings.tsx";
+import { Numbers, type Reading, Shape, Thumbnails } from "./Readings.tsx";
 import { fitText, textWidth } from "./text.ts";
 
 interface Props {
@@ -18,6 +20,7 @@ interface Props {
   current: Phase | undefined;
   selected: boolean;
   dim: boolean;
+  tint: Tint | undefined;
 }
 
 function read(value: Value, role: Role, tape: Tape, moment: Moment): Reading {
@@ -37,18 +40,20 @@ function read(value: Value, role: Role, tape: Tape, moment: Moment): Reading {
   };
 }
 
-export function CardView({ card, moment, current, selected, dim }: Props) {
+export function CardView({ card, moment, current, selected, dim, tint: colouring }: Props) {
   const { tape } = useViewer();
 
   const readings = card.sections.map(({ value }) =>
     value ? card.roles.map((role) => read(value, role, tape, moment)) : [],
   );
   const failed = card.item.failure !== undefined && card.item.failure.at <= moment.position;
+  const hasGradient = readings.flat().some(({ role, glance }) => role === "gradient" && glance);
+  const tint = colouring?.by === "gradient" && !hasGradient ? undefined : colouring;
   // A step changes few of the cards, and the rest are not drawn again.
   const shown = readings.flat().flatMap(({ glance, partial, stale }) => [glance, partial, stale]);
   return useMemo(
-    () => <CardFace {...{ card, readings, failed, current, selected, dim }} />,
-    [card, failed, current, selected, dim, ...shown],
+    () => <CardFace {...{ card, readings, failed, current, selected, dim, tint }} />,
+    [card, failed, current, selected, dim, tint, ...shown],
   );
 }
 
@@ -59,6 +64,7 @@ function CardFace({
   current,
   selected,
   dim,
+  tint,
 }: Omit<Props, "moment"> & { readings: Reading[][]; failed: boolean }) {
   const { item, width, height, depth, remarks } = card;
   const faults = readings.flat().map(({ glance }) => faultOf(glance));
@@ -75,6 +81,8 @@ function CardFace({
       data-selected={selected}
       data-dim={dim}
       data-alarm={alarm}
+      data-tinted={tint !== undefined}
+      style={tint && { "--tint": tint.colour, "--on-tint": tint.ink }}
       transform={`translate(${card.x} ${card.y})`}
     >
       <title>{failed ? item.failure?.error : tooltip(card)}</title>
@@ -98,6 +106,8 @@ function CardFace({
           <path d={`M${PADDING + 1},9v8l6,-4z`} />
         </g>
       )}
+      {card.place && <Badge kind={item.transfer ? "transfer" : "device"} text={card.place} x={8} y={-4} />}
+      {tint && <Badge kind="figure" text={tint.text} x={width - 6} y={height + 3} />}
       {alarm && (
         <g class="nbt-alarm" transform={`translate(${width - 28} -4)`}>
           <rect x={-20} y={-8} width={40} height={16} rx={8} />
@@ -126,7 +136,7 @@ function SectionView({
   const left = PADDING + (isFold(card.item) ? CHEVRON : 0);
   const room = card.width - PADDING - left;
   const label = fitText(section.label, "label", Math.max(room / 2, room - textWidth(title, "title") - 10));
-  const Body = value && isScalar(value) ? Numbers : Thumbnails;
+  const Body = card.shapesOnly ? Shape : value && isScalar(value) ? Numbers : Thumbnails;
   return (
     <g transform={`translate(0 ${top})`}>
       {top > 0 && <path class="nbt-divider" d={`M0,2h${card.width}`} />}

@@ -1,6 +1,6 @@
-import { useMemo } from "preact/hooks";
+import { exploring } from "../explore/exploring.ts";
+import { toggle } from "../explore/moves.ts";
 import { Slot } from "../features.tsx";
-import { litBy } from "../model/spotlight.ts";
 import { isFold } from "../model/tape.ts";
 import { useViewer } from "../state.ts";
 import { IconButton } from "../toolbar/IconButton.tsx";
@@ -31,17 +31,17 @@ export function Graph() {
     .filter(reached)
     .filter(({ points }) => isNear(points[0]?.x ?? 0, points.at(-1)?.x ?? 0));
   const inputs = routes.filter(({ target }) => target === current);
-  const spotlight = state.spotlight.value;
-  const lit = useMemo(() => spotlight && litBy(drawing.tape, spotlight), [drawing.tape, spotlight]);
+  const { lit: lighting, tints, cone, lightAll } = exploring.use();
+  const lit = lighting.value;
   const isDim = (id: string) => lit !== null && !lit.has(drawing.cards.get(id)?.item.id ?? id);
 
   function onClick(event: MouseEvent) {
     const target = event.target as Element;
     const item = drawing.tape.item(target.closest("[data-id]")?.getAttribute("data-id") ?? "");
     const isHandle = target.closest(".nbt-handle") !== null;
-    if (!item || target.matches(".nbt-box > .nbt-frame")) state.spotlight.value = null;
-    if (item && isFold(item) && (isHandle ? event.detail < 2 : event.detail === 2))
-      void state.toggleFold(item);
+    if (!item || target.matches(".nbt-box > .nbt-frame")) lightAll();
+    else if (cone.value && !isHandle) cone.value = { ...cone.value, id: item.id };
+    if (item && isFold(item) && (isHandle ? event.detail < 2 : event.detail === 2)) void toggle(state, item);
     else if (!isHandle) state.select(item);
   }
 
@@ -73,6 +73,7 @@ export function Graph() {
               current={card.id === current ? step?.phase : undefined}
               selected={card.item.id === selected}
               dim={isDim(card.id)}
+              tint={tints.value.get(card.item.id)}
             />
           ))}
           <Slot at="Overlay" />
@@ -92,7 +93,9 @@ export function Graph() {
         <p class="nbt-empty">
           {state.end
             ? "Every tensor on this tape is made by one of its ops. Step forward to see the first."
-            : "This tape is empty: no torch op ran while it was recording."}
+            : state.program.isLive
+              ? "Step forward to run the first op, or click a line's number to stop there."
+              : "This tape is empty: no torch op ran while it was recording."}
         </p>
       ) : (
         <div class="nbt-zoom">

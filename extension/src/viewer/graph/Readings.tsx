@@ -1,6 +1,6 @@
 /** The body of a card: a row of digits or a thumbnail for each of a value's data, tangent and gradient. */
 
-import { faultOf, glanceText } from "../model/format.ts";
+import { faultOf, formatShape, glanceText } from "../model/format.ts";
 import type { Glance, Value } from "../model/scene.ts";
 import { useViewer } from "../state.ts";
 import { type Role, thumbnail } from "../tensor/heat.ts";
@@ -35,6 +35,12 @@ export function Numbers({ card, value, constants, readings }: Props) {
     const text = (glance ? (glanceText(glance, precision) ?? "…") : "seed") + (partial ? PARTIAL : "");
     const y = HEADER + 12 + row * ROW;
     const room = card.width - 2 * PADDING - textWidth(text, "number") - 6;
+    // A what-if puts new numbers on cards that were laid out for the old.
+    const widest = card.width - 2 * PADDING - (role === "data" ? 0 : 12);
+    const squeezed = textWidth(text, "number") > widest && {
+      textLength: widest,
+      lengthAdjust: "spacingAndGlyphs",
+    };
     return (
       <g key={role} class="nbt-reading" data-role={role} data-stale={stale} data-fault={faultOf(glance)}>
         {(role !== "data" || aside) && (
@@ -42,12 +48,32 @@ export function Numbers({ card, value, constants, readings }: Props) {
             {SYMBOLS[role] || fitList(aside, "small", room)}
           </text>
         )}
-        <text key={text} class="nbt-number" x={card.width - PADDING} y={y}>
+        <text key={text} class="nbt-number" x={card.width - PADDING} y={y} {...squeezed}>
           {text}
         </text>
       </g>
     );
   });
+}
+
+/** For a tape with no numbers. */
+export function Shape({ card, value, readings }: Props) {
+  const right = card.width - PADDING;
+  return (
+    <>
+      <text class="nbt-number" data-role="data" x={right} y={HEADER + 12}>
+        {formatShape(value.shape)}
+      </text>
+      <text class="nbt-remark nbt-constants" x={right} y={HEADER + 12 + ROW}>
+        {value.dtype}
+      </text>
+      {readings.some(({ role, glance }) => role === "gradient" && glance) && (
+        <text class="nbt-symbol" data-role="gradient" x={PADDING} y={HEADER + 12 + ROW}>
+          {SYMBOLS.gradient}
+        </text>
+      )}
+    </>
+  );
 }
 
 export function Thumbnails({ card, value, constants, readings }: Props) {

@@ -23,7 +23,7 @@ export function Sum({ route }: { route: Route }) {
   const count = (arrivals: typeof arrived) => arrivals.reduce((sum, arrival) => sum + arrival.count, 0);
   const text = digits(newest.sum)
     ? `${formatSum(terms.map((term) => digits(term) ?? "…"))} = ${digits(newest.sum)}`
-    : `sum of ${count(arrived)}${soFar.complete ? "" : ` of ${count(gradient.arrivals)}`}`;
+    : `sum of ${count(arrived)}${soFar.complete ? "" : arrived.length < gradient.arrivals.length ? ` of ${count(gradient.arrivals)}` : " so far"}`;
   const width = textWidth(text, "parcel") + 14;
   // At the graph's left edge, a centred sum would be cut off.
   const x = Math.max(card.x + card.width / 2, width / 2 - 16);

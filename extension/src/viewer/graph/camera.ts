@@ -30,6 +30,7 @@ export class Camera {
   private readonly svg: SVGSVGElement;
   private readonly behaviour = zoom<SVGSVGElement, unknown>();
   private glide = false;
+  private isUsers = false;
 
   /** `moved` is told which part of the content is in view. */
   constructor(svg: SVGSVGElement, stage: SVGGElement, moved: (visible: Rect) => void) {
@@ -48,7 +49,8 @@ export class Camera {
           ? event.touches.length > 1
           : event.type === "mousedown" && !event.button;
       })
-      .on("zoom", ({ transform: { x, y, k } }: D3ZoomEvent<SVGSVGElement, unknown>) => {
+      .on("zoom", ({ transform: { x, y, k }, sourceEvent }: D3ZoomEvent<SVGSVGElement, unknown>) => {
+        this.isUsers ||= Boolean(sourceEvent);
         stage.classList.toggle("nbt-gliding", this.glide);
         stage.style.transform = `translate(${x}px, ${y}px) scale(${k})`;
         moved({ x: -x / k, y: -y / k, width: this.view.width / k, height: this.view.height / k });
@@ -66,11 +68,20 @@ export class Camera {
     this.centre(focus, readableScale(this.content, this.view, this.magnify), false);
   }
 
+  /** Glides after a graph that is growing. The scale never bounces back, and the user's own is kept. */
+  keepUp(focus: Rect | undefined): void {
+    const scale = Math.min(zoomTransform(this.svg).k, readableScale(this.content, this.view, this.magnify));
+    if (!this.isUsers) this.centre(focus, Math.max(scale, FOLLOWING), true);
+    else if (focus) this.reveal(focus);
+  }
+
   fit(): void {
+    this.isUsers = true;
     this.centre(undefined, Math.min(fitScale(this.content, this.view), 1.1 * this.magnify), true);
   }
 
   zoomBy(factor: number): void {
+    this.isUsers = true;
     this.move(true, () => this.behaviour.scaleBy(select(this.svg), factor));
   }
 

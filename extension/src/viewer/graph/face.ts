@@ -14,7 +14,7 @@ export const CHEVRON = 13;
 export const THUMBNAIL_GAP = 5;
 export const PARTIAL = " + …";
 const MOST_SECTIONS = 3;
-const WIDEST = 164;
+const [WIDEST, WIDEST_REPEAT] = [164, 230];
 
 /** A header, and one value under it. */
 export interface Section {
@@ -36,6 +36,9 @@ export interface Face {
   /** A row for each in a scalar's section, and a thumbnail for each in a tensor's. */
   roles: Role[];
   thumbnailHeight: number;
+  shapesOnly: boolean;
+  /** Its device, or the transfer that it made, on a tape that has more than the CPU. */
+  place: string;
 }
 
 export function isScalar(value: Value): boolean {
@@ -51,11 +54,15 @@ export function footnote(value: Value): string {
 export function faceOf(card: Card, tape: Tape, precision: number): Face {
   const roles: Role[] = ["data"];
   if (tape.hasTangents) roles.push("tangent");
-  if (tape.scene.passes) roles.push("gradient");
+  if (tape.scene.passes || tape.scene.session) roles.push("gradient");
   const small = Boolean(card.under || card.copy);
   const [thumbnailWidth, thumbnailHeight] = small ? [36, 26] : [50, 40];
   const sections = sectionsOf(card, tape, small);
   const remarks = remarksOf(card, sections.length);
+
+  const { shapesOnly, devices } = tape.scene;
+  const isPlaced = devices.length > 1 || (devices[0] !== "cpu" && !shapesOnly);
+  const place = isPlaced ? (card.item.transfer ?? sections[0]?.value?.device ?? "") : "";
 
   let height = 0;
   let needed = small ? 56 : 80;
@@ -71,7 +78,10 @@ export function faceOf(card: Card, tape: Tape, precision: number): Face {
     );
     if (!value) continue;
     const aside = textWidth(`${footnote(value)}  ${constants}`.trim(), "small");
-    if (isScalar(value)) {
+    if (shapesOnly) {
+      height += 2 * ROW;
+      needed = Math.max(needed, textWidth(formatShape(value.shape), "number"));
+    } else if (isScalar(value)) {
       height += roles.length * ROW;
       const { data, gradient } = numberWidths(value, tape, precision);
       needed = Math.max(needed, data, gradient + 17);
@@ -82,17 +92,26 @@ export function faceOf(card: Card, tape: Tape, precision: number): Face {
       wished = Math.max(wished, Math.min(aside + 6, 130));
     }
   }
-  const width = Math.ceil(Math.max(needed, Math.min(wished, WIDEST))) + 2 * PADDING;
+  const width =
+    Math.ceil(
+      Math.max(needed, Math.min(wished, isFold(card.item) && card.item.count ? WIDEST_REPEAT : WIDEST)),
+    ) +
+    2 * PADDING;
   height += remarks.length * ROW + 5;
-  return { width, height, depth: isFold(card.item) ? 5 : 0, sections, remarks, roles, thumbnailHeight };
+  const depth = isFold(card.item) ? 5 : 0;
+  return { width, height, depth, sections, remarks, roles, thumbnailHeight, shapesOnly, place };
 }
 
 function sectionsOf({ item }: Card, tape: Tape, small: boolean): Section[] {
   const [first, ...others] = item.values.map((index) => tape.value(index));
   // Batch norm's running statistics would dwarf its result. The inspector has them.
   const beside = others.filter(({ kind }) => kind !== "buffer").slice(0, MOST_SECTIONS - 1);
-  const label = isFold(item) ? item.type : small ? "" : item.label;
-  const constants = isFold(item) ? (first && item.kind !== "range" ? opCount(item) : "") : item.constants;
+  const label = isFold(item) ? (item.count ? "" : item.type) : small ? "" : item.label;
+  const constants = isFold(item)
+    ? first && !item.title.startsWith("ops ")
+      ? opCount(item)
+      : ""
+    : item.constants;
   return [
     {
       top: 0,

@@ -4,13 +4,14 @@ import type { ElkNode } from "elkjs/lib/elk-api.js";
 import { type Card, drawPicture } from "../model/picture.ts";
 import type { Fold } from "../model/scene.ts";
 import type { Tape } from "../model/tape.ts";
+import { headingWidth, PICKER_WIDTH } from "./Box.tsx";
 import { runElk } from "./elk.ts";
 import { type Face, faceOf } from "./face.ts";
 import { type Point, type Rect, type Route, routeLinks } from "./routes.ts";
 
 export type PlacedCard = Card & Face & Rect;
-/** `at` is when the first thing inside it appears. */
-export type PlacedBox = Rect & { fold: Fold; at: number };
+/** `at` is when the first thing inside it appears, and `heading` is how far across its title reaches. */
+export type PlacedBox = Rect & { fold: Fold; at: number; heading: number };
 
 export interface Drawing {
   tape: Tape;
@@ -102,7 +103,9 @@ export async function layOut(
   }
   const boxes = picture.boxes.flatMap((fold) => {
     const rect = rects.get(fold.id);
-    return rect ? [{ ...rect, fold, at: appears.get(fold.id) ?? fold.at }] : [];
+    if (!rect) return [];
+    const heading = Math.min(headingWidth(fold), rect.width - (fold.count ? PICKER_WIDTH + 8 : 4));
+    return [{ ...rect, fold, heading, at: appears.get(fold.id) ?? fold.at }];
   });
   const routes = routeLinks(picture.links, cards, bends);
   const { width = 0, height = 0 } = result;

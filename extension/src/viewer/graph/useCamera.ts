@@ -7,6 +7,8 @@ import type { Rect } from "./routes.ts";
 
 const [SHORTEST, TALLEST] = [150, 480];
 const PROJECTOR = 2;
+/** A live graph starts with room to grow, and never shrinks, so that the panes under it stay put. */
+const ROOM_TO_GROW = 260;
 
 function union(rects: Rect[]): Rect {
   const x = Math.min(...rects.map((rect) => rect.x));
@@ -62,12 +64,20 @@ export function useCamera() {
   }, []);
 
   const scale = readableScale(drawing, { width: width.value, height: TALLEST }, 1);
-  const height = Math.round(Math.max(SHORTEST, Math.min(drawing.height * scale + 2 * MARGIN, TALLEST)));
+  const least = useRef(state.program.isLive ? ROOM_TO_GROW : SHORTEST);
+  const height = Math.round(Math.max(least.current, Math.min(drawing.height * scale + 2 * MARGIN, TALLEST)));
+  if (state.program.isLive) least.current = height;
+  const framedFor = useRef("");
 
   useLayoutEffect(() => {
     if (!camera.current) return;
     camera.current.content = drawing;
     camera.current.magnify = fullScreen ? PROJECTOR : 1;
+    const [before, now] = [framedFor.current, drawing.cards.size ? `${fullScreen} ${width.value}` : ""];
+    framedFor.current = now;
+    if (state.program.report.peek() && now && now === before && !drawing.changed) {
+      return camera.current.keepUp(focusOf(state, drawing, camera.current));
+    }
     camera.current.frame(undefined);
     const changed =
       drawing.cards.get(drawing.changed ?? "") ??

@@ -17,7 +17,16 @@ function GradientOf({ value, subject }: { value: Value; subject: Subject }) {
   const { tape } = state;
   const moment = state.moment.value;
   const soFar = gradientAt(value, moment);
-  if (!soFar) return <p class="nbt-hint">{whyNone(value)}</p>;
+  const editor = <Slot at="Editor" value={value} of="gradient" />;
+  const { isLive } = state.program;
+  if (!soFar) {
+    return (
+      <>
+        {editor}
+        <p class="nbt-hint">{whyNone(value, isLive)}</p>
+      </>
+    );
+  }
 
   const { gradient, arrived, complete, glance } = soFar;
   const count = arrived.reduce((sum, arrival) => sum + arrival.count, 0);
@@ -36,14 +45,14 @@ function GradientOf({ value, subject }: { value: Value; subject: Subject }) {
     const flow = flowsAt(flows, moment).begun.find(({ pass }) => pass === gradient.pass);
     return item && flow ? [{ item, glance: flow.glance }] : [];
   });
-  const remarks = remarksOn(soFar, (index) => {
+  const remarks = remarksOn(soFar, isLive, (index) => {
     const found = tape.glance(index);
     return "missing" in found ? undefined : glanceText(found, state.precision);
   });
   if (tape.scene.passes > 1) remarks.unshift(`From backward pass ${gradient.pass + 1}.`);
   return (
     <>
-      <Slot at="Editor" value={value} of="gradient" />
+      {editor}
       {glance !== undefined && <TensorView tensor={tensor} glance={glance} shape={value.shape} />}
       <div class="nbt-neighbours">
         <Terms label={received.length > 1 ? "Sum of" : "Comes from"} terms={received} of="gradient" summed />
@@ -56,6 +65,7 @@ function GradientOf({ value, subject }: { value: Value; subject: Subject }) {
 
 function remarksOn(
   { gradient, arrived, complete }: GradientSoFar,
+  isLive: boolean,
   shown: (glance: number) => string | undefined,
 ) {
   const remarks: string[] = [];
@@ -65,21 +75,24 @@ function remarksOn(
   const allArrived = arrived.length === gradient.arrivals.length;
   if (!complete)
     remarks.push(
-      allArrived ? "The pass failed before this was complete." : "More contributions are to come.",
+      allArrived && !isLive ? "The pass ended before this was complete." : "More contributions are to come.",
     );
   else if (!gradient.seeded && sum === undefined) remarks.push("It came from a use outside the tape.");
   else if (!gradient.seeded && sum !== undefined) {
     const [expected, total] = [shown(sum), shown(gradient.total)];
     // Contributions that arrived as one were added in another order than torch's, and may round otherwise.
     if (expected && total && total !== expected && arrived.every(({ count }) => count === 1)) {
-      remarks.push(`The contributions come to ${expected}. A hook or a use outside the tape changed that.`);
+      remarks.push(
+        `The contributions come to ${expected}. A hook, an edit or a use outside the tape changed that.`,
+      );
     }
   }
   return remarks;
 }
 
-function whyNone(value: Value): string {
-  if (value.gradients.length) return "No gradient yet. Step forward until the backward pass gets here.";
+function whyNone(value: Value, isLive: boolean): string {
+  if (value.gradients.length || (isLive && value.requiresGrad))
+    return "No gradient yet. Step forward until the backward pass gets here.";
   return value.requiresGrad
     ? "No backward pass reached this value."
     : "This value does not require grad, so it gets no gradient.";

@@ -1,5 +1,6 @@
 import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
+import { toggle } from "../explore/moves.ts";
 import { counted, formatShape } from "../model/format.ts";
 import type { Value } from "../model/scene.ts";
 import { isFold } from "../model/tape.ts";
@@ -31,7 +32,7 @@ export function WithValue({ children }: { children: (value: Value, subject: Subj
         {failure}
         <p class="nbt-hint">
           {op === undefined ? "Its ops are" : "This op is"} folded inside <b>{item.title}</b>.{" "}
-          <button type="button" class="nbt-link" onClick={() => state.toggleFold(item)}>
+          <button type="button" class="nbt-link" onClick={() => toggle(state, item, op)}>
             Open the group
           </button>
         </p>

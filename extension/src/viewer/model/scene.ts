@@ -79,6 +79,8 @@ export interface Node {
   outputs: number;
   /** How many of its inputs the scene had no room for. */
   undrawn?: number;
+  /** Such as "cpu → cuda:0", if it moved a tensor. */
+  transfer?: string;
   failure?: Failure;
 }
 
@@ -86,7 +88,16 @@ export interface Node {
 export interface Fold {
   id: string;
   parent: string | null;
-  kind: "module" | "optimizer" | "derivative" | "recompute" | "range";
+  kind:
+    | "module"
+    | "optimizer"
+    | "derivative"
+    | "recompute"
+    | "function"
+    | "helper"
+    | "repeat"
+    | "turn"
+    | "range";
   title: string;
   type: string;
   first: number;
@@ -94,6 +105,11 @@ export interface Fold {
   at: number;
   values: number[];
   sealed: boolean;
+  /** How many turns a repeat has. */
+  count?: number;
+  /** Which turn of its parent this is, from 1. A range of turns has its first. */
+  turn?: number;
+  transfer?: string;
   failure?: Failure;
 }
 
@@ -138,7 +154,17 @@ export interface Excerpt {
 
 export type Run = [phase: Phase, pass: number | null, firstOp: number, count: number, stride: number];
 
+/** Go so far back, copy so many items, then add this one. */
+export type Copies<Item> = [back: number, count: number, next: Item][];
+
 export interface Scene {
+  /** On a long tape, this stands for `runs` and `opSites` until `Tape` unpacks it. */
+  packed?: { runs: Copies<Run>; opSites: Copies<number> };
+  /** Whether ops' times were measured. */
+  timed: boolean;
+  /** Whether it was traced, and has no numbers. */
+  shapesOnly: boolean;
+  devices: string[];
   runs: Run[];
   passes: number;
   nodes: Node[];

@@ -1,3 +1,4 @@
+import { unpack } from "./packing.ts";
 import type { Edge, Fold, Glance, Node, Scene, Site, Value } from "./scene.ts";
 import { expandRuns, type Step } from "./timeline.ts";
 
@@ -15,7 +16,8 @@ export class Tape {
   readonly forwardAt: number[] = [];
   private readonly places: (Node | Fold)[];
 
-  constructor(scene: Scene) {
+  constructor(sent: Scene) {
+    const scene = unpack(sent);
     this.scene = scene;
     this.steps = expandRuns(scene.runs);
     this.folds = new Map(scene.folds.map((fold) => [fold.id, fold]));

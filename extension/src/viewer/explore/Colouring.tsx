@@ -1,0 +1,77 @@
+import { useEffect, useMemo, useState } from "preact/hooks";
+import type { Fold, Node } from "../model/scene.ts";
+import { isFold } from "../model/tape.ts";
+import { useViewer } from "../state.ts";
+import { useRequest } from "../useRequest.ts";
+import { exploring } from "./exploring.ts";
+import { MEASURES, type Measure, RAMP, tintOf } from "./tints.ts";
+
+function spanOf(item: Node | Fold): [number, number] | undefined {
+  return isFold(item) ? [item.first, item.last] : item.op === undefined ? undefined : [item.op, item.op];
+}
+
+/** The choice of what to colour the cards by, and the legend. */
+export function Colouring() {
+  const state = useViewer();
+  const { tints } = exploring.use();
+  const { cards, tape } = state.drawing.value;
+  const [by, choose] = useState<Measure | "">("");
+  const { items, request } = useMemo(() => {
+    const all = by ? [...new Set([...cards.values()].map(({ item }) => item))] : [];
+    const [ofOps, leaves] = [all.filter(spanOf), all.filter((item) => !spanOf(item))];
+    const spans = ofOps.map(spanOf).filter((span) => span !== undefined);
+    const values = leaves.flatMap((leaf) => leaf.values);
+    return { items: [...ofOps, ...leaves], request: by ? { by, spans, values } : undefined };
+  }, [cards, by]);
+  const { answer, error } = useRequest("measure", request);
+  const scaled = answer?.figures.filter(
+    (figure): figure is number => typeof figure === "number" && figure > 0,
+  );
+  const [low, high] = [Math.min(...(scaled ?? [])), Math.max(...(scaled ?? []))];
+
+  useEffect(() => {
+    tints.value = new Map(
+      items.flatMap(({ id }, i) => {
+        const figure = answer?.figures[i] ?? null;
+        return by && figure !== null ? [[id, tintOf(by, figure, low, high)]] : [];
+      }),
+    );
+  }, [answer, items]);
+
+  const { passes, timed } = tape.scene;
+  const offered = { gradient: passes > 0, time: timed, saved: true };
+  return (
+    <>
+      <select
+        aria-label="Colour by"
+        value={by}
+        onChange={(event) => choose(event.currentTarget.value as Measure | "")}
+      >
+        <option value="">Colour…</option>
+        {Object.entries(MEASURES).map(
+          ([key, { name }]) =>
+            offered[key as Measure] && (
+              <option key={key} value={key}>
+                {name}
+              </option>
+            ),
+        )}
+      </select>
+      {by && (
+        <p class="nbt-legend">
+          {scaled?.length ? (
+            <>
+              <b>{MEASURES[by].name}</b>
+              <span>{MEASURES[by].format(low)}</span>
+              <i style={{ background: `linear-gradient(90deg, ${RAMP.join()})` }} />
+              <span>{MEASURES[by].format(high)}</span>
+              Log scale. A group shows {MEASURES[by].ofFold}.
+            </>
+          ) : (
+            (error ?? (answer ? "No card here has a figure above zero." : "Measuring…"))
+          )}
+        </p>
+      )}
+    </>
+  );
+}

@@ -1,0 +1,91 @@
+import type { Fold } from "../model/scene.ts";
+import { useViewer } from "../state.ts";
+import { IconButton } from "../toolbar/IconButton.tsx";
+import { Colouring } from "./Colouring.tsx";
+import type { Side } from "./cone.ts";
+import { exploring } from "./exploring.ts";
+import { currentCard, stepInto, stepOut, stepOver } from "./moves.ts";
+import { Search } from "./Search.tsx";
+
+/** A tape with fewer of both needs no help to get around it. The keys work all the same. */
+const [LEAST_OPS, LEAST_FOLDS] = [16, 2];
+
+export function ExploreBar() {
+  const state = useViewer();
+  const { folds, opSites } = state.tape.scene;
+  if (opSites.length < LEAST_OPS && folds.length < LEAST_FOLDS) return null;
+  const hasFolds = folds.length > 0;
+  const going = (event?: MouseEvent) => (event?.shiftKey ? -1 : 1);
+  return (
+    <div class="nbt-explore">
+      {hasFolds && (
+        <div class="nbt-moves">
+          <IconButton icon="back-over" name="Back over" hint="Shift ←" act={() => stepOver(state, -1)} />
+          <IconButton icon="over" name="Step over" hint="Shift →" act={() => stepOver(state, 1)} />
+          <IconButton
+            icon="into"
+            name="Step into"
+            hint="↓"
+            act={(e?: MouseEvent) => stepInto(state, going(e))}
+          />
+          <IconButton
+            icon="out"
+            name="Step out"
+            hint="↑"
+            act={(e?: MouseEvent) => stepOut(state, going(e))}
+          />
+        </div>
+      )}
+      <Breadcrumbs />
+      <ConeButton side="upstream" name="Upstream" title="Highlight all that this card depends on" />
+      <ConeButton side="downstream" name="Downstream" title="Highlight all that depends on this card" />
+      <Search />
+      <Colouring />
+    </div>
+  );
+}
+
+/** The boxes around the current card. Clicking one folds all that is inside it. */
+function Breadcrumbs() {
+  const state = useViewer();
+  const { tape } = state;
+  const card = currentCard(state);
+  const around = card ? tape.ancestors(card) : [];
+  const backTo = (box: Fold | undefined) => {
+    const kept = [...state.drawing.value.open].filter((id) => {
+      const fold = tape.folds.get(id);
+      return box && fold && !tape.ancestors(fold).includes(box);
+    });
+    void state.refold(new Set(kept), box?.id);
+  };
+  return (
+    <nav class="nbt-crumbs" aria-label="Groups around the current card">
+      {[undefined, ...around].map((box) => (
+        <button key={box?.id} type="button" title="Fold all inside this" onClick={() => backTo(box)}>
+          {box?.title ?? "tape"}
+        </button>
+      ))}
+      {card && <b aria-current="location">{card.title}</b>}
+    </nav>
+  );
+}
+
+function ConeButton({ side, name, title }: { side: Side; name: string; title: string }) {
+  const state = useViewer();
+  const { cone } = exploring.use();
+  const id = currentCard(state)?.id;
+  const isOn = cone.value?.side === side;
+  return (
+    <button
+      type="button"
+      class="nbt-toggle"
+      title={title}
+      aria-pressed={isOn}
+      onClick={() => {
+        cone.value = id && !isOn ? { id, side } : null;
+      }}
+    >
+      {name}
+    </button>
+  );
+}

@@ -1,0 +1,54 @@
+import { useLayoutEffect, useRef } from "preact/hooks";
+import { PICKER_WIDTH } from "../graph/Box.tsx";
+import type { PlacedBox } from "../graph/layout.ts";
+import { useViewer } from "../state.ts";
+import { openTurn } from "./moves.ts";
+
+/** A number field in the corner of each open repeat. */
+export function TurnPickers() {
+  const state = useViewer();
+  const position = state.position.value;
+  const repeats = state.drawing.value.boxes.filter(({ fold, at }) => fold.count && at <= position);
+  return (
+    <>
+      {repeats.map((box) => (
+        <TurnPicker key={box.fold.id} box={box} />
+      ))}
+    </>
+  );
+}
+
+function TurnPicker({ box: { fold, x, y, heading } }: { box: PlacedBox }) {
+  const state = useViewer();
+  const count = fold.count ?? 1;
+  const open = state.drawing.value.boxes.find((box) => box.fold.parent === fold.id)?.fold.turn;
+  const field = useRef<HTMLInputElement>(null);
+  // Were `value` a prop, each step of a playing tape would undo what is being typed.
+  useLayoutEffect(() => {
+    if (field.current) field.current.value = `${open ?? ""}`;
+  }, [open]);
+  const pick = ({ valueAsNumber }: HTMLInputElement) => {
+    const turn = Math.max(1, Math.min(Math.round(valueAsNumber), count));
+    if (!Number.isNaN(turn)) void openTurn(state, fold, turn);
+  };
+  // These would reach the graph, which would pan and select.
+  const keep = (event: Event) => event.stopPropagation();
+  return (
+    <foreignObject x={x + heading} y={y + 5} width={PICKER_WIDTH} height={24}>
+      <input
+        class="nbt-picker"
+        type="number"
+        aria-label={`Which repeat of ${fold.title}`}
+        title={`Open one repeat, from 1 to ${count}`}
+        placeholder={`1–${count}`}
+        min={1}
+        max={count}
+        ref={field}
+        onChange={(event) => pick(event.currentTarget)}
+        onMouseDown={keep}
+        onClick={keep}
+        onDblClick={keep}
+      />
+    </foreignObject>
+  );
+}

@@ -1,0 +1,106 @@
+/** Moving by groups rather than by ops. Addresses of folds are as in nbtensor/view/folds/outline.py. */
+
+import type { Fold, Node } from "../model/scene.ts";
+import { isFold } from "../model/tape.ts";
+import type { Step } from "../model/timeline.ts";
+import type { ViewerState } from "../state.ts";
+
+export type Direction = 1 | -1;
+
+/** The card that is selected, or else the current step's. A selected box stands for itself. */
+export function currentCard(state: ViewerState): Node | Fold | undefined {
+  const item = state.subject.value?.item;
+  return item && cardOf(state, item);
+}
+
+function cardOf({ tape, drawing }: ViewerState, item: Node | Fold): Node | Fold {
+  return tape.item(drawing.value.owners.get(item.id) ?? "") ?? item;
+}
+
+function holds(fold: Fold, op: number | undefined): op is number {
+  return op !== undefined && fold.first <= op && op <= fold.last;
+}
+
+/** Opens or shuts a fold. A range of turns opens into the turn that has `op`, or else into its first. */
+export function toggle(state: ViewerState, fold: Fold, op = state.moment.value.step?.op): Promise<void> {
+  const repeat = state.tape.folds.get(fold.parent ?? "");
+  if (!repeat || !fold.turn || fold.kind !== "range") return state.toggleFold(fold);
+  return openInPlaceOfTurns(
+    state,
+    repeat,
+    `fold${holds(fold, op) ? op : fold.first}-${levelOf(state, fold)}`,
+  );
+}
+
+export function openTurn(state: ViewerState, repeat: Fold, turn: number): Promise<void> {
+  const held = state.tape.scene.folds.find(
+    (fold) => fold.parent === repeat.id && fold.turn === turn && fold.kind !== "range",
+  );
+  return openInPlaceOfTurns(state, repeat, held?.id ?? `${repeat.id}#${turn}`);
+}
+
+function openInPlaceOfTurns(state: ViewerState, repeat: Fold, address: string): Promise<void> {
+  const { tape, drawing } = state;
+  const isInside = (id: string) => {
+    const fold = tape.folds.get(id);
+    return fold !== undefined && tape.ancestors(fold).includes(repeat);
+  };
+  const kept = [...drawing.value.open].filter((id) => !isInside(id));
+  const around = [...tape.ancestors(repeat), repeat].map(({ id }) => id);
+  return state.refold(new Set([...kept, ...around, address]), repeat.id);
+}
+
+function levelOf({ tape }: ViewerState, fold: Fold): number {
+  return tape.ancestors(fold).length + 1;
+}
+
+/** Opens every fold around an op, and selects it. */
+export async function reveal(state: ViewerState, op: number): Promise<void> {
+  const { tape } = state;
+  const place = tape.placeOf(op);
+  const around = isFold(place) ? [`op${op}`] : tape.ancestors(place).map(({ id }) => id);
+  const { open } = state.drawing.value;
+  if (around.some((id) => !open.has(id))) await state.refold(new Set([...open, ...around]));
+  state.selectOp(op);
+}
+
+/** The furthest position from `position` on whose steps are all in one sweep and pass the test. */
+function runEnd(
+  steps: Step[],
+  position: number,
+  direction: Direction,
+  test: (op: number) => boolean,
+): number {
+  const sweep = steps[position - 1]?.sweep;
+  for (let end = position; ; end += direction) {
+    const next = steps[end - 1 + direction];
+    if (!next || next.sweep !== sweep || !test(next.op)) return end;
+  }
+}
+
+/** Takes a folded group as one step. Like a step back, going back ends just before the card it undoes. */
+export function stepOver(state: ViewerState, direction: Direction): void {
+  const { tape } = state;
+  const first = state.position.value + (direction > 0 ? 1 : 0);
+  const step = tape.steps[first - 1];
+  const card = step && cardOf(state, tape.placeOf(step.op));
+  const end = runEnd(tape.steps, first, direction, (op) => !!card && isFold(card) && holds(card, op));
+  state.stepBy(end - (direction > 0 ? 0 : 1) - state.position.value);
+}
+
+/** Takes one step, and opens the group that it lands in. */
+export async function stepInto(state: ViewerState, direction: Direction): Promise<void> {
+  state.stepBy(direction);
+  const card = currentCard(state);
+  if (card && isFold(card)) await toggle(state, card);
+}
+
+/** Finishes the group around the current step, or goes back to before it, and folds it. */
+export async function stepOut(state: ViewerState, direction: Direction): Promise<void> {
+  const { position, step } = state.moment.value;
+  const around = step && state.tape.ancestors(cardOf(state, state.tape.placeOf(step.op))).at(-1);
+  if (!around) return;
+  const end = runEnd(state.tape.steps, position, direction, (op) => holds(around, op));
+  state.goTo(direction > 0 ? end : end - 1);
+  await state.toggleFold(around);
+}

@@ -1,0 +1,68 @@
+"""A run of ops that can be drawn as one node."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from nbtensor.recording import Op
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Fold:
+    """`kind` is a group's kind, or one of these.
+
+    A "helper" is a call of one of the user's functions. A "repeat" has `count` children that are
+    alike, and any that is no fold already is wrapped in a "turn". A "range" is any other run.
+    """
+
+    kind: str
+    name: str
+    type: str
+    first: int
+    last: int
+    children: list[Child] = field(default_factory=list)
+    parent: Fold | None = None
+    level: int = 0
+    count: int = 0
+    #: For a repeat that is all of a module, and stands in for it: that module's class.
+    module: str = ""
+    #: Which of its parent's repeats this is, or begins with, from 1.
+    turn: int = 0
+
+    @property
+    def id(self) -> str:
+        return f"fold{self.first}-{self.level}"
+
+    @property
+    def size(self) -> int:
+        return self.last - self.first + 1
+
+    @property
+    def folds(self) -> list[Fold]:
+        return [child for child in self.children if isinstance(child, Fold)]
+
+    def walk(self) -> Iterator[Fold]:
+        """This fold and all inside it, outermost first."""
+        queue = deque([self])
+        while queue:
+            fold = queue.popleft()
+            yield fold
+            queue.extend(fold.folds)
+
+
+Child: TypeAlias = Fold | Op
+
+
+def first_of(child: Child) -> int:
+    return child.first if isinstance(child, Fold) else child.index
+
+
+def last_of(child: Child) -> int:
+    return child.last if isinstance(child, Fold) else child.index
+
+
+def around(children: list[Child], kind: str, name: str = "", type: str = "") -> Fold:
+    return Fold(kind, name, type, first_of(children[0]), last_of(children[-1]), children)

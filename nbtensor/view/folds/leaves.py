@@ -1,0 +1,56 @@
+"""Which tensors from outside the block are drawn once, and how many nodes a picture's leaves add."""
+
+from bisect import bisect_left
+from collections import defaultdict
+
+from nbtensor.recording import Op, Recording, Value
+from nbtensor.view.folds.fold import Child, Fold, first_of, last_of
+
+#: So many leaves are drawn for one op. The rest are only counted.
+MOST_OF_ONE_OP = 12
+#: As in extension/src/viewer/model/picture.ts: past this many users, each has a copy of the leaf.
+_MOST_USERS = 6
+
+
+class Leaves:
+    """The first few are `shared`: drawn once, at the top. Any other is drawn in each fold that uses it."""
+
+    def __init__(self, recording: Recording, root: Fold, most_shared: int) -> None:
+        users: defaultdict[Value, list[int]] = defaultdict(list)
+        for op in recording.ops:
+            for value in drawn_for(op):
+                if not _is_local(value, op):
+                    users[value].append(op.index)
+        # What only one later turn uses, such as its batch, would crowd the top.
+        turns: list[Fold | None] = [None] * len(recording.ops)
+        for fold in root.walk():
+            if fold.turn > 1 and turns[fold.first] is None:
+                turns[fold.first : fold.last + 1] = [fold] * fold.size
+        shared = [v for v, ops in users.items() if not turns[ops[0]] or turns[ops[0]] is not turns[ops[-1]]]
+        used = {value for op in recording.ops for value in op.inputs}
+        shared += [
+            value for value in recording.values if value.gradients and not value.op and value not in used
+        ]
+        #: With the indices of the ops that use each.
+        self.shared = {value: users[value] for value in shared[:most_shared]}
+
+    def is_shared(self, value: Value, op: Op) -> bool:
+        return value in self.shared and not _is_local(value, op)
+
+    def nodes(self, cards: list[Child]) -> int:
+        """How many nodes a picture of these cards has, leaves included."""
+        ops = (card for card in cards if isinstance(card, Op))
+        count = len(cards) + sum(not self.is_shared(value, op) for op in ops for value in drawn_for(op))
+        for users in self.shared.values():
+            using = sum(bisect_left(users, first_of(c)) < bisect_left(users, last_of(c) + 1) for c in cards)
+            count += using if using > _MOST_USERS else 1
+        return count
+
+
+def drawn_for(op: Op) -> list[Value]:
+    return list(dict.fromkeys(value for value in op.inputs if value.op is None))[:MOST_OF_ONE_OP]
+
+
+def _is_local(value: Value, op: Op) -> bool:
+    """A module's parameters and an optimiser's state are drawn inside each call that uses them."""
+    return op.group is not None and (value.kind in ("parameter", "buffer") or op.group.kind == "optimizer")

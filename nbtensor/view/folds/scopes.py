@@ -1,0 +1,139 @@
+"""Nests ops as the program did: in groups, in calls of helper functions and in the turns of loops.
+
+A call stack does not tell one call from the next that the same expression makes, nor one turn from
+the next. So those are first merged, and then cut wherever the code must have gone round again.
+"""
+
+import re
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from nbtensor.recording import Group, Op, Recording, Source
+from nbtensor.view.folds.fold import Child, Fold, around
+from nbtensor.view.folds.statements import Statement, statements
+
+_CALL = re.compile(r"[\w.]+\(.*\)", re.DOTALL)
+_UNKNOWN = Statement(0)
+
+
+class _Mark(NamedTuple):
+    """Where in its parent's code a child began, and what cannot come twice in one turn, if that is known."""
+
+    statement: Statement
+    expression: Hashable = None
+
+
+class _Scope(NamedTuple):
+    key: Hashable
+    kind: str
+    name: str
+    type: str
+    mark: _Mark
+
+
+def nest(recording: Recording) -> Fold:
+    """The tree of scopes. Each child of a "loop" is a "turn"."""
+    paths = _Paths(recording)
+    root = Fold("root", "", "", 0, len(recording.ops) - 1)
+    marks: dict[Child, _Mark] = {}
+    stack: list[tuple[Hashable, Fold]] = [(None, root)]
+    for op in recording.ops:
+        path, marks[op] = paths.of(op)
+        for level, scope in enumerate(path, 1):
+            if level >= len(stack) or stack[level][0] != scope.key:
+                fold = Fold(scope.kind, scope.name, scope.type, op.index, op.index)
+                marks[fold] = scope.mark
+                stack[level - 1][1].children.append(fold)
+                stack[level:] = [(scope.key, fold)]
+            stack[level][1].last = op.index
+        del stack[len(path) + 1 :]
+        stack[-1][1].children.append(op)
+
+    for fold in reversed(list(root.walk())):
+        fold.children = [call for child in fold.children for call in _calls(child, marks)]
+        if fold.kind == "loop":
+            fold.children = [around(turn, "turn") for turn in _rounds(fold.children, marks)]
+    return root
+
+
+def _calls(child: Child, marks: dict[Child, _Mark]) -> list[Child]:
+    if isinstance(child, Op) or child.kind != "helper":
+        return [child]
+    calls: list[Child] = [around(call, "helper", child.name) for call in _rounds(child.children, marks)]
+    marks.update(dict.fromkeys(calls, marks[child]))
+    return calls
+
+
+def _rounds(children: list[Child], marks: dict[Child, _Mark]) -> list[list[Child]]:
+    rounds: list[list[Child]] = [[]]
+    seen: set[Hashable] = set()
+    earlier = _UNKNOWN
+    for child in children:
+        statement, expression = marks[child]
+        if (statement.once and expression in seen) or not statement.can_follow(earlier):
+            rounds.append([])
+            seen.clear()
+        if expression:
+            seen.add(expression)
+        rounds[-1].append(child)
+        earlier = statement
+    return rounds
+
+
+class _Paths:
+    def __init__(self, recording: Recording) -> None:
+        self._files = recording.files
+        self._statements: dict[str, dict[int, Statement]] = {}
+        self._known: dict[Hashable, tuple[list[_Scope], _Mark]] = {}
+
+    def of(self, op: Op) -> tuple[list[_Scope], _Mark]:
+        """The scopes around an op, outermost first, and its place in the last of them."""
+        key = (op.name, op.group, id(op.source), *map(id, op.callers))
+        if key not in self._known:
+            self._known[key] = self._find(op)
+        return self._known[key]
+
+    def _find(self, op: Op) -> tuple[list[_Scope], _Mark]:
+        groups: list[Group] = []
+        group = op.group
+        while group:
+            groups.append(group)
+            group = group.parent
+        path: list[_Scope] = []
+        functions: set[tuple[str, str]] = set()
+        mark = _Mark(_UNKNOWN)
+        recursing = False
+        for depth, frame in enumerate([*reversed(op.callers), op.source] if op.source else []):
+            # A recursive function is one fold, since a fold for each level could be a thousand deep.
+            if recursing := recursing or (frame.file, frame.function) in functions:
+                mark = _Mark(mark.statement)
+            else:
+                functions.add((frame.file, frame.function))
+                if depth:
+                    path.append(_Scope((mark, frame.function), "helper", frame.function, "", mark))
+                statement = self._statement(frame)
+                path += [_Scope(loop.line, "loop", "", "", _Mark(loop)) for loop in statement.loops]
+                mark = _Mark(statement, (frame.line, frame.column, frame.end_line, frame.end_column))
+            while groups and groups[-1].source in (None, frame):
+                path.append(_scope_of(groups.pop(), mark))
+                functions.clear()
+                recursing = False
+        path += [_scope_of(group, mark) for group in reversed(groups)]
+        alone = mark.expression and op.source and not _runs_many(op.source, op.name)
+        return path, _Mark(mark.statement, (mark.expression, op.name) if alone else None)
+
+    def _statement(self, source: Source) -> Statement:
+        if source.file not in self._statements:
+            self._statements[source.file] = statements("\n".join(self._files.get(source.file, ())))
+        return self._statements[source.file].get(source.line, _UNKNOWN)
+
+
+def _scope_of(group: Group, mark: _Mark) -> _Scope:
+    # One call of `backward` can make many groups.
+    mark = mark if group.kind == "module" else _Mark(mark.statement)
+    return _Scope(group, group.kind, group.name, group.type, mark)
+
+
+def _runs_many(source: Source, name: str) -> bool:
+    """Whether an expression may run this op many times, as `sum(tensors)` does `add`."""
+    return bool(_CALL.fullmatch(source.expression)) and f"{name}(" not in source.expression
