@@ -221,12 +221,14 @@ def _transfer(op: Op) -> str:
 
 
 def _module_path(fold: Fold | None) -> str:
-    while fold and fold.kind != "module":
+    while fold and fold.kind != "module" and not fold.module:
         fold = fold.parent
-    return fold.name if fold else ""
+    return "" if fold is None else fold.type if fold.module else fold.name
 
 
 def _relative(path: str, fold: Fold | None) -> str:
     """A path without the part that the box around it already says."""
     outer = _module_path(fold)
-    return path.removeprefix(outer + ".") if outer else path
+    short = path.removeprefix(outer + ".") if outer else path
+    # A bare number would not say which list of layers it is from.
+    return f"{outer.rpartition('.')[2]}.{short}" if fold and fold.module and short[:1].isdigit() else short

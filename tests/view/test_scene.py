@@ -137,7 +137,7 @@ def test_modules_fold_unless_they_are_one_op_and_an_optimiser_stays_shut():
     assert set(scene_of(tape, depth=2)["open"]) == {outer["id"], step["id"], inner["id"]}
 
 
-def test_a_long_loop_makes_a_small_scene_whose_ranges_open_on_request():
+def test_a_long_loop_makes_a_small_scene_whose_turns_open_on_request():
     w = leaf(1.0001)
     with nt.GradientTape() as tape:
         h = torch.tensor(1.0)
@@ -150,13 +150,9 @@ def test_a_long_loop_makes_a_small_scene_whose_ranges_open_on_request():
     assert sum(arrival["count"] for arrival in gradient["arrivals"]) == 5000
     assert number(scene, gradient["arrivals"][-1]["sum"]) == pytest.approx(w.grad.item(), rel=1e-4)
 
-    opened = []
-    while not (found := [node for node in scene["nodes"] if node.get("op") == 4321]):
-        opened = [fold["id"] for fold in scene["folds"] if fold["first"] <= 4321 <= fold["last"]]
-        scene = answer(tape._recording, "scene", {"open": opened})
-        assert scene["open"] == opened
-    data = scene["values"][str(found[0]["values"][0])]["data"]
-    assert opened
+    scene = answer(tape._recording, "scene", {"open": ["op4321"]})
+    (found,) = [node for node in scene["nodes"] if node.get("op") == 4321]
+    data = scene["values"][str(found["values"][0])]["data"]
     assert number(scene, data) == pytest.approx(w.item() ** 4321, rel=1e-4)
 
 
@@ -175,7 +171,7 @@ def test_an_op_with_thousands_of_inputs_counts_those_that_are_not_drawn():
     with nt.GradientTape() as tape:
         torch.stack(many)
     scene = scene_of(tape)
-    assert len(scene["edges"]) == 3000 - node(scene, "torch.stack(many)")["undrawn"] < 200
+    assert len(scene["edges"]) == 3000 - node(scene, "torch.stack(many)")["undrawn"] < 30
 
 
 def test_a_failed_op_has_its_error_and_input_shapes():

@@ -1,80 +1,94 @@
 """Which folds are open to begin with: as many as tell the tape's story across a notebook."""
 
+from bisect import bisect_right
+
 from nbtensor.recording import Op
 from nbtensor.view.folds import ranges
-from nbtensor.view.folds.fold import Child, Fold
+from nbtensor.view.folds.fold import Child, Fold, first_of, last_of
 from nbtensor.view.folds.leaves import Leaves
 
 MOST_NODES = 30
 #: A repeat of more turns shows only those that are open, with a range on either side.
 MOST_LISTED = 12
-#: How many cards fit across a notebook.
-_ACROSS = 8
-#: How many ranges a row is cut into when nothing else makes it fit.
-_RANGES = 6
+#: How many cards fit across a notebook, after the inputs.
+_ACROSS = 6
+#: Groups beside the main one are opened while there are no more cards and boxes than this.
+_SPARSE = 8
 
 
-def first_picture(root: Fold, leaves: Leaves, *, small: bool) -> list[Fold]:
+class FirstPicture:
     """Goes down through whatever holds most of the ops, and gathers the rest into ranges to make room."""
-    opened = [root]
-    if not small:
-        _make_room(opened, leaves)
-    while main := _main_part(opened[-1], small):
-        if main.kind == "repeat":
-            more = [main, main.folds[0]] if main.count > MOST_LISTED else [main]
-            cards = _cards([*opened, *more])
-            if len(cards) > _ACROSS + 1 or leaves.nodes(cards) > MOST_NODES:
-                break
-            opened += more
-        elif _make_room([*opened, main], leaves):
-            opened.append(main)
-        else:
-            break
-    while level := [card for card in _cards(opened) if isinstance(card, Fold) and _opens_unasked(card)]:
-        helpers = [fold for fold in level if fold.kind == "helper"] if small else []
-        grown = [*opened, *(helpers or level)]
-        too_wide = not helpers and len(_cards(grown)) + len(grown) - 1 > _ACROSS
-        if too_wide or leaves.nodes(_cards(grown)) > MOST_NODES:
-            break
-        opened = grown
-    return opened[1:]
+
+    def __init__(self, ops: list[Op], root: Fold, leaves: Leaves, *, small: bool) -> None:
+        self._ops, self._leaves, self._small = ops, leaves, small
+        self.opened = [root]
+        self._make_room(root)
+        while (main := _main_part(self.opened[-1])) and not main.count and self._make_room(main):
+            self.opened.append(main)
+        if main and main.count:
+            self._narrow(main)
+            self._open_if_room([main, main.folds[0]] if main.count > MOST_LISTED else [main], _ACROSS)
+        while self._open_level():
+            pass
+
+    def _cards(self, *more: Fold) -> list[Child]:
+        """In order. The second turn of a long repeat stands for the range of all the later ones."""
+        opened = {*self.opened, *more}
+        rows = (fold.children[: 2 if fold.count > MOST_LISTED else None] for fold in opened)
+        return sorted((child for row in rows for child in row if child not in opened), key=first_of)
+
+    def _fits(self, *more: Fold) -> bool:
+        return self._leaves.nodes(self._cards(*more)) <= MOST_NODES
+
+    def _columns(self, *more: Fold) -> int:
+        """How many cards lie on the longest path."""
+        cards = self._cards(*more)
+        starts = list(map(first_of, cards))
+        lengths: list[int] = []
+        for card, start in zip(cards, starts, strict=True):
+            used = {v.op.index for op in self._ops[start : last_of(card) + 1] for v in op.inputs if v.op}
+            before = (lengths[bisect_right(starts, index) - 1] for index in used if index < start)
+            lengths.append(1 + max(before, default=0))
+        return max(lengths, default=0)
+
+    def _make_room(self, fold: Fold) -> bool:
+        """Gathers a fold's children until the picture fits with it open, and says whether it does."""
+        written = fold.children
+        for gather in (list, ranges.by_layer, ranges.by_variable, lambda row: ranges.by_position(row, _ACROSS)):
+            fold.children = gather(written)
+            if self._fits(fold):
+                return True
+        fold.children = ranges.by_position(written, 2) if fold.kind == "root" else written
+        return False
+
+    def _narrow(self, main: Fold) -> None:
+        """Leaves the main repeat, and gathers what leads up to it and what follows, until all is in view."""
+        spine = list(zip(self.opened, [*self.opened[1:], main], strict=True))
+        for side, gather in (("before", ranges.as_one), ("after", ranges.by_layer), ("after", ranges.as_one)):
+            for fold, inner in reversed(spine):
+                if self._columns() <= _ACROSS:
+                    return
+                at = fold.children.index(inner)
+                part = slice(at) if side == "before" else slice(at + 1, None)
+                fold.children[part] = gather(fold.children[part])
+
+    def _open_if_room(self, folds: list[Fold], columns: int) -> bool:
+        if has_room := self._fits(*folds) and self._columns(*folds) <= columns:
+            self.opened += folds
+        return has_room
+
+    def _open_level(self) -> bool:
+        level = [card for card in self._cards() if isinstance(card, Fold) and _opens_unasked(card)]
+        if self._small and (helpers := [fold for fold in level if fold.kind == "helper"]):
+            return self._open_if_room(helpers, MOST_NODES)
+        is_sparse = len(self._cards(*level)) + len(self.opened) - 1 + len(level) <= _SPARSE
+        return bool(level) and is_sparse and self._open_if_room(level, _SPARSE)
 
 
 def _opens_unasked(fold: Fold) -> bool:
     return fold.kind not in ("optimizer", "range", "repeat", "function") and not fold.turn
 
 
-def _main_part(fold: Fold, small: bool) -> Fold | None:
-    if fold.kind == "turn" or (fold.turn and not small):
-        return None
-    parts = (part for part in fold.folds if _opens_unasked(part) or part.kind == "repeat")
+def _main_part(fold: Fold) -> Fold | None:
+    parts = (part for part in fold.folds if _opens_unasked(part) or part.count)
     return next((part for part in parts if 2 * part.size > fold.size), None)
-
-
-def _cards(opened: list[Fold]) -> list[Child]:
-    """The second turn of a long repeat stands for the range of all the later ones."""
-    is_open = set(opened)
-    rows = (fold.children[: 2 if fold.count > MOST_LISTED else None] for fold in opened)
-    return [child for row in rows for child in row if child not in is_open]
-
-
-def _make_room(opened: list[Fold], leaves: Leaves) -> bool:
-    """Gathers children of the last of these folds until the picture fits, and says whether it does."""
-    fold = opened[-1]
-    written = fold.children
-    if len(_cards(opened)) > _ACROSS + 2 and any(part.kind in ("module", "repeat") for part in fold.folds):
-        fold.children = ranges.between(written, lambda child: _is_landmark(child, fold))
-    for shorter in (fold.children, ranges.by_variable(written), ranges.by_position(written, _RANGES)):
-        fold.children = shorter
-        if leaves.nodes(_cards(opened)) <= MOST_NODES:
-            return True
-    fold.children = ranges.by_position(written, 2) if fold.kind == "root" else written
-    return False
-
-
-def _is_landmark(child: Child, parent: Fold) -> bool:
-    """A layer with parameters, anything sizeable, and the tape's last op, which is usually its loss."""
-    if isinstance(child, Op):
-        is_last = parent.kind == "root" and child is parent.children[-1]
-        return is_last or any(value.kind == "parameter" for value in child.inputs)
-    return child.kind != "helper" or 4 * child.size > parent.size or child is parent.children[-1]

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 
 from nbtensor.recording import Op, Recording
 from nbtensor.view.folds import ranges
-from nbtensor.view.folds.first_picture import MOST_LISTED, MOST_NODES, first_picture
+from nbtensor.view.folds.first_picture import MOST_LISTED, MOST_NODES, FirstPicture
 from nbtensor.view.folds.fold import Child, Fold, around, first_of
 from nbtensor.view.folds.leaves import Leaves, drawn_for
 from nbtensor.view.folds.repeats import tidy
@@ -33,7 +33,7 @@ class Outline:
         tidy(root, fold_repeats=not small)
         if not small:
             self.leaves = Leaves(recording, root, _MOST_SHARED_LEAVES)
-        wanted = first_picture(root, self.leaves, small=small)
+        wanted = FirstPicture(recording.ops, root, self.leaves, small=small).opened[1:]
         for fold in root.walk():
             if len(fold.children) > _MOST_CHILDREN and not fold.count:
                 fold.children = ranges.by_position(fold.children, _MOST_RANGES)

@@ -1,8 +1,6 @@
 """Ways to shorten a row of children that has no structure of its own."""
 
 import math
-from collections.abc import Callable
-from itertools import groupby
 
 from nbtensor.recording import Op
 from nbtensor.view.folds.fold import Child, Fold, around, first_of, last_of
@@ -26,13 +24,21 @@ def by_variable(children: list[Child]) -> list[Child]:
     return [_range(run, _variable(run[-1])) for run in runs if run]
 
 
-def between(children: list[Child], is_landmark: Callable[[Child], bool]) -> list[Child]:
-    """A range for whatever lies between one landmark and the next."""
-    kept: list[Child] = []
-    for landmarks, found in groupby(children, is_landmark):
-        run = list(found)
-        kept += run if landmarks else [_range(run, _variable(run[-1]) or _summary(run))]
-    return kept
+def by_layer(children: list[Child]) -> list[Child]:
+    """A range for each group or layer with parameters, with the ops that lead up to it or end the row."""
+    runs: list[list[Child]] = [[]]
+    for child in children:
+        runs[-1].append(child)
+        if _layer(child):
+            runs.append([])
+    # Outside a module, the last op is likely to be the loss, which keeps its own card.
+    if len(runs) > 1 and len(runs[-1]) == 1 and isinstance(runs[-1][0], Op) and runs[-1][0].module:
+        runs[-2] += runs.pop()
+    return [_range(run, _name(run)) for run in runs if run]
+
+
+def as_one(children: list[Child]) -> list[Child]:
+    return [_range(children, _name(children))] if children else []
 
 
 def _range(children: list[Child], name: str = "") -> Child:
@@ -46,6 +52,13 @@ def _variable(child: Child) -> str:
     return name if name.isidentifier() else ""
 
 
-def _summary(children: list[Child]) -> str:
-    names = list(dict.fromkeys(child.name.rpartition(".")[2] for child in children))
-    return ", ".join(names) if len(names) <= 2 else f"{names[0]} … {names[-1]}"
+def _layer(child: Child) -> str:
+    if isinstance(child, Fold):
+        return child.name
+    return child.module if any(value.kind == "parameter" for value in child.inputs) else ""
+
+
+def _name(children: list[Child]) -> str:
+    """After the layers in a run, or else after its result."""
+    first, *others = [name for child in children if (name := _layer(child))] or [_variable(children[-1])]
+    return f"{first} … {others[-1].rpartition('.')[2]}" if others else first

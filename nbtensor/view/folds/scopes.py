@@ -50,18 +50,26 @@ def nest(recording: Recording) -> Fold:
         stack[-1][1].children.append(op)
 
     for fold in reversed(list(root.walk())):
-        fold.children = [call for child in fold.children for call in _calls(child, marks)]
-        if fold.kind == "loop":
-            fold.children = [around(turn, "turn") for turn in _rounds(fold.children, marks)]
+        fold.children = [part for child in fold.children for part in _cut(child, marks)]
     return root
 
 
-def _calls(child: Child, marks: dict[Child, _Mark]) -> list[Child]:
-    if isinstance(child, Op) or child.kind != "helper":
+def _cut(child: Child, marks: dict[Child, _Mark]) -> list[Child]:
+    """A helper as its calls, or a loop with its turns."""
+    if isinstance(child, Op) or child.kind not in ("helper", "loop"):
         return [child]
-    calls: list[Child] = [around(call, "helper", child.name) for call in _rounds(child.children, marks)]
-    marks.update(dict.fromkeys(calls, marks[child]))
-    return calls
+    parts: list[Child]
+    if child.kind == "helper":
+        parts = [around(call, "helper", child.name) for call in _rounds(child.children, marks)]
+    else:
+        # In `for row in matrix`, torch takes all the rows before the first turn.
+        head, *body = child.children
+        lines = {marks[inner].statement.line for inner in body}
+        is_apart = bool(body) and marks[head].statement.line == marks[child].statement.line not in lines
+        turns = _rounds(body if is_apart else child.children, marks)
+        parts = [*[head] * is_apart, around([around(turn, "turn") for turn in turns], "loop")]
+    marks.update(dict.fromkeys(parts, marks[child]))
+    return parts
 
 
 def _rounds(children: list[Child], marks: dict[Child, _Mark]) -> list[list[Child]]:

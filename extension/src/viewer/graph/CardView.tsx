@@ -119,7 +119,7 @@ function CardFace({
 }
 
 function tooltip({ item, sections }: PlacedCard): string {
-  if (isFold(item)) return item.title;
+  if (isFold(item)) return [item.title, item.type].filter(Boolean).join(" · ");
   return [sections[0]?.value?.name ?? item.title, item.label, item.constants].filter(Boolean).join(" · ");
 }
 
@@ -135,7 +135,10 @@ function SectionView({
   const { top, title, value } = section;
   const left = PADDING + (isFold(card.item) ? CHEVRON : 0);
   const room = card.width - PADDING - left;
-  const label = fitText(section.label, "label", Math.max(room / 2, room - textWidth(title, "title") - 10));
+  const spare = room - textWidth(title, "title") - 10;
+  // A fold's name matters more than its class, which its tooltip has too.
+  const isCrowded = isFold(card.item) && textWidth(section.label, "label") > spare + 0.5;
+  const label = isCrowded ? "" : fitText(section.label, "label", Math.max(room / 2, spare));
   const Body = card.shapesOnly ? Shape : value && isScalar(value) ? Numbers : Thumbnails;
   return (
     <g transform={`translate(0 ${top})`}>

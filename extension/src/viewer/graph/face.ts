@@ -14,6 +14,8 @@ export const CHEVRON = 13;
 export const THUMBNAIL_GAP = 5;
 export const PARTIAL = " + …";
 const MOST_SECTIONS = 3;
+/** Past so many outputs, as from iterating over a tensor, the first stands for all. */
+const MOST_LISTED = 4;
 const [WIDEST, WIDEST_REPEAT] = [164, 230];
 
 /** A header, and one value under it. */
@@ -72,10 +74,9 @@ export function faceOf(card: Card, tape: Tape, precision: number): Face {
     section.top = height;
     height += HEADER;
     const lead = isFold(card.item) ? CHEVRON : 0;
-    wished = Math.max(
-      wished,
-      lead + textWidth(title, "title") + (label ? 10 + textWidth(label, "label") : 0),
-    );
+    const titled = lead + textWidth(title, "title");
+    const labelled = titled + (label ? 10 + textWidth(label, "label") : 0);
+    wished = Math.max(wished, lead && labelled > WIDEST ? titled : labelled);
     if (!value) continue;
     const aside = textWidth(`${footnote(value)}  ${constants}`.trim(), "small");
     if (shapesOnly) {
@@ -105,8 +106,8 @@ export function faceOf(card: Card, tape: Tape, precision: number): Face {
 function sectionsOf({ item }: Card, tape: Tape, small: boolean): Section[] {
   const [first, ...others] = item.values.map((index) => tape.value(index));
   // Batch norm's running statistics would dwarf its result. The inspector has them.
-  const beside = others.filter(({ kind }) => kind !== "buffer").slice(0, MOST_SECTIONS - 1);
-  const label = isFold(item) ? (item.count ? "" : item.type) : small ? "" : item.label;
+  const beside = others.filter(({ kind }) => kind !== "buffer").slice(0, others.length > MOST_LISTED ? 0 : MOST_SECTIONS - 1);
+  const label = isFold(item) ? (item.count || (item.turn && item.kind !== "range") ? "" : item.type) : small ? "" : item.label;
   const constants = isFold(item)
     ? first && !item.title.startsWith("ops ")
       ? opCount(item)
