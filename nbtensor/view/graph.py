@@ -201,7 +201,7 @@ class Graph:
             flow = {"pass": pass_index, "first": min(positions), "last": max(positions)}
             if len(parts) == 1 and parts[0] not in labelled:
                 labelled.add(parts[0])
-                flow["glance"] = glances.add(parts[0].grad)
+                flow["glance"] = glances.add(parts[0].kept)
             edges[edge_id]["flows"].append(flow)
             edges[edge_id]["carries"] = True
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import torch
 
-from nbtensor.recording import Op, Recording, Value
-from nbtensor.recording.sketch import Kept, Sketch
-from nbtensor.view.elements import Json, encode, ordered, readable, stored, why_unreadable, widest_float
+from nbtensor.recording import Kept, Op, Recording, Sketch, Value
+from nbtensor.recording.elements import ordered, readable, stored, why_unreadable, widest_float
+from nbtensor.view.elements import Json, encode
 
 
 def measure(recording: Recording, request: Json) -> Json:

@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from functools import reduce
 
-from torch import Tensor
-
-from nbtensor.recording import Recording, Step
+from nbtensor.recording import Kept, Recording, Step
 from nbtensor.view import findings
 from nbtensor.view.accounts import Explainer
 from nbtensor.view.detail import detail
@@ -31,17 +29,17 @@ def _tensor(recording: Recording, request: Json, _: Explainer) -> Json:
     return detail(_find(recording, request), request.get("index", ()), request.get("around"))
 
 
-def _find(recording: Recording, request: Json) -> Tensor | None:
+def _find(recording: Recording, request: Json) -> Kept:
     value = recording.values[request["value"]]
     match request["of"]:
         case "data":
-            return value.data
+            return value.kept
         case "tangent":
             return value.tangent
         case "gradient":
             gradient = value.gradients[request["pass"]]
             if request.get("arrived") is None:
-                return gradient.total
+                return gradient.kept
             return reduce(add, (part.grad for part in gradient.contributions[: request["arrived"]]))
     raise ValueError(f"a value has no {request['of']!r}")
 

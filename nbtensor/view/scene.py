@@ -15,9 +15,9 @@ from nbtensor.view.elements import Json
 from nbtensor.view.folds import Outline
 from nbtensor.view.glance import Glances
 from nbtensor.view.graph import Graph
-from nbtensor.view.replayable import changeable, why_no_replay
 from nbtensor.view.labels import has_only_shapes, shape_text, shorten
 from nbtensor.view.packing import packed
+from nbtensor.view.replayable import changeable, why_no_replay
 from nbtensor.view.sources import sources
 from nbtensor.view.timeline import Clock, runs
 from nbtensor.view.values import describe_values

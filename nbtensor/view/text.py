@@ -1,9 +1,8 @@
 """A recording as a table of plain text."""
 
 import torch
-from torch import Tensor
 
-from nbtensor.recording import Op, Recording, Value
+from nbtensor.recording import Kept, Op, Recording, Sketch, Value
 from nbtensor.view.labels import has_only_shapes
 
 _HEADINGS = ("#", "name", "op", "shape", "value", "gradient", "line")
@@ -50,8 +49,14 @@ def _remarks(recording: Recording) -> list[str]:
 def _row(value: Value, traced: bool) -> tuple[str, ...]:
     op = value.op
     name = value.name if len(value.name) <= _WIDEST_NAME else value.name[: _WIDEST_NAME - 1] + "…"
-    data = str(value.dtype).removeprefix("torch.") if traced else _numbers(value.data)
-    grad = "" if not value.gradients else "yes" if traced else _numbers(value.grad)
+    data = str(value.dtype).removeprefix("torch.") if traced else _numbers(value.kept)
+    grad = (
+        ""
+        if not value.gradients
+        else "yes"
+        if traced
+        else _numbers(value.gradients[max(value.gradients)].kept)
+    )
     index, made_by, line = _origin(op) if op else ("", value.kind, "")
     return index, name, made_by, _shape(value), data, grad, line
 
@@ -69,9 +74,16 @@ def _shape(value: Value) -> str:
     return "×".join(map(str, value.shape)) or "scalar"
 
 
-def _numbers(tensor: Tensor | None) -> str:
+def _numbers(tensor: Kept) -> str:
     if tensor is None:
         return "not kept"
+    if isinstance(tensor, Sketch):
+        figures = tensor.figures
+        if figures.nan or figures.inf:
+            return "has NaN" if figures.nan else "has inf"
+        return f"{'size ' * tensor.dtype.is_complex}{_number(figures.min)} to {_number(figures.max)}"
+    if tensor.is_meta:
+        return "no data"
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     if tensor.numel() <= _MOST_NUMBERS:

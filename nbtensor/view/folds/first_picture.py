@@ -54,7 +54,12 @@ class FirstPicture:
     def _make_room(self, fold: Fold) -> bool:
         """Gathers a fold's children until the picture fits with it open, and says whether it does."""
         written = fold.children
-        for gather in (list, ranges.by_layer, ranges.by_variable, lambda row: ranges.by_position(row, _ACROSS)):
+        for gather in (
+            list,
+            ranges.by_layer,
+            ranges.by_variable,
+            lambda row: ranges.by_position(row, _ACROSS),
+        ):
             fold.children = gather(written)
             if self._fits(fold):
                 return True

@@ -21,9 +21,10 @@ export function Sum({ route }: { route: Route }) {
   const terms =
     arrived.length > MOST_TERMS ? [before.sum, newest.glance] : arrived.map(({ glance }) => glance);
   const count = (arrivals: typeof arrived) => arrivals.reduce((sum, arrival) => sum + arrival.count, 0);
-  const text = digits(newest.sum) && !("missing" in tape.glance(newest.sum))
-    ? `${formatSum(terms.map((term) => digits(term) ?? "…"))} = ${digits(newest.sum)}`
-    : `sum of ${count(arrived)}${soFar.complete ? "" : arrived.length < gradient.arrivals.length ? ` of ${count(gradient.arrivals)}` : " so far"}`;
+  const text =
+    digits(newest.sum) && !("missing" in tape.glance(newest.sum))
+      ? `${formatSum(terms.map((term) => digits(term) ?? "…"))} = ${digits(newest.sum)}`
+      : `sum of ${count(arrived)}${soFar.complete ? "" : arrived.length < gradient.arrivals.length ? ` of ${count(gradient.arrivals)}` : " so far"}`;
   const width = textWidth(text, "parcel") + 14;
   // At the graph's left edge, a centred sum would be cut off.
   const x = Math.max(card.x + card.width / 2, width / 2 - 16);

@@ -106,8 +106,16 @@ export function faceOf(card: Card, tape: Tape, precision: number): Face {
 function sectionsOf({ item }: Card, tape: Tape, small: boolean): Section[] {
   const [first, ...others] = item.values.map((index) => tape.value(index));
   // Batch norm's running statistics would dwarf its result. The inspector has them.
-  const beside = others.filter(({ kind }) => kind !== "buffer").slice(0, others.length > MOST_LISTED ? 0 : MOST_SECTIONS - 1);
-  const label = isFold(item) ? (item.count || (item.turn && item.kind !== "range") ? "" : item.type) : small ? "" : item.label;
+  const beside = others
+    .filter(({ kind }) => kind !== "buffer")
+    .slice(0, others.length > MOST_LISTED ? 0 : MOST_SECTIONS - 1);
+  const label = isFold(item)
+    ? item.count || (item.turn && item.kind !== "range")
+      ? ""
+      : item.type
+    : small
+      ? ""
+      : item.label;
   const constants = isFold(item)
     ? first && !item.title.startsWith("ops ")
       ? opCount(item)

@@ -11,7 +11,7 @@ export interface Statistics {
   nan: number;
   inf: number;
   zeros: number;
-  finite?: { min: Real; max: Real; mean: Real; std: Real; norm: Real; bins: number[] };
+  finite?: { min: Real; max: Real; mean: Real; std: Real; norm: Real; bins?: number[] };
 }
 
 /** One matrix of a tensor, from `origin` on. A cell is the element of greatest magnitude in its `block`. */
@@ -33,7 +33,7 @@ export interface Requests {
   dependencies: { request: { op: number }; answer: Dependencies };
   tensor: {
     request: TensorKey & { index?: number[]; around?: [number, number] };
-    answer: Detail | { missing: string };
+    answer: Detail | { missing: string } | { sketch: true; statistics: Statistics };
   };
 }
 

@@ -19,7 +19,7 @@ export function Summary({ statistics, of }: { statistics: Statistics; of: Role }
   if (inf) rows.push(["inf", inf.toLocaleString("en")]);
   return (
     <>
-      {finite && <Histogram {...finite} of={of} />}
+      {finite?.bins && <Histogram {...finite} of={of} />}
       <dl class="nbt-statistics">
         {rows.map(([name, text]) => (
           <div key={name} data-fault={name === "NaN" || name === "inf" ? name : undefined}>
@@ -32,7 +32,7 @@ export function Summary({ statistics, of }: { statistics: Statistics; of: Role }
   );
 }
 
-function Histogram({ bins, min, max, of }: NonNullable<Statistics["finite"]> & { of: Role }) {
+function Histogram({ bins = [], min, max, of }: NonNullable<Statistics["finite"]> & { of: Role }) {
   const tallest = Math.max(...bins);
   const [low, high] = [toReal(min), toReal(max)];
   const edge = (bin: number) => low + ((high - low) * bin) / bins.length;

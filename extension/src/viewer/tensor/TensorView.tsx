@@ -52,9 +52,10 @@ function Fetched({ tensor, glance, shape }: { tensor: TensorKey; glance: Glance;
   const { scene } = useViewer().tape;
   const last = useMemo((): { current?: Detail } => ({}), [scene]);
   if (answer && "missing" in answer) return <Missing reason={answer.missing} />;
-  last.current = answer ?? last.current;
+  const sketch = answer && "sketch" in answer ? answer : undefined;
+  if (answer && "numbers" in answer) last.current = answer;
   const detail = last.current;
-  if (error || !detail) {
+  if (error || sketch || !detail) {
     const [rows = 1, columns = 1] = [1, ...shape].slice(-2);
     return (
       <div class="nbt-tensor">
@@ -66,7 +67,16 @@ function Fetched({ tensor, glance, shape }: { tensor: TensorKey; glance: Glance;
             style={heatMapSize(rows, columns)}
           />
         </div>
-        <p class={error ? "nbt-hint" : "nbt-hint nbt-waiting"}>{error ?? "Waiting for the full tensor…"}</p>
+        {sketch ? (
+          <div class="nbt-beside">
+            <Summary statistics={sketch.statistics} of={tensor.of} />
+            <p class="nbt-hint">
+              Only this summary was kept. Raise <code>max_bytes</code> to keep the whole tensor.
+            </p>
+          </div>
+        ) : (
+          <p class={error ? "nbt-hint" : "nbt-hint nbt-waiting"}>{error ?? "Waiting for the full tensor…"}</p>
+        )}
       </div>
     );
   }

@@ -15,7 +15,6 @@ const HUES: Record<Role, { negative: Rgb; positive: Rgb }> = {
   tangent: { negative: [186, 120, 30], positive: [8, 150, 140] },
 };
 const WARNING: Rgb = [255, 214, 0];
-const BLACK: Rgb = [0, 0, 0];
 /** The byte codes of nbtensor/view/glance.py. */
 const [ZERO, INFINITE, NAN] = [126, 254, 255];
 
@@ -36,23 +35,29 @@ export function cssColour(level: number, role: Role, strength = 1): string {
   return `rgb(${red} ${green} ${blue} / ${alpha * strength})`;
 }
 
+const canvas = document.createElement("canvas");
+const context = canvas.getContext("2d", { willReadFrequently: true });
+
 /** Infinity is yellow, and NaN a yellow and black check: hence four pixels to a cell. */
 export function heatImage(levels: number[], columns: number, role: Role): string {
   const image = new ImageData(columns * 2, (levels.length / columns) * 2);
+  const { data } = image;
   levels.forEach((level, cell) => {
     const [red, green, blue, alpha] = rgba(level, role);
     for (let corner = 0; corner < 4; corner++) {
       const x = (cell % columns) * 2 + (corner % 2);
       const y = Math.floor(cell / columns) * 2 + (corner >> 1);
-      const colour = Number.isNaN(level) && (x + y) % 2 ? BLACK : [red, green, blue];
-      image.data.set([...colour, alpha * 255], (y * image.width + x) * 4);
+      const lit = Number.isNaN(level) && (x + y) % 2 ? 0 : 1;
+      const at = (y * image.width + x) * 4;
+      data[at] = red * lit;
+      data[at + 1] = green * lit;
+      data[at + 2] = blue * lit;
+      data[at + 3] = alpha * 255;
     }
   });
-  const canvas = Object.assign(document.createElement("canvas"), {
-    width: image.width,
-    height: image.height,
-  });
-  canvas.getContext("2d", { willReadFrequently: true })?.putImageData(image, 0, 0);
+  canvas.width = image.width;
+  canvas.height = image.height;
+  context?.putImageData(image, 0, 0);
   return canvas.toDataURL();
 }
 
