@@ -90,7 +90,4 @@ def _constant(argument: Any, depth: int = 0) -> str:
 
 def has_only_shapes(recording: Recording) -> bool:
     """Whether a tape has no numbers at all, as a traced one has not."""
-    kept = (value.kept for value in recording.values)
-    return bool(recording.values) and all(
-        k is None or (isinstance(k, torch.Tensor) and k.is_meta) for k in kept
-    )
+    return bool(recording.values) and all(value.kept is None for value in recording.values)

@@ -82,8 +82,6 @@ def _numbers(tensor: Kept) -> str:
         if figures.nan or figures.inf:
             return "has NaN" if figures.nan else "has inf"
         return f"{'size ' * tensor.dtype.is_complex}{_number(figures.min)} to {_number(figures.max)}"
-    if tensor.is_meta:
-        return "no data"
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     if tensor.numel() <= _MOST_NUMBERS:

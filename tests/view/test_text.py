@@ -54,7 +54,7 @@ def test_repr_is_a_summary():
         (torch.tensor(1 + 2j), "1+2j"),
         (torch.ones(0), "[]"),
         (torch.eye(3).to_sparse(), "3 stored"),
-        (torch.ones(2, device="meta"), "not kept"),
+        (torch.ones(2, device="meta"), "float32"),
     ],
 )
 def test_numbers_are_summarised(tensor, shown):
