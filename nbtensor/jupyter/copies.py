@@ -54,7 +54,7 @@ class Copies:
             try:
                 scenario = scenario.changed({value: _with_elements(value, elements)})
             except TypeError as error:  # a fraction was typed for a whole number
-                raise ReplayError(error) from None
+                raise ReplayError(str(error)) from None
         return self._adopt(question, scenario)
 
     def descend(self, question: Question) -> Json:
@@ -99,9 +99,9 @@ def sweep(question: Question) -> Json:
     standing = _standing(scenario)
     deadline = time.monotonic() + _SWEEP_SECONDS
     points: dict[float, float | None] = {}
-    intervals = 8
+    (low, high), intervals = request["range"], 8
     while scenario.output and intervals <= _INTERVALS and (not points or time.monotonic() < deadline):
-        new = [x for x in np.linspace(*request["range"], intervals + 1).tolist() if x not in points]
+        new = [x for x in np.linspace(low, high, intervals + 1).tolist() if x not in points]
         points.update(zip(new, scenario.sweep(value, new), strict=True))
         intervals *= 2
     return {"points": sorted(points.items()), "standing": standing}

@@ -22,8 +22,9 @@ class Interaction(ipywidgets.interactive):  # type: ignore[misc]
     def __init__(self, function: Callable[..., Any], abbreviations: dict[str, Any]) -> None:
         self._error = ipywidgets.Output()
         super().__init__(function, **abbreviations)
+        controls = [control for control in self.kwargs_widgets if isinstance(control, ipywidgets.DOMWidget)]
         # What the function prints goes last, where it moves nothing.
-        self.children = [*self.children[:-1], self._error, self.viewer, self.out]
+        self.children = [*controls, self._error, self.viewer, self.out]
 
     def update(self, *_: object) -> None:
         self.kwargs = {control._kwarg: _argument(control) for control in self.kwargs_widgets}

@@ -39,12 +39,17 @@ def drag(lab, target, pixels):
     lab.page.mouse.up()
 
 
-def test_a_dragged_leaf_changes_every_number_and_moves_nothing(lab, neuron):
-    neuron.go_to(13)
-    neuron.press("Zoom out")
-    neuron.root.evaluate(
+def zoom_out(viewer):
+    """A new layout would undo this."""
+    viewer.press("Zoom out")
+    viewer.root.evaluate(
         "root => Promise.allSettled(root.getAnimations({subtree: true}).map(a => a.finished))"
     )
+
+
+def test_a_dragged_leaf_changes_every_number_and_moves_nothing(lab, neuron):
+    neuron.go_to(13)
+    zoom_out(neuron)
     places, caption = neuron.root.evaluate(PLACES), neuron.caption.text_content()
     drag(lab, number(neuron, "w"), 40)
     expect(number(neuron, "w")).to_have_text("1.2")
@@ -150,3 +155,12 @@ def test_a_slider_runs_the_function_again_in_one_viewer_and_may_flip_a_branch(la
     viewer.press("Go to end")
     expect(number(viewer, "x", "gradient")).to_have_text("6")
     assert lab.page.locator(".nbtensor").count() == 1
+
+    drag(lab, number(viewer, "x"), -50)
+    expect(number(viewer, "y")).to_have_text("6.25")
+    zoom_out(viewer)
+    places = viewer.root.evaluate(PLACES)
+    slider.press("ArrowLeft")
+    expect(number(viewer, "y")).to_have_text("8.41")
+    expect(viewer.root).not_to_contain_text("What-if numbers")
+    assert viewer.root.evaluate(PLACES) == places

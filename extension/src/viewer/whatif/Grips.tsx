@@ -48,8 +48,9 @@ export function Grips() {
     const press = (event: PointerEvent) => {
       const grip = event.button ? undefined : gripAt(event);
       if (!grip) return;
-      // Then there is no mousedown, which would pan the graph.
+      // Then there is no mousedown, which would pan the graph, but would also move the focus.
       event.preventDefault();
+      svg.closest<HTMLElement>(".nbtensor")?.focus({ preventScroll: true });
       const { value, number } = grip;
       const scale = experiment.scaleOf(value);
       followDrag(event, (pixels) => experiment.set(value, 0, moved(value, number, pixels, scale)));
