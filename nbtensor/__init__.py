@@ -9,8 +9,8 @@ from nbtensor.diagnosis import Finding
 from nbtensor.forward_accumulator import ForwardAccumulator
 from nbtensor.gradient_check import check_gradients
 from nbtensor.gradient_tape import GradientTape
-from nbtensor.loaded_tape import TapeFileError, load
 from nbtensor.interaction import interact
+from nbtensor.loaded_tape import TapeFileError, load
 from nbtensor.monitoring import monitor
 from nbtensor.recording import Contribution, Op, Source, Step, Value
 from nbtensor.replayed_tape import ReplayError

@@ -52,9 +52,8 @@ def scenario_of(tape: Tape) -> Scenario:
     recording = tape._read()
     if recording.loaded:
         raise ReplayError("A replay needs the original program, and this tape was loaded from a file.")
-    size = tuple(
-        map(len, (recording.steps, recording.values, recording.events, recording.passes, recording.names))
-    )
+    parts = recording.steps, recording.values, recording.events, recording.passes, recording.names
+    size = tuple(len(part) for part in parts)
     if recording not in _programs or _programs[recording][0] != size:
         _programs[recording] = size, Program(recording)
     program = _programs[recording][1]

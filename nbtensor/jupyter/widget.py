@@ -104,9 +104,9 @@ class TapeWidget(anywidget.AnyWidget):
         self._keep()
 
     def close(self) -> None:
-        self._let_go()
         _off_screen.discard(self)
         if self.comm is not None:
+            self._let_go()
             self.layout.close()
         super().close()
 

@@ -145,7 +145,7 @@ class Performance:
             self._branch(event)
         elif event.value is not None and bench.find(event.value) is not None:
             owner, first = bench.get(event.value), self._program.first[event.value]
-            assigned = event.assigned and bench.get(event.assigned)
+            assigned = bench.get(event.assigned) if event.assigned else None
             with DisableTorchFunction(), _refusing(f"The use of .grad on {line_of(event.source)}"):
                 if event.kind == "grad-read":
                     bench.handed[id(event)] = owner.grad
@@ -173,7 +173,7 @@ class Performance:
 
     def _stand_in(self, tensor: Tensor) -> Tensor | None:
         value = self._lookup(tensor)
-        return value and self.bench.find(value)
+        return self.bench.find(value) if value else None
 
     def _leave_autocast(self) -> None:
         if self._autocasting:

@@ -40,9 +40,9 @@ class _Transcript:
         for value, found in states_found.items():
             if shares[found] > 1:
                 _keep_own_uses(value)
-        for found, op in self._ops.items():
-            if len(op.saved) == len(found.saved):
-                saved = zip(op.saved, found.saved, strict=True)
+        for again, op in self._ops.items():
+            if len(op.saved) == len(again.saved):
+                saved = zip(op.saved, again.saved, strict=True)
                 op.saved = tuple(a if a.shape == b.shape else replace(b, value=a.value) for a, b in saved)
         for failure, error in performance.errors.items():
             (own.ops[failure.index] if isinstance(failure, Op) else own.passes[failure.index]).error = error
@@ -123,8 +123,8 @@ class _Transcript:
                     for at in later.gradients.keys() & indices.keys():
                         self._fill_gradient(last, later, indices[at])
                 later = later.next
-        for found, op in self._ops.items() if added else ():
-            uses = zip(op.inputs, found.inputs, strict=False)
+        for again, op in self._ops.items() if added else ():
+            uses = zip(op.inputs, again.inputs, strict=False)
             _move_inputs(op, {use[0]: added[use] for use in uses if use in added})
         return {state: found for (_, found), state in added.items()}
 
