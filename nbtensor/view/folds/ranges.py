@@ -33,7 +33,7 @@ def by_layer(children: list[Child]) -> list[Child]:
             runs.append([])
     # Outside a module, the last op is likely to be the loss, which keeps its own card.
     if len(runs) > 1 and len(runs[-1]) == 1 and isinstance(runs[-1][0], Op) and runs[-1][0].module:
-        runs[-2] += runs.pop()
+        runs[-2:] = [runs[-2] + runs[-1]]
     return [_range(run, _name(run)) for run in runs if run]
 
 
