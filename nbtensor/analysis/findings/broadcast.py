@@ -35,13 +35,14 @@ def broadcast(survey: Survey) -> Iterator[Finding]:
     """
     accidents: set[Value] = set()
     suspects = []
+    paired = {value for op in survey.recording.ops if _pairs_with_itself(op) for value in op.inputs}
     for op in survey.recording.ops:
         if not op.outputs or not (verb(op) in _POINTWISE or is_loss(op)):
             continue
         if not accidents.isdisjoint(op.inputs):
             accidents.update(op.outputs)
         elif (pair := _mismatch(op)) and survey.reaches_loss(op.outputs[0]):
-            if not is_loss(op) and _is_prepared(survey, op, *pair):
+            if not is_loss(op) and (pair[0] in paired or _is_prepared(survey, op, *pair)):
                 continue
             accidents.update(op.outputs)
             suspects.append((op, *pair))
@@ -80,8 +81,6 @@ def _spread(column: Value, row: Value) -> int:
 
 def _is_prepared(survey: Survey, op: Op, column: Value, row: Value) -> bool:
     if _origin(column) is _origin(row) or (is_variable(row) and row.kind == "parameter"):
-        return True
-    if any(_pairs_with_itself(use) for use in survey.uses[column]):
         return True
     maker = column.op
     # `view(-1, 1)` is how shapes are mended, and nobody wants the squared error of all pairs.

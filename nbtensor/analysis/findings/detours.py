@@ -116,7 +116,7 @@ class Detours:
                 self._op(step.op, self._returns if position >= self._first_escape else None)
 
     def constant_gradients(self) -> list[Value]:
-        """Results of `autograd.grad` that have no graph, and are all there is to the loss or to a term of it."""
+        """Results of `autograd.grad` with no graph, that are all there is to the loss or to a term of it."""
         return [
             value
             for value, rejoining in self._loose.items()

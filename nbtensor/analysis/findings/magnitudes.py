@@ -35,8 +35,8 @@ _SINGULAR = _RECURRENT | named("""
 """)
 _FIXES = {
     ("vanishing", "steadily"): (
-        "Add residual connections, gates or normalisation, prefer ReLU-like activations, and scale the initial "
-        "weights to them, as `nn.init.kaiming_normal_` does."
+        "Add residual connections, gates or normalisation, prefer ReLU-like activations, and scale the "
+        "initial weights to them, as `nn.init.kaiming_normal_` does."
     ),
     ("vanishing", "at once"): "Bring its operands nearer to 1. For a long product, sum the logarithms.",
     ("exploding", "steadily"): (
@@ -60,6 +60,8 @@ class Link(NamedTuple):
     #: The links with the least and the greatest gain, from this one to the loss.
     least: float
     most: float
+    #: As `total`, but from where the gradient was greatest.
+    fall: float
 
 
 class _Route:
@@ -84,8 +86,9 @@ class _Route:
                 value = hop[1]
         for value, op, result in reversed(hops):
             above, gain = self._links[result], self._gain(value, op, result)
-            total, least, most = above[3:] if above else (0.0, 0.0, 0.0)
-            self._links[value] = Link(op, result, gain, total + gain, min(least, gain), max(most, gain))
+            total, least, most, fall = above[3:] if above else (0.0, 0.0, 0.0, 0.0)
+            sums = total + gain, min(least, gain), max(most, gain), min(fall + gain, 0.0)
+            self._links[value] = Link(op, result, gain, *sums)
         return self._links[start]
 
     def links(self, start: Value) -> list[Link]:
@@ -136,7 +139,7 @@ def vanishing(survey: Survey) -> Iterator[Finding]:
         tiny = TINY * max(1.0, survey.loss_size(run))
         for end in survey.ends[run.index]:
             if route.size(end) < tiny and not is_scratch(end) and (link := route.link(end)):
-                steady = link.total - link.least <= -SHRINKS
+                steady = link.fall - link.least <= -SHRINKS
                 if steady or (link.least <= -SHRINKS_AT_ONCE and link.total <= -SHRINKS_AT_ONCE):
                     found.append((not steady, link.total, end))
         if found:
