@@ -3,15 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack
 
 from nbtensor.analysis.answers import Mark, marks
 from nbtensor.arguments import tolerance
 from nbtensor.capture.copies import unobserved
-from nbtensor.capture.numbers import as_tensor
+from nbtensor.capture.numbers import to_tensor
 from nbtensor.recording import Recording, Value
 from nbtensor.view.answers import summarize
 
@@ -79,18 +76,7 @@ def _differentiated(name: str, value: Value) -> Value:
 
 
 def _answer(name: str, given: Any) -> Tensor:
-    """In its own shape, which a hint may be about."""
-    label = f"Your gradient of {name}"
-    if hasattr(given, "__dlpack__") and not isinstance(given, Tensor | np.ndarray):
-        given = from_dlpack(given)
-    if isinstance(given, Tensor):
-        if given.is_meta:
-            raise ValueError(f"{label} is on the meta device, so it has no numbers.")
-        return given.detach()
-    try:
-        shape, is_complex = np.shape(given), np.iscomplexobj(given)
-    except (ValueError, RuntimeError):  # `as_tensor` says what is wrong with it
-        shape, is_complex = (), False
-    return as_tensor(
-        label, given, torch.empty(shape, dtype=torch.complex128 if is_complex else torch.float64)
-    )
+    answer = to_tensor(f"Your gradient of {name}", given)
+    if answer.is_meta:
+        raise ValueError(f"Your gradient of {name} is on the meta device, so it has no numbers.")
+    return answer.detach()

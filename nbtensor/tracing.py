@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from nbtensor.block_tape import BlockTape
 from nbtensor.capture.copies import unobserved
-from nbtensor.capture.numbers import as_tensor
+from nbtensor.capture.numbers import as_tensor, to_tensor
 from nbtensor.capture.operands import name_model
 from nbtensor.capture.phantoms import NEEDS_NUMBER, NEEDS_SHAPE, Copies, Phantoms, users_frames
 from nbtensor.capture.syntax import Places
@@ -50,16 +50,31 @@ class _Invocation:
     """A call that the user has asked for, with all that it takes to make it twice alike."""
 
     def __init__(self, fn: Callable[..., Any], inputs: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        self.fn, self.inputs, self.keywords = fn, inputs, keywords
-        self.names = argument_names(fn, inputs)
         caller, places = sys._getframe(2), Places()
-        self.place = places.find(caller.f_code, caller.f_lasti)
+        self.fn, self.place = fn, places.find(caller.f_code, caller.f_lasti)
+        names = [*argument_names(fn, inputs)], {name: name for name in keywords}
+        found, self._spec = pytree.tree_flatten_with_path(
+            (list(inputs), keywords), lambda item: isinstance(item, torch.Size)
+        )
+        self._items = [(_name_at(names, path), item) for path, item in found]
+        self._models = [(item, name) for name, item in self._items if isinstance(item, nn.Module)]
         owner = fn if isinstance(fn, nn.Module) else getattr(fn, "__self__", None)
-        self.model = name_model(owner, [caller], places) if isinstance(owner, nn.Module) else None
-        given = pytree.tree_leaves((inputs, keywords, owner))
-        members = (t for m in given if isinstance(m, nn.Module) for t in (*m.parameters(), *m.buffers()))
+        if isinstance(owner, nn.Module):
+            self._models.insert(0, name_model(owner, [caller], places))
+        #: The tensors that it is given, whether or not it uses them, by each name that they answer to.
+        self.tensors = {
+            prefix + path: tensor
+            for model, name in reversed(self._models)
+            for path, tensor in (
+                *model.named_parameters("", True, False),
+                *model.named_buffers("", True, False),
+            )
+            for prefix in ("", f"{name}.")
+        }
         with unobserved():
-            devices = [tensor.device for tensor in (*given, *members) if isinstance(tensor, Tensor)]
+            self._tell_apart()
+            self.tensors |= {name: item for name, item in self._items if isinstance(item, Tensor)}
+            devices = [tensor.device for tensor in self.tensors.values()]
         #: Where a meta tensor counts as being.
         self.home = next((d for d in devices if d.type not in ("meta", "cpu")), torch.device("cpu"))
         self._random_state, self._grad = torch.get_rng_state(), torch.is_grad_enabled()
@@ -72,21 +87,26 @@ class _Invocation:
             torch.set_rng_state(self._random_state)
             yield
 
-    def arguments(self, cast: Understudies) -> tuple[list[Any], dict[str, Any]]:
-        def exchanged(name: str, nest: Any) -> Any:
-            def exchange(path: Any, item: Any) -> Any:
-                if isinstance(item, nn.Module):
-                    cast.introduce_model(item, name + pytree.keystr(path))
-                return cast.introduce(item, name + pytree.keystr(path)) if isinstance(item, Tensor) else item
+    def arguments(self, cast: Understudies) -> Any:
+        for model, name in self._models:
+            cast.introduce_model(model, name)
+        items = [
+            cast.introduce(item, name) if isinstance(item, Tensor) else item for name, item in self._items
+        ]
+        return pytree.tree_unflatten(items, self._spec)
 
-            return pytree.tree_map_with_path(
-                exchange, nest, is_leaf=lambda item: isinstance(item, torch.Size)
-            )
+    def _tell_apart(self) -> None:
+        """A meta tensor is only a shape, so one that is passed twice stands for two inputs."""
+        seen = set()
+        for at, (name, item) in enumerate(self._items):
+            if isinstance(item, Tensor) and item.is_meta and id(item) in seen:
+                self._items[at] = name, item.detach().requires_grad_(item.requires_grad)
+            seen.add(id(item))
 
-        if self.model is not None:
-            cast.introduce_model(*self.model)
-        inputs = list(map(exchanged, self.names, self.inputs))
-        return inputs, {name: exchanged(name, nest) for name, nest in self.keywords.items()}
+
+def _name_at(names: Any, path: Any) -> str:
+    side, argument, *inner = path
+    return f"{argument.get(side.get(names))}{pytree.keystr(tuple(inner))}"
 
 
 class _UnderstudiedTape(Tape):
@@ -141,13 +161,13 @@ class TracedTape(_UnderstudiedTape):
         numbers: dict[int, Tensor] = {}
         later = {}
         for key, given in changes.items():
-            value = key if isinstance(key, Value) else starting_state(self[key])
-            if value not in self._originals:
+            tensor, name = self._original(key)
+            if tensor is None:
                 later[key.name if isinstance(key, Value) else key] = given
-            elif id(self._originals[value]) in numbers:
-                raise ValueError(f"changes gives {value.name} two new values.")
+            elif id(tensor) in numbers and not _shares_memory(numbers[id(tensor)], given):
+                raise ValueError(f"changes gives {name} two new values.")
             else:
-                numbers[id(self._originals[value])] = self._numbers(value, given)
+                numbers[id(tensor)] = self._numbers(f"The new value of {name}", given, tensor)
         with unobserved():
             missing = [
                 v for v, tensor in self._originals.items() if tensor.is_meta and id(tensor) not in numbers
@@ -158,22 +178,30 @@ class TracedTape(_UnderstudiedTape):
         tape = _UnderstudiedTape(self._call, block, Copies(block._recorder, self._call.home, numbers))
         return tape.what_if(later) if later else tape
 
+    def _original(self, key: Any) -> tuple[Tensor | None, str]:
+        """An input's name comes first, since the function may have gone on to give it to a result."""
+        if isinstance(key, str) and key in self._call.tensors:
+            return self._call.tensors[key], key
+        value = key if isinstance(key, Value) else starting_state(self[key])
+        return self._originals.get(value), value.name
+
     @unobserved()
-    def _numbers(self, value: Value, given: Any) -> Tensor:
-        label = f"The new value of {value.name}"
-        if isinstance(given, Tensor) and given.is_meta:
+    def _numbers(self, label: str, given: Any, original: Tensor) -> Tensor:
+        exact = to_tensor(label, given)
+        if exact.is_meta:
             raise ValueError(f"{label} is on the meta device, so it has no numbers.")
-        device = self._call.home if value.device.type == "meta" else value.device
-        numbers, exact = (
-            as_tensor(label, given, torch.empty((), dtype=dtype, device=device).expand(value.shape))
-            for dtype in (
-                value.dtype,
-                value.dtype if value.dtype.is_floating_point or value.dtype.is_complex else torch.float64,
-            )
-        )
-        if numbers.dtype != exact.dtype and (numbers != exact).any():
-            raise TypeError(f"{label} does not fit its dtype, {value.dtype}.")
+        device = self._call.home if original.is_meta else original.device
+        like = torch.empty((), dtype=original.dtype, device=device).expand(original.shape)
+        numbers = as_tensor(label, exact, like)
+        if not (like.is_floating_point() or like.is_complex()) and (numbers != exact.to(device)).any():
+            raise TypeError(f"{label} does not fit its dtype, {like.dtype}.")
         return numbers
+
+
+@unobserved()
+def _shares_memory(numbers: Tensor, given: object) -> bool:
+    """As tied weights do, which a `state_dict` lists under each of their names."""
+    return isinstance(given, Tensor) and given.is_set_to(numbers)
 
 
 def _needs_numbers(error: Exception, call: _Invocation) -> RuntimeError:

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 import nbtensor as nt
-from nbtensor.recording import Sketch
 
 
 def record(program, *arguments, **options):
@@ -195,18 +194,16 @@ def test_numbers_that_were_not_kept_are_never_called_equal():
     assert "Not compared" in str(report)
 
 
-def test_a_sketch_is_compared_by_its_statistics():
-    def sketched(tape):
-        value = tape["z"]
-        data, value.data = value.data, None
-        figures = [0, 0, 0, data.min(), data.max(), data.mean(), data.std(), data.norm()]
-        value.sketch = Sketch(data.shape, data.dtype, torch.tensor(figures), data[None], (1, 1))
-        return tape
-
-    report = nt.compare(sketched(neuron_tape()), neuron_tape())
-    assert report.ok and "by statistics alone" in str(report)
-    other = sketched(neuron_tape().what_if({"z": [0.5, -1.0]}))
-    assert "z. Its minimum is -0.5 in a, and -1 in b" in str(nt.compare(sketched(neuron_tape()), other))
+def test_tensors_past_max_bytes_are_compared_by_their_statistics():
+    x, w = torch.linspace(1, 2, 5000), leaf(0.5)
+    sketched = record(neuron, x, w, max_bytes=0)
+    assert sketched["z"].data is None
+    for other in record(neuron, x, w), record(neuron, x, w, max_bytes=0):
+        report = nt.compare(sketched, other)
+        assert report.ok and "by statistics alone" in str(report)
+    assert nt.compare(sketched, record(neuron, x.flip(0), w, max_bytes=0)).first.name == "x"
+    report = nt.compare(sketched, record(neuron, x, w, 3, max_bytes=0))
+    assert f"y. Its maximum is {2 * math.tanh(1):.4g} in a, and {3 * math.tanh(1):.4g} in b" in str(report)
 
 
 def test_the_users_words_stay_text_in_a_notebook():

@@ -265,6 +265,27 @@ def test_what_if_takes_results_too_and_can_be_repeated(same):
     same(tape.what_if({"x": [3.0, 4.0]})["w"].grad, [3.0, 4.0])
 
 
+def test_what_if_knows_an_input_that_is_reassigned_unused_or_given_twice(same):
+    def f(x, y, unused):
+        x = x - y
+        return x * 2
+
+    shape = meta(2)
+    same(nt.trace(f, shape, shape, shape).what_if({"x": 5, "y": 1, "unused": 0}).values[-1].data, [8.0, 8.0])
+
+
+def test_what_if_takes_a_state_dict(same):
+    def build():
+        model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3)).eval()
+        model[2].weight = model[0].weight
+        return model
+
+    real, x = build(), torch.randn(2, 3)
+    with torch.device("meta"):
+        tape = nt.trace(build(), torch.empty(2, 3))
+    same(tape.what_if({"input": x, **real.state_dict()}).values[-1].data, real(x))
+
+
 def test_a_trace_prints_explains_and_diagnoses():
     tape = nt.trace(neuron, meta(2), meta(2, requires_grad=True))
     assert "shapes and dtypes only" in str(tape)

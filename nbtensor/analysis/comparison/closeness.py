@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -157,7 +157,12 @@ def _by_figures(a: Tensor | Sketch, b: Tensor | Sketch, tolerance: Tolerance) ->
         beyond = gap > (0 if counted else atol + tolerance.rtol * abs(mine))
         relative = math.inf if counted and gap else gap / (typical or 1)
         found.append(Distance(int(beyond), gap, relative, (), (mine, theirs[name]), name))
-    return max(found, key=lambda one: (one.count, one.relative))
+    worst = max(found, key=lambda one: (one.count, one.relative))
+    if not worst.count and isinstance(a, Sketch) and isinstance(b, Sketch) and a.block == b.block:
+        # Sizes, since rounding may decide whether a positive or a negative element is the greatest.
+        patches = distance(a.thumbnail.abs(), b.thumbnail.abs(), tolerance)
+        return replace(patches, figure="greatest size in one patch") if patches.count else worst
+    return worst
 
 
 def _figures(kept: Tensor | Sketch) -> dict[str, float]:
