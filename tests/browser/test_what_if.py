@@ -137,6 +137,26 @@ def test_an_element_changes_in_one_view_alone_and_the_inspector_follows(lab):
     expect(number(second, "total")).to_have_text("243")
 
 
+def test_a_group_that_is_opened_later_holds_the_changed_numbers(lab):
+    viewer = lab.run(
+        """
+        w, x = torch.tensor(1.0, requires_grad=True), torch.tensor(0.0)
+        with nt.GradientTape() as tape:
+            h = x * w
+            for _ in range(2000):
+                h = h + 1
+            total = h * 2
+        tape.show(tab="What if")
+        """
+    )
+    field(viewer, "x").fill("100")
+    expect(number(viewer, "total")).to_have_text("4200", timeout=60_000)
+    viewer.root.locator(".nbt-card .nbt-handle").first.dispatch_event("click")
+    expect(viewer.root.locator(".nbt-box")).not_to_have_count(0, timeout=60_000)
+    numbers = viewer.numbers()
+    assert (numbers["h"], numbers["total"]) == ("101", "4200")
+
+
 def test_a_slider_runs_the_function_again_in_one_viewer_and_may_flip_a_branch(lab):
     viewer = lab.run(
         """
