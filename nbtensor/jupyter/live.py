@@ -4,6 +4,7 @@ A short-lived thread moves the program and sends the scene, so the kernel stays 
 browser on its main thread or on a subshell.
 """
 
+import contextvars
 import linecache
 import threading
 import time
@@ -36,6 +37,8 @@ class SessionWidget(TapeWidget):
     def __init__(self, session: Session, **options: Any) -> None:
         self._session = weakref.ref(session)
         self._pilot = Pilot()
+        #: A kernel keeps the message that it is answering in context variables, and needs one to send a scene.
+        self._context = contextvars.copy_context()
         self._is_due = False
         self._revision = 0
         #: How long the last scene took. A cell that steps in a loop gets at least as long between two.
@@ -90,7 +93,8 @@ class SessionWidget(TapeWidget):
         # No thread may start while Python is exiting.
         if not self._is_due and self.comm is not None and threading.main_thread().is_alive():
             self._is_due = True
-            timer = threading.Timer(_SETTLE + (0 if at_once else self._seconds), self._catch_up)
+            delay = _SETTLE + (0 if at_once else self._seconds)
+            timer = threading.Timer(delay, self._context.copy().run, [self._catch_up])
             timer.daemon = False
             timer.start()
 
@@ -116,6 +120,7 @@ class SessionWidget(TapeWidget):
         return session
 
     def _command(self, question: Question) -> Json:
+        self._context = contextvars.copy_context()
         self._pilot.ask(self._held(), question.request)
         self._changed(at_once=True)
         return {}

@@ -36,6 +36,7 @@ export class ViewerState {
   private redraws = 0;
   /** The folds that the user has opened or shut, which a newer scene leaves so. */
   private readonly chosen = new Map<string, boolean>();
+  private openedAt = 0;
   private newest: Scene;
   private showing: Promise<void> | undefined;
 
@@ -127,6 +128,7 @@ export class ViewerState {
     this.newest = scene;
     this.showing ??= this.catchUp().finally(() => {
       this.showing = undefined;
+      this.openAtBreakpoint();
     });
     return this.showing;
   }
@@ -140,15 +142,30 @@ export class ViewerState {
 
   /** Draws the tape with these folds open. The host is asked for any that the scene does not hold. */
   async refold(open: ReadonlySet<string>, changed?: string): Promise<void> {
-    const before = this.drawing.value.open;
-    for (const id of [...before, ...open])
-      if (before.has(id) !== open.has(id)) this.chosen.set(id, open.has(id));
     await this.showing;
+    const before = this.drawing.value.open;
     const { tape } = this;
     const isHeld = [...open].every((id) => before.has(id) || tape.folds.get(id)?.sealed === false);
-    return this.redraw(() =>
-      isHeld ? layOut(tape, open, this.precision, changed) : this.fetch(open, changed),
-    );
+    return this.redraw(async () => {
+      const drawing = await (isHeld
+        ? layOut(tape, open, this.precision, changed)
+        : this.fetch(open, changed));
+      for (const id of [...before, ...drawing.open]) {
+        if (before.has(id) !== drawing.open.has(id)) this.chosen.set(id, drawing.open.has(id));
+      }
+      return drawing;
+    });
+  }
+
+  /** Each stop does this once, so that the user can shut the folds again. */
+  private openAtBreakpoint(): void {
+    const { tape, end, drawing } = this;
+    const op = tape.steps.at(-1)?.op;
+    if (op === undefined || end === this.openedAt || !this.program.breakpoints.some(({ hit }) => hit)) return;
+    this.openedAt = end;
+    const place = tape.placeOf(op);
+    if (isFold(place) || !drawing.value.cards.has(place.id))
+      void this.refold(new Set([...drawing.value.open, `op${op}`]));
   }
 
   private async fetch(open: ReadonlySet<string>, changed?: string): Promise<Drawing> {

@@ -1,0 +1,125 @@
+import pytest
+from playwright.sync_api import expect
+
+from .lab import NOTEBOOK
+
+THREADS = "[thread.name for thread in threading.enumerate()].count('nbtensor live')"
+
+
+@pytest.fixture
+def live(lab):
+    yield lab.run(
+        "import threading\nw = torch.tensor(0.5, requires_grad=True)",
+        """
+        %%tape --live session
+        z = w * 3
+        print("made z")
+        y = torch.tanh(z)
+        loss = y + w
+        loss.backward()
+        print("went back")
+        """,
+        "print(w.grad)",
+    )
+    lab.ask("session.close()")
+
+
+def standing(viewer):
+    return viewer.root.locator(".nbt-standing")
+
+
+def printed(lab, cell):
+    return "".join("".join(output.get("text", "")) for output in lab.cells()[cell]["outputs"])
+
+
+def run_cell(lab, cell):
+    lab.page.evaluate(f"{NOTEBOOK}.content.activeCellIndex = {cell}")
+    lab.command("notebook:run-cell")
+
+
+def test_the_viewer_grows_as_it_is_stepped_and_nothing_runs_ahead(lab, live):
+    expect(live.root.get_by_role("region", name="Source")).to_contain_text("y = torch.tanh(z)")
+    live.press("Step forward")
+    expect(live.caption).to_have_text("Forward 1 of 1 so far · mul")
+    assert (sorted(live.titles()), printed(lab, 1)) == (["w", "z"], "")
+
+    for key in ("ArrowRight", "ArrowRight", "ArrowRight", "ArrowLeft"):
+        lab.page.keyboard.press(key)
+    expect(live.caption).to_have_text("Forward 3 of 3 so far · add")
+    live.press("Return to the present")
+    expect(live.caption).to_have_text("Backward 1 of 3 · add")
+    assert live.numbers("gradient")["w"] == "1 + …"
+    run_cell(lab, 2)
+    assert (printed(lab, 1), printed(lab, 2)) == ("made z\n", "None\n")
+
+    live.press("Speed", times=3)
+    live.press("Play")
+    expect(standing(live)).to_have_text("Finished")
+    expect(live.root.get_by_role("button", name="Play")).to_be_visible()
+    run_cell(lab, 2)
+    assert printed(lab, 1) == "made z\nwent back\n"
+
+
+def test_a_gradient_edited_at_a_backward_breakpoint_reaches_the_next_cell(lab, live):
+    live.press("Break at line 4")
+    live.press("Go to end")
+    expect(live.caption).to_have_text("Forward 2 of 2 so far · tanh")
+    live.press("Remove the breakpoint at line 4")
+    live.root.locator(".nbt-dot", has_text="Break at y").click()
+    live.press("Go to end")
+    expect(live.caption).to_have_text("Backward 2 of 3 · tanh")
+    expect(standing(live)).to_contain_text("at a breakpoint")
+
+    live.tab("Gradient")
+    live.press("Zero")
+    expect(live.panel.get_by_role("alert")).to_contain_text("too late to edit the gradient of y")
+    live.press("Edit ∇ z")
+    live.panel.get_by_label("New gradient").fill("10")
+    lab.page.keyboard.press("Enter")
+    expect(live.root.locator(".nbt-edited")).to_have_text("∇ edited")
+    live.press("Go to end")
+    expect(standing(live)).to_have_text("Finished")
+    run_cell(lab, 2)
+    assert printed(lab, 2) == "tensor(31.)\n"
+
+    afterwards = lab.run("session.tape")
+    expect(afterwards.root.locator(".nbt-edited")).to_have_text("∇ edited")
+    expect(standing(afterwards)).to_have_count(0)
+
+
+def test_running_the_cell_again_ends_its_program_and_so_does_an_interrupt(lab, live):
+    live.press("Step forward")
+    expect(live.caption).to_contain_text("Forward 1")
+    lab.ask("globals().update(first=session)")
+    run_cell(lab, 1)
+    expect(standing(live)).to_contain_text("before the first op")
+    assert (lab.ask("first.finished"), lab.ask(THREADS)) == ("True", "0")
+
+    live.press("Step forward")
+    expect(live.caption).to_contain_text("Forward 1")
+    lab.command("notebook:interrupt-kernel")
+    expect(standing(live)).to_have_text("Closed")
+    assert lab.ask(THREADS) == "0"
+
+
+def test_a_run_can_be_paused_and_stops_at_the_first_nan(lab):
+    viewer = lab.run(
+        """
+        %%tape --live
+        import time
+        x, waiting = torch.tensor(-1.0), True
+        while waiting:
+            x = x + 0
+            time.sleep(0.1)
+        x.sqrt().exp()
+        """
+    )
+    viewer.press("Stop at the first NaN or infinity")
+    viewer.press("Go to end")
+    viewer.press("Pause")
+    expect(standing(viewer)).to_contain_text("Paused")
+    lab.ask("globals().update(waiting=False)")
+    viewer.press("Go to end")
+    expect(viewer.caption).to_contain_text("sqrt")
+    viewer.press("Close")
+    expect(standing(viewer)).to_have_text("Closed")
