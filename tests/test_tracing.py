@@ -23,15 +23,9 @@ def outline(tape):
     return [(step.phase, step.op.name, forms[step.op.index]) for step in tape.steps]
 
 
-class Cube(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x**3
-
-    @staticmethod
-    def backward(ctx, grad):
-        return 3 * ctx.saved_tensors[0] ** 2 * grad
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: -grad)
 
 
 def in_place(model, x):
@@ -52,7 +46,7 @@ PROGRAMS = {
     "from NumPy": lambda model, x: model(x) * torch.from_numpy(np.ones(3)),
     "in place": in_place,
     "autocast": with_autocast,
-    "custom": lambda model, x: model(x) + Cube.apply(model[3].bias),
+    "custom": lambda model, x: model(x) + Reversed.apply(model[3].bias),
     "checkpoint": lambda model, x: checkpoint(model, x, use_reentrant=False),
     "reentrant": lambda model, x: checkpoint(model[3], model[:3](x), use_reentrant=True),
     "torch.func": lambda model, x: model(x) * torch.func.grad(lambda b: (b * model[3].bias).sum())(x[0, :3]),
