@@ -1,80 +1,106 @@
-"""Logs a call as a `Brief`, where it has a pattern and all its inputs are as the tape knows them."""
+"""A short way to log a call that the program has made before, since bookkeeping costs more than a small op.
 
+The first call of a kind takes the long way through the ledger, and its pattern serves the later ones.
+"""
+
+from collections import defaultdict
+from itertools import count
 from typing import Any
 
 from torch import Tensor, is_grad_enabled, nn
 from torch._C import DisableTorchFunction, _is_any_autocast_enabled
 from torch._C._autograd import _top_saved_tensors_default_hooks
 
-from nbtensor.capture.briefs import Brief, Pattern, pattern_of
+from nbtensor.capture.briefs import Brief, BriefNode
 from nbtensor.capture.ledger import Ledger
-from nbtensor.capture.log import Call
 from nbtensor.capture.nests import ATOMS
+from nbtensor.capture.patterns import Pattern
 
-#: A function, the grad mode, and each argument's type or, for a tensor, whether it requires grad.
+#: A function, the grad mode, and what matters about each argument.
 Key = tuple[Any, ...]
 Args = tuple[Any, ...]
 
 
 class Shortcut:
-    """`first` is the number that autograd was to give its next node, just before a call."""
-
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self.patterns: dict[Key | None, Pattern | None] = {None: None}
+        self._signatures: dict[tuple[Any, ...], int] = defaultdict(count(1).__next__)
 
-    def match(self, func: Any, args: Args) -> tuple[Key | None, list[Any]]:
+    def match(self, func: Any, args: Args) -> tuple[Key | None, Any]:
         """The call's key, if it may have a pattern, and its arguments with a state for each tensor."""
-        given = list(args)
         if _is_any_autocast_enabled() or _top_saved_tensors_default_hooks(True) is not None:
-            return None, given
-        unchanged, borders = self._ledger.tracker.unchanged, self._ledger.listener.borders
+            return None, None
         key = [func, is_grad_enabled()]
         with DisableTorchFunction():
-            for position, arg in enumerate(args):
-                kind = type(arg)
-                if (kind is Tensor or kind is nn.Parameter) and (tracked := unchanged(arg)) and arg.is_cpu:
-                    given[position] = state = tracked.state
-                    if state.requires_grad and state.edge is None and tracked not in borders:
-                        return None, given
-                    key.append(state.requires_grad)
-                elif kind in ATOMS:
-                    key.append(kind)
-                else:
-                    return None, given
-        return tuple(key), given
+            given = self._states(args, key, True)
+        return None if given is None else tuple(key), given
 
-    def learn(self, key: Key, call: Call, result: Any, first: int) -> None:
-        """Take the pattern from a call that has just been entered the long way, if it made a tensor."""
-        if type(result) is Tensor and call.inputs and call.outputs:
-            grad_fn = result.grad_fn
-            alone = grad_fn is not None and grad_fn._sequence_nr() == first
-            self.patterns[key] = pattern_of(
-                call, self._ledger.wiring.find(grad_fn) if alone else None, grad_fn
-            )
-        elif call.outputs:
-            self.patterns[key] = None
+    def _states(self, args: Any, key: list[Any], outermost: bool) -> list[Any] | None:
+        given, unchanged = list(args), self._ledger.tracker.unchanged
+        for position, arg in enumerate(args):
+            kind = type(arg)
+            if kind is Tensor or kind is nn.Parameter:
+                if (tracked := unchanged(arg)) is None:
+                    return None
+                given[position] = state = tracked.state
+                if state.signature is None:
+                    state.signature = self._signature(arg)
+                wired = state.edge or not state.requires_grad or tracked in self._ledger.listener.borders
+                if not (wired and state.signature):
+                    return None
+                key.append(state.signature if state.requires_grad else -state.signature)
+            elif kind in ATOMS:
+                key += kind, None if kind is float else arg
+            elif outermost and (kind is tuple or kind is list):
+                key += kind, len(arg)
+                if (inner := self._states(arg, key, False)) is None:
+                    return None
+                given[position] = kind(inner)
+            else:
+                return None
+        return given
 
-    def enter(
-        self, pattern: Pattern, args: Args, given: list[Any], result: Any, first: int, seconds: float
-    ) -> bool:
+    def _signature(self, tensor: Tensor) -> int:
+        """0 for a tensor whose ops need more than the short way does, such as a device's own clock."""
+        try:
+            form = tensor.shape, tensor.stride(), tensor.dtype, tensor.layout
+            return self._signatures[form] if tensor.is_cpu else 0
+        except RuntimeError:  # it is nested, or sparse and compressed
+            return 0
+
+    def enter(self, pattern: Pattern, args: Args, given: list[Any], result: Any, seconds: float) -> bool:
         """False, with nothing logged, if the result is not what the pattern foretold."""
-        ledger = self._ledger
-        if type(result) is not Tensor or ledger.tracker.find(result) is not None:
+        ledger, length = self._ledger, pattern.length
+        if length is not None and (type(result) is not tuple or len(result) != length):
             return False
-        grad_fn = result.grad_fn
-        if type(grad_fn) is not pattern.node_type:
-            return False
-        if result.requires_grad if grad_fn is None else grad_fn._sequence_nr() != first:
-            return False
-        state = ledger.tracker.add(result, None, args[0] if pattern.function.views else None)
-        brief = Brief(pattern, given, state, ledger.stacks.here(ledger.block), ledger.scope, seconds)
-        if grad_fn is not None:
-            ledger.wiring.adopt(grad_fn, brief)
-            state.edge = brief.number, 0
-            ledger.listener.hook(grad_fn, brief.number)
-            if ledger.on_result is not None:
-                ledger.on_result(state, result)
+        tensors = (result,) if length is None else result
+        for tensor in tensors:
+            if type(tensor) is not Tensor or ledger.tracker.find(tensor) is not None:
+                return False
+        grad_fns: list[Any] = []
+        for part in pattern.parts:
+            if part.slot is None:
+                grad_fn = tensors[part.origin].grad_fn
+            else:
+                grad_fn = grad_fns[part.origin].next_functions[part.slot][0]
+            if type(grad_fn) is not part.type:
+                return False
+            grad_fns.append(grad_fn)
+
+        source, first, states = args[0] if pattern.function.views else None, len(ledger.nodes), []
+        for tensor, edge in zip(tensors, pattern.edges, strict=False):
+            states.append(state := ledger.tracker.add(tensor, None, source))
+            if edge is not None:
+                state.edge = first + edge[0], edge[1]
+                if ledger.on_result is not None:
+                    ledger.on_result(state, tensor)
+        returned = states[0] if length is None else tuple(states)
+        brief = Brief(pattern, given, returned, ledger.stacks.here(ledger.block), ledger.scope, seconds)
+        for part, grad_fn in zip(pattern.parts, grad_fns, strict=False):
+            node = ledger.wiring.adopt(grad_fn, BriefNode(brief, part))
+            if part.outputs or part.slots:
+                ledger.listener.hook(grad_fn, node.number)
         ledger.op_count += 1
         ledger.log.append(brief)
         return True

@@ -52,7 +52,7 @@ def both_ways(monkeypatch):
     def check(program):
         briefs, short = record(program)
         with monkeypatch.context() as patch:
-            patch.setattr(Shortcut, "learn", lambda *_: None)
+            patch.setattr(Shortcut, "match", lambda *_: (None, None))
             assert record(program) == (0, short)
         return briefs
 
@@ -71,7 +71,7 @@ def test_the_operators_of_torchs_database_are_told_alike(both_ways):
             ]
 
             def program(info=info, samples=samples):
-                # The first round learns patterns, and the second tries each on the other samples too.
+                # The first round learns patterns, and the second uses them.
                 results = [info.op(sample.input, *sample.args) for sample in samples * 2]
                 outputs = [r for r in tree_leaves(results) if torch.is_tensor(r) and r.requires_grad]
                 if outputs:
@@ -80,7 +80,7 @@ def test_the_operators_of_torchs_database_are_told_alike(both_ways):
             # The first two change their samples, and the others take no seed of ones.
             if not any(word in info.name for word in ("batch_norm", "instance_norm", "sparse", "linalg.eig")):
                 shortened += both_ways(program) > 0
-    assert shortened > 150
+    assert shortened > 300
 
 
 def test_a_pattern_is_not_used_for_a_call_that_only_looks_the_same(both_ways):
@@ -112,6 +112,18 @@ def test_writes_hooks_and_later_passes_reach_calls_that_were_logged_briefly(both
         (slope * slope).sum().backward()
 
     assert both_ways(program) > 10
+
+
+def test_a_call_with_many_nodes_nested_arguments_and_two_results_is_told_alike(both_ways):
+    cell = torch.nn.LSTMCell(3, 4)
+
+    def program():
+        state = None
+        for item in torch.randn(5, 2, 3):
+            state = cell(item, state)
+        state[0].sum().backward()
+
+    assert both_ways(program) >= 2
 
 
 def test_a_repeated_call_that_raises_is_marked():
