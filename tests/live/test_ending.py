@@ -133,3 +133,14 @@ def test_python_exits_cleanly_with_a_session_paused_in_backward(fresh_python):
         session.resume()
     """)
     assert printed == "unwound\n"
+
+
+def test_a_profiler_still_works_after_a_session_is_closed(fresh_python):
+    script = """
+        import cProfile, faulthandler, torch, nbtensor as nt
+        faulthandler.dump_traceback_later(120, exit=True)
+        with nt.live(lambda: torch.ones(2).sin().cos()) as session:
+            session.step()
+        print(cProfile.Profile().runcall(lambda: 6 * 7))
+    """
+    assert fresh_python(script) == "42\n"

@@ -46,6 +46,8 @@ class Worker:
         self._jobs: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._stops = 0
         self._interruptible = False
+        # Unlike `lock`, this is taken in C, so an exception cannot arrive half-way and leave it held.
+        self._gate = threading.Lock()
 
     @property
     def is_current(self) -> bool:
@@ -97,9 +99,9 @@ class Worker:
             self.closing = True
             self.lock.notify_all()
         if not self._join(_GRACE):
-            with self.lock:
+            with self._gate:
                 if self._interruptible:
-                    self._raise_in_thread(Closed)
+                    self._interrupt()
             self._join(_PATIENCE)
         if not self.is_current:
             self._stop("finished")
@@ -122,10 +124,8 @@ class Worker:
 
     def allow_interruption(self, allowed: bool) -> None:
         """The program says whether it is in the user's code, and not in our setting up or tearing down."""
-        with self.lock:
+        with self._gate:
             self._interruptible = allowed
-            if not allowed and self.closing:
-                self._raise_in_thread(None)
 
     def _main(self) -> None:
         __tracebackhide__ = True
@@ -155,11 +155,12 @@ class Worker:
         self._thread.join(seconds)
         return not self._thread.is_alive()
 
-    def _raise_in_thread(self, error: type[BaseException] | None) -> None:
-        """None takes back an exception that has not been raised yet."""
+    def _interrupt(self) -> None:
+        # It must never be taken back. Python 3.11 would then loop for ever under any profiler or debugger.
         assert self._thread is not None and self._thread.ident is not None
-        raised = None if error is None else ctypes.py_object(error)
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread.ident), raised)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(
+            ctypes.c_ulong(self._thread.ident), ctypes.py_object(Closed)
+        )
 
 
 def _fulfil(job: Callable[[], T], future: Future[T]) -> None:
