@@ -39,6 +39,8 @@ def explain(
     received = [] if index is None else list(_contributions(op, index))
     if index is None or not received:
         which = "No backward pass has gone" if pass_index < 0 else f"Pass {index} did not go"
+        if index is not None and (op.inputs or op.outputs)[0].recording.passes[index].failed is op:
+            which = f"Pass {index} failed on its way"
         return Explanation(op, index, [], [], f"{which} through {op.name}, so it passed nothing back.")
     names = Names(op, index)
     with plain_arithmetic(op):

@@ -37,7 +37,7 @@ class SessionWidget(TapeWidget):
     def __init__(self, session: Session, **options: Any) -> None:
         self._session = weakref.ref(session)
         self._pilot = Pilot()
-        #: A kernel keeps the message that it is answering in context variables, and needs one to send a scene.
+        #: To send a scene, a kernel needs the message it is answering, which it keeps in context variables.
         self._context = contextvars.copy_context()
         self._is_due = False
         self._revision = 0
@@ -79,7 +79,7 @@ class SessionWidget(TapeWidget):
         return {
             "revision": self._revision,
             "status": worker.ending or worker.status,
-            "reason": shorten(worker.failure or _complaint(director.complaint), 600),
+            "reason": shorten(worker.failure or _complaint(director.complaint), 130),
             "planned": {str(run.index): run.planned for run in recording.passes if run.planned},
             "editable": [value.index for value in director.editable_values()] if paused else [],
             "waiting": [value.index for value in director.waiting_edits()] if paused else [],

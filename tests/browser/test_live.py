@@ -102,6 +102,22 @@ def test_running_the_cell_again_ends_its_program_and_so_does_an_interrupt(lab, l
     assert lab.ask(THREADS) == "0"
 
 
+def test_a_breakpoint_deep_in_a_model_is_brought_into_view(lab):
+    viewer = lab.run(
+        """
+        blocks = [nn.Sequential(nn.Linear(2, 2), nn.Tanh()) for _ in range(100)]
+        deep = nt.live(lambda model: model(torch.ones(2)).sum().backward(), nn.Sequential(*blocks))
+        deep.break_at("tanh", phase="backward", module="70")
+        deep
+        """
+    )
+    viewer.press("Go to end")
+    expect(viewer.root.locator(".nbt-card[data-current=true] .nbt-label")).to_have_text("tanh")
+    expect(viewer.root.locator(".nbt-dot[data-set=true]")).to_have_count(1)
+    viewer.press("Close")
+    expect(standing(viewer)).to_have_text("Closed")
+
+
 def test_a_run_can_be_paused_and_stops_at_the_first_nan(lab):
     viewer = lab.run(
         """

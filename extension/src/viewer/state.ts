@@ -3,7 +3,6 @@ import { createContext } from "preact";
 import { useContext } from "preact/hooks";
 import { type Drawing, layOut } from "./graph/layout.ts";
 import { Program } from "./live/Program.ts";
-import type { Session } from "./live/session.ts";
 import type { Host, Options } from "./model/host.ts";
 import type { Moment } from "./model/moment.ts";
 import type { Fold, Node, Scene } from "./model/scene.ts";
@@ -178,7 +177,7 @@ export class ViewerState {
     for (let shown: Scene | undefined; shown !== this.newest; ) {
       shown = this.newest;
       const { session } = shown;
-      if (session && session.revision === this.program.report.value?.revision) {
+      if (session && session.revision === this.tape.scene.session?.revision) {
         this.program.report.value = session;
         continue;
       }
@@ -188,11 +187,11 @@ export class ViewerState {
       );
       const isSealed = [...open].some((id) => this.chosen.has(id) && tape.folds.get(id)?.sealed);
       const asItIs = () => layOut(tape, open, this.precision);
-      await this.redraw(isSealed ? () => this.fetch(open).catch(asItIs) : asItIs, session);
+      await this.redraw(isSealed ? () => this.fetch(open).catch(asItIs) : asItIs);
     }
   }
 
-  private async redraw(draw: () => Promise<Drawing>, report?: Session): Promise<void> {
+  private async redraw(draw: () => Promise<Drawing>): Promise<void> {
     const turn = ++this.redraws;
     try {
       const drawing = await draw();
@@ -200,6 +199,7 @@ export class ViewerState {
       batch(() => {
         const [before, wasAtEnd] = [this.position.value, this.position.value === this.end];
         const wanted = this.program.ahead?.position ?? (wasAtEnd ? Number.POSITIVE_INFINITY : before);
+        const report = drawing.tape === this.tape ? undefined : drawing.tape.scene.session;
         this.drawing.value = drawing;
         this.activity.value = "";
         if (drawing.changed || Math.min(wanted, this.end) !== before) this.advanceTo(wanted);
