@@ -13,7 +13,7 @@ from nbtensor.view.accounts import Explainer
 from nbtensor.view.edits import edits
 from nbtensor.view.elements import Json
 from nbtensor.view.folds import Outline
-from nbtensor.view.glance import Glances
+from nbtensor.view.glance import MOST_NUMBERS, Glances
 from nbtensor.view.graph import Graph
 from nbtensor.view.labels import has_only_shapes, shape_text, shorten
 from nbtensor.view.packing import packed
@@ -37,7 +37,7 @@ class _Room(NamedTuple):
 
 
 #: Each is tried in turn until the scene is small enough.
-_ROOMS = (_Room(120, 400, 40, True), _Room(0, 200, 8, False), _Room(0, 80, 2, False), _Room(0, 0, 1, False))
+_ROOMS = (_Room(200, 400, 40, True), _Room(0, 200, 8, False), _Room(0, 80, 2, False), _Room(0, 0, 1, False))
 
 
 def build_scene(
@@ -62,7 +62,9 @@ def build_scene(
 
 
 def _scene(recording: Recording, outline: Outline, room: _Room) -> Json:
-    held = outline.held(room.spare, room.nodes)
+    # A node with thumbnails takes three times the bytes of one with numbers.
+    has_thumbnails = any(value.shape.numel() > MOST_NUMBERS for value in recording.values)
+    held = outline.held(room.spare // 3 if has_thumbnails else room.spare, room.nodes)
     clock, glances = Clock(recording), Glances()
     graph = Graph(recording, outline, held, clock)
     telling = _passes_to_describe(recording, graph)
