@@ -1,4 +1,7 @@
-"""Times a step of the viewer in a real JupyterLab: `python benchmarks/repaint.py`, after building it.
+"""Times the viewer in a real JupyterLab: `python benchmarks/repaint.py`, after building it.
+
+The first picture is timed from running a cell that records a tape and shows it. "Sent" is all that the
+kernel sent meanwhile, which in the first row includes the viewer's code.
 
 A step is timed from its key press until the browser has rendered the frame that shows it. Each key is
 pressed as a frame begins, so the figure is the work, without the wait for the screen's next refresh.
@@ -14,11 +17,13 @@ from playwright.sync_api import CDPSession
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "browser"))
 
-from lab import open_lab
+from lab import Lab, open_lab
 
 SETUP = """
-import json, torch, nbtensor as nt
+import torch, nbtensor as nt
 from torch import nn
+from time import process_time
+from nbtensor.view.scene import build_scene
 w = torch.tensor(0.8, requires_grad=True)
 mlp = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
 encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(128, 4, 256, batch_first=True), 8)
@@ -30,12 +35,14 @@ def chain(turns):
     return h
 """
 TAPES = {
+    "6 scalar ops, first viewer": ("chain(2)", None),
     "6 scalar ops": ("chain(2)", None),
     "MLP": ("mlp(torch.randn(16, 64)).sum()", None),
     "8-layer transformer": ("encoder(torch.randn(2, 32, 128)).sum()", None),
     "8-layer transformer, all open": ("encoder(torch.randn(2, 32, 128)).sum()", 9),
     "3,000-op loop": ("chain(1000)", None),
     "30,000-op loop": ("chain(10000)", None),
+    "99,000-op loop, all open": ("chain(33000)", 99),
 }
 TIME_STEPS = """async root => {
     const frame = () => new Promise(requestAnimationFrame);
@@ -65,26 +72,39 @@ def cpu_milliseconds(devtools: CDPSession) -> float:
     return next(1000 * metric["value"] for metric in metrics if metric["name"] == "TaskDuration")
 
 
+def scene_seconds(lab: Lab) -> float:
+    """The kernel's CPU time to build the scene of the last tape."""
+    lab.run("start = process_time()\nbuild_scene(tape._recording)\ntook = process_time() - start", viewers=0)
+    return float(lab.ask("took"))
+
+
 def main() -> None:
-    print("| Tape | Cards on page | Scene | First picture | Step, median | 95th percentile | CPU per step |")
-    print("|---|---|---|---|---|---|---|")
+    print(
+        "| Tape | Cards on page | Sent | First picture | Step, median | 95th percentile | CPU per step | CPU for scene |"
+    )
+    print("|---|---|---|---|---|---|---|---|")
     with open_lab() as lab:
         devtools = lab.page.context.new_cdp_session(lab.page)
         devtools.send("Performance.enable", {"timeDomain": "threadTicks"})
-        lab.run(SETUP, "with nt.GradientTape() as tape:\n    chain(1)\ntape")
+        lab.run(SETUP, viewers=0)
         for name, (code, depth) in TAPES.items():
-            lab.run(f"with nt.GradientTape() as tape:\n    {code}.backward()\nlen(tape.ops)", viewers=0)
+            lab.received.clear()
             start = time.perf_counter()
-            viewer = lab.run(f"shown = tape.show(depth={depth})\nshown")
+            viewer = lab.run(
+                f"with nt.GradientTape() as tape:\n    {code}.backward()\ntape.show(depth={depth})"
+            )
             first_picture = time.perf_counter() - start
-            kilobytes = int(lab.ask("len(json.dumps(shown._scene))")) / 1000
+            kilobytes = sum(lab.received) / 1000
             cards = viewer.root.locator(".nbt-card").count()
             before = cpu_milliseconds(devtools)
             times = viewer.root.evaluate(TIME_STEPS)
             cpu = (cpu_milliseconds(devtools) - before) / len(times)
             figures = statistics.median(times), statistics.quantiles(times, n=20)[-1], cpu
             steps = " | ".join(f"{figure:.0f} ms" for figure in figures)
-            print(f"| {name} | {cards} | {kilobytes:.0f} kB | {first_picture:.1f} s | {steps} |")
+            print(
+                f"| {name} | {cards} | {kilobytes:.0f} kB | {first_picture:.1f} s | {steps} | {scene_seconds(lab):.2f} s |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -1,18 +1,24 @@
 import { readFile, writeFile } from "node:fs/promises";
 import { fileURLToPath } from "node:url";
-import { build } from "esbuild";
+import { build, transform } from "esbuild";
 import { notices } from "./notices.mjs";
 
 const root = fileURLToPath(new URL(".", import.meta.url));
 const common = { absWorkingDir: root, bundle: true, minify: true, target: "es2022", metafile: true };
 const bundled = [];
 
+/** Faces that no rule uses. They are 130 kB, and a system font stands in if a user's rule asks for one. */
+const UNUSED_FACES =
+  /@font-face\{[^}]*KaTeX_(Fraktur|Script|Typewriter|\w+-BoldItalic|(Main|SansSerif)-Italic|(Caligraphic|SansSerif)-Bold)[^}]*\}/g;
+
 /** KaTeX offers each font in three formats, and every browser that runs the viewer reads the first. */
 const woff2Only = {
   name: "woff2-only",
   setup(plugin) {
     plugin.onLoad({ filter: /katex\.min\.css$/ }, async ({ path }) => ({
-      contents: (await readFile(path, "utf8")).replace(/,url\([^)]+\.(woff|ttf)\) format\("\w+"\)/g, ""),
+      contents: (await readFile(path, "utf8"))
+        .replace(UNUSED_FACES, "")
+        .replace(/,url\([^)]+\.(woff|ttf)\) format\("\w+"\)/g, ""),
       loader: "css",
     }));
   },
@@ -34,7 +40,7 @@ const asText = {
       return { contents: outputFiles[0].text, loader: "text" };
     });
     plugin.onLoad({ filter: /\.js$/, namespace: "text" }, async ({ path }) => ({
-      contents: await readFile(path, "utf8"),
+      contents: (await transform(await readFile(path, "utf8"), { minify: true })).code,
       loader: "text",
     }));
   },

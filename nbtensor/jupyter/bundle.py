@@ -29,7 +29,7 @@ class Bundle(ipywidgets.Widget):  # type: ignore[misc]
     def shared(cls) -> "Bundle":
         # `Widget.close_all()` closes this one too.
         if cls._shared is None or cls._shared.comm is None:
-            cls._shared = cls(gzipped=gzip.compress(read_static("viewer.js"), compresslevel=4))
+            cls._shared = cls(gzipped=gzip.compress(read_static("viewer.js"), compresslevel=6))
         return cls._shared
 
     def __repr__(self) -> str:

@@ -12,6 +12,7 @@ from nbtensor.view.elements import Json, encode
 
 def measure(recording: Recording, request: Json) -> Json:
     """A figure, or None, for each span of ops from a first to a last, and then for each value."""
+    recording.update()
     of_ops = _MEASURES[request["by"]]
     figures = [of_ops(recording.ops[first : last + 1]) for first, last in request["spans"]]
     values = [recording.values[index] for index in request["values"]]

@@ -12,6 +12,7 @@ _MOST_HITS = 40
 
 def search(recording: Recording, text: str) -> Json:
     """Each name that holds the text, in any letter case, with the first op that it names. Best come first."""
+    recording.update()
     wanted = _plain(text.strip())
     hits: dict[tuple[str, str, str], Json | None] = {}
     for op in recording.ops:

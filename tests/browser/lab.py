@@ -16,6 +16,7 @@ import nbformat
 from playwright.sync_api import sync_playwright
 
 NOTEBOOK = "window.jupyterapp.shell.currentWidget"
+AXE = Path(__file__).parents[2] / "extension" / "node_modules" / "axe-core" / "axe.min.js"
 OVERRIDES = {
     # A windowed notebook leaves the cells that are out of sight out of the page.
     "notebook-extension/tracker": {"windowingMode": "none"},
@@ -141,6 +142,19 @@ class Viewer:
                 ]))""",
             role,
         )
+
+    def serious_violations(self):
+        """What axe finds, once all animations have ended."""
+        if not self.root.evaluate("() => 'axe' in window"):
+            self.root.page.add_script_tag(path=AXE)
+        violations = self.root.evaluate(
+            """async root => {
+                await Promise.allSettled(root.getAnimations({ subtree: true }).map(a => a.finished));
+                return (await axe.run(root)).violations;
+            }"""
+        )
+        serious = [found for found in violations if found["impact"] in ("serious", "critical")]
+        return [(found["id"], found["nodes"][0]["html"]) for found in serious]
 
     def titles(self):
         return self.root.locator(".nbt-card .nbt-title").all_text_contents()

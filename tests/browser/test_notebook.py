@@ -1,13 +1,11 @@
 """The viewer as a guest in JupyterLab."""
 
-from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
 from .lab import NOTEBOOK
 
-AXE = Path(__file__).parents[2] / "extension" / "node_modules" / "axe-core" / "axe.min.js"
 LARGE = "with nt.GradientTape() as tape:\n    y = torch.full((9, 9), {})\ndisplay(tape)"
 
 
@@ -140,7 +138,6 @@ def test_axe_finds_nothing_serious(lab, theme, paper):
         """,
         viewers=2,
     )
-    lab.page.add_script_tag(path=AXE)
     for viewer in (lab.viewer(0), lab.viewer(1)):
         expect(viewer.root).to_have_css("background-color", paper)
         for tab, step in [("Chain rule", 6), ("Value", 2), ("Gradient", 6), ("Tape", 2)]:
@@ -149,11 +146,4 @@ def test_axe_finds_nothing_serious(lab, theme, paper):
                 min(step, int(viewer.root.get_by_role("slider", name="Timeline").get_attribute("max")))
             )
             expect(viewer.panel.locator(".nbt-waiting")).to_have_count(0)
-            violations = viewer.root.evaluate(
-                """async root => {
-                    await Promise.allSettled(root.getAnimations({ subtree: true }).map(a => a.finished));
-                    return (await axe.run(root)).violations;
-                }"""
-            )
-            serious = [found for found in violations if found["impact"] in ("serious", "critical")]
-            assert [(found["id"], found["nodes"][0]["html"]) for found in serious] == []
+            assert viewer.serious_violations() == []

@@ -71,9 +71,8 @@ def _type(child: Child) -> str:
     return {"module": child.type, "helper": child.name, "function": child.name}.get(child.kind, child.module)
 
 
-def _repeat(turns: list[list[Child]]) -> Fold:
+def _repeat(turns: list[list[Child]], name: str = "loop") -> Fold:
     types, *others = {tuple(map(_type, turn)) for turn in turns}
-    name = "loop"
     if not others and all(types) and len(types) <= 3:
         name = types[0] if len(types) == 1 else f"({', '.join(types)})"
     children: list[Child] = []
@@ -123,7 +122,8 @@ def _fold_runs(fold: Fold) -> bool:
             if turns >= _LEAST_COUNT and start + turns * step >= stop + (step if period else 0):
                 stop, period = start + turns * step, step
         if period and last_of(children[stop - 1]) - first_of(children[start]) + 1 >= _LEAST_OPS:
-            folded.append(_repeat([children[i : i + period] for i in range(start, stop, period)]))
+            name = head.name if period == 1 and isinstance(head := children[start], Op) else "loop"
+            folded.append(_repeat([children[i : i + period] for i in range(start, stop, period)], name))
             start = stop
         else:
             folded.append(children[start])

@@ -1,0 +1,112 @@
+import pytest
+from playwright.sync_api import expect
+
+MODEL = """
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.mix = nn.LayerNorm(8), nn.Linear(8, 8)
+    def forward(self, x):
+        return x + self.mix(self.norm(x)).relu()
+
+model = nn.Sequential(nn.Linear(4, 8), *(Block() for _ in range(40)), nn.Linear(8, 2))
+batch, labels = torch.randn(6, 4), torch.randint(2, (6,))
+with nt.GradientTape() as tape:
+    loss = nn.functional.cross_entropy(model(batch), labels)
+    loss.backward()
+tape
+"""
+LOOP = """
+h, w = torch.tensor(0.0), torch.tensor(1.0, requires_grad=True)
+with nt.GradientTape() as tape:
+    for _ in range(1000):
+        g = h + w
+        h = g * 1
+    h.backward()
+tape
+"""
+
+
+def lit(viewer):
+    return set(viewer.root.locator(".nbt-card[data-dim=false] .nbt-title").all_text_contents())
+
+
+def test_a_small_tape_has_no_bar_and_a_long_loop_opens_at_any_turn(lab, neuron):
+    expect(neuron.root.get_by_role("combobox", name="Search")).to_have_count(0)
+    viewer = lab.run(LOOP)
+    expect(viewer.caption).to_have_text("Backward 2000 of 2000 · add")
+    picker = viewer.root.get_by_role("spinbutton", name="loop × 1000")
+    picker.fill("437")
+    picker.press("Enter")
+    expect(viewer.card("turns 438–1000")).to_be_visible()
+    assert [viewer.numbers()[name] for name in ("turns 1–436", "g", "turns 438–1000")] == [
+        "436",
+        "437",
+        "1000",
+    ]
+    assert len(viewer.titles()) < 12
+
+
+def test_stepping_over_into_and_out_of_groups_in_both_directions(lab):
+    viewer = lab.run(MODEL)
+    crumbs = viewer.root.get_by_role("navigation")
+    viewer.go_to(1)
+    viewer.press("Step into")
+    expect(crumbs).to_contain_text("Block × 40")
+    expect(viewer.caption).to_contain_text("Forward 2 of 163")
+    viewer.press("Step out")
+    expect(viewer.caption).to_contain_text("Forward 5 of 163 · add")
+    viewer.press("Step over")
+    expect(viewer.caption).to_contain_text("Forward 161 of 163 · add")
+    viewer.press("Back over")
+    expect(viewer.caption).to_contain_text("Forward 5 of 163")
+    viewer.go_to(163 + 2)
+    viewer.root.press("ArrowDown")
+    expect(viewer.card("norm")).to_be_visible()
+    expect(crumbs).to_contain_text("40")
+    viewer.root.press("ArrowUp")
+    expect(viewer.caption).to_contain_text("Backward 6 of 163 · layer_norm")
+    expect(viewer.card("norm")).to_have_count(0)
+
+
+def test_search_opens_a_sealed_fold_and_the_highlights_follow_its_edges(lab):
+    viewer = lab.run(MODEL)
+    viewer.root.press("/")
+    lab.page.keyboard.type("27.MIX.weight\n")
+    expect(viewer.root.locator(".nbt-card[data-selected=true]")).to_contain_text("mix.weight")
+    viewer.press("Downstream")
+    assert {"mix.weight", "mix", "loss"} <= lit(viewer)
+    assert not {"mix.bias", "norm", "batch", "labels"} & lit(viewer)
+    viewer.card("mix").click()
+    viewer.press("Upstream")
+    assert {"mix.bias", "norm", "batch"} <= lit(viewer)
+    assert "loss" not in lit(viewer)
+    viewer.root.press("Escape")
+    expect(viewer.root.locator("[data-dim=true]")).to_have_count(0)
+    viewer.root.get_by_role("navigation").get_by_role("button", name="model", exact=True).click()
+    expect(viewer.card("Block × 40")).to_be_visible()
+
+
+@pytest.mark.parametrize(
+    ("by", "card", "text"), [("Gradient size", "loss", "1"), ("Saved bytes", "41", "256 B")]
+)
+def test_cards_are_coloured_with_their_figures_and_a_legend(lab, by, card, text):
+    viewer = lab.run(MODEL)
+    viewer.root.get_by_role("combobox", name="Colour by").select_option(label=by)
+    expect(viewer.card(card).locator("[data-kind=figure]")).to_have_text(text)
+    expect(viewer.root.locator(".nbt-legend")).to_contain_text(by)
+    viewer.root.get_by_role("combobox", name="Search").fill("norm")
+    expect(viewer.root.get_by_role("listbox", name="Matches")).to_contain_text("model.1.norm")
+    assert viewer.serious_violations() == []
+
+
+def test_a_first_viewer_with_its_bundle_is_sent_under_a_megabyte(lab):
+    lab.run("from nbtensor.jupyter.bundle import Bundle\nBundle._shared = None", viewers=0)
+    lab.received.clear()
+    lab.run(MODEL)
+    assert 500_000 < sum(lab.received) < 1_000_000
+
+
+def test_cards_show_their_device_and_a_transfer_stands_out(lab):
+    viewer = lab.run("x = torch.ones(3)\nwith nt.GradientTape() as tape:\n    y = x.to('meta') * 2\ntape")
+    assert viewer.root.locator(".nbt-badge").all_text_contents() == ["cpu → meta", "meta", "cpu"]
