@@ -1,6 +1,5 @@
 """The viewer as a guest in JupyterLab."""
 
-
 import pytest
 from playwright.sync_api import expect
 

@@ -17,7 +17,7 @@ function cardOf({ tape, drawing }: ViewerState, item: Node | Fold): Node | Fold 
   return tape.item(drawing.value.owners.get(item.id) ?? "") ?? item;
 }
 
-function holds(fold: Fold, op: number | undefined): op is number {
+function holds(fold: Fold, op: number | undefined): boolean {
   return op !== undefined && fold.first <= op && op <= fold.last;
 }
 
@@ -54,13 +54,19 @@ function levelOf({ tape }: ViewerState, fold: Fold): number {
   return tape.ancestors(fold).length + 1;
 }
 
-/** Opens every fold around an op, and selects it. */
+/** Opens every fold around an op, in place of other turns of the repeats that it is in, and selects it. */
 export async function reveal(state: ViewerState, op: number): Promise<void> {
   const { tape } = state;
   const place = tape.placeOf(op);
   const around = isFold(place) ? [`op${op}`] : tape.ancestors(place).map(({ id }) => id);
   const { open } = state.drawing.value;
-  if (around.some((id) => !open.has(id))) await state.refold(new Set([...open, ...around]));
+  const isOtherTurn = (id: string) => {
+    const fold = tape.folds.get(id);
+    const repeat = fold?.turn ? tape.folds.get(fold.parent ?? "") : undefined;
+    return fold && repeat && holds(repeat, op) && !holds(fold, op);
+  };
+  if (around.some((id) => !open.has(id)))
+    await state.refold(new Set([...[...open].filter((id) => !isOtherTurn(id)), ...around]));
   state.selectOp(op);
 }
 
