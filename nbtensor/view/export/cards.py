@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from nbtensor.view.export.faces import HEADER, PADDING, ROW, STACK, THUMBNAIL_GAP, Face, Section
+from nbtensor.view.export.faces import HEADER, PADDING, ROW, STACK, TABLE_ROW, THUMBNAIL_GAP, Face, Section
 from nbtensor.view.export.heat import heat_map
 from nbtensor.view.export.lettering import (
     BADGE,
+    CELL,
     LABEL,
     NUMBER,
     PARCEL,
@@ -13,6 +14,7 @@ from nbtensor.view.export.lettering import (
     TITLE,
     Font,
     fault_of,
+    table_rows,
     width_of,
 )
 from nbtensor.view.export.moment import PARTIAL, Moment, Reading
@@ -67,7 +69,7 @@ def paint_card(card: Card, face: Face, area: Area, moment: Moment) -> Iterator[S
         yield from heading(section.title, section.label, left, right, top + 18)
         if section.value:
             readings = [moment.reading(section.value, phase) for phase in face.phases]
-            body = Area(left, top + HEADER, right - left, face.thumbnail_height)
+            body = Area(left, top + HEADER, right - left, face.thumbnail_height(section))
             yield from (_numbers if section.is_scalar else _thumbnails)(section, readings, body)
         top += face.height_of(section)
     for row, remark in enumerate(face.remarks):
@@ -93,9 +95,7 @@ def _numbers(section: Section, readings: list[Reading], body: Area) -> Iterator[
     for row, reading in enumerate(readings):
         if reading.text:
             y, symbol = body.y + 12 + row * ROW, SYMBOLS[reading.phase]
-            colour = (
-                ALARM if fault_of(reading.glance) else MUTED if reading.stale else HUES[reading.phase].text
-            )
+            colour = _colour(reading, fault_of(reading.glance))
             room = body.width - width_of(reading.text, NUMBER) - 6
             yield (
                 Text(body.x, y, symbol, LABEL, colour)
@@ -105,12 +105,34 @@ def _numbers(section: Section, readings: list[Reading], body: Area) -> Iterator[
             yield Text(body.x + body.width, y, reading.text, NUMBER, colour, "end")
 
 
+def _colour(reading: Reading, faulty: object) -> str:
+    return ALARM if faulty else MUTED if reading.stale else HUES[reading.phase].text
+
+
+def _table(reading: Reading, rows: list[str], area: Area) -> Iterator[Shape]:
+    yield Rectangle(area, 3, Paint(HUES[reading.phase].wash))
+    for row, text in enumerate(rows):
+        colour = _colour(reading, "NaN" in text or "inf" in text)
+        yield Text(area.x + area.width - 4, area.y + (row + 1) * TABLE_ROW, text, CELL, colour, "end")
+    if reading.partial:
+        yield Text(
+            area.x + area.width,
+            area.y + area.height + 13,
+            PARTIAL.strip(),
+            CELL,
+            _colour(reading, False),
+            "end",
+        )
+
+
 def _thumbnails(section: Section, readings: list[Reading], body: Area) -> Iterator[Shape]:
     width = (body.width + THUMBNAIL_GAP) / len(readings) - THUMBNAIL_GAP
     for slot, reading in enumerate(readings):
         area = Area(body.x + slot * (width + THUMBNAIL_GAP), body.y + 1, width, body.height)
         centre, glance = (area.x + width / 2, area.y + area.height / 2), reading.glance
-        if glance and "missing" not in glance:
+        if glance and section.rows and "numbers" in glance:
+            yield from _table(reading, table_rows(glance), area)
+        elif glance and "missing" not in glance:
             yield Bitmap(area, heat_map(glance, reading.phase, reading.stale))
             yield Rectangle(area, 0, Paint(stroke=RULE))
             if reading.partial:
@@ -121,4 +143,5 @@ def _thumbnails(section: Section, readings: list[Reading], body: Area) -> Iterat
             yield Text(centre[0], centre[1] + 4, word, SMALL, MUTED, "middle", width)
     y, spare = body.y + body.height + 15, body.width - width_of(section.footnote, SMALL) - 8
     yield Text(body.x, y, section.footnote, SMALL, MUTED, room=body.width)
-    yield Text(body.x + body.width, y, section.constants, SMALL, MUTED, "end", spare)
+    if not (section.rows and readings[-1].partial):
+        yield Text(body.x + body.width, y, section.constants, SMALL, MUTED, "end", spare)

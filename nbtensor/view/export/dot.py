@@ -2,9 +2,9 @@
 
 from nbtensor.view.export.cards import SYMBOLS, card_paint
 from nbtensor.view.export.dot_language import Attributes, clustered, digraph, statement
-from nbtensor.view.export.faces import Face
-from nbtensor.view.export.lettering import LABEL, fault_of, glance_text, width_of
-from nbtensor.view.export.moment import Moment, Reading
+from nbtensor.view.export.faces import Face, Section
+from nbtensor.view.export.lettering import LABEL, fault_of, glance_text, table_rows, width_of
+from nbtensor.view.export.moment import PARTIAL, Moment, Reading
 from nbtensor.view.export.painter import Painter, link_paint
 from nbtensor.view.export.picture import Card, Link
 from nbtensor.view.export.shapes import BOX, HUES, INK, RULE
@@ -39,35 +39,33 @@ def dot_text(painter: Painter, position: int) -> str:
 
 
 def _node(card: Card, face: Face, moment: Moment) -> Attributes:
-    lines, fixed = [], list(face.remarks)
+    lines, fixed, count = [], list(face.remarks), len(face.remarks)
     for section in face.sections:
         heads = list(filter(None, [section.title, section.label, section.aside]))
+        readings = [moment.reading(section.value, phase) for phase in face.phases] if section.value else []
         fixed += heads
-        lines += heads
-        if section.value:
-            lines += [
-                _reading(moment.reading(section.value, phase), section.is_scalar) for phase in face.phases
-            ]
-    lines += face.remarks
+        lines += [*heads, *(line for reading in readings for line in _lines(reading, section))]
+        count += len(heads) + len(readings) * max(section.rows, 1)
     width = max(face.width, *(width_of(line, LABEL) + 20 for line in fixed))
-    size = {"width": f"{width / 72:.2f}", "height": f"{(len(lines) + 1) * LABEL.size * 1.2 / 72:.2f}"}
+    size = {"width": f"{width / 72:.2f}", "height": f"{(count + 1) * LABEL.size * 1.2 / 72:.2f}"}
     if card.at > moment.position:
         return {"label": "", "style": "invis", **size}
     paint = card_paint(card, moment)
-    style = {
-        "style": "rounded,filled",
-        "fillcolor": paint.fill,
-        "color": paint.stroke,
-        "penwidth": paint.width,
-    }
-    return {"label": list(filter(None, lines)), **style, **size}
+    style = {"style": "rounded,filled", "fillcolor": paint.fill, "color": paint.stroke}
+    return {"label": [*filter(None, lines), *face.remarks], **style, "penwidth": paint.width, **size}
 
 
-def _reading(reading: Reading, is_scalar: bool) -> str:
-    """A tensor has no heat map here, so it says only that it has a derivative, and what is wrong."""
+def _lines(reading: Reading, section: Section) -> list[str]:
+    """A large tensor has no heat map here, so it says only that it has a derivative, and what is wrong."""
     if not reading.text:
-        return ""
-    return f"{SYMBOLS[reading.phase]} {reading.text if is_scalar else fault_of(reading.glance) or ''}".strip()
+        return []
+    if section.is_scalar:
+        rows = [reading.text]
+    else:
+        rows = table_rows(reading.glance) if reading.glance and section.rows else []
+        rows = rows or [fault_of(reading.glance) or ""]
+        rows[-1] += PARTIAL * reading.partial
+    return [f"{SYMBOLS[reading.phase]} {rows[0]}".strip(), *rows[1:]]
 
 
 def _edge(link: Link, moment: Moment) -> Attributes:

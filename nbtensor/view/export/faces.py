@@ -4,16 +4,26 @@ import math
 from dataclasses import dataclass
 
 from nbtensor.view.elements import Json
-from nbtensor.view.export.lettering import LABEL, NUMBER, SMALL, TITLE, glance_text, width_of
+from nbtensor.view.export.lettering import (
+    CELL,
+    LABEL,
+    NUMBER,
+    SMALL,
+    TITLE,
+    glance_text,
+    table_rows,
+    width_of,
+)
 from nbtensor.view.export.moment import PARTIAL
 from nbtensor.view.export.picture import Card, Picture
 from nbtensor.view.labels import shape_text
 
-PADDING, HEADER, ROW, THUMBNAIL_GAP = 10, 24, 18, 5
+PADDING, HEADER, ROW, THUMBNAIL_GAP, TABLE_ROW = 10, 24, 18, 5, 14
 #: How far the card behind a fold sticks out.
 STACK = 5
 _MOST_SECTIONS = 3
 _WIDEST = 200
+_MOST_ROWS, _MOST_COLUMNS = 4, 3
 
 
 @dataclass(frozen=True)
@@ -28,6 +38,13 @@ class Section:
     @property
     def is_scalar(self) -> bool:
         return self.value is not None and self.value["shape"] in ([], [1], [1, 1])
+
+    @property
+    def rows(self) -> int:
+        """How many rows its numbers take, if they are few enough to write. A picture has no inspector."""
+        shape = self.value["shape"] if self.value else []
+        rows, columns = (shape[-1], 1) if shape[:-1] in ([], [1]) and shape else [*shape, 0, 0][:2]
+        return int(rows) if len(shape) <= 2 and rows <= _MOST_ROWS and 0 < columns <= _MOST_COLUMNS else 0
 
     @property
     def footnote(self) -> str:
@@ -48,7 +65,7 @@ class Face:
         self.sections = _sections(card, picture.values(card), small)
         #: Small lines at the bottom.
         self.remarks = _remarks(card, len(self.sections))
-        thumbnail_width, self.thumbnail_height = (36, 26) if small else (50, 40)
+        thumbnail_width, self._thumbnail_height = (36, 26) if small else (50, 40)
         needed: list[float] = [56 if small else 80]
         wished = [width_of(remark, SMALL) for remark in self.remarks]
         for section in self.sections:
@@ -58,7 +75,8 @@ class Face:
                 needed += data, derivative + 17
                 wished.append(data + min(width_of(section.aside, SMALL), 90) + 8)
             elif section.value:
-                needed.append(len(phases) * (thumbnail_width + THUMBNAIL_GAP) - THUMBNAIL_GAP)
+                table = _table_width(section.value, picture.scene["glances"]) if section.rows else 0
+                needed.append(len(phases) * (max(thumbnail_width, table) + THUMBNAIL_GAP) - THUMBNAIL_GAP)
                 wished += width_of(section.footnote, SMALL), min(width_of(section.aside, SMALL) + 6, 140)
         self.width = math.ceil(max(*needed, min(max(wished), _WIDEST))) + 2 * PADDING
         self.height = sum(map(self.height_of, self.sections)) + len(self.remarks) * ROW + 5
@@ -66,7 +84,12 @@ class Face:
     def height_of(self, section: Section) -> int:
         if section.value is None:
             return HEADER
-        return HEADER + (len(self.phases) * ROW if section.is_scalar else self.thumbnail_height + ROW)
+        return HEADER + (
+            len(self.phases) * ROW if section.is_scalar else self.thumbnail_height(section) + ROW
+        )
+
+    def thumbnail_height(self, section: Section) -> int:
+        return section.rows * TABLE_ROW + 6 if section.rows else self._thumbnail_height
 
 
 def faces_of(picture: Picture) -> dict[Card, Face]:
@@ -109,6 +132,13 @@ def _op_count(fold: Json) -> str:
 
 def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _table_width(value: Json, glances: list[Json]) -> float:
+    shown = [value["data"], *([value["tangent"]["glance"]] if value["tangent"] else [])]
+    for gradient in value["gradients"]:
+        shown += gradient["total"], *(part["sum"] for part in gradient["arrivals"])
+    return max((width_of(row, CELL) + 8 for index in shown for row in table_rows(glances[index])), default=0)
 
 
 def _number_widths(value: Json, glances: list[Json]) -> tuple[float, float]:

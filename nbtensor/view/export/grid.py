@@ -63,7 +63,11 @@ class Grid:
             card: statement(names[card], {"height": 2 * self._reach(card) / _POINTS_PER_INCH})
             for card in names
         }
-        links = sorted(self.links, key=lambda link: (link.carries, link.source.at))
+        depths = dict.fromkeys(standing, 0)
+        for link in sorted(self.links, key=lambda link: link.target.at):
+            depths[link.target] = max(depths[link.target], depths[link.source] + 1)
+        # The main line comes last: it carries a gradient, and has come the longest way.
+        links = sorted(self.links, key=lambda link: (link.carries, depths[link.source]))
         pairs = [*picture.orderings(), *((link.source, link.target) for link in links)]
         settings = {"rankdir": "LR", "newrank": True, "splines": "none", "nodesep": 0.6, "nslimit": 20}
         statements = [

@@ -21,6 +21,8 @@ _NARROWEST = 520
 _GAP, _HANGING_GAP, _OVERHANG, _GUTTER, _LANE, _BREAK = 50, 8, 4, 22, 7, 26
 #: A picture is broken once it is longer than this, into as many lines as make it largest on a slide.
 _LONGEST, _PROPORTIONS = 1500, 16 / 9
+#: One line is easier to follow, so it stays unless breaking makes the picture so many times larger.
+_WORTH_BREAKING = 1.4
 
 
 @dataclass
@@ -99,7 +101,8 @@ class Layout:
             return []
         length, (top, bottom) = self._rights[-1], self._span(range(count))
         choices = range(1, max(1, min(math.ceil(length / _LONGEST), count // 3)) + 1)
-        lines = min(choices, key=lambda n: max(length / n, n * (bottom - top + _GUTTER) * _PROPORTIONS))
+        height = (bottom - top + _GUTTER) * _PROPORTIONS
+        lines = min(choices, key=lambda n: max(length / n, n * height) * (_WORTH_BREAKING if n > 1 else 1))
         changes = [0] * (count + 1)
         spans = [(grid.column[link.source], grid.column[link.target]) for link in grid.links]
         for first, last in [*spans, *((box[0], box[-1]) for box in grid.boxes.values())]:

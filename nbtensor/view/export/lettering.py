@@ -13,6 +13,8 @@ from nbtensor.view.elements import Json
 #: What XML forbids, or would break a line or turn the rest of it around.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\ud800-\udfff\ufffe\uffff]")
 _DIGITS = 3
+#: No reader of SVG collapses a run of these.
+_SPACE = "\N{NO-BREAK SPACE}"
 
 
 class Font(NamedTuple):
@@ -22,7 +24,7 @@ class Font(NamedTuple):
 
 TITLE, CAPTION = Font(12.5, "DejaVuSans-Bold"), Font(14, "DejaVuSans-Bold")
 LABEL, SMALL, BADGE = Font(12), Font(10.5), Font(10, "DejaVuSans-Bold")
-NUMBER, PARCEL = Font(13, "DejaVuSansMono"), Font(11.5, "DejaVuSansMono")
+NUMBER, PARCEL, CELL = (Font(size, "DejaVuSansMono") for size in (13, 11.5, 11))
 
 
 def printable(text: str) -> str:
@@ -79,6 +81,15 @@ def glance_text(glance: Json) -> str | None:
     """A glance as a few characters, unless it needs a picture."""
     numbers = glance.get("numbers", ())
     return number_text(numbers[0]) if len(numbers) == 1 else glance.get("missing")
+
+
+def table_rows(glance: Json) -> list[str]:
+    """A few numbers in aligned columns. A vector stands upright, which takes less width."""
+    cells = [number_text(number) for number in glance.get("numbers", ())]
+    count = glance["columns"] if cells and glance["rows"] > 1 else 1
+    widths = [max(map(len, cells[column::count]), default=0) for column in range(count)]
+    padded = [cell.rjust(widths[at % count], _SPACE) for at, cell in enumerate(cells)]
+    return [_SPACE.join(padded[at : at + count]) for at in range(0, len(cells), count)]
 
 
 def fault_of(glance: Json | None) -> str | None:

@@ -35,12 +35,13 @@ class Moment:
         self.position, self._picture, self._glances = position, picture, picture.scene["glances"]
         done = recording.steps[:position]
         self._pass = next((step.pass_index for step in reversed(done) if step.phase == "backward"), None)
-        #: The phase of the step just done, the card where it was done, and its line of code.
+        #: The phase of the step just done, the card where it was done, and its line of code or its error.
         self.phase, self.card, self.code, self.caption = "", None, "", "Start"
         if done:
             step = done[-1]
             self.phase, self.card = step.phase, picture.card_of(step.op.index)
             self.code = " ".join(step.op.source.text.split()) if step.op.source else ""
+            self.code = step.op.error or self.code
             sweep = step.pass_index if step.phase == "backward" else None
             alike = [s.phase == step.phase and sweep in (None, s.pass_index) for s in recording.steps]
             self.caption = f"{step.phase.title()} {sum(alike[:position])} of {sum(alike)} · {step.op.name}"

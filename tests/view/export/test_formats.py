@@ -73,20 +73,30 @@ def test_contributions_travel_and_add_up(tape):
 
 
 def test_depth_unfolds_modules_and_tensors_have_heat_maps():
-    model, x = nn.Sequential(nn.Linear(3, 4), nn.Tanh()), torch.randn(2, 3)
+    model, x = nn.Sequential(nn.Linear(3, 6), nn.Tanh()), torch.randn(5, 3)
     with nt.GradientTape() as tape:
         model(x).sum().backward()
     folded, opened = (exported(tape, "svg", depth=depth) for depth in (0, 1))
     assert "2 ops" in svg_words(folded) and "tanh" not in svg_words(folded)
-    assert {"tanh", "0.weight", "4 × 3"} <= set(svg_words(opened))
+    assert {"tanh", "0.weight", "6 × 3"} <= set(svg_words(opened))
     # x has no gradient. The weight, the bias and two results have, and two contributions are on their way.
     assert len(ElementTree.fromstring(opened).findall(f"{SVG}image")) == 1 + 2 * 4 + 2
+
+
+@pytest.mark.parametrize("format", ["svg", "dot"])
+def test_a_few_numbers_are_written_out(format):
+    w = torch.tensor([[1.5, -2.0], [30.0, 4.0]], requires_grad=True)
+    with nt.GradientTape() as tape:
+        (w @ torch.tensor([0.25, 7.0])).sum().backward()
+    said = " ".join(words(tape, format).split())
+    assert all(numbers in said for numbers in ("1.5 -2 30 4", "0.25 7 0.25 7", "-13.6 35.5"))
 
 
 def test_faults_are_marked():
     x = torch.tensor([-1.0, 1.0])
     with contextlib.suppress(RuntimeError), nt.GradientTape() as tape:
         x.log() @ torch.ones(3)
+    assert "inconsistent tensor size" in exported(tape, "svg").decode()
     assert {"NaN", "failed", "RuntimeError", "(2), (3)"} <= set(svg_words(exported(tape, "svg")))
 
 
