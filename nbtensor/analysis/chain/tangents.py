@@ -115,7 +115,7 @@ def _general(parts: list[_Part], result: Value, names: Names) -> Tangent:
         else f"For each input of {names.op.name}, its Jacobian times its tangent, all added up."
     )
     distinct = list({part.value: part for part in parts}.values())
-    row = (*(_panel(value, names) for value in inputs), "→", _panel(result, names))
+    row: Picture = (*(_panel(value, names) for value in inputs), "→", _panel(result, names))
     return Tangent(text, _formula(distinct, r"\cdot", "", result, names), row)
 
 
