@@ -54,6 +54,8 @@ class BriefNode(Node):
     def __getattr__(self, name: str) -> Any:
         call, part = self.brief.call, self.part
         self.results = {output: call.outputs[i] for output, i in zip(part.outputs, part.results, strict=True)}
-        self.uses = [(slot, call.inputs[i], (i,)) for slot, i in zip(part.slots, part.positions, strict=True)]
+        states, inputs = call.inputs + call.outputs, len(call.inputs)
+        pairs = zip(part.slots, part.positions, strict=True)
+        self.uses = [(slot, states[i], (i,) if i < inputs else ()) for slot, i in pairs]
         self.call, self.links, self.is_heard = call, (), bool(part.outputs or part.slots)
         return object.__getattribute__(self, name)

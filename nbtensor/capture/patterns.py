@@ -23,7 +23,7 @@ class Part:
     #: The node's own output numbers that are the call's outputs, and which those are.
     outputs: tuple[int, ...]
     results: tuple[int, ...]
-    #: The node's slots that lead to the call's inputs, and which those are.
+    #: The node's slots that lead to the call's inputs or outputs, and their positions among all those.
     slots: tuple[int, ...]
     positions: tuple[int, ...]
 
@@ -65,14 +65,16 @@ def _parts(call: Call, tensors: Any, wiring: Wiring) -> tuple[list[int], tuple[P
     """The numbers of the call's nodes, and a part for each."""
     ways: list[tuple[Any, int, int | None]] = [(tensor.grad_fn, i, None) for i, tensor in enumerate(tensors)]
     parts: dict[int, Part] = {}
+    states = call.inputs + call.outputs
     for grad_fn, origin, slot in ways:
         node = grad_fn and wiring.find(grad_fn)
         if node and node.call is call and node.number not in parts:
-            if not _is_plain(node):
+            if not _is_plain(node, call):
                 return None
             ways += [(below, len(parts), i) for i, (below, _) in enumerate(grad_fn.next_functions)]
             results = tuple(map(call.outputs.index, node.results.values()))
-            slots, positions = tuple(use[0] for use in node.uses), tuple(use[2][0] for use in node.uses)
+            slots = tuple(slot for slot, _, _ in node.uses)
+            positions = tuple(at[0] if at else states.index(state) for _, state, at in node.uses)
             parts[node.number] = Part(
                 type(grad_fn), origin, slot, tuple(node.results), results, slots, positions
             )
@@ -80,8 +82,9 @@ def _parts(call: Call, tensors: Any, wiring: Wiring) -> tuple[list[int], tuple[P
     return (list(parts), tuple(parts.values())) if reached else None
 
 
-def _is_plain(node: Node) -> bool:
-    return not (node.links or node.exposed) and all(len(positions) == 1 for _, _, positions in node.uses)
+def _is_plain(node: Node, call: Call) -> bool:
+    separate = all(len(at) == 1 or (not at and state in call.outputs) for _, state, at in node.uses)
+    return separate and not (node.links or node.exposed)
 
 
 def _saved(call: Call) -> tuple[tuple[str, int | None, torch.Size, torch.dtype], ...] | None:

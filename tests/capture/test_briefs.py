@@ -123,7 +123,7 @@ def test_a_call_with_many_nodes_nested_arguments_and_two_results_is_told_alike(b
             state = cell(item, state)
         state[0].sum().backward()
 
-    assert both_ways(program) >= 2
+    assert both_ways(program) == 3
 
 
 def test_a_repeated_call_that_raises_is_marked():
