@@ -28,6 +28,12 @@ for views in False, True:
         grads.setdefault(taped, []).append([parameter.grad.clone() for parameter in model.parameters()])
     tape.save(f"{folder}/{rank}-{views}.nbtape")
     del model
+with nt.GradientTape() as tape:
+    now, later = torch.tensor(rank + 1.0), torch.tensor(rank + 5.0)
+    distributed.all_reduce(now)
+    distributed.all_reduce(later, async_op=True).wait()
+    product = now * later
+assert [value.data.item() for value in tape["product"].op.inputs] == [1 + 2, 5 + 6]
 torch.save(grads, f"{folder}/{rank}.pt")
 distributed.destroy_process_group()
 """

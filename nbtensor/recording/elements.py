@@ -95,11 +95,13 @@ def thumbnail(tensor: Tensor) -> Grid:
 
 def _pool(matrix: Tensor, block: tuple[int, int], reduce: Callable[..., Tensor]) -> Tensor:
     for size in block:
-        whole = len(matrix) // size * size
-        parts = [reduce(matrix[:whole].unflatten(0, (-1, size)), 1)]
-        if whole < len(matrix):
-            parts.append(reduce(matrix[whole:], 0, keepdim=True))
-        matrix = torch.cat(parts).T
+        if size > 1:
+            whole = matrix.shape[0] // size * size
+            rest = matrix[whole:]
+            matrix = reduce(matrix[:whole].unflatten(0, (-1, size)), 1)
+            if rest.shape[0]:
+                matrix = torch.cat([matrix, reduce(rest, 0, keepdim=True)])
+        matrix = matrix.T
     return matrix
 
 

@@ -3,7 +3,7 @@
 import base64
 import json
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from nbtensor.recording import Kept, Sketch
@@ -33,12 +33,11 @@ def glance(tensor: Kept) -> Json:
 
 def heat(matrix: Tensor) -> Json:
     """A small matrix, as a byte per cell."""
-    cells = ordered(matrix.cpu()).double()
-    finite = cells.nan_to_num(0, 0, 0)
-    limit = finite.abs().max().item() or 1
-    levels = (finite / limit * ZERO).round() + ZERO
-    levels = levels.masked_fill(cells.isinf(), INFINITE).masked_fill(cells.isnan(), NAN)
-    encoded = base64.b64encode(bytes(levels.to(torch.uint8).flatten().tolist())).decode()
+    cells = ordered(matrix.cpu()).double().numpy()
+    finite = np.where(np.isfinite(cells), cells, 0)
+    levels = np.rint(finite / (np.abs(finite).max() or 1) * ZERO).astype(np.int16) + ZERO
+    levels[np.isinf(cells)], levels[np.isnan(cells)] = INFINITE, NAN
+    encoded = base64.b64encode(levels.astype(np.uint8).tobytes()).decode()
     return {"rows": cells.shape[0], "columns": cells.shape[1], "cells": encoded}
 
 
