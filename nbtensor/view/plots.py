@@ -4,14 +4,15 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 from torch import Tensor
 
+from nbtensor.analysis.findings import measures
 from nbtensor.recording import Op, Recording, Value, elements
+from nbtensor.recording.sketch import Kept, Sketch
 from nbtensor.view.charts import NOT_FINITE
 from nbtensor.view.charts_style import (
     ALARM,
@@ -37,7 +38,8 @@ _MOST_NAMED = 24
 
 def plot_value(value: Value, ax: Axes | None = None) -> Axes:
     """Draws the value on the axes, and its gradient beside it or under it, in the room that the axes had."""
-    tensors = {"value": value.data} | ({} if value.grad is None else {"gradient": value.grad})
+    gradient = _gradient(value)
+    tensors = {"value": value.kept} | ({} if gradient is None else {"gradient": gradient})
     is_flat = sum(size > 1 for size in value.shape) <= 1
     if value.shape.numel() == 1:
         ax = _axes(ax, 4.5, 1.9)
@@ -45,7 +47,8 @@ def plot_value(value: Value, ax: Axes | None = None) -> Axes:
         return ax
     ax = _axes(ax, *((7, 2.2 * len(tensors)) if is_flat else (4.6 * len(tensors), 3.8)))
     panels = [ax] if len(tensors) == 1 else _halves(ax, is_flat)
-    for panel, (role, tensor) in zip(panels, tensors.items(), strict=True):
+    for panel, (role, kept) in zip(panels, tensors.items(), strict=True):
+        tensor = kept.thumbnail if isinstance(kept, Sketch) else kept
         title = f"{'∇ ' * (role == 'gradient')}{shorten(value.name, 32)}"
         reason = "not kept" if tensor is None else elements.why_unreadable(tensor)
         if tensor is None or reason:
@@ -53,9 +56,12 @@ def plot_value(value: Value, ax: Axes | None = None) -> Axes:
             excuse(panel, f"Nothing to draw: {reason}")
             continue
         cells, block, notes = _cells(tensor, is_flat)
+        if isinstance(kept, Sketch):
+            block, notes = kept.block, ["thumbnail only"]
         dress(panel, title)
         (_vector if is_flat else _matrix)(panel, cells, block, role)
-        panel.set_xlabel(" · ".join([shape_text(value.shape), *notes]))
+        shape = shape_text(value.shape) + " elements" * (len(value.shape) == 1)
+        panel.set_xlabel(" · ".join([shape, *notes]))
     return ax
 
 
@@ -113,11 +119,11 @@ def _halves(ax: Axes, stacked: bool) -> list[Axes]:
     return [ax, ax.figure.add_subplot(halves[1])]
 
 
-def _scalars(ax: Axes, value: Value, tensors: dict[str, Tensor | None]) -> None:
+def _scalars(ax: Axes, value: Value, tensors: dict[str, Kept]) -> None:
     dress(ax, shorten(value.name, 40))
     for row, (role, tensor) in enumerate(tensors.items()):
         colour, text, length = shade(ax, _HUES[role][0]), "not kept", 0.0
-        if tensor is not None and not elements.why_unreadable(tensor):
+        if isinstance(tensor, Tensor) and not elements.why_unreadable(tensor):
             number = elements.readable(tensor).item()
             text, length = f"{number:.4g}", abs(number) if isinstance(number, complex) else float(number)
         if not math.isfinite(length):
@@ -186,7 +192,9 @@ def _matrix(ax: Axes, cells: Array, block: tuple[int, int], role: str) -> None:
     if max(rows, columns) <= _MOST_WRITTEN:
         for (row, column), number in np.ndenumerate(cells):
             ink = "black" if not math.isfinite(number) else "white" if abs(number) > 0.7 * limit else None
-            text = f"{number:.{3 if columns < 6 else 2}g}"
+            text = f"{number:.{3 if columns < 5 else 2}g}"
+            if 0 < abs(number) < 0.01 and columns > 3:  # its leading zeros would run into the next cell
+                text = f"{number:.0e}".replace("e-0", "e-")
             ax.text(column, row, text, ha="center", va="center", fontsize=9 if columns < 6 else 7, color=ink)
     bar = ax.figure.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.035, 1)))
     bar.ax.set_frame_on(False)
@@ -215,13 +223,14 @@ def _gradient_points(recording: Recording) -> list[tuple[Value, int, float]]:
             first_use.setdefault(value, depths[op])
     points = []
     for value in recording.values:
-        if (grad := value.grad) is not None and not elements.why_unreadable(grad):
-            numbers = elements.ordered(elements.stored(elements.readable(grad)))
-            norm = torch.linalg.vector_norm(numbers.to(elements.widest_float(numbers)))
-            points.append(
-                (value, depths[value.op] if _is_flowing(value) else first_use.get(value, 0), norm.item())
-            )
+        if (norm := measures.size(_gradient(value))) is not None:
+            points.append((value, depths[value.op] if _is_flowing(value) else first_use.get(value, 0), norm))
     return points
+
+
+def _gradient(value: Value) -> Kept:
+    value.recording.update()
+    return measures.gradient(value, max(value.gradients, default=0))
 
 
 def _is_flowing(value: Value) -> bool:
