@@ -1,3 +1,4 @@
+import pytest
 from playwright.sync_api import expect
 
 TOWNS = """
@@ -69,3 +70,11 @@ def test_a_long_tape_gets_its_badge_after_its_picture(lab):
     )
     badge(viewer).click()
     expect(viewer.panel).to_contain_text("runs 600 times on the way back")
+
+
+def test_a_cell_that_raises_shows_its_finding_beside_the_traceback(lab):
+    cell = "%%tape\ny = torch.ones(2, requires_grad=True).exp()\ny += 1\ny.sum().backward()"
+    with pytest.raises(AssertionError, match="modified by an inplace operation"):
+        lab.run(cell)
+    expect(lab.page.locator(".nbtensor-findings")).to_contain_text("y += 1 (line 3) overwrites y")
+    assert [output["output_type"] for output in lab.outputs()][-2:] == ["display_data", "error"]

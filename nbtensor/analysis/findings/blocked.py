@@ -166,8 +166,10 @@ def _is_content(survey: Survey, run: Pass, op: Op, blocker: Blocker) -> bool:
     if given.shape.numel() != result.shape.numel():
         return True
     needless = result in survey.terms or survey.loss_size(run) < CONVERGED or _is_guard(run, op)
-    if before is None or after is None or above is None:  # a sketch cannot say which way the loss pushes
-        return needless
+    if before is None or after is None or above is None:
+        # Sketches show an inward push only if all elements are at one limit and are pushed both ways.
+        limits, pushes = measures.span(result.kept), measures.span(measures.gradient(result, run.index))
+        return needless and not (limits and pushes and limits[0] == limits[1] and pushes[0] < 0 < pushes[1])
     if blocker is _SATURATED:
         if op.name == "exp":  # a likelihood that has underflowed makes a small loss too
             return result in survey.terms and bool((above >= 0).all())
