@@ -136,16 +136,20 @@ class Tape:
         depth: int | None = None,
         tab: str | None = None,
         precision: int | None = None,
+        quiz: bool = False,
     ) -> TapeWidget:
         """The viewer, as an ipywidgets widget.
 
         It opens after `step` steps (default: all), with `depth` levels of groups unfolded, the
-        inspector on `tab`, and numbers to `precision` significant digits.
+        inspector on `tab`, and numbers to `precision` significant digits. With `quiz`, each gradient
+        is hidden until you have predicted it.
         """
         from nbtensor.jupyter.widget import TapeWidget
 
         with unobserved():
-            return TapeWidget(self._read(), tape=self, step=step, depth=depth, tab=tab, precision=precision)
+            return TapeWidget(
+                self._read(), tape=self, step=step, depth=depth, tab=tab, precision=precision, quiz=quiz
+            )
 
     def __str__(self) -> str:
         with unobserved():

@@ -33,7 +33,7 @@ class TapeMagics(Magics):
 
         Usage::
 
-            %%tape [--live] [name]
+            %%tape [--live | --quiz] [name]
             y = torch.tanh(w * x + b)
             loss = (y - 1) ** 2
             loss.backward()
@@ -48,6 +48,8 @@ class TapeMagics(Magics):
         With `--live`, the cell returns at once and runs only as you step. You can set breakpoints, edit
         values and gradients, and run other cells during a pause. A `name` then holds the session: try
         `name.step()`, `name.break_at("relu", phase="backward")`, `name.resume()` or `name.tape`.
+
+        With `--quiz`, each gradient is hidden until you have predicted it.
 
         Click the viewer, then use the arrow keys to step, and Home and End to jump.
         """
@@ -69,24 +71,24 @@ class _Cell:
         exec(self.statements, self.shell.user_global_ns, self.shell.user_ns)
         return self.last and eval(self.last, self.shell.user_global_ns, self.shell.user_ns)
 
-    def show(self, shown: object) -> None:
+    def show(self, kept: object, shown: object = None) -> None:
         if self.name:
-            self.shell.user_ns[self.name] = shown
-        display(shown)
+            self.shell.user_ns[self.name] = kept
+        display(kept if shown is None else shown)
 
 
-def _record(cell: _Cell) -> Any:
+def _record(cell: _Cell, quiz: bool = False) -> Any:
     __tracebackhide__ = True
     tape = CellTape(cell.shell.user_ns)
     try:
         with tape:
             result = cell.run()
     except BaseException as error:
-        cell.show(tape)
-        if isinstance(error, Exception):
+        cell.show(tape, tape.show(quiz=True) if quiz else None)
+        if isinstance(error, Exception) and not quiz:
             show_findings(tape)
         raise
-    cell.show(tape)
+    cell.show(tape, tape.show(quiz=True) if quiz else None)
     return result
 
 
@@ -109,7 +111,7 @@ def _show_outcome(tape: Tape, is_silent: bool, worker: Worker) -> None:
 
 
 #: What each option does with the cell.
-_OPTIONS: dict[str, Callable[[_Cell], Any]] = {"--live": _go_live}
+_OPTIONS: dict[str, Callable[[_Cell], Any]] = {"--live": _go_live, "--quiz": partial(_record, quiz=True)}
 _USAGE = f"Usage: %%tape [{' | '.join(_OPTIONS)}] [name]"
 
 

@@ -26,6 +26,7 @@ from nbtensor.tape import Tape
 from nbtensor.view.accounts import Explainer
 from nbtensor.view.elements import Json
 from nbtensor.view.options import viewer_options, whole_number
+from nbtensor.view.quiz import as_quiz
 from nbtensor.view.requests import answer
 from nbtensor.view.scene import build_scene
 
@@ -67,11 +68,14 @@ class TapeWidget(anywidget.AnyWidget):
         depth: int | None = None,
         tab: str | None = None,
         precision: int | None = None,
+        quiz: bool = False,
     ) -> None:
         recording.update()
         options = viewer_options(len(recording.steps), step=step, tab=tab, precision=precision)
         self._depth = None if depth is None else whole_number("depth", depth, 0)
         self._explainer = Explainer(options["precision"], local_jacobians)
+        if quiz:
+            options = as_quiz(options, recording, self._depth, self._explainer)
         self._point_at(recording, tape)
         self._esm = read_static("loader.js").decode()
         scene = self._draw(recording)

@@ -95,7 +95,7 @@ def test_a_tape_inside_the_cell_behaves_as_it_does_outside(shell):
 def test_a_wrong_line_gets_one_line_of_usage_and_nothing_runs(shell, line):
     result, printed, shown = run(shell, f"%%tape {line}\nran = True")
     assert isinstance(result.error_in_exec, UsageError) and not shown and "ran" not in shell.user_ns
-    assert printed.stderr.count("\n") == 1 and "Usage: %%tape [--live] [name]" in printed.stderr
+    assert printed.stderr.count("\n") == 1 and "Usage: %%tape [--live | --quiz] [name]" in printed.stderr
 
 
 def test_a_syntax_error_has_its_line_and_await_is_refused_clearly(shell):
