@@ -1,17 +1,16 @@
-"""The live picture of a monitor's charts. It is drawn inside the training loop, where matplotlib is too slow."""
+"""The live picture of a monitor's charts. The training loop draws it, so matplotlib is too slow."""
 
 import base64
 import io
-from functools import cache
 from typing import Any
 
-import jinja2
 import numpy as np
 from PIL import Image
 
 from nbtensor.recording.history import History
 from nbtensor.view import charts
 from nbtensor.view.charts import Chart
+from nbtensor.view.report import template
 
 #: In pixels: the picture, its heading, and a chart's plotting area.
 _WIDTH, _HEADING, _PLOT_HEIGHT, _TALL_PLOT_HEIGHT = 940, 38, 150, 240
@@ -88,8 +87,5 @@ def _heat_map(chart: Chart, width: int, height: int, last: int) -> dict[str, Any
     }
 
 
-@cache
 def _macros() -> Any:
-    loader = jinja2.PackageLoader("nbtensor.view", ".")
-    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    return environment.get_template("charts.html").module
+    return template("charts.html").module

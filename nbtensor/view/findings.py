@@ -1,16 +1,14 @@
 """Findings for the viewer, and as HTML. extension/src/viewer/findings/report.ts describes the fields."""
 
 from collections.abc import Iterable, Sequence
-from functools import cache
 from itertools import groupby
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import jinja2
-
 from nbtensor.analysis.findings import Finding, Slope, custom_ops, find, has_own_backward
 from nbtensor.recording import Op, Recording
 from nbtensor.view.elements import Json
+from nbtensor.view.report import template
 
 #: Past either, the viewer draws the tape first and asks for its findings afterwards.
 _QUICK_OPS, _QUICK_ELEMENTS = 1_000, 5_000_000
@@ -49,7 +47,7 @@ def report(recording: Recording, slopes: Iterable[Slope] | None = None) -> Json:
 
 
 def html(findings: Sequence[Finding]) -> str:
-    return _template().render(findings=findings)
+    return template("findings.html").render(findings=findings)
 
 
 def _extent(recording: Recording) -> tuple[Any, ...]:
@@ -70,10 +68,3 @@ def _describe(finding: Finding) -> Json:
         "op": finding.op and finding.op.index,
         "path": [[run[0][1], run[-1][1]] for run in runs],
     }
-
-
-@cache
-def _template() -> jinja2.Template:
-    loader = jinja2.PackageLoader("nbtensor.view", ".")
-    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    return environment.get_template("findings.html")

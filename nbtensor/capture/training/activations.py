@@ -22,8 +22,8 @@ from nbtensor.capture.training.layers import Layers, Member
 from nbtensor.capture.training.sizes import elements, has_numbers
 from nbtensor.capture.training.taps import is_transforming
 
-#: The spread of a larger output is that of so many evenly spaced elements.
-_MOST_SAMPLED = 1 << 14
+#: The spread of an output larger than the first is that of as many evenly spaced elements as the second.
+_MOST_WHOLE, _MOST_SAMPLED = 1 << 14, 1 << 11
 #: How many autograd nodes are searched for an activation function between two modules.
 _MOST_SEARCHED = 24
 _SATURATED = 0.99
@@ -144,9 +144,10 @@ class Activations:
         elif not kind.__module__.startswith("torch.nn."):
             self._find_functions(trace, output, member.name)
         if member.is_layer:
-            call.order, call.output_sum = next(self._order), _total(output)
+            numbers = elements(output)
+            call.order, call.output_sum = next(self._order), _total(numbers)
             if output.numel() > 1:
-                call.spread = _sample(output).std()
+                call.spread = _sample(numbers).std()
             trace.calls.append(call)
             # A weak reference to a parameter would make `swap_tensors` refuse it.
             trace.last = (type(None) if isinstance(output, nn.Parameter) else weakref.ref(output)), call
@@ -214,7 +215,7 @@ def _total(tensor: Tensor) -> Tensor:
 
 def _sample(tensor: Tensor) -> Tensor:
     numbers = elements(tensor)
-    if numbers.numel() > _MOST_SAMPLED:
+    if numbers.numel() > _MOST_WHOLE:
         # A stride that shared a factor with an axis would meet the same few units again and again.
         strides = count(math.ceil(numbers.numel() / _MOST_SAMPLED))
         numbers = numbers.reshape(-1)[:: next(n for n in strides if math.gcd(n, numbers.numel()) == 1)]

@@ -10,8 +10,10 @@ from torch._C import DispatchKey, _dispatch_keys
 from torch._C._functorch import is_legacy_batchedtensor
 from torch.nn.parameter import is_lazy
 
-#: Of a larger parameter, only evenly spaced rows are copied to measure its update.
-_MOST_COPIED = 1 << 18
+#: To measure the update of a model with more elements than the first, only evenly spaced rows of each
+#: parameter are copied: about as many elements as the second.
+_MOST_WHOLE, _MOST_COPIED = 1 << 18, 1 << 13
+_FEWEST_ROWS = 64
 
 
 def has_numbers(tensor: object) -> bool:
@@ -25,7 +27,8 @@ def has_numbers(tensor: object) -> bool:
 
 def elements(tensor: Tensor) -> Tensor:
     """Real numbers with the same norm as the tensor."""
-    tensor = tensor.detach()
+    if tensor.requires_grad:
+        tensor = tensor.detach()
     if tensor.layout is not torch.strided:
         tensor = tensor.coalesce().values() if tensor.is_sparse else tensor.values()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
@@ -41,10 +44,17 @@ def fetch(scalars: Sequence[Tensor]) -> list[float]:
 
 
 def norms(tensors: Sequence[Tensor]) -> list[float]:
+    found = _norms([tensor.float() if tensor.element_size() < 4 else tensor for tensor in tensors], None)
+    # Squares leave float32's range just where gradients vanish or explode. Double precision is slow.
+    again = [at for at, norm in enumerate(found) if not (1e-15 < norm < math.inf or tensors[at].is_mps)]
+    for at, norm in zip(again, _norms([tensors[at] for at in again], torch.float64), strict=True):
+        found[at] = norm
+    return found
+
+
+def _norms(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> list[float]:
     found = list(tensors)
     for places in _by_device(tensors):
-        # Squares leave float32's range just where gradients vanish or explode.
-        dtype = torch.float32 if tensors[places[0]].is_mps else torch.float64
         together = torch._foreach_norm([tensors[at] for at in places], 2, dtype=dtype)
         for place, norm in zip(places, together, strict=True):
             found[place] = norm
@@ -70,22 +80,22 @@ class Weights:
     """A copy of the trainable parameters. Only their numbers show every update: see `p.data -= ...`."""
 
     def __init__(self, parameters: Mapping[int, tuple[Tensor, str]]) -> None:
-        self._copies = [
-            (tensor, layer, _sample(tensor).clone())
-            for tensor, layer in parameters.values()
-            if has_numbers(tensor) and tensor.requires_grad
-        ]
+        trainable = [pair for pair in parameters.values() if pair[0].requires_grad and has_numbers(pair[0])]
+        self._most = (
+            _MOST_WHOLE if sum(pair[0].numel() for pair in trainable) <= _MOST_WHOLE else _MOST_COPIED
+        )
+        self._copies = [(tensor, layer, _sample(tensor, self._most).clone()) for tensor, layer in trainable]
 
     def update_ratios(self) -> dict[str, float]:
         """How far each layer has moved since the copy, as a share of its size."""
-        layers, olds, changes = [], [], []
+        layers, olds, news = [], [], []
         for tensor, layer, old in self._copies:
-            new = _sample(tensor)
+            new = _sample(tensor, self._most)
             if new.shape == old.shape and new.device == old.device:
                 layers.append(layer)
                 olds.append(old)
-                changes.append(new - old)
-        found = norms(changes + olds)
+                news.append(new)
+        found = norms([*torch._foreach_sub(news, olds), *olds]) if olds else []
         moved, sizes = (by_layer(zip(layers, found[at:], strict=False)) for at in (0, len(layers)))
         return {layer: _ratio(moved[layer], sizes[layer]) for layer in moved}
 
@@ -97,7 +107,8 @@ def _ratio(moved: float, size: float) -> float:
     return moved / size if size else float(moved > 0)
 
 
-def _sample(parameter: Tensor) -> Tensor:
+def _sample(parameter: Tensor, most: int) -> Tensor:
     numbers = elements(parameter)
-    stride = math.ceil(numbers.numel() / _MOST_COPIED)
+    # Rows differ in size, as an embedding's do, so a sample needs many of them.
+    stride = min(math.ceil(numbers.numel() / most), len(numbers) // _FEWEST_ROWS) if numbers.ndim else 1
     return numbers[::stride] if stride > 1 else numbers
