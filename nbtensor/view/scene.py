@@ -126,7 +126,12 @@ def _errors(recording: Recording) -> Iterator[str]:
 
 def _advice(recording: Recording) -> Iterator[str]:
     differentiated = recording.passes or any(value.tangent is not None for value in recording.values)
-    if differentiated or not recording.ops or any(op.error for op in recording.ops):
+    if (
+        differentiated
+        or has_only_shapes(recording)
+        or not recording.ops
+        or any(op.error for op in recording.ops)
+    ):
         return
     if any(value.requires_grad for value in recording.values):
         yield "No backward pass has run. Call `.backward()` on a result, then show the tape again."

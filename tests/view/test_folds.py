@@ -81,6 +81,13 @@ def builtin_sum(h):
     return h
 
 
+def recurrent(h):
+    unit, state = nn.LSTMCell(2, 2), None
+    for _ in range(50):
+        state = unit(h, state)
+    return state[0]
+
+
 def recursion(h, depth=200):
     return recursion(h.sin() * 2, depth - 1) if depth else h
 
@@ -94,6 +101,7 @@ def recursion(h, depth=200):
         (branches, ["loop × 40"]),
         (comprehension, ["loop × 20"]),
         (builtin_sum, ["add × 30"]),
+        (recurrent, ["LSTMCell × 50"]),
         (recursion, ["loop × 200"]),
         (
             nn.Sequential(*(m for _ in range(14) for m in (nn.Linear(2, 2), nn.ReLU()))),

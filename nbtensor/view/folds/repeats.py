@@ -90,9 +90,11 @@ def _repeat(turns: list[list[Child]], name: str = "loop") -> Fold:
 
 
 def _likeness(child: Child) -> Hashable:
+    if called := _type(child):
+        return called
     if isinstance(child, Fold):
-        return child.kind, _type(child) or child.name.partition(" × ")[0]
-    return child.name, _type(child) or (child.source and (child.source.line, child.source.column))
+        return child.kind, child.name.partition(" × ")[0]
+    return child.name, child.source and (child.source.line, child.source.column)
 
 
 def _fold_runs(fold: Fold) -> bool:
