@@ -79,9 +79,8 @@ def scene_seconds(lab: Lab) -> float:
 
 
 def main() -> None:
-    print(
-        "| Tape | Cards on page | Sent | First picture | Step, median | 95th percentile | CPU per step | CPU for scene |"
-    )
+    steps = "Step, median | 95th percentile | CPU per step"
+    print(f"| Tape | Cards on page | Sent | First picture | {steps} | CPU for scene |")
     print("|---|---|---|---|---|---|---|---|")
     with open_lab() as lab:
         devtools = lab.page.context.new_cdp_session(lab.page)
@@ -101,10 +100,8 @@ def main() -> None:
             cpu = (cpu_milliseconds(devtools) - before) / len(times)
             figures = statistics.median(times), statistics.quantiles(times, n=20)[-1], cpu
             steps = " | ".join(f"{figure:.0f} ms" for figure in figures)
-            print(
-                f"| {name} | {cards} | {kilobytes:.0f} kB | {first_picture:.1f} s | {steps} | {scene_seconds(lab):.2f} s |",
-                flush=True,
-            )
+            picture = f"{cards} | {kilobytes:.0f} kB | {first_picture:.1f} s"
+            print(f"| {name} | {picture} | {steps} | {scene_seconds(lab):.2f} s |", flush=True)
 
 
 if __name__ == "__main__":

@@ -131,7 +131,7 @@ def test_tangents_sweep_from_left_to_right(lab):
     assert viewer.numbers("tangent")["v"] == "36"
 
 
-def test_a_long_loop_is_folded_into_ranges_that_open_down_to_any_op(lab):
+def test_a_long_loop_opens_at_the_turn_of_the_current_step(lab):
     viewer = lab.run(
         """
         w = torch.tensor(1.0, requires_grad=True)
@@ -147,9 +147,7 @@ def test_a_long_loop_is_folded_into_ranges_that_open_down_to_any_op(lab):
     assert viewer.numbers("gradient")["w"] == "3001"
     viewer.go_to(2345)
     expect(viewer.caption).to_have_text("Forward 2345 of 3000 · add")
-    for inside in ("ops 2341–2350", "h"):
-        viewer.root.press("Enter")
-        expect(viewer.root.locator("[data-current=true] .nbt-title")).to_have_text(inside)
+    viewer.root.press("Enter")
     expect(viewer.root.locator("[data-current=true] .nbt-number")).to_have_text("2346")
     expect(viewer.root.locator("[data-current=true]")).to_be_in_viewport(ratio=1)
 
@@ -159,13 +157,13 @@ def test_a_large_open_graph_draws_what_is_near_the_step_and_everything_when_fitt
         """
         with nt.GradientTape() as tape:
             h = torch.tensor(0.0)
-            for _ in range(149):
-                h = h + 1
-        tape.show(depth=1)
+            for _ in range(12):
+                h = h + 1 + 1 + 1 + 1 + 1 + 1 + 1 + 1 + 1 + 1 + 1 + 1
+        tape.show(depth=9)
         """
     )
     cards = viewer.root.locator(".nbt-card")
-    for step in (150, 2, 75):
+    for step in (145, 2, 75):
         viewer.go_to(step)
         expect(viewer.root.locator("[data-current=true] .nbt-number")).to_have_text(str(step - 1))
         assert cards.count() < 60

@@ -1,5 +1,6 @@
 import json
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -71,6 +72,12 @@ def branches(h):
     return h
 
 
+def until_small(h):
+    while h.sum() > 2**-20:
+        h = h / 2
+    return h
+
+
 def comprehension(h):
     return torch.stack([(h * scale).exp() for scale in range(20)])
 
@@ -81,8 +88,8 @@ def builtin_sum(h):
     return h
 
 
-def recurrent(h):
-    unit, state = nn.LSTMCell(2, 2), None
+def recurrent(unit, h):
+    state = None
     for _ in range(50):
         state = unit(h, state)
     return state[0]
@@ -99,9 +106,10 @@ def recursion(h, depth=200):
         (calls_in_a_loop, ["cell × 15"]),
         (nested_loops, ["loop × 5", *(f"loop × {inner}" for inner in range(4, 9))]),
         (branches, ["loop × 40"]),
+        (until_small, ["loop × 20"]),
         (comprehension, ["loop × 20"]),
         (builtin_sum, ["add × 30"]),
-        (recurrent, ["LSTMCell × 50"]),
+        (partial(recurrent, nn.LSTMCell(2, 2)), ["LSTMCell × 50"]),
         (recursion, ["loop × 200"]),
         (
             nn.Sequential(*(m for _ in range(14) for m in (nn.Linear(2, 2), nn.ReLU()))),
@@ -177,6 +185,13 @@ def training(steps):
             optimizer.step()
             losses.append(loss.item())
     return tape._recording, losses
+
+
+@pytest.mark.parametrize("steps", [2, 4, 9, 20])
+def test_a_training_loop_opens_with_its_first_step_in_view(steps):
+    cards = in_view(build_scene(training(steps)[0]))
+    assert {"model", "loss", "Adam.step"} <= {card["title"] for card in cards}
+    assert len(cards) < 12
 
 
 def test_any_turn_of_a_training_loop_opens_between_ranges_that_show_their_last_loss():

@@ -1,6 +1,8 @@
 """Which folds are open to begin with: as many as tell the tape's story across a notebook."""
 
 from bisect import bisect_right
+from collections.abc import Callable
+from itertools import product
 
 from nbtensor.recording import Op
 from nbtensor.view.folds import ranges
@@ -8,12 +10,17 @@ from nbtensor.view.folds.fold import Child, Fold, first_of, last_of
 from nbtensor.view.folds.leaves import Leaves
 
 MOST_NODES = 30
-#: A repeat of more turns shows only those that are open, with a range on either side.
-MOST_LISTED = 12
 #: How many cards fit across a notebook, after the inputs.
 _ACROSS = 6
 #: Groups beside the main one are opened while there are no more cards and boxes than this.
 _SPARSE = 8
+#: From the one that hides least.
+_GATHERINGS: tuple[Callable[[list[Child]], list[Child]], ...] = (
+    list,
+    ranges.by_layer,
+    ranges.by_variable,
+    lambda children: ranges.by_position(children, _ACROSS),
+)
 
 
 class FirstPicture:
@@ -27,14 +34,14 @@ class FirstPicture:
             self.opened.append(main)
         if main and main.count:
             self._narrow(main)
-            self._open_if_room([main, main.folds[0]] if main.count > MOST_LISTED else [main], _ACROSS)
+            self._open_repeat(main)
         while self._open_level():
             pass
 
     def _cards(self, *more: Fold) -> list[Child]:
         """In order. The second turn of a long repeat stands for the range of all the later ones."""
         opened = {*self.opened, *more}
-        rows = (fold.children[: 2 if fold.count > MOST_LISTED else None] for fold in opened)
+        rows = (fold.children[: 2 if fold.abridged else None] for fold in opened)
         return sorted((child for row in rows for child in row if child not in opened), key=first_of)
 
     def _fits(self, *more: Fold) -> bool:
@@ -54,12 +61,7 @@ class FirstPicture:
     def _make_room(self, fold: Fold) -> bool:
         """Gathers a fold's children until the picture fits with it open, and says whether it does."""
         written = fold.children
-        for gather in (
-            list,
-            ranges.by_layer,
-            ranges.by_variable,
-            lambda row: ranges.by_position(row, _ACROSS),
-        ):
+        for gather in _GATHERINGS:
             fold.children = gather(written)
             if self._fits(fold):
                 return True
@@ -71,11 +73,24 @@ class FirstPicture:
         spine = list(zip(self.opened, [*self.opened[1:], main], strict=True))
         for side, gather in (("before", ranges.as_one), ("after", ranges.by_layer), ("after", ranges.as_one)):
             for fold, inner in reversed(spine):
-                if self._columns() <= _ACROSS:
+                if self._columns() <= _ACROSS and len(self._cards()) <= _SPARSE:
                     return
                 at = fold.children.index(inner)
                 part = slice(at) if side == "before" else slice(at + 1, None)
                 fold.children[part] = gather(fold.children[part])
+
+    def _open_repeat(self, repeat: Fold) -> None:
+        """A loop says little until one of its turns is in view. The name of a stack of blocks says enough."""
+        first = repeat.folds[0]
+        if first.kind != "turn":
+            self._open_if_room([repeat, first] if repeat.abridged else [repeat], _ACROSS)
+            return
+        was_abridged, written = repeat.abridged, first.children
+        for gather, abridged in product(_GATHERINGS[:-1], (was_abridged, True)):
+            first.children, repeat.abridged = gather(written), abridged
+            if self._open_if_room([repeat, first], _ACROSS + 1):
+                return
+        first.children, repeat.abridged = written, was_abridged
 
     def _open_if_room(self, folds: list[Fold], columns: int) -> bool:
         if has_room := self._fits(*folds) and self._columns(*folds) <= columns:

@@ -27,6 +27,8 @@ class Fold:
     parent: Fold | None = None
     level: int = 0
     count: int = 0
+    #: Whether a repeat shows only its open turns, with a range on either side.
+    abridged: bool = False
     #: For a repeat that is all of a module, and stands in for it: that module's class.
     module: str = ""
     #: Which of its parent's repeats this is, or begins with, from 1.

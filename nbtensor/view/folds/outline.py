@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 
 from nbtensor.recording import Op, Recording
 from nbtensor.view.folds import ranges
-from nbtensor.view.folds.first_picture import MOST_LISTED, MOST_NODES, FirstPicture
+from nbtensor.view.folds.first_picture import MOST_NODES, FirstPicture
 from nbtensor.view.folds.fold import Child, Fold, around, first_of
 from nbtensor.view.folds.leaves import Leaves, drawn_for
 from nbtensor.view.folds.repeats import tidy
@@ -84,7 +84,7 @@ class Outline:
     def _show_turns(self) -> None:
         """Leaves each long repeat with its wanted turns, or else its first, and ranges of the others."""
         wanted = set(self.wanted)
-        for repeat in [fold for fold in self.root.walk() if fold.count > MOST_LISTED]:
+        for repeat in [fold for fold in self.root.walk() if fold.abridged]:
             turns, start = repeat.folds, 0
             shown = [turn for turn in turns if turn in wanted]
             if not shown:
@@ -118,7 +118,7 @@ def _is_turns(fold: Fold) -> bool:
 
 
 def _is_later_turn(fold: Fold) -> bool:
-    return fold.turn > 1 and fold.parent is not None and fold.parent.count > MOST_LISTED
+    return fold.turn > 1 and fold.parent is not None and fold.parent.abridged
 
 
 def _cost(fold: Fold) -> int:

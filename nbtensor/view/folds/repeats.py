@@ -11,6 +11,7 @@ _LEAST_COUNT, _LEAST_OPS = 3, 8
 _LONG_TURN = 8
 #: How many periods are tried from each place, and how often repeats are sought among repeats.
 _PERIODS, _ROUNDS = 4, 3
+_MOST_LISTED = 12
 _UNNAMED = ("forward", "__call__", "<")
 
 
@@ -85,7 +86,7 @@ def _repeat(turns: list[list[Child]], name: str = "loop") -> Fold:
         whole.turn = number
         children.append(whole)
     repeat = around(children, "repeat", f"{name} × {len(turns)}")
-    repeat.count = len(turns)
+    repeat.count, repeat.abridged = len(turns), len(turns) > _MOST_LISTED
     return repeat
 
 

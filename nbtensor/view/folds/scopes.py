@@ -62,14 +62,24 @@ def _cut(child: Child, marks: dict[Child, _Mark]) -> list[Child]:
     if child.kind == "helper":
         parts = [around(call, "helper", child.name) for call in _rounds(child.children, marks)]
     else:
-        # In `for row in matrix`, torch takes all the rows before the first turn.
-        head, *body = child.children
-        lines = {marks[inner].statement.line for inner in body}
-        is_apart = bool(body) and marks[head].statement.line == marks[child].statement.line not in lines
-        turns = _rounds(body if is_apart else child.children, marks)
-        parts = [*[head] * is_apart, around([around(turn, "turn") for turn in turns], "loop")]
+        parts = _turns(child, marks)
     marks.update(dict.fromkeys(parts, marks[child]))
     return parts
+
+
+def _turns(loop: Fold, marks: dict[Child, _Mark]) -> list[Child]:
+    """The loop, and beside it what its heading ran before the first turn or after the last."""
+
+    def is_heading(child: Child) -> bool:
+        return marks[child].statement.line == marks[loop].statement.line
+
+    # In `for row in matrix`, torch takes all the rows at once.
+    head, *body = loop.children
+    before = [head] if body and is_heading(head) and not any(map(is_heading, body)) else []
+    turns = _rounds(loop.children[len(before) :], marks)
+    # A `while` tests its condition once more than it turns.
+    after = turns.pop() if all(map(is_heading, turns[-1])) and not all(map(is_heading, turns[0])) else []
+    return [*before, around([around(turn, "turn") for turn in turns], "loop"), *after]
 
 
 def _rounds(children: list[Child], marks: dict[Child, _Mark]) -> list[list[Child]]:

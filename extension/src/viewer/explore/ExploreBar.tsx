@@ -1,14 +1,14 @@
-import type { Fold } from "../model/scene.ts";
 import { useViewer } from "../state.ts";
 import { IconButton } from "../toolbar/IconButton.tsx";
 import { Colouring } from "./Colouring.tsx";
 import type { Side } from "./cone.ts";
 import { exploring } from "./exploring.ts";
-import { currentCard, stepInto, stepOut, stepOver } from "./moves.ts";
+import { currentCard, foldInside, stepInto, stepOut, stepOver } from "./moves.ts";
 import { Search } from "./Search.tsx";
 
 /** A tape with fewer of both needs no help to get around it. The keys work all the same. */
 const [LEAST_OPS, LEAST_FOLDS] = [16, 2];
+const MOST_CRUMBS = 4;
 
 export function ExploreBar() {
   const state = useViewer();
@@ -51,18 +51,16 @@ function Breadcrumbs() {
   const { tape } = state;
   const card = currentCard(state);
   const around = card ? tape.ancestors(card) : [];
-  const backTo = (box: Fold | undefined) => {
-    const kept = [...state.drawing.value.open].filter((id) => {
-      const fold = tape.folds.get(id);
-      return box && fold && !tape.ancestors(fold).includes(box);
-    });
-    void state.refold(new Set(kept), box?.id);
-  };
   return (
     <nav class="nbt-crumbs" aria-label="Groups around the current card">
-      {[undefined, ...around].map((box) => (
-        <button key={box?.id} type="button" title="Fold all inside this" onClick={() => backTo(box)}>
-          {box?.title ?? "tape"}
+      {[undefined, ...around.slice(-MOST_CRUMBS)].map((box, i) => (
+        <button
+          key={box?.id}
+          type="button"
+          title={`Fold all inside ${box?.title ?? "the tape"}`}
+          onClick={() => foldInside(state, box)}
+        >
+          {i === 1 && around.length > MOST_CRUMBS ? "…" : (box?.title ?? "tape")}
         </button>
       ))}
       {card && <b aria-current="location">{card.title}</b>}

@@ -1,10 +1,10 @@
-import { useId, useState } from "preact/hooks";
+import { useEffect, useId, useRef, useState } from "preact/hooks";
 import { counted } from "../model/format.ts";
 import { isFold, type Tape } from "../model/tape.ts";
 import { opOf } from "../source/locate.ts";
 import { useViewer, type ViewerState } from "../state.ts";
 import { useRequest } from "../useRequest.ts";
-import { reveal } from "./moves.ts";
+import { foldInside, reveal } from "./moves.ts";
 
 /** A name that nbtensor/view/search.py found, with the first of `count` ops that it names. */
 interface Hit {
@@ -34,16 +34,25 @@ function hitsInScene(tape: Tape, text: string): Hit[] {
 
 async function goToHit(state: ViewerState, { kind, title, op }: Hit): Promise<void> {
   await reveal(state, op);
-  if (kind !== "leaf") return;
   const { tape } = state;
-  const inputs = (tape.edgesInto.get(tape.placeOf(op).id) ?? []).map(({ source }) => tape.nodes.get(source));
-  const leaf = inputs.find((node) => node && (title === node.title || title.endsWith(`.${node.title}`)));
-  if (leaf) state.select(leaf);
+  const place = tape.placeOf(op);
+  // A title in a box leaves out the path of that box.
+  const isNamed = (name: string) => title === name || title.endsWith(`.${name}`);
+  const box = tape.ancestors(place).findLast((fold) => isNamed(fold.count ? fold.type : fold.title));
+  const inputs = (tape.edgesInto.get(place.id) ?? []).map(({ source }) => tape.nodes.get(source));
+  const leaf = inputs.find((node) => node && isNamed(node.title));
+  if (kind === "leaf" && leaf) state.select(leaf);
+  if (kind === "group" && box) {
+    await foldInside(state, box);
+    state.selectOp(op);
+  }
 }
 
 export function Search() {
   const state = useViewer();
   const list = useId();
+  const field = useRef<HTMLInputElement>(null);
+  const leave = () => field.current?.closest<HTMLElement>(".nbtensor")?.focus({ preventScroll: true });
   const [typed, type] = useState("");
   const [active, activate] = useState<number>();
   const text = typed.trim();
@@ -52,22 +61,23 @@ export function Search() {
   const hits = answer?.hits ?? (isOpen ? hitsInScene(state.tape, text).slice(0, 40) : []);
   const choose = (hit: Hit | undefined) => {
     if (!hit) return;
-    activate(undefined);
+    leave();
     void goToHit(state, hit);
   };
   const [isWaiting, wait] = useState(false);
-  if (isWaiting && (answer || error)) {
+  // Enter may come before the answer does.
+  useEffect(() => {
+    if (!isWaiting || !(answer || error)) return;
     wait(false);
     choose(hits[0]);
-  }
+  }, [isWaiting, answer, error]);
 
   function onKeyDown(event: KeyboardEvent) {
     const move = { ArrowDown: 1, ArrowUp: -1 }[event.key];
     if (move) activate(Math.max(0, Math.min((active ?? -1) + move, hits.length - 1)));
     else if (event.key === "Enter" && !isOpen) activate(0);
     else if (event.key === "Enter") answer || error || active ? choose(hits[active ?? 0]) : wait(true);
-    else if (event.key === "Escape")
-      (event.currentTarget as Element).closest<HTMLElement>(".nbtensor")?.focus();
+    else if (event.key === "Escape") leave();
     else return;
     event.preventDefault();
     event.stopPropagation();
@@ -83,6 +93,7 @@ export function Search() {
   return (
     <div class="nbt-search">
       <input
+        ref={field}
         type="text"
         role="combobox"
         aria-label="Search"

@@ -41,11 +41,7 @@ export function openTurn(state: ViewerState, repeat: Fold, turn: number): Promis
 
 function openInPlaceOfTurns(state: ViewerState, repeat: Fold, address: string): Promise<void> {
   const { tape, drawing } = state;
-  const isInside = (id: string) => {
-    const fold = tape.folds.get(id);
-    return fold !== undefined && tape.ancestors(fold).includes(repeat);
-  };
-  const kept = [...drawing.value.open].filter((id) => !isInside(id));
+  const kept = [...drawing.value.open].filter((id) => !isInside(state, id, repeat));
   const around = [...tape.ancestors(repeat), repeat].map(({ id }) => id);
   return state.refold(new Set([...kept, ...around, address]), repeat.id);
 }
@@ -68,6 +64,17 @@ export async function reveal(state: ViewerState, op: number): Promise<void> {
   if (around.some((id) => !open.has(id)))
     await state.refold(new Set([...[...open].filter((id) => !isOtherTurn(id)), ...around]));
   state.selectOp(op);
+}
+
+/** Folds all that is inside a box, or all of the tape. */
+export function foldInside(state: ViewerState, box: Fold | undefined): Promise<void> {
+  const kept = [...state.drawing.value.open].filter((id) => box && !isInside(state, id, box));
+  return state.refold(new Set(kept), box?.id);
+}
+
+function isInside({ tape }: ViewerState, id: string, box: Fold): boolean {
+  const fold = tape.folds.get(id);
+  return fold !== undefined && tape.ancestors(fold).includes(box);
 }
 
 /** The furthest position from `position` on whose steps are all in one sweep and pass the test. */

@@ -16,7 +16,7 @@ export const PARTIAL = " + …";
 const MOST_SECTIONS = 3;
 /** Past so many outputs, as from iterating over a tensor, the first stands for all. */
 const MOST_LISTED = 4;
-const [WIDEST, WIDEST_REPEAT] = [164, 230];
+const [WIDEST, WIDEST_NAMED] = [164, 220];
 
 /** A header, and one value under it. */
 export interface Section {
@@ -93,11 +93,9 @@ export function faceOf(card: Card, tape: Tape, precision: number): Face {
       wished = Math.max(wished, Math.min(aside + 6, 130));
     }
   }
-  const width =
-    Math.ceil(
-      Math.max(needed, Math.min(wished, isFold(card.item) && card.item.count ? WIDEST_REPEAT : WIDEST)),
-    ) +
-    2 * PADDING;
+  // Half of a name says less than half of an expression.
+  const isName = isFold(card.item) || /^[\w.]+$/.test(card.item.title);
+  const width = Math.ceil(Math.max(needed, Math.min(wished, isName ? WIDEST_NAMED : WIDEST))) + 2 * PADDING;
   height += remarks.length * ROW + 5;
   const depth = isFold(card.item) ? 5 : 0;
   return { width, height, depth, sections, remarks, roles, thumbnailHeight, shapesOnly, place };
