@@ -11,7 +11,7 @@ _MOST_NUMBERS = 4
 _WIDEST_NAME = 40
 
 
-def table(recording: Recording) -> str:
+def table(recording: Recording, *, gradients: bool = True) -> str:
     """A row for each value in order, and one for an op that failed. A long tape loses its middle."""
     entries: list[Value | Op] = [*recording.values, *(op for op in recording.ops if op.error)]
     hidden = len(entries) - _MOST_ROWS
@@ -22,6 +22,9 @@ def table(recording: Recording) -> str:
         tuple("dtype" if traced and heading == "value" else heading for heading in _HEADINGS),
         *(_row(entry, traced) if isinstance(entry, Value) else _failure(entry) for entry in entries),
     ]
+    if not gradients:
+        column = _HEADINGS.index("gradient")
+        rows = [row[:column] + row[column + 1 :] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     if hidden > 0:

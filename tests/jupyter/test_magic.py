@@ -104,7 +104,7 @@ def test_a_syntax_error_has_its_line_and_await_is_refused_clearly(shell):
 
 
 def test_help_shows_the_usage(shell):
-    assert "%%tape [--live] [name]" in shell.object_inspect_text("%%tape")
+    assert "%%tape [--live | --quiz] [name]" in shell.object_inspect_text("%%tape")
 
 
 def test_a_live_cell_returns_at_once_and_runs_as_it_is_stepped(shell):
