@@ -1,4 +1,4 @@
-"""What `nt.monitor` adds to a training step: `python benchmarks/monitor.py path/to/workloads.py [name ...]`.
+"""What `nt.monitor` adds to a training step: `python benchmarks/monitor.py [workload ...]`.
 
 Each workload trains with plain SGD, the cheapest update, in short runs that take turns: plain, monitored,
 and monitored with live charts. The figure is the median, over the rounds, of that round's ratio of CPU
@@ -7,7 +7,6 @@ JSON as a kernel would.
 """
 
 import json
-import runpy
 import statistics
 import sys
 import time
@@ -17,7 +16,7 @@ from unittest import mock
 
 import torch
 from IPython.display import DisplayHandle
-from torch import nn
+from workloads import WORKLOADS
 
 import nbtensor as nt
 from nbtensor.jupyter import charts
@@ -48,13 +47,12 @@ def cost(block, train, steps, live=False):
 
 
 def measure(build):
-    step, parameters = build()
-    model = next(cell.cell_contents for cell in step.__closure__ if isinstance(cell.cell_contents, nn.Module))
-    optimizer = torch.optim.SGD(parameters, 1e-3)
+    model, x = build()
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
 
     def train():
         optimizer.zero_grad()
-        step()
+        model(x).backward()
         optimizer.step()
 
     run = long_run(model, train)
@@ -65,13 +63,10 @@ def measure(build):
 
 
 def main():
-    if len(sys.argv) < 2:
-        sys.exit(__doc__)
     torch.set_num_threads(1)
     DisplayHandle.display = DisplayHandle.update = lambda _, bundle, raw: json.dumps(bundle)
-    workloads = runpy.run_path(sys.argv[1])["WORKLOADS"]
-    for name in sys.argv[2:] or ["gpt"]:
-        plain, monitored, live = measure(workloads[name])
+    for name in sys.argv[1:] or ["gpt"]:
+        plain, monitored, live = measure(WORKLOADS[name])
         print(f"{name}: {1000 * plain:.1f} ms a step; monitored {monitored:+.1%}; with charts {live:+.1%}")
 
 

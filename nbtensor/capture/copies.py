@@ -8,8 +8,8 @@ from torch import Tensor
 from torch._C import DispatchKey, _dispatch_keys, _len_torch_dispatch_stack
 from torch._C._functorch import is_legacy_batchedtensor
 
-from nbtensor.capture.packing import Copy, Packed, pack, unpacked
-from nbtensor.recording import Kept, Sketch
+from nbtensor.capture.packing import Copy, Packed, PackedSketch, pack, unpacked
+from nbtensor.recording import Sketch
 from nbtensor.recording.elements import why_unreadable
 
 # Kept whatever the budget: `max_ops` bounds these, and a graph without its scalars says nothing.
@@ -56,7 +56,7 @@ class Copier:
                 return self._keep(tensor)
         return self._keep(tensor)
 
-    def _keep(self, tensor: Tensor) -> Kept:
+    def _keep(self, tensor: Tensor) -> Copy:
         if tensor.is_meta or tensor.is_nested or is_legacy_batchedtensor(tensor):
             return None
         tensor = tensor.detach()
@@ -80,9 +80,14 @@ class Copier:
         self.bytes_left -= nbytes
         return True
 
-    def _sketch(self, tensor: Tensor) -> Sketch:
-        with unobserved(), torch.autocast(tensor.device.type, enabled=False):
-            return Sketch.of(tensor)
+    def _sketch(self, tensor: Tensor) -> Sketch | PackedSketch:
+        with unobserved(), torch._C._DisableAutocast():
+            whole = Sketch.of(tensor)
+            parts = whole.numbers, whole.thumbnail.contiguous()
+        numbers, thumbnail = (pack(part, _SMALL_BYTES, self._shapes) for part in parts)
+        if numbers is None or thumbnail is None:
+            return whole
+        return PackedSketch(whole.shape, whole.dtype, numbers, thumbnail, whole.block)
 
 
 def as_view(tensor: Tensor, source: Tensor, copy: Copy) -> Tensor | None:
@@ -122,6 +127,10 @@ def same_bits(tensor: Tensor, copy: Copy) -> bool | None:
     """Whether `tensor` still holds `copy`; None where that is unknown, or asking would stall a device."""
     if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_quantized:
         return None
+    if isinstance(copy, PackedSketch):
+        return None
+    if isinstance(copy, Packed) and type(copy.content) is bytes and (now := pack(tensor, _SMALL_BYTES, {})):
+        return (now.shape, now.dtype, now.content) == (copy.shape, copy.dtype, copy.content)
     with unobserved():
         if not isinstance(kept := unpacked(copy), Tensor):
             return None

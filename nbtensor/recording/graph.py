@@ -197,7 +197,7 @@ class Value:
     next: Value | None = None
     #: Equal for values whose tensors share memory, while both are alive.
     storage: int = 0
-    #: For the first state of a tensor from outside: its storage, offset, strides, and whether it is a view.
+    #: For the first state of a tensor from outside: its storage's number, offset, strides, and view flag.
     memory: tuple[int, int, tuple[int, ...], bool] | None = None
     #: If autograd handed this tensor to the program: the read of `.grad`, or a pass and an index into
     #: what that was asked for.
