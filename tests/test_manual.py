@@ -7,6 +7,8 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+import nbtensor as nt
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -32,6 +34,14 @@ def test_a_pages_code_runs_from_top_to_bottom(page):
 def test_a_pages_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_reference_has_every_public_name():
+    reference = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    classes = nt.GradientTape, nt.ForwardAccumulator, nt.Session
+    members = [name for cls in classes for name in dir(cls) if not name.startswith("_")]
+    assert [name for name in nt.__all__ if f"nt.{name}" not in reference] == []
+    assert [name for name in members if not re.search(rf"[`.]{name}\b", reference)] == []
 
 
 def test_the_tour_shows_its_viewers_and_learns_the_digits():
