@@ -66,7 +66,7 @@ class Run:
     def __enter__(self) -> Self:
         if self._steps is not None:
             raise RuntimeError("This monitor is already running. Call nt.monitor again for a second one.")
-        steps = Steps(self._model, self._history, self._on_step, self._on_alarm)
+        steps = Steps(self._model, self._history, self._on_step, self._on_alarm, thorough=self._stop)
         if sys.modules.get("IPython") is not None:
             from nbtensor.jupyter.charts import live_charts
 

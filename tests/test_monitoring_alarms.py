@@ -115,3 +115,18 @@ def test_a_scaler_that_can_never_recover_is_an_alarm():
             scaler.scale(model(torch.ones(2, 3)).sum()).backward()
             scaler.step(optimizer)
             scaler.update()
+
+
+def test_a_large_model_has_every_gradient_watched_and_the_rest_measured_at_every_tenth_step():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(800, 800), nn.Tanh(), nn.Linear(800, 1))
+    optimizer, norms = torch.optim.SGD(model.parameters(), lr=1e-3), []
+    with nt.monitor(model) as run, pytest.warns(RuntimeWarning, match="at step 13"):
+        for step in range(14):
+            optimizer.zero_grad()
+            (model(torch.randn(2, 800)).sum() * (torch.nan if step == 13 else 1)).backward()
+            norms.append(torch.cat([p.grad.flatten() for p in model[0].parameters()]).norm().item())
+            optimizer.step()
+    assert list(run.history["gradient_norm"]["0"][:13]) == pytest.approx(norms[:13], rel=1e-3)
+    for measure in "update_ratio", "activation_std":
+        assert [step for step, number in enumerate(run.history[measure]["0"]) if number > 0] == [0, 10]

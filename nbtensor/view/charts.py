@@ -75,6 +75,10 @@ def charts(history: History) -> list[Chart]:
         if layers:
             numbers = np.fmax.reduceat(numbers, np.arange(0, numbers.shape[1], stride), axis=1)
         as_lines = len(layers) <= len(LINES)
+        if not as_lines and measure != "gradient_norm":
+            # A step at which no layer was measured shows the last at which any was, and not a stripe.
+            measured = ~np.isnan(numbers).all(0)
+            numbers = numbers.take(np.maximum.accumulate(np.arange(measured.size) * measured), axis=1)
         scale = _shares(numbers) if measure == "dead_or_saturated" else _logarithms(numbers)
         # Where it can, a layer keeps one colour on all four charts.
         palette = order if len(order) <= len(LINES) else layers

@@ -101,12 +101,14 @@ class Activations:
         self._order = count()
         #: The traces that the running backward pass has come through; None between passes.
         self.reached: dict[Trace, None] | None = None
+        #: While this is set, layers run unmeasured.
+        self.resting = False
         self._mark = f"nbtensor.monitor.{next(_marks)}"
 
     def on_module(self, module: nn.Module, args: Sequence[Any], run: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
         member = self._layers.members.get(id(module))
-        if member is None or is_transforming():
+        if member is None or self.resting or is_transforming():
             return run()
         outer = self._local.trace
         trace = self._local.trace = outer or Trace()

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 #: Parts of a path that torch's wrappers add, and the user never wrote.
 _WRAPPING = re.compile(r"(^|\.)(_orig_mod|_checkpoint_wrapped_module|parametrizations(\..*)?)(?=\.|$)")
@@ -27,6 +28,7 @@ class Layers:
         self.parameters: dict[int, tuple[Tensor, str]] = {}
         #: Each name in the model's order, with its module's class.
         self.types: dict[str, str] = {}
+        self.size = 0
         self._structure: list[int] = []
         self.refresh()
 
@@ -39,6 +41,7 @@ class Layers:
         self._structure, self.members, self.parameters = structure, {}, {}
         for path, module in modules:
             self._add(module, path)
+        self.size = sum(tensor.numel() for tensor, _ in self.parameters.values() if not is_lazy(tensor))
 
     def _add(self, module: nn.Module, path: str) -> None:
         name = _WRAPPING.sub("", path).lstrip(".")

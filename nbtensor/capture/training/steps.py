@@ -25,6 +25,8 @@ from nbtensor.recording.history import Alarm, History, Measure, Row
 _HOPELESS_SCALE = 2.0**-10
 #: How many autograd nodes below a loss are searched for its scaling, as in `scaler.scale(loss) / 4`.
 _MOST_SEARCHED = 8
+#: Measuring activations and updates adds a quarter to a step. Past so many parameters, one step in ten does.
+_LARGE, _EVERY = 1 << 19, 10
 
 
 @dataclass(slots=True)
@@ -43,7 +45,10 @@ class _Step:
 
 
 class Steps:
-    """A listener that fills a history. `on_step` follows each new row, and `on_alarm` may raise."""
+    """A listener that fills a history. `on_step` follows each new row, and `on_alarm` may raise.
+
+    `thorough` measures every step in full, however large the model.
+    """
 
     def __init__(
         self,
@@ -51,12 +56,14 @@ class Steps:
         history: History,
         on_step: Callable[[], None],
         on_alarm: Callable[[Alarm], None],
+        thorough: bool,
     ) -> None:
         self._layers = Layers(model)
         self._activations = Activations(self._layers)
         self._history, self._on_step, self._on_alarm = history, on_step, on_alarm
         self._step: _Step | None = None
         self._has_optimizer = False
+        self._thorough = thorough
         #: Whether an alarm is still of use. Tracing one back is slow.
         self.armed = True
         self.on_module = self._activations.on_module
@@ -124,6 +131,10 @@ class Steps:
                 step.norms |= norms | kept | {key: norms[key] for key in _spoiled(norms)}
                 self._check(step, norms, [], ())
             step.optimizers.add(id(optimizer))
+            # Only an optimiser's call shows where a step ends without a look at the weights.
+            self._activations.resting = (
+                not self._thorough and self._layers.size > _LARGE and (self._history.count + 1) % _EVERY != 0
+            )
 
     def on_scaler_update(self, scaler: GradScaler) -> None:
         if self._step is not None and self._step.scaler is scaler:
@@ -211,7 +222,7 @@ class Steps:
     def _open(self) -> _Step:
         self._layers.refresh()
         self._step = None  # so that two copies of the weights are never held
-        self._step = _Step(sizes.Weights(self._layers.parameters))
+        self._step = _Step(sizes.Weights({} if self._activations.resting else self._layers.parameters))
         return self._step
 
     def _close(self, row: Row) -> None:
