@@ -1,8 +1,26 @@
-"""A viewer's options for practice mode."""
+"""The questions of practice mode. `extension/src/viewer/quiz/question.ts` describes each field."""
 
-from nbtensor.recording import Recording
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache
+from itertools import islice
+from typing import Any
+
+from nbtensor.analysis.chain import notation
+from nbtensor.analysis.chain.names import Names
+from nbtensor.analysis.quiz import number_of, path_of
+from nbtensor.recording import Contribution, Pass, Recording, Step, Value
 from nbtensor.view.accounts import Explainer
-from nbtensor.view.elements import Json
+from nbtensor.view.elements import Json, encode
+from nbtensor.view.folds import Outline
+from nbtensor.view.folds.first_picture import MOST_NODES
+from nbtensor.view.graph import Graph
+from nbtensor.view.labels import call_text, shorten
+from nbtensor.view.timeline import Clock
+
+_MOST_QUESTIONS = 100
+_MOST_USES = 4
+_LONGEST_CALL = 64
 
 
 def as_quiz(options: Json, recording: Recording, depth: int | None, explainer: Explainer) -> Json:
@@ -10,4 +28,103 @@ def as_quiz(options: Json, recording: Recording, depth: int | None, explainer: E
     phases = [step.phase for step in recording.steps]
     forward = phases.index("backward") if "backward" in phases else len(phases)
     step = forward if options["step"] is None else min(options["step"], forward)
-    return {**options, "step": step, "quiz": []}
+    account = cache(explainer.account)
+    questions = [
+        _question(at, value, run, account, explainer.digits)
+        for at, value, run in islice(_asked(recording, depth), _MOST_QUESTIONS)
+    ]
+    return {**options, "step": step, "quiz": questions}
+
+
+def _asked(recording: Recording, depth: int | None) -> Iterator[tuple[int, Value, Pass]]:
+    """The gradients on the first picture's cards, each with the position at which it would be shown."""
+    outline, clock = Outline(recording, depth, None), Clock(recording)
+    graph = Graph(recording, outline, outline.held(0, 10 * MOST_NODES), clock)
+    steps = [step for step in recording.steps if step.phase == "backward"]
+    # Of a training loop whose later turns are folded, nobody could follow the later passes.
+    in_view = [step for step in steps if not graph.is_sealed(step.op)] or steps[:1]
+    found = []
+    for run in (recording.passes[i] for i in {step.pass_index for step in in_view} if i is not None):
+        for value in graph.shown:
+            if _can_be_predicted(value, run):
+                parts = value.gradients[run.index].contributions
+                at = max((clock.backward(part.op, run.index) for part in parts), default=0)
+                order = (bool(parts), parts[-1].positions if parts else (), value.index)
+                found.append((at or clock.pass_start(run.index), order, value, run))
+    return ((at, value, run) for at, _, value, run in sorted(found, key=lambda entry: entry[:2]))
+
+
+def _can_be_predicted(value: Value, run: Pass) -> bool:
+    gradient = value.gradients.get(run.index)
+    if gradient is None or gradient.partial or (run.error and gradient.kept is None):
+        return False
+    has_answer = value.shape.numel() != 1 or number_of(gradient.total) is not None
+    return has_answer and (bool(gradient.contributions) or value is _target(run))
+
+
+def _target(run: Pass) -> Value | None:
+    """What a pass differentiated, if that is one scalar with a seed of 1."""
+    seed = run.roots[0].gradients.get(run.index) if len(run.roots) == 1 else None
+    return run.roots[0] if seed and number_of(seed.total) == 1 else None
+
+
+def _question(at: int, value: Value, run: Pass, account: Callable[[Step], Json], digits: int) -> Json:
+    gradient, name = value.gradients[run.index], notation.shorten(value.name)
+    parts = gradient.contributions
+    worked = []
+    for op in dict.fromkeys(part.op for part in parts[-_MOST_USES:]):
+        # As in a scene, a step that cannot be explained must not cost the whole viewer.
+        with suppress(Exception):
+            told = account(Step("backward", op, run.index))["parts"]
+            worked += [{**part, "picture": []} for part in told if part["value"] == value.index]
+    return {
+        "at": at,
+        "pass": run.index,
+        "value": value.index,
+        "name": name,
+        "gradient": _derivative(run, name),
+        "shape": list(value.shape),
+        "answer": _encoded(number_of(gradient.total)),
+        "data": _encoded(number_of(value.data)),
+        "given": [] if _target(run) else [_seed(run, root) for root in run.roots[:_MOST_USES]],
+        "useCount": len(parts),
+        "uses": [_use(part, run, digits) for part in parts[-_MOST_USES:]],
+        "worked": worked,
+    }
+
+
+def _use(part: Contribution, run: Pass, digits: int) -> Json:
+    op, path = part.op, path_of(part, run.index, digits)
+    name = Names(op, run.index).word(op.outputs[0]) if op.outputs else op.name
+    # Inside torch's own modules, the user's nearest expression is the call of the whole module.
+    written = op.source.expression if op.source and not op.module else ""
+    return {
+        "op": op.index,
+        "call": shorten(" ".join((written or call_text(op)).split()), _LONGEST_CALL),
+        "name": name,
+        "gradient": _derivative(run, name),
+        "shape": list(op.outputs[0].shape) if op.outputs else [],
+        "sent": _encoded(path.sent),
+        "above": _encoded(path.above),
+        "slope": _encoded(path.slope),
+        "byHand": _encoded(path.by_hand),
+    }
+
+
+def _seed(run: Pass, root: Value) -> Json:
+    seed = root.gradients.get(run.index)
+    return {
+        "gradient": _derivative(run, notation.shorten(root.name)),
+        "shape": list(root.shape),
+        "answer": _encoded(number_of(seed.total) if seed and not seed.contributions else None),
+    }
+
+
+def _derivative(run: Pass, name: str) -> str:
+    target = _target(run)
+    words = (notation.shorten(target.name) if target else "L", name)
+    return "/".join(f"∂({word})" if notation.has_operator(word, "+-*/@ ") else f"∂{word}" for word in words)
+
+
+def _encoded(number: float | None) -> Any:
+    return None if number is None else encode(number)

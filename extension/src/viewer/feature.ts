@@ -14,6 +14,8 @@ export interface Tab {
 
 /** What a feature adds to the viewer, by place. A part that has nothing to show renders nothing. */
 export interface Feature {
+  /** It looks ahead of the timeline, so it is off until a quiz is over. */
+  spoils?: boolean;
   tab?: Tab;
   /** At the right of the toolbar. */
   Tool?: ComponentType;

@@ -7,25 +7,34 @@ import { GradientTab } from "./inspector/GradientTab.tsx";
 import { TapeTab } from "./inspector/TapeTab.tsx";
 import { ValueTab } from "./inspector/ValueTab.tsx";
 import { live } from "./live/index.ts";
+import { quiz } from "./quiz/index.ts";
+import { useViewer } from "./state.ts";
 import { whatIf } from "./whatif/index.ts";
 
 /** A function, since the tabs in it have slots of their own. */
-export const features = (): Feature[] => [
+const features = (): Feature[] => [
   { tab: { name: "Chain rule", Panel: ChainRuleTab, suits: ["backward", "tangent"] } },
   { tab: { name: "Value", Panel: ValueTab, suits: ["start", "forward"] } },
   { tab: { name: "Gradient", Panel: GradientTab } },
   { tab: { name: "Tape", Panel: TapeTab } },
-  findings,
+  quiz,
+  { ...findings, spoils: true },
   live,
-  whatIf,
+  { ...whatIf, spoils: true },
   explore,
 ];
 
-type Place = Exclude<keyof Feature, "tab">;
+/** A feature that is off keeps its place in the list, so that the others' parts keep their state. */
+export function useFeatures(): Feature[] {
+  const { isQuizzing } = useViewer();
+  return features().map((feature) => (feature.spoils && isQuizzing ? {} : feature));
+}
+
+type Place = Exclude<keyof Feature, "tab" | "spoils">;
 type PropsAt<At extends Place> = ComponentProps<NonNullable<Feature[At]>>;
 
 /** Every feature's part for one place. */
 export function Slot<At extends Place>({ at, ...props }: { at: At } & PropsAt<At>) {
-  const parts = features().map((feature) => feature[at] as ComponentType<object> | undefined);
+  const parts = useFeatures().map((feature) => feature[at] as ComponentType<object> | undefined);
   return <>{parts.map((Part, i) => Part && <Part key={i} {...props} />)}</>;
 }

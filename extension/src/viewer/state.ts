@@ -7,6 +7,7 @@ import type { Host, Options } from "./model/host.ts";
 import type { Moment } from "./model/moment.ts";
 import type { Fold, Node, Scene } from "./model/scene.ts";
 import { isFold, Tape } from "./model/tape.ts";
+import type { Question } from "./quiz/question.ts";
 
 /** What the source pane and the inspector are about. `op` tells apart the ops of one sealed fold. */
 export interface Subject {
@@ -19,6 +20,9 @@ export class ViewerState {
   readonly host: Host;
   readonly precision: number;
   readonly program: Program;
+  /** A quiz's questions. The timeline stops short of the first that is not yet `answered`. */
+  readonly questions: Question[] | undefined;
+  readonly answered = signal(0);
   /** The tape and its layout change together, so that neither is ever drawn with the other's past. */
   readonly drawing;
   readonly position;
@@ -58,7 +62,8 @@ export class ViewerState {
     this.newest = drawing.tape.scene;
     this.program = new Program(host, this.newest.session);
     this.drawing = signal(drawing);
-    this.position = signal(options.step ?? drawing.tape.steps.length);
+    this.questions = options.quiz;
+    this.position = signal(Math.min(options.step ?? this.end, this.furthest));
     this.tab = signal(options.tab);
   }
 
@@ -70,10 +75,21 @@ export class ViewerState {
     return this.tape.steps.length;
   }
 
+  /** How far the timeline may go. */
+  get furthest(): number {
+    const question = this.questions?.[this.answered.value];
+    return question ? question.at - 1 : this.end;
+  }
+
+  /** While this holds, nothing may tell of a gradient that the timeline has not reached. */
+  get isQuizzing(): boolean {
+    return this.furthest < this.end;
+  }
+
   /** Moves along the timeline, and keeps playing if it was. */
   advanceTo(position: number): void {
     batch(() => {
-      this.position.value = Math.max(0, Math.min(position, this.end));
+      this.position.value = Math.max(0, Math.min(position, this.furthest));
       this.selection.value = null;
     });
   }
@@ -92,7 +108,7 @@ export class ViewerState {
 
   playTo(position: number): void {
     if (this.program.isLive) this.program.reach(position, this.end);
-    else if (position >= this.end) this.playing.value = false;
+    else if (position >= this.furthest) this.playing.value = false;
     this.advanceTo(position);
   }
 
@@ -106,7 +122,7 @@ export class ViewerState {
     const { program, playing } = this;
     const wasMoving = playing.value || program.isRunning;
     if (program.isRunning) program.command({ do: "pause" });
-    else if (!wasMoving && !program.isLive && this.position.value === this.end) this.advanceTo(0);
+    else if (!wasMoving && !program.isLive && this.position.value === this.furthest) this.advanceTo(0);
     playing.value = !wasMoving;
   }
 

@@ -8,9 +8,9 @@ import { RowView } from "./RowView.tsx";
 
 /** The account of one step or, with `only`, what it says of that value's gradient. */
 export function AccountView({ step: { phase, op, pass }, only }: { step: StepKey; only?: number }) {
-  const { scene } = useViewer().tape;
+  const { tape, isQuizzing } = useViewer();
   const key = accountKey({ phase, op, pass });
-  const held = scene.accounts[key];
+  const held = tape.scene.accounts[key];
   const { answer, error } = useRequest("account", held ? undefined : { phase, op, pass });
   const [choice, choose] = useState({ key, index: 0 });
   const account = held ?? answer;
@@ -42,7 +42,7 @@ export function AccountView({ step: { phase, op, pass }, only }: { step: StepKey
           (part, index) =>
             (!inTurn || part === chosen) && <PartView key={`${key} ${index}`} part={part} op={op} />,
         )}
-        {account.ahead?.length ? (
+        {account.ahead?.length && !isQuizzing ? (
           <div class="nbt-way-back">
             <p class="nbt-hint">On the way back:</p>
             {account.ahead.map((formula, index) => (

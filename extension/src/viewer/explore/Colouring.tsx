@@ -15,7 +15,8 @@ export function Colouring() {
   const state = useViewer();
   const { tints } = exploring.use();
   const { cards, tape } = state.drawing.value;
-  const [by, choose] = useState<Measure | "">("");
+  const [chosen, choose] = useState<Measure | "">("");
+  const by = chosen === "gradient" && state.isQuizzing ? "" : chosen;
   const { items, request } = useMemo(() => {
     const all = by ? [...new Set([...cards.values()].map(({ item }) => item))] : [];
     const [ofOps, leaves] = [all.filter(spanOf), all.filter((item) => !spanOf(item))];
@@ -39,7 +40,7 @@ export function Colouring() {
   }, [answer, items]);
 
   const { passes, timed } = tape.scene;
-  const offered = { gradient: passes > 0, time: timed, saved: true };
+  const offered = { gradient: passes > 0 && !state.isQuizzing, time: timed, saved: true };
   return (
     <>
       <select

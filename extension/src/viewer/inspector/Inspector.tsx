@@ -1,10 +1,10 @@
-import { features } from "../features.tsx";
+import { useFeatures } from "../features.tsx";
 import { useViewer } from "../state.ts";
 
 export function Inspector() {
   const state = useViewer();
   const phase = state.moment.value.step?.phase ?? "start";
-  const tabs = features().flatMap(({ tab }) => (tab && (tab.isOffered?.(state) ?? true) ? [tab] : []));
+  const tabs = useFeatures().flatMap(({ tab }) => (tab && (tab.isOffered?.(state) ?? true) ? [tab] : []));
   const shown =
     tabs.find(({ name }) => name === state.tab.value) ?? tabs.find(({ suits }) => suits?.includes(phase));
   return (

@@ -45,7 +45,11 @@ export function Scrubber({ caption }: { caption: string }) {
         min={0}
         max={steps.length}
         value={position}
-        onInput={(event) => state.goTo(event.currentTarget.valueAsNumber)}
+        onInput={({ currentTarget }) => {
+          state.goTo(currentTarget.valueAsNumber);
+          // A quiz may have held the position where it was, and then nothing is drawn again.
+          currentTarget.valueAsNumber = state.position.value;
+        }}
       />
       <div class="nbt-playhead" />
     </div>

@@ -12,7 +12,7 @@ const SPEEDS = [1, 2, 4, 16, 0.5];
 export function Toolbar({ toggleFullScreen }: { toggleFullScreen: () => void }) {
   const state = useViewer();
   const { position, step } = state.moment.value;
-  const [atStart, atEnd] = [position === 0, position === state.end && !state.program.isLive];
+  const [atStart, atEnd] = [position === 0, position === state.furthest && !state.program.isLive];
   const speed = state.speed.value;
   const [phase, rest] = captionOf(state);
   const isMoving = state.playing.value || state.program.isRunning;
