@@ -5,7 +5,7 @@ kernel sent meanwhile, which in the first row includes the viewer's code.
 
 A step is timed from its key press until the browser has rendered the frame that shows it. Each key is
 pressed as a frame begins, so the figure is the work, without the wait for the screen's next refresh.
-The last column is the CPU time of the page's main thread, which a busy machine disturbs far less.
+"CPU per step" is the CPU time of the page's main thread, which a busy machine disturbs far less.
 """
 
 import statistics
@@ -73,7 +73,7 @@ def cpu_milliseconds(devtools: CDPSession) -> float:
 
 
 def scene_seconds(lab: Lab) -> float:
-    """The kernel's CPU time to build the scene of the last tape."""
+    """The kernel's CPU time to build the last tape's scene at the default depth."""
     lab.run("start = process_time()\nbuild_scene(tape._recording)\ntook = process_time() - start", viewers=0)
     return float(lab.ask("took"))
 
@@ -89,9 +89,8 @@ def main() -> None:
         for name, (code, depth) in TAPES.items():
             lab.received.clear()
             start = time.perf_counter()
-            viewer = lab.run(
-                f"with nt.GradientTape() as tape:\n    {code}.backward()\ntape.show(depth={depth})"
-            )
+            cell = f"with nt.GradientTape() as tape:\n    loss = {code}\n    loss.backward()\n"
+            viewer = lab.run(f"{cell}tape.show(depth={depth})")
             first_picture = time.perf_counter() - start
             kilobytes = sum(lab.received) / 1000
             cards = viewer.root.locator(".nbt-card").count()
