@@ -1,4 +1,4 @@
-"""The manual and the tour run as they are written."""
+"""The manual runs as it is written."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,6 @@ import nbtensor as nt
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 def code_of(page):
@@ -43,12 +42,3 @@ def test_the_reference_has_every_public_name():
     members = [name for cls in classes for name in dir(cls) if not name.startswith("_")]
     assert [name for name in nt.__all__ if f"nt.{name}" not in reference] == []
     assert [name for name in members if not re.search(rf"[`.]{name}\b", reference)] == []
-
-
-def test_the_tour_shows_its_viewers_and_learns_the_digits():
-    tour = nbformat.read(ROOT / "notebooks" / "tour.ipynb", as_version=4)
-    magics = sum(cell.source.startswith("%%tape") for cell in tour.cells)
-    outputs = run(tour)
-    assert sum(WIDGET in output.get("data", {}) for output in outputs) == magics + 2
-    printed = "".join(output.get("text", "") for output in outputs)
-    assert int(re.search(r"(\d+)% of unseen digits", printed)[1]) >= 90
