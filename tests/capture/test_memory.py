@@ -163,3 +163,21 @@ def test_a_value_that_was_not_kept_still_gets_a_new_state_for_each_write():
         x.data.add_(1)
         y = x * 2
     assert tape[y].op.inputs[0].op.name == "add_"
+
+
+def test_a_long_graph_is_freed_without_overflowing_the_stack(fresh_python):
+    script = """
+        import threading, torch, nbtensor as nt
+
+        def run():
+            with nt.GradientTape():
+                h = w = torch.tensor(0.8, requires_grad=True)
+                for _ in range(10_000):
+                    h = torch.tanh(h * w)
+            del h
+            print("freed")
+
+        threading.stack_size(2**21)  # a quarter of the usual, so that a shorter chain will do
+        threading.Thread(target=run).start()
+    """
+    assert fresh_python(script) == "freed\n"
