@@ -132,6 +132,17 @@ def test_a_closed_gate_stops_even_an_infinite_gradient():
     assert term.text == "relu passes the gradient where x was positive: here, at x = -1, it is stopped."
 
 
+def test_a_root_is_told_from_the_earlier_values_of_its_name():
+    x = torch.tensor(1.0, requires_grad=True)
+    with nt.GradientTape() as tape:
+        h = x.sin()
+        h = h.cos()
+        h.backward()
+    first, last = (tape.explain(op).terms[0].latex for op in tape.ops)
+    assert first.startswith(r"\frac{\partial h_{\mathrm{last}}}{\partial x}")
+    assert last.startswith(r"\frac{\partial h'}{\partial h}")
+
+
 def test_a_name_given_to_both_input_and_result_is_primed():
     h = leaf(0.5)
     with nt.GradientTape() as tape:

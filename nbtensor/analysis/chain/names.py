@@ -46,4 +46,10 @@ class Names:
         """What the pass differentiated: its root if that is a scalar with a seed of 1, else some L."""
         roots = self.op.outputs[0].recording.passes[self.pass_index].roots
         seed = roots[0].gradients.get(self.pass_index) if len(roots) == 1 else None
-        return self.symbol(roots[0]) if seed and notation.scalar(seed.total) == 1 else r"\mathcal{L}"
+        if not seed or notation.scalar(seed.total) != 1:
+            return r"\mathcal{L}"
+        # A loop that ends in `h.backward()` has earlier values called h, and ∂h/∂h would read as 1.
+        own = (*self.op.inputs, *self.op.outputs)
+        has_namesake = roots[0] not in own and any(value.name == roots[0].name for value in own)
+        written = self.symbol(roots[0])
+        return rf"{{{written}}}_{{\mathrm{{last}}}}" if has_namesake else written
