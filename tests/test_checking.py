@@ -35,7 +35,7 @@ SLIPS = {
     "transpose": lambda g: {"w": g.dw.T},
     "is the transpose": lambda g: {"z": g.dz.T},
     "sum yours over axis 0": lambda g: {"b": g.dz},
-    "h is used 2 times, and yours .* of (pow|sum)": lambda g: {"h": g.squared},
+    "h is used 2 times, and yours .* from h.sum.. on line": lambda g: {"h": g.squared},
     "sign is wrong": lambda g: {"w": -g.dw},
     "factor: yours is 1/5 times": lambda g: {"b": g.dz.mean(0)},
     "factor: yours is -1.5 times": lambda g: {"w": -1.5 * g.dw},

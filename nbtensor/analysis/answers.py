@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from nbtensor.analysis.chain.notation import shorten
 from nbtensor.analysis.comparison.closeness import Tolerance, default_rtol, distance, noise, plain, rtols
 from nbtensor.recording import Recording, Value
 
@@ -125,13 +126,14 @@ def _missed_path(attempt: _Attempt) -> Iterator[str]:
     parts = attempt.value.contributions
     for part in parts[:_MOST_GUESSES] if len(parts) > 1 else ():
         if part.grad is not None:
-            line = f" on line {part.op.source.line}" if part.op.source else ""
+            source = part.op.source
+            use = f"{shorten(source.expression)} on line {source.line}" if source else part.op.name
             uses = f"A sum is missing: {attempt.value.name} is used {len(parts)} times, and"
             own, factor = plain(part.grad), "".join(f" {hint}" for hint in _scaled(attempt, alone=True))
             if attempt.same(attempt.truth - own, attempt.answer):
-                yield f"{uses} yours lacks a contribution of {part.op.name}{line}.{factor}"
+                yield f"{uses} yours lacks a contribution from {use}.{factor}"
             if attempt.same(own, attempt.answer):
-                yield f"{uses} yours is only a contribution of {part.op.name}{line}.{factor}"
+                yield f"{uses} yours is only a contribution from {use}.{factor}"
 
 
 def _scaled(attempt: _Attempt, alone: bool = False) -> Iterator[str]:
