@@ -33,7 +33,7 @@ Array = NDArray[np.float64]
 #: The viewer's hues: for a line, and for a heat map's negative and positive ends.
 _HUES = {"value": (FORWARD, "#de3e4c", "#2171e2"), "gradient": (BACKWARD, "#7c52d6", "#ea6c0a")}
 _MOST_CELLS, _MOST_POINTS, _MOST_BARS, _MOST_WRITTEN = 256, 2048, 40, 8
-_MOST_NAMED = 24
+_NAMES_PER_INCH = 3
 
 
 def plot_value(value: Value, ax: Axes | None = None) -> Axes:
@@ -242,7 +242,8 @@ def _name_depths(ax: Axes, points: list[tuple[Value, int, float]]) -> None:
     if not names:
         ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
         return
-    depths = sorted(names, reverse=True)[:: math.ceil(len(names) / _MOST_NAMED)][::-1]
+    room = max(1.0, _NAMES_PER_INCH * ax.bbox.width / ax.figure.dpi)
+    depths = sorted(names, reverse=True)[:: math.ceil(len(names) / room)][::-1]
     labels = [names[depth] for depth in depths]
     ax.set_xticks(depths, labels, rotation=40, ha="right", rotation_mode="anchor", **AS_TEXT)
 

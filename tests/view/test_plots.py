@@ -106,6 +106,14 @@ def test_zero_and_nan_gradients_stand_on_the_edges():
     assert len(line(ax, "zero").get_xdata()) == len(line(ax, "NaN or infinite").get_xdata()) == 1
 
 
+def test_narrow_axes_name_fewer_depths():
+    model = nn.Sequential(*[nn.Linear(2, 2) for _ in range(20)])
+    with nt.GradientTape() as tape:
+        model(torch.ones(2)).sum().backward()
+    narrow, wide = (tape.plot_gradients(ax=pyplot.subplots(figsize=(width, 3))[1]) for width in (3, 12))
+    assert len(narrow.get_xticks()) <= 7 and len(wide.get_xticks()) == 21
+
+
 def test_a_tape_with_no_gradients_says_so():
     with nt.GradientTape() as tape:
         torch.ones(2) * 2
