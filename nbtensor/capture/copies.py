@@ -8,12 +8,10 @@ from torch import Tensor
 from torch._C import DispatchKey, _dispatch_keys, _len_torch_dispatch_stack
 from torch._C._functorch import is_legacy_batchedtensor
 
-from nbtensor.capture.packing import Copy, Packed, PackedSketch, pack, unpacked
+from nbtensor.capture.packing import SMALL_BYTES, Copy, Forms, Packed, PackedSketch, pack, unpacked
 from nbtensor.recording import Sketch
 from nbtensor.recording.elements import why_unreadable
 
-# Kept whatever the budget: `max_ops` bounds these, and a graph without its scalars says nothing.
-_SMALL_BYTES = 4096
 #: So much of a budget, at most, is left to small tensors, so that they seldom take a tape past it.
 _MOST_RESERVED = 1 << 24
 _storage_address: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
@@ -33,7 +31,7 @@ class Copier:
     def __init__(self, max_bytes: int) -> None:
         self.bytes_left = max_bytes
         self.refused = False
-        self._shapes: dict[torch.Size, torch.Size] = {}
+        self._forms = Forms()
         self._reserve = min(max_bytes // 64, _MOST_RESERVED)
 
     def copy(self, tensor: Tensor) -> Tensor | None:
@@ -48,8 +46,8 @@ class Copier:
         """A copy or, past the budget, a sketch."""
         if type(tensor) is not Tensor and _dispatch_keys(tensor).has(DispatchKey.Python):
             return None
-        if (packed := pack(tensor, _SMALL_BYTES, self._shapes)) is not None:
-            self.bytes_left -= tensor.nbytes
+        if (packed := pack(tensor, self._forms)) is not None:
+            self.bytes_left -= packed.form.nbytes
             return packed
         if _len_torch_dispatch_stack():
             with unobserved():
@@ -74,7 +72,7 @@ class Copier:
         return core.clone().expand(tensor.shape) if self._afford(core.nbytes) else None
 
     def _afford(self, nbytes: int) -> bool:
-        if nbytes > self.bytes_left - self._reserve and nbytes > _SMALL_BYTES:
+        if nbytes > self.bytes_left - self._reserve and nbytes > SMALL_BYTES:
             self.refused = True
             return False
         self.bytes_left -= nbytes
@@ -84,7 +82,7 @@ class Copier:
         with unobserved(), torch._C._DisableAutocast():
             whole = Sketch.of(tensor)
             parts = whole.numbers, whole.thumbnail.contiguous()
-        numbers, thumbnail = (pack(part, _SMALL_BYTES, self._shapes) for part in parts)
+        numbers, thumbnail = (pack(part, self._forms) for part in parts)
         if numbers is None or thumbnail is None:
             return whole
         return PackedSketch(whole.shape, whole.dtype, numbers, thumbnail, whole.block)
@@ -129,8 +127,8 @@ def same_bits(tensor: Tensor, copy: Copy) -> bool | None:
         return None
     if isinstance(copy, PackedSketch):
         return None
-    if isinstance(copy, Packed) and type(copy.content) is bytes and (now := pack(tensor, _SMALL_BYTES, {})):
-        return (now.shape, now.dtype, now.content) == (copy.shape, copy.dtype, copy.content)
+    if isinstance(copy, Packed) and type(copy.content) is bytes and (now := pack(tensor, Forms())):
+        return (tensor.shape, tensor.dtype, now.content) == (copy.form.shape, copy.form.dtype, copy.content)
     with unobserved():
         if not isinstance(kept := unpacked(copy), Tensor):
             return None

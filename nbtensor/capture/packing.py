@@ -3,31 +3,51 @@
 A tensor that lasts also pins the gaps that large temporaries leave in the heap, which then grows without end.
 """
 
-from ctypes import string_at
+import ctypes
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nbtensor.recording import Kept, Sketch
 
+#: Kept whatever the budget: `max_ops` bounds these, and a graph without its scalars says nothing.
+SMALL_BYTES = 4096
 _DTYPES = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool}
+#: The process's memory from address 1 on. Slicing it takes a quarter of the time that `string_at` does.
+_MEMORY: Any = ctypes.cast(1, ctypes.POINTER(ctypes.c_char))
 
 
+@dataclass(eq=False, slots=True)
+class Form:
+    """The shape and dtype of a contiguous tensor. A tape has one object for each."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    #: 0 unless such tensors are packed.
+    nbytes: int
+
+
+class Forms(dict[tuple[torch.Size, torch.dtype], Form]):
+    def __missing__(self, key: tuple[torch.Size, torch.dtype]) -> Form:
+        shape, dtype = key
+        nbytes = shape.numel() * dtype.itemsize
+        form = self[key] = Form(shape, dtype, nbytes if nbytes <= SMALL_BYTES and dtype in _DTYPES else 0)
+        return form
+
+
+@dataclass(eq=False, slots=True)
 class Packed:
-    __slots__ = ("content", "dtype", "shape")
-
-    def __init__(self, content: bytes, shape: torch.Size, dtype: torch.dtype) -> None:
-        self.content: bytes | Tensor = content
-        self.shape = shape
-        self.dtype = dtype
+    content: bytes | Tensor
+    form: Form
 
     def unpack(self) -> Tensor:
         """The same tensor each time. Call it unobserved."""
         if isinstance(self.content, bytes):
             with torch.inference_mode(False):
-                flat = torch.frombuffer(bytearray(self.content), dtype=self.dtype)
-                self.content = flat.view(self.shape).clone()
+                flat = torch.frombuffer(bytearray(self.content), dtype=self.form.dtype)
+                self.content = flat.view(self.form.shape).clone()
         return self.content
 
 
@@ -46,18 +66,14 @@ class PackedSketch:
 Copy = Kept | Packed | PackedSketch
 
 
-def pack(tensor: Tensor, most_bytes: int, shapes: dict[torch.Size, torch.Size]) -> Packed | None:
-    """None unless the tensor's memory is small, on the host, and holds just its elements in order.
-
-    `shapes` gathers one object for each shape, so that the garbage collector has fewer to go through.
-    """
+def pack(tensor: Tensor, forms: Forms) -> Packed | None:
+    """None unless the tensor's memory is small, on the host, and holds just its elements in order."""
     try:
-        nbytes, dtype = tensor.nbytes, tensor.dtype
-        if 0 < nbytes <= most_bytes and dtype in _DTYPES and tensor.is_cpu and tensor.is_contiguous():
-            address, shape = tensor.data_ptr(), tensor.shape
-            if address and not tensor.is_neg():
-                return Packed(string_at(address, nbytes), shapes.setdefault(shape, shape), dtype)
-    except RuntimeError:  # it is sparse, nested or batched
+        if tensor.is_cpu and (form := forms[tensor.shape, tensor.dtype]).nbytes and tensor.is_contiguous():
+            start = tensor.data_ptr() - 1
+            if start > 0 and not tensor.is_neg():
+                return Packed(_MEMORY[start : start + form.nbytes], form)
+    except (RuntimeError, TypeError):  # it is sparse, nested, batched or of symbolic size
         pass
     return None
 

@@ -3,8 +3,7 @@
 The first call of a kind takes the long way through the ledger, and its pattern serves the later ones.
 """
 
-from collections import defaultdict
-from itertools import count
+from itertools import repeat
 from typing import Any
 
 from torch import Tensor, is_grad_enabled, nn
@@ -13,7 +12,9 @@ from torch._C._autograd import _top_saved_tensors_default_hooks
 
 from nbtensor.capture.briefs import Brief, BriefNode
 from nbtensor.capture.ledger import Ledger
+from nbtensor.capture.log import State
 from nbtensor.capture.nests import ATOMS
+from nbtensor.capture.packing import Packed
 from nbtensor.capture.patterns import Pattern
 
 #: A function, the grad mode, and what matters about each argument.
@@ -25,7 +26,6 @@ class Shortcut:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self.patterns: dict[Key | None, Pattern | None] = {None: None}
-        self._signatures: dict[tuple[Any, ...], int] = defaultdict(count(1).__next__)
 
     def match(self, func: Any, args: Args) -> tuple[Key | None, Any]:
         """The call's key, if it may have a pattern, and its arguments with a state for each tensor."""
@@ -44,12 +44,11 @@ class Shortcut:
                 if (tracked := unchanged(arg)) is None:
                     return None
                 given[position] = state = tracked.state
-                if state.signature is None:
-                    state.signature = self._signature(arg)
+                form = state.copy.form if type(state.copy) is Packed else _form(arg)
                 wired = state.edge or not state.requires_grad or tracked in self._ledger.listener.borders
-                if not (wired and state.signature):
+                if not (wired and form):
                     return None
-                key.append(state.signature if state.requires_grad else -state.signature)
+                key += form, state.requires_grad
             elif kind in ATOMS:
                 key += kind, None if kind is float else arg
             elif outermost and (kind is tuple or kind is list):
@@ -60,14 +59,6 @@ class Shortcut:
             else:
                 return None
         return given
-
-    def _signature(self, tensor: Tensor) -> int:
-        """0 for a tensor whose ops need more than the short way does, such as a device's own clock."""
-        try:
-            form = tensor.shape, tensor.stride(), tensor.dtype, tensor.layout
-            return self._signatures[form] if tensor.is_cpu else 0
-        except RuntimeError:  # it is nested, or sparse and compressed
-            return 0
 
     def enter(self, pattern: Pattern, args: Args, given: list[Any], result: Any, seconds: float) -> bool:
         """False, with nothing logged, if the result is not what the pattern foretold."""
@@ -88,19 +79,33 @@ class Shortcut:
                 return False
             grad_fns.append(grad_fn)
 
-        source, first, states = args[0] if pattern.function.views else None, len(ledger.nodes), []
-        for tensor, edge in zip(tensors, pattern.edges, strict=False):
-            states.append(state := ledger.tracker.add(tensor, None, source))
-            if edge is not None:
-                state.edge = first + edge[0], edge[1]
-                if ledger.on_result is not None:
-                    ledger.on_result(state, tensor)
-        returned = states[0] if length is None else tuple(states)
+        source, first = args[0] if pattern.function.views else None, len(ledger.nodes)
+        if length is None:
+            returned: Any = self._state(result, source, first, pattern.edges[0])
+        else:
+            returned = tuple(map(self._state, result, repeat(source), repeat(first), pattern.edges))
         brief = Brief(pattern, given, returned, ledger.stacks.here(ledger.block), ledger.scope, seconds)
-        for part, grad_fn in zip(pattern.parts, grad_fns, strict=False):
-            node = ledger.wiring.adopt(grad_fn, BriefNode(brief, part))
+        for part in pattern.parts:
+            grad_fn = grad_fns[(number := len(ledger.nodes)) - first]
+            ledger.wiring.adopt(grad_fn, BriefNode(brief, part))
             if part.outputs or part.slots:
-                ledger.listener.hook(grad_fn, node.number)
+                ledger.listener.hook(grad_fn, number)
         ledger.op_count += 1
         ledger.log.append(brief)
         return True
+
+    def _state(self, tensor: Tensor, source: Any, first: int, edge: tuple[int, int] | None) -> State:
+        state = self._ledger.tracker.add(tensor, None, source)
+        if edge is not None:
+            state.edge = first + edge[0], edge[1]
+            if self._ledger.on_result is not None:
+                self._ledger.on_result(state, tensor)
+        return state
+
+
+def _form(tensor: Tensor) -> tuple[Any, ...] | None:
+    """None for a tensor whose ops need more than the short way does, such as a device's own clock."""
+    try:
+        return (tensor.shape, tensor.stride(), tensor.dtype, tensor.layout) if tensor.is_cpu else None
+    except RuntimeError:  # it is nested, or sparse and compressed
+        return None
