@@ -19,7 +19,9 @@ from lab import server  # noqa: E402
 
 LIMIT_MB = 2000
 #: The kernel's own high-water mark misses no short peak. Linux gives it in KiB.
-USAGE = "import resource, time; print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time())"
+USAGE = (
+    "import resource, time; print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time())"
+)
 
 
 def server_megabytes():
