@@ -22,9 +22,13 @@ lint: extension/node_modules/.package-lock.json
 	$(BIN)/lint-imports --no-cache
 	$(NPM) run check
 
-# Bundling takes a second, so it is done every time and can never be stale.
+# Bundling takes seconds, so it is done every time and can never be stale. Even an editable install holds
+# a copy of the JupyterLab extension, which is renewed here.
 viewer: extension/node_modules/.package-lock.json
 	$(NPM) run build
+	$(NPM) run build:lab
+	rm -rf .venv/share/jupyter/labextensions/nbtensor
+	cp -R extension/dist/labextensions .venv/share/jupyter/
 
 # npm writes this file last.
 extension/node_modules/.package-lock.json: extension/package.json extension/package-lock.json | environment

@@ -1,4 +1,4 @@
-"""Builds the viewer into each wheel and sdist, with a Node.js that pip installs."""
+"""Builds the viewer and the JupyterLab extension into each wheel and sdist, with a Node.js from pip."""
 
 import os
 import shutil
@@ -13,13 +13,17 @@ class ViewerBuild(BuildHookInterface):
         return [] if self._is_sdist() else [self.config["node"]]
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        static = Path(self.root, "nbtensor", "static")
-        # An editable install ships nothing, and `make` keeps its bundle fresh.
-        if self._is_sdist() or (version == "editable" and static.exists()):
+        built = [Path(self.root, "nbtensor", "static"), Path(self.root, "extension", "dist")]
+        # `make` keeps an editable install's builds fresh.
+        if self._is_sdist() or (version == "editable" and all(folder.exists() for folder in built)):
             return
-        shutil.rmtree(static, ignore_errors=True)
-        self._npm("ci", "--include=dev", "--no-audit", "--no-fund")
+        for folder in built:
+            shutil.rmtree(folder, ignore_errors=True)
+        # The rest are types and linters, which are large. A developer's own must stay.
+        is_developed = version == "editable" or Path(self.root, "extension", "node_modules").exists()
+        self._npm("ci", "--include=dev" if is_developed else "--omit=dev", "--no-audit", "--no-fund")
         self._npm("run", "build")
+        self._npm("run", "build:lab")
 
     def _is_sdist(self) -> bool:
         """An unpacked sdist holds the bundle that was built from its sources."""

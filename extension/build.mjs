@@ -1,59 +1,17 @@
-import { readFile, writeFile } from "node:fs/promises";
-import { fileURLToPath } from "node:url";
-import { build, transform } from "esbuild";
-import { notices } from "./notices.mjs";
+/** Builds the viewer for the widget and for web pages. */
 
-const root = fileURLToPath(new URL(".", import.meta.url));
-const common = { absWorkingDir: root, bundle: true, minify: true, target: "es2022", metafile: true };
-const bundled = [];
+import { writeFile } from "node:fs/promises";
+import { join } from "node:path";
+import { bundle, licences, root } from "./bundling.mjs";
 
-/** Faces that no rule uses. They are 130 kB, and a system font stands in if a user's rule asks for one. */
-const UNUSED_FACES =
-  /@font-face\{[^}]*KaTeX_(Fraktur|Script|Typewriter|\w+-BoldItalic|(Main|SansSerif)-Italic|(Caligraphic|SansSerif)-Bold)[^}]*\}/g;
-
-/** KaTeX offers each font in three formats, and every browser that runs the viewer reads the first. */
-const woff2Only = {
-  name: "woff2-only",
-  setup(plugin) {
-    plugin.onLoad({ filter: /katex\.min\.css$/ }, async ({ path }) => ({
-      contents: (await readFile(path, "utf8"))
-        .replace(UNUSED_FACES, "")
-        .replace(/,url\([^)]+\.(woff|ttf)\) format\("\w+"\)/g, ""),
-      loader: "css",
-    }));
-  },
-};
-
-/** `import text from "./file?text"` gives a script's text, or a style sheet's with its fonts inlined. */
-const asText = {
-  name: "as-text",
-  setup(plugin) {
-    plugin.onResolve({ filter: /\?text$/ }, async ({ path, kind, resolveDir }) => {
-      const found = await plugin.resolve(path.replace(/\?text$/, ""), { kind, resolveDir });
-      return { path: found.path, errors: found.errors, namespace: "text" };
-    });
-    plugin.onLoad({ filter: /\.css$/, namespace: "text" }, async ({ path }) => {
-      const loader = { ".woff2": "dataurl", ".svg": "dataurl" };
-      const options = { entryPoints: [path], loader, plugins: [woff2Only], write: false };
-      const { outputFiles, metafile } = await build({ ...common, ...options });
-      bundled.push(...Object.keys(metafile.inputs));
-      return { contents: outputFiles[0].text, loader: "text" };
-    });
-    plugin.onLoad({ filter: /\.js$/, namespace: "text" }, async ({ path }) => ({
-      contents: (await transform(await readFile(path, "utf8"), { minify: true })).code,
-      loader: "text",
-    }));
-  },
-};
-
-const { metafile } = await build({
-  ...common,
-  entryPoints: { viewer: "src/hosts/widget.ts", loader: "src/hosts/loader.ts" },
-  outdir: "../nbtensor/static",
-  format: "esm",
-  plugins: [asText],
-  logLevel: "warning",
-});
-
-bundled.push(...Object.keys(metafile.inputs));
-await writeFile(new URL("../nbtensor/static/THIRD-PARTY.txt", import.meta.url), await notices(root, bundled));
+const outdir = join(root, "../nbtensor/static");
+await Promise.all([
+  bundle({
+    entryPoints: { viewer: "src/hosts/widget.ts", loader: "src/hosts/loader.ts" },
+    outdir,
+    format: "esm",
+  }),
+  // A page that was opened from a file may not import a module.
+  bundle({ entryPoints: { page: "src/hosts/page.ts" }, outdir, format: "iife" }),
+]);
+await writeFile(join(outdir, "THIRD-PARTY.txt"), await licences());

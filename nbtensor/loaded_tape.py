@@ -1,5 +1,6 @@
 """Saving, and the tape that `nt.load` returns: the same recording, without the program that made it."""
 
+import json
 import warnings
 from collections.abc import Iterable, Mapping
 from itertools import islice
@@ -19,6 +20,8 @@ from nbtensor.recording.file.places import Place, name_of
 from nbtensor.replay.jacobian import local_jacobians
 from nbtensor.replay.refusals import ReplayError
 from nbtensor.tape import Tape
+from nbtensor.view.accounts import Explainer
+from nbtensor.view.saved.bundle import for_file
 
 __all__ = ["LoadedTape", "TapeFileError", "load", "save"]
 
@@ -31,7 +34,8 @@ def save(recording: Recording, path: Place) -> None:
     with unobserved():
         reached = dict.fromkeys(step.op for step in recording.steps if step.phase == "backward")
         found = ((op, matrices) for op in reached if not rules_for(op) and (matrices := local_jacobians(op)))
-        archive.save(recording, path, dict(islice(found, _MOST_JACOBIANS)))
+        bundle = json.dumps(for_file(recording, Explainer(jacobians=local_jacobians)))
+        archive.save(recording, path, dict(islice(found, _MOST_JACOBIANS)), bundle)
 
 
 def load(path: Place, *, max_bytes: int = archive.MAX_BYTES) -> Tape:

@@ -16,6 +16,7 @@ from nbtensor.recording import Op, Recording, Step, Value, lookup
 from nbtensor.recording.file.places import Place
 from nbtensor.replay.jacobian import local_jacobians
 from nbtensor.view import text
+from nbtensor.view.accounts import Explainer
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -122,12 +123,14 @@ class Tape:
     ) -> list[str]:
         """Draw the graph after `step` steps, as .svg, .png, .pdf or .dot, and return the files' names.
 
+        A .html file is the whole viewer, which opens at that step and works offline.
+
         With `step="all"`, or a list of steps, each gets a numbered file or a page of a PDF, in one layout.
         """
         from nbtensor.view.export.files import export
 
         with unobserved():
-            return export(self._read(), path, step, depth, format)
+            return export(self._read(), path, step, depth, format, Explainer(jacobians=local_jacobians))
 
     def show(
         self,
@@ -159,8 +162,7 @@ class Tape:
         return f"<{text.summary(self._read())}>"
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
-        data, metadata = self.show()._repr_mimebundle_(**options) or ({}, {})
-        return {**data, "text/plain": str(self)}, metadata
+        return self.show()._repr_mimebundle_(**options)
 
     def _read(self) -> Recording:
         self._recording.update()

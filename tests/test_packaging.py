@@ -27,13 +27,16 @@ print(package)
 """
 
 IN_JUPYTERLAB = r"""
+import os
 from lab import open_lab
 
-with open_lab() as lab:
+with open_lab(extension=os.environ["DATA"]) as lab:
     cell = "%%tape\nx = torch.tensor(3.0, requires_grad=True)\ny = x * x\ny.backward()"
     viewer = lab.run("import nbtensor, torch\n%load_ext nbtensor", cell)
     viewer.card("y").wait_for()
     print(viewer.numbers("gradient")["x"], lab.ask("nbtensor.__path__[0]"))
+    lab.command("nbtensor:tour")
+    assert (lab.folder / "nbtensor-notebooks" / "tour.ipynb").exists()
 """
 
 
@@ -100,7 +103,8 @@ def test_an_installed_copy_is_whole_and_displays_a_tape(way, install, tree, tmp_
     assert "static/viewer.js" in bundle
     assert files(site / "nbtensor") == files(tree / "nbtensor") | bundle
     assert (site / "nbtensor" / "static" / "viewer.js").read_bytes() != STALE.encode()
-    assert {path.name.partition("-")[0] for path in site.iterdir()} == {"nbtensor"}
+    assert {path.name.partition("-")[0] for path in site.iterdir()} == {"nbtensor", "bin", "share"}
+    assert files(site / "share" / "jupyter") >= {"labextensions/nbtensor/package.json"}
     assert run(sys.executable, "-c", DISPLAY, cwd=tmp_path, PYTHONPATH=str(site)) == str(site / "nbtensor")
 
 
@@ -108,6 +112,13 @@ def test_the_wheels_viewer_works_in_jupyterlab(install, tmp_path):
     site = install("wheel")
     path = os.pathsep.join([str(site), str(ROOT / "tests" / "browser")])
     assert (
-        run(sys.executable, "-c", IN_JUPYTERLAB, cwd=tmp_path, PYTHONPATH=path)
+        run(
+            sys.executable,
+            "-c",
+            IN_JUPYTERLAB,
+            cwd=tmp_path,
+            PYTHONPATH=path,
+            DATA=str(site / "share" / "jupyter"),
+        )
         == f"6 {str(site / 'nbtensor')!r}"
     )

@@ -2,3 +2,8 @@ declare module "*?text" {
   const text: string;
   export default text;
 }
+
+declare module "course:" {
+  const files: Record<string, string>;
+  export default files;
+}

@@ -4,21 +4,12 @@ anywidget sends its `_esm` again with each instance, so that holds only a small 
 """
 
 import gzip
-from pathlib import Path
 from typing import ClassVar
 
 import ipywidgets  # type: ignore[import-untyped]
 import traitlets
 
-STATIC = Path(__file__).parent.parent / "static"
-
-
-def read_static(name: str) -> bytes:
-    try:
-        return (STATIC / name).read_bytes()
-    except FileNotFoundError:
-        advice = "Run `npm ci && npm run build` in extension/."
-        raise RuntimeError(f"The viewer is not built: {STATIC / name} is missing. {advice}") from None
+from nbtensor.view.static import read_static
 
 
 class Bundle(ipywidgets.Widget):  # type: ignore[misc]

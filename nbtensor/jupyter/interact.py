@@ -26,6 +26,10 @@ class Interaction(ipywidgets.interactive):  # type: ignore[misc]
         # What the function prints goes last, where it moves nothing.
         self.children = [*controls, self._error, self.viewer, self.out]
 
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        """A saved notebook keeps the tape of the controls' first settings."""
+        return {**super()._repr_mimebundle_(**options), **(self.viewer._saved() if self.viewer else {})}
+
     def update(self, *_: object) -> None:
         self.kwargs = {control._kwarg: _argument(control) for control in self.kwargs_widgets}
         self.tape, self.result, failure = CallTape(self.kwargs), None, []

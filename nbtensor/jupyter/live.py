@@ -59,6 +59,16 @@ class SessionWidget(TapeWidget):
             self._seconds = time.monotonic() - start
         return scene
 
+    def _saved(self) -> Json:
+        session = self._session()
+        if session is None:
+            return {}
+        with session._worker.lock:
+            if session._worker.status == "running":
+                return {}
+            self._scene = self._draw(session._director.recording)
+            return super()._saved()
+
     def _complete(self, scene: Json) -> Json:
         session = self._session()
         if session is not None:

@@ -16,7 +16,7 @@ from IPython.core.getipython import get_ipython
 
 from nbtensor.capture.copies import unobserved
 from nbtensor.diagnosis import check_custom_gradients
-from nbtensor.jupyter.bundle import Bundle, read_static
+from nbtensor.jupyter.bundle import Bundle
 from nbtensor.jupyter.copies import Copies, sweep
 from nbtensor.jupyter.question import Question
 from nbtensor.recording import Recording
@@ -28,7 +28,9 @@ from nbtensor.view.elements import Json
 from nbtensor.view.options import viewer_options, whole_number
 from nbtensor.view.quiz import as_quiz
 from nbtensor.view.requests import answer
+from nbtensor.view.saved.outputs import outputs
 from nbtensor.view.scene import build_scene
+from nbtensor.view.static import read_static
 
 #: A browser that is closed or reloaded does not say that its views are gone, hence a limit.
 MOST_KEPT = 32
@@ -96,7 +98,16 @@ class TapeWidget(anywidget.AnyWidget):
                     self._point_at(recording, self._tape_of(recording))
                     self._scene = self._draw(recording)
         self._keep()
-        return super()._repr_mimebundle_(**kwargs)
+        data, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})
+        return {**data, **self._saved()}, metadata
+
+    def _saved(self) -> Json:
+        """The outputs that stand in for the widget once its kernel has gone."""
+        recording = self._recording()
+        with unobserved():
+            return (
+                {} if recording is None else outputs(recording, self._scene, self._options, self._explainer)
+            )
 
     def rerun(self, tape: Tape) -> None:
         """Shows the tape of another run of the same code, with the layout kept if its ops are the same."""

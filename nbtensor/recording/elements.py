@@ -46,6 +46,11 @@ def stored(tensor: Tensor) -> Tensor:
     return tensor.values() if tensor.is_sparse else tensor
 
 
+def unexpanded(tensor: Tensor) -> Tensor:
+    """An expanded tensor repeats its numbers, and may stand for more of them than could ever be read."""
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+
+
 def ordered(tensor: Tensor) -> Tensor:
     """Elements that can be compared: complex ones become their magnitudes."""
     if tensor.is_complex():
@@ -80,8 +85,10 @@ def grid(tensor: Tensor, index: Sequence[int], rows: range, columns: range, most
         return Grid(_sparse_cells(tensor, index, rows, columns, block), block)
     matrix = torch.atleast_2d(tensor[tuple(index)])[rows.start : rows.stop, columns.start : columns.stop]
     if block != (1, 1):
-        matrix = ordered(matrix)
-        matrix = _greater_magnitude(_pool(matrix, block, torch.amax), _pool(matrix, block, torch.amin))
+        shape = [math.ceil(length / size) for length, size in zip(matrix.shape, block, strict=True)]
+        matrix = ordered(unexpanded(matrix))
+        high, low = (_pool(matrix, block, extreme) for extreme in (torch.amax, torch.amin))
+        matrix = _greater_magnitude(high, low).expand(shape)
     return Grid(matrix, block)
 
 

@@ -162,6 +162,13 @@ class Explainer:
         return [item if isinstance(item, str) else panel(item) for item in picture]
 
 
+class NoAccounts(Explainer):
+    """For a scene whose accounts nobody will read."""
+
+    def for_scene(self, recording: Recording) -> dict[str, Json]:
+        return {}
+
+
 def _formula(formula: Formula) -> Json:
     return {"rule": formula.rule, "numbers": formula.numbers, "where": list(formula.where)}
 

@@ -7,7 +7,15 @@ import numpy as np
 from torch import Tensor
 
 from nbtensor.recording import Kept, Sketch
-from nbtensor.recording.elements import matrix_shape, ordered, readable, stored, thumbnail, why_unreadable
+from nbtensor.recording.elements import (
+    matrix_shape,
+    ordered,
+    readable,
+    stored,
+    thumbnail,
+    unexpanded,
+    why_unreadable,
+)
 from nbtensor.view.elements import Json, encode
 
 MOST_NUMBERS = 36
@@ -43,10 +51,11 @@ def heat(matrix: Tensor) -> Json:
 
 def faults(tensor: Tensor) -> Json:
     """Counted over the whole tensor, so that a NaN outside the thumbnail still marks its node."""
-    elements = ordered(stored(tensor))
+    elements = ordered(unexpanded(stored(tensor)))
     if not elements.is_floating_point() or elements.sum().isfinite():
         return {}
-    return _counted(int(elements.isnan().sum()), int(elements.isinf().sum()))
+    repeats = stored(tensor).numel() // elements.numel()
+    return _counted(int(elements.isnan().sum()) * repeats, int(elements.isinf().sum()) * repeats)
 
 
 def _counted(nan: int, inf: int) -> Json:

@@ -3,6 +3,7 @@
 import torch
 
 from nbtensor.recording import Kept, Op, Recording, Sketch, Value
+from nbtensor.recording.elements import unexpanded
 from nbtensor.view.labels import has_only_shapes
 
 _HEADINGS = ("#", "name", "op", "shape", "value", "gradient", "line")
@@ -92,8 +93,7 @@ def _numbers(tensor: Kept) -> str:
         return f"[{listed}]" if tensor.dim() else listed
     if tensor.layout != torch.strided:
         return f"{tensor.to_sparse_coo().coalesce().values().numel():,} stored"
-    # An expanded tensor repeats its numbers, and may stand for more of them than fit in memory.
-    tensor = tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())].cpu()
+    tensor = unexpanded(tensor).cpu()
     numbers = tensor.to(torch.complex128).abs() if tensor.is_complex() else tensor.double()
     if numbers.isnan().any():
         return "has NaN"

@@ -1,6 +1,9 @@
 import pytest
+from playwright.sync_api import expect
 
-from .lab import open_lab
+from .lab import chromium, open_lab
+
+expect.set_options(timeout=30_000)
 
 SETUP = """
 %load_ext nbtensor
@@ -11,8 +14,14 @@ import nbtensor as nt
 
 
 @pytest.fixture(scope="session")
-def shared_lab():
-    with open_lab() as lab:
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="session")
+def shared_lab(browser):
+    with open_lab(browser=browser) as lab:
         lab.run(SETUP, viewers=0)
         yield lab
 

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import textwrap
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import nbformat
@@ -17,6 +17,8 @@ from playwright.sync_api import sync_playwright
 
 NOTEBOOK = "window.jupyterapp.shell.currentWidget"
 AXE = Path(__file__).parents[2] / "extension" / "node_modules" / "axe-core" / "axe.min.js"
+#: The JupyterLab extension, as `npm run build:lab` leaves it. It outranks a copy that is installed.
+EXTENSION = Path(__file__).parents[2] / "extension" / "dist"
 OVERRIDES = {
     # A windowed notebook leaves the cells that are out of sight out of the page.
     "notebook-extension/tracker": {"windowingMode": "none"},
@@ -27,8 +29,8 @@ OVERRIDES = {
 class Lab:
     """One page with one notebook, whose cells are replaced by each call of `run`."""
 
-    def __init__(self, page, url):
-        self.page = page
+    def __init__(self, page, url, folder):
+        self.page, self.folder = page, folder
         self.errors = []
         #: The size of each message from the kernel, and the widget messages that the page has sent it.
         self.received, self.sent = [], []
@@ -161,8 +163,8 @@ class Viewer:
 
 
 @contextmanager
-def server():
-    """Yields the address of a JupyterLab that shares no settings or kernels with the user's own."""
+def server(extension=EXTENSION):
+    """Yields the address and folder of a JupyterLab that shares no settings or kernels with the user's."""
     with tempfile.TemporaryDirectory() as folder:
         home = Path(folder)
         for plugin, settings in OVERRIDES.items():
@@ -176,6 +178,11 @@ def server():
         private += ["JUPYTERLAB_SETTINGS_DIR", "JUPYTERLAB_WORKSPACES_DIR"]
         environment = {**os.environ, **{name: str(home / name) for name in private}}
         environment["JUPYTER_TOKEN"] = secrets.token_hex(16)
+        if extension:
+            environment["JUPYTER_PATH"] = str(extension)
+        else:
+            (config := home / "JUPYTER_CONFIG_DIR" / "labconfig").mkdir(parents=True)
+            (config / "page_config.json").write_text(json.dumps({"disabledExtensions": {"nbtensor": True}}))
         flags = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
         flags += [f"--ServerApp.root_dir={home / 'root'}", "--LabApp.extension_manager=readonly"]
         with (home / "log").open("w") as log:
@@ -183,7 +190,7 @@ def server():
             process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
         try:
             port = _wait_for_port(process, home)
-            yield f"http://127.0.0.1:{port}/lab?reset&token={environment['JUPYTER_TOKEN']}"
+            yield f"http://127.0.0.1:{port}/lab?reset&token={environment['JUPYTER_TOKEN']}", home / "root"
         finally:
             process.terminate()
             try:
@@ -204,11 +211,18 @@ def _wait_for_port(process, home):
 
 
 @contextmanager
-def open_lab(width=1280, height=1000, scale=1):
-    with server() as url, sync_playwright() as playwright:
+def chromium():
+    with sync_playwright() as playwright:
         # With no Chromium on PATH this is None, and Playwright uses its own.
-        chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-        browser = playwright.chromium.launch(executable_path=chromium)
-        page = browser.new_page(viewport={"width": width, "height": height}, device_scale_factor=scale)
-        page.set_default_timeout(60_000)
-        yield Lab(page, url)
+        path = shutil.which("chromium") or shutil.which("chromium-browser")
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@contextmanager
+def open_lab(width=1280, height=1000, scale=1, extension=EXTENSION, browser=None):
+    """A thread can run only one Playwright, so a second lab needs the first one's browser."""
+    with server(extension) as (url, folder), nullcontext(browser) if browser else chromium() as browser:
+        size = {"width": width, "height": height}
+        with browser.new_context(viewport=size, device_scale_factor=scale) as context:
+            context.set_default_timeout(60_000)
+            yield Lab(context.new_page(), url, folder)

@@ -2,7 +2,7 @@
 
 import type { AnyModel, Render } from "@anywidget/types";
 
-type Widget = { render: Render };
+type Widget = { render(context: Parameters<Render>[0], link: AnyModel): ReturnType<Render> };
 type Bundle = AnyModel<{ gzipped: DataView<ArrayBuffer> }> & { imported?: Promise<Widget> };
 
 async function unpack(bundle: Bundle): Promise<Widget> {
@@ -19,7 +19,7 @@ async function unpack(bundle: Bundle): Promise<Widget> {
 const render: Render = async (context) => {
   const bundle = (await context.model.widget_manager.get_model(context.model.get("_bundle"))) as Bundle;
   bundle.imported ??= unpack(bundle);
-  return (await bundle.imported).render(context);
+  return (await bundle.imported).render(context, bundle);
 };
 
 export default { render };

@@ -1,6 +1,6 @@
 /** Hosts the viewer in an anywidget, whose kernel answers its requests. */
 
-import type { AnyModel, Render } from "@anywidget/types";
+import type { AnyModel, RenderProps } from "@anywidget/types";
 import { type Host, mount, type Options, type Scene } from "../viewer/index.tsx";
 
 type State = { _scene: Scene; _options: Options; _key: string };
@@ -13,18 +13,35 @@ const viewCounts = new Map<string, number>();
 /** Moving a cell removes its view and makes another, which must not count as the last one going. */
 const GRACE_MS = 1000;
 
-function kernelHost(model: AnyModel<State>, view: string): Host {
+const GONE = "This needs the kernel that recorded the tape, which has gone. Run the cell again.";
+
+/** anywidget hides from a view whether its model still has a kernel, but another model of it tells. */
+type Link = AnyModel & { comm_live?: boolean };
+
+/** `data-kernel` on the element tells the JupyterLab extension when a saved copy would serve better. */
+function kernelHost(model: AnyModel<State>, link: Link, element: HTMLElement, view: string): Host {
   const waiting = new Map<string, (reply: Reply) => void>();
   model.on("msg:custom", (reply: Reply) => {
     waiting.get(reply.id)?.(reply);
     waiting.delete(reply.id);
   });
+  const note = (isThere: boolean) => {
+    element.dataset.kernel = String(isThere);
+    if (!isThere) for (const [id, settle] of waiting) settle({ id, error: GONE });
+  };
+  note(link.comm_live !== false);
+  model.on("comm_live_update", () => note(link.comm_live !== false));
   return {
     request: (kind, request) =>
       new Promise((resolve, reject) => {
         const id = `${page}-${serial++}`;
         waiting.set(id, ({ answer, error }) => (error ? reject(new Error(error)) : resolve(answer as never)));
-        model.send({ id, view, kind, request });
+        try {
+          if (link.comm_live === false) throw new Error(GONE);
+          model.send({ id, view, kind, request });
+        } catch {
+          note(false);
+        }
       }),
   };
 }
@@ -41,9 +58,9 @@ function countView(model: AnyModel<State>, view: string, change: 1 | -1): void {
   }
 }
 
-export const render: Render<State> = ({ model, el }) => {
+export const render = ({ model, el }: RenderProps<State>, link: Link) => {
   const view = `${page}-${serial++}`;
-  const viewer = mount(el, model.get("_scene"), kernelHost(model, view), model.get("_options"));
+  const viewer = mount(el, model.get("_scene"), kernelHost(model, link, el, view), model.get("_options"));
   model.on("change:_scene", () => viewer.show(model.get("_scene")));
   countView(model, view, 1);
   return () => {

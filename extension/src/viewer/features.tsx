@@ -1,6 +1,7 @@
 import type { ComponentProps, ComponentType } from "preact";
 import { ChainRuleTab } from "./chain/ChainRuleTab.tsx";
 import { explore } from "./explore/index.ts";
+import { ExportButton } from "./export/ExportButton.tsx";
 import type { Feature } from "./feature.ts";
 import { findings } from "./findings/index.ts";
 import { GradientTab } from "./inspector/GradientTab.tsx";
@@ -22,6 +23,7 @@ const features = (): Feature[] => [
   live,
   { ...whatIf, spoils: true },
   explore,
+  { Tool: ExportButton },
 ];
 
 /** A feature that is off keeps its place in the list, so that the others' parts keep their state. */

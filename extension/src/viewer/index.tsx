@@ -14,6 +14,9 @@ export type { Host, Options, Scene };
 
 export interface MountedViewer {
   show(scene: Scene): void;
+  goTo(step: number): void;
+  /** Calls the listener each time the timeline moves. */
+  onStep(listener: (step: number) => void): void;
   unmount(): void;
 }
 
@@ -38,8 +41,18 @@ export function mount(element: HTMLElement, scene: Scene, host: Host, options: O
   started.catch((error) =>
     draw(<p class="nbt-placeholder">The tape could not be drawn: {messageOf(error)}</p>),
   );
+  const whenStarted = (act: (state: ViewerState) => unknown) => void started.then(act, () => {});
   return {
-    show: (next) => void started.then((state) => experiments.of(state).startOver(next)),
+    show: (next) => whenStarted((state) => experiments.of(state).startOver(next)),
+    goTo: (step) => whenStarted((state) => state.goTo(step)),
+    onStep: (listener) =>
+      whenStarted(({ position }) => {
+        let last = position.peek();
+        position.subscribe((step) => {
+          if (step !== last) listener(step);
+          last = step;
+        });
+      }),
     unmount() {
       draw(null);
       mounted = false;

@@ -20,7 +20,7 @@ from nbtensor.recording.file.writer import Writer
 from nbtensor.recording.graph import Op
 from nbtensor.recording.timeline import Recording
 
-MANIFEST = "manifest.json"
+MANIFEST, BUNDLE = "manifest.json", "viewer.json"
 #: What a file may unpack to unless the caller allows more. A manifest gets a share: it swells when read.
 MAX_BYTES = 4 * 2**30
 _MANIFEST_SHARE = 16
@@ -42,7 +42,10 @@ class _Refusal(Exception):
     """What is the matter with a file, in words that follow its name."""
 
 
-def save(recording: Recording, place: places.Place, jacobians: Mapping[Op, Mapping[int, Tensor]]) -> None:
+def save(
+    recording: Recording, place: places.Place, jacobians: Mapping[Op, Mapping[int, Tensor]], bundle: str
+) -> None:
+    """`bundle` is for a viewer with no Python. It goes before the tensors, which a browser need not fetch."""
     writer = Writer(recording, jacobians)
     manifest, shards = writer.manifest(), _shards(writer.tensors.blocks)
     manifest.shards = len(shards)
@@ -50,6 +53,7 @@ def save(recording: Recording, place: places.Place, jacobians: Mapping[Op, Mappi
     text = json.dumps(msgspec.to_builtins(manifest), ensure_ascii=False, separators=(",", ":"))
     with places.writing(place) as file, ZipFile(file, "w") as archive:
         _put(archive, MANIFEST, text.encode(errors="replace"), ZIP_DEFLATED)
+        _put(archive, BUNDLE, bundle.encode(), ZIP_DEFLATED)
         for number, indices in enumerate(shards):
             content = safetensors.torch.save({str(index): writer.tensors.entry(index) for index in indices})
             method = ZIP_DEFLATED if len(content) <= _WORTH_COMPRESSING else ZIP_STORED
@@ -73,7 +77,7 @@ def _shard_name(number: int) -> str:
 
 
 def _put(archive: ZipFile, name: str, content: bytes, method: int) -> None:
-    # With no date in it, the same tape always gives the same file.
+    # With no date in it, the same content always gives the same file.
     info = ZipInfo(name)
     info.external_attr = 0o644 << 16
     archive.writestr(info, content, method)
@@ -112,6 +116,8 @@ def _read(archive: ZipFile, max_bytes: int) -> Recording:
     _within("contents", total, max_bytes)
     _within("a manifest", archive.getinfo(MANIFEST).file_size, max(max_bytes, MAX_BYTES) // _MANIFEST_SHARE)
     manifest = _manifest(_member(archive, MANIFEST))
+    if BUNDLE in archive.namelist():
+        _member(archive, BUNDLE)  # for its checksum
     entries: dict[str, Tensor] = {}
     for number in range(manifest.shards):
         entries |= safetensors.torch.load(_member(archive, _shard_name(number)))

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from nbtensor.recording import Recording
 from nbtensor.recording.file.places import Place, name_of, writing
+from nbtensor.view.accounts import Explainer
 from nbtensor.view.export.formats import FORMATS, Format, Subject
 from nbtensor.view.options import whole_number
 
@@ -17,10 +18,15 @@ _FIELD = re.compile(r"\{step(?::(\d{0,2}d?))?\}")
 
 
 def export(
-    recording: Recording, place: Place, step: Steps, depth: int | None, format: str | None
+    recording: Recording,
+    place: Place,
+    step: Steps,
+    depth: int | None,
+    format: str | None,
+    explainer: Explainer,
 ) -> list[str]:
     kind = format_of(place, format)
-    subject = Subject(recording, None if depth is None else whole_number("depth", depth, 0))
+    subject = Subject(recording, None if depth is None else whole_number("depth", depth, 0), explainer)
     files = planned(place, kind, step, len(recording.steps))
     for target, steps in files:
         with writing(target) as file:

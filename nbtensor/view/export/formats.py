@@ -1,22 +1,21 @@
 """The formats that a tape exports to. A new one is a function and a line in `FORMATS`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import IO
 
 from nbtensor.recording import Recording
-from nbtensor.view.accounts import Explainer
+from nbtensor.view.accounts import Explainer, NoAccounts
 from nbtensor.view.elements import Json
 from nbtensor.view.export.dot import dot_text
+from nbtensor.view.export.page import page_text
 from nbtensor.view.export.painter import Painter
 from nbtensor.view.export.svg import svg_text
+from nbtensor.view.options import viewer_options
+from nbtensor.view.saved.bundle import for_file
 from nbtensor.view.scene import build_scene
-
-
-class _NoAccounts(Explainer):
-    def for_scene(self, recording: Recording) -> dict[str, Json]:
-        return {}
+from nbtensor.view.text import summary
 
 
 @dataclass
@@ -25,10 +24,15 @@ class Subject:
 
     recording: Recording
     depth: int | None = None
+    explainer: Explainer = field(default_factory=Explainer)
+
+    @cached_property
+    def bundle(self) -> Json:
+        return for_file(self.recording, self.explainer, self.depth)
 
     @cached_property
     def painter(self) -> Painter:
-        return Painter(self.recording, build_scene(self.recording, depth=self.depth, explainer=_NoAccounts()))
+        return Painter(self.recording, build_scene(self.recording, depth=self.depth, explainer=NoAccounts()))
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,11 @@ def _dot(subject: Subject, steps: Sequence[int], file: IO[bytes]) -> None:
     file.write(dot_text(subject.painter, steps[0]).encode())
 
 
+def _html(subject: Subject, steps: Sequence[int], file: IO[bytes]) -> None:
+    options = viewer_options(len(subject.recording.steps), step=steps[0], tab=None, precision=None)
+    file.write(page_text(summary(subject.recording), {**subject.bundle, "options": options}).encode())
+
+
 def _png(subject: Subject, steps: Sequence[int], file: IO[bytes]) -> None:
     from nbtensor.view.export.figure import write_png
 
@@ -59,6 +68,7 @@ def _pdf(subject: Subject, steps: Sequence[int], file: IO[bytes]) -> None:
 
 
 FORMATS = {
+    "html": Format(_html),
     "svg": Format(_svg),
     "png": Format(_png),
     "pdf": Format(_pdf, has_pages=True),

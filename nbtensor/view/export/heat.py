@@ -1,6 +1,7 @@
 """A glance as a heat map, in the hues of extension/src/viewer/tensor/heat.ts."""
 
 import base64
+import io
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ _SHADES = 14
 _YELLOW, _BLACK = 2 * _SHADES + 1, 2 * _SHADES + 2
 #: Some readers of SVG smooth an image, which would blur a few large cells into one another.
 _LEAST_PIXELS = 40
+_COARSE_CELLS = 10
 
 
 def heat_map(glance: Json, phase: str, faded: bool = False) -> Image.Image:
@@ -38,6 +40,25 @@ def heat_map(glance: Json, phase: str, faded: bool = False) -> Image.Image:
     colours = 255 - abs(levels) * (255 - np.where(levels < 0, *_HUES[phase]))
     image.putpalette([*colours.round().astype(int).flatten().tolist(), 255, 214, 0, 0, 0, 0])
     return image
+
+
+def coarse(image: Image.Image) -> Image.Image:
+    """A heat map in few bytes. Each block takes its strongest shade, so that a NaN still shows."""
+    shades = np.asarray(image).astype(int)
+    for axis in 0, 1:
+        blocks = np.array_split(shades, _COARSE_CELLS, axis)
+        strongest = (
+            np.take_along_axis(b, abs(b - _SHADES).argmax(axis, keepdims=True), axis) for b in blocks
+        )
+        shades = np.concatenate(list(strongest), axis)
+    smaller = Image.fromarray(shades.astype(np.uint8))
+    smaller.putpalette(image.getpalette() or [])
+    return min(smaller, image, key=_png_size)
+
+
+def _png_size(image: Image.Image) -> int:
+    image.save(png := io.BytesIO(), "png", optimize=True)
+    return png.tell()
 
 
 def _matrix(glance: Json) -> torch.Tensor:

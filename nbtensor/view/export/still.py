@@ -5,33 +5,43 @@ from dataclasses import replace
 from nbtensor.recording import Recording
 from nbtensor.view.elements import Json
 from nbtensor.view.export.formats import Subject
+from nbtensor.view.export.heat import coarse
 from nbtensor.view.export.lettering import LABEL, width_of
 from nbtensor.view.export.painter import Painter
 from nbtensor.view.export.shapes import MUTED, Bitmap, Drawing, Text
 from nbtensor.view.export.svg import svg_text
 from nbtensor.view.text import summary
 
-MOST_BYTES = 150_000
+MOST_BYTES = 90_000
 #: More would be neither quick nor legible.
 _MOST_CARDS = 100
 
 
-def still_svg(recording: Recording, scene: Json | None = None, step: int | None = None) -> str:
+def still_svg(
+    recording: Recording, scene: Json | None = None, step: int | None = None, aim: int = MOST_BYTES
+) -> str:
     """An SVG of at most `MOST_BYTES`, after `step` steps or all. Pass the scene, if it is built already.
 
-    A picture that would be larger loses its heat maps, then has its folds shut, and at worst is a sentence.
+    Past `aim` bytes, its heat maps are coarser. A picture that is still too large loses them, then has its
+    folds shut, and at worst is a sentence.
     """
     painter = Subject(recording).painter if scene is None else Painter(recording, scene)
     position = len(recording.steps) if step is None else step
-    text = _within_bounds(painter, position)
-    text = text or _within_bounds(Painter(recording, {**painter.picture.scene, "open": []}), position)
+    text = _within_bounds(painter, position, aim)
+    text = text or _within_bounds(Painter(recording, {**painter.picture.scene, "open": []}), position, aim)
     return text or _sentence(f"{summary(recording)}: too large to draw without the viewer.")
 
 
-def _within_bounds(painter: Painter, position: int) -> str | None:
+def _within_bounds(painter: Painter, position: int, aim: int) -> str | None:
     if len(painter.picture.cards) > _MOST_CARDS:
         return None
     drawing = painter.draw(position)
+    if len((text := svg_text(drawing)).encode()) <= min(aim, MOST_BYTES):
+        return text
+    shapes = [
+        replace(one, image=coarse(one.image)) if isinstance(one, Bitmap) else one for one in drawing.shapes
+    ]
+    drawing = replace(drawing, shapes=shapes)
     bare = replace(drawing, shapes=[shape for shape in drawing.shapes if not isinstance(shape, Bitmap)])
     return next((text for text in map(svg_text, (drawing, bare)) if len(text.encode()) <= MOST_BYTES), None)
 

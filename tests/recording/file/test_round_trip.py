@@ -34,8 +34,10 @@ def test_it_prints_explains_diagnoses_and_shows_the_same(any_tape, reloaded):
     assert readings(reloaded(any_tape)) == readings(any_tape)
 
 
-def test_saving_a_loaded_tape_gives_the_same_bytes(any_tape, saved, reloaded):
-    assert saved(reloaded(any_tape)) == saved(any_tape)
+def test_saving_a_loaded_tape_gives_the_same_manifest_and_tensors(any_tape, saved, reloaded):
+    first, second = (zipfile.ZipFile(io.BytesIO(saved(tape))) for tape in (any_tape, reloaded(any_tape)))
+    assert first.namelist() == second.namelist()
+    assert all(first.read(name) == second.read(name) for name in first.namelist() if name != "viewer.json")
 
 
 def test_the_comparison_notices_a_lost_field(tape, reloaded, assert_identical):
@@ -126,7 +128,7 @@ def test_a_file_is_a_zip_of_strict_json_and_safetensors(any_tape, saved):
     with zipfile.ZipFile(io.BytesIO(saved(any_tape))) as archive:
         manifest = json.loads(archive.read("manifest.json"), parse_constant=pytest.fail)
         assert (manifest["format"], manifest["version"]) == ("nbtape", 1)
-        assert all(safetensors.torch.load(archive.read(name)) for name in archive.namelist()[1:])
+        assert all(safetensors.torch.load(archive.read(name)) for name in archive.namelist()[2:])
 
 
 def test_saving_and_loading_inside_a_block_record_nothing(reloaded):

@@ -232,6 +232,9 @@ def test_a_still_sheds_detail_to_stay_within_its_bytes(monkeypatch):
     with nt.GradientTape() as tape:
         x.sin().cos()
     monkeypatch.setattr(still, "MOST_BYTES", len(still.still_svg(tape._read())) - 1)
+    coarse = still.still_svg(tape._read())
+    assert "<image" in coarse
+    monkeypatch.setattr(still, "MOST_BYTES", len(coarse) - 1)
     bare = still.still_svg(tape._read())
     assert "<image" not in bare and "cos" in svg_words(bare)
     monkeypatch.setattr(still, "MOST_BYTES", 1000)

@@ -10,6 +10,7 @@ let installed: Promise<unknown> | undefined;
 export function installStyles(): Promise<unknown> {
   if (!installed) {
     const style = document.createElement("style");
+    style.dataset.nbtensor = "";
     style.textContent = css;
     document.head.append(style);
     const fonts = [`13px ${SANS}`, `13px ${MONO}`, "13px KaTeX_Main", "italic 13px KaTeX_Math"];

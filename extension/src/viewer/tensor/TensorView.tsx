@@ -55,7 +55,7 @@ function Fetched({ tensor, glance, shape }: { tensor: TensorKey; glance: Glance;
   const sketch = answer && "sketch" in answer ? answer : undefined;
   if (answer && "numbers" in answer) last.current = answer;
   const detail = last.current;
-  if (error || sketch || !detail) {
+  if (sketch || !detail) {
     const [rows = 1, columns = 1] = [1, ...shape].slice(-2);
     return (
       <div class="nbt-tensor">
@@ -88,7 +88,12 @@ function Fetched({ tensor, glance, shape }: { tensor: TensorKey; glance: Glance;
         {isExact && detail.numbers.length <= MOST_IN_TABLE ? (
           <NumberTable {...detail} of={tensor.of} />
         ) : (
-          <HeatMap detail={detail} of={tensor.of} zoomed={around !== undefined} zoomTo={setAround} />
+          <HeatMap
+            detail={detail}
+            of={tensor.of}
+            zoomed={around !== undefined && !error}
+            zoomTo={setAround}
+          />
         )}
       </div>
       <div class="nbt-beside">
@@ -108,6 +113,7 @@ function Fetched({ tensor, glance, shape }: { tensor: TensorKey; glance: Glance;
               </label>
             ),
         )}
+        {error && <p class="nbt-hint">{error}</p>}
         <Summary statistics={detail.statistics} of={tensor.of} />
       </div>
     </div>

@@ -1,0 +1,5 @@
+import { cell } from "./cell.ts";
+import { course } from "./course.ts";
+import { file } from "./file.ts";
+
+export default [cell, course, file];

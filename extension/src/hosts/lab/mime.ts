@@ -1,0 +1,138 @@
+/** Renders a cell's tape. This outranks the widget, so it hosts the widget for as long as a kernel has it. */
+
+import type { OutputArea } from "@jupyterlab/outputarea";
+import type { IRenderMime } from "@jupyterlab/rendermime-interfaces";
+import { Panel, type Widget } from "@lumino/widgets";
+import { MIME } from "../saved/bundle.ts";
+import { SavedView } from "./SavedView.ts";
+
+const WIDGET = "application/vnd.jupyter.widget-view+json";
+const POLL_MS = 250;
+/** How long a cell that has just run waits for its widget before it shows the saved copy meanwhile. */
+const PATIENCE_MS = 5000;
+
+/** The widget's code comes from the kernel and may be of another release, but its handles stay the same. */
+const timelineOf = (view?: Widget) => view?.node.querySelector<HTMLInputElement>('[aria-label="Timeline"]');
+
+class TapeOutput extends Panel implements IRenderMime.IRenderer {
+  private model: IRenderMime.IMimeModel | undefined;
+  private saved: SavedView | undefined;
+  private live: IRenderMime.IRenderer | undefined;
+  /** Ends the timers and the observer of the output on show. */
+  private showing: AbortController | undefined;
+
+  async renderModel(model: IRenderMime.IMimeModel): Promise<void> {
+    this.model = model;
+    this.clear();
+    if (this.isAttached) this.draw(model);
+  }
+
+  override dispose(): void {
+    this.clear();
+    super.dispose();
+  }
+
+  protected override onAfterAttach(): void {
+    if (this.model && !this.showing) this.draw(this.model);
+  }
+
+  private clear(): void {
+    this.showing?.abort();
+    for (const child of [...this.widgets]) child.dispose();
+    this.showing = this.saved = this.live = undefined;
+  }
+
+  private draw(model: IRenderMime.IMimeModel): void {
+    this.showing = new AbortController();
+    let area = this.parent;
+    while (area && !("rendermime" in area)) area = area.parent;
+    const { rendermime, future } = (area ?? {}) as Partial<OutputArea>;
+    if (!rendermime || !model.trusted || !model.data[WIDGET]) this.showSaved(model);
+    else this.followWidget(model, rendermime, future ? PATIENCE_MS : 0, this.showing.signal);
+  }
+
+  private followWidget(
+    model: IRenderMime.IMimeModel,
+    rendermime: OutputArea["rendermime"],
+    wait: number,
+    over: AbortSignal,
+  ): void {
+    // While a notebook opens, ipywidgets replaces a placeholder factory, and mends only its own outputs.
+    let factory: unknown;
+    const tryWidget = () => {
+      const newest = rendermime.getFactory(WIDGET);
+      if (!newest || newest === factory) return;
+      factory = newest;
+      this.live?.dispose();
+      this.live = rendermime.createRenderer(WIDGET);
+      this.live.hide();
+      this.addWidget(this.live);
+      // With no kernel, this never settles.
+      void this.live.renderModel(model);
+    };
+    const poll = setInterval(tryWidget, POLL_MS);
+    const patience = setTimeout(() => this.showSaved(model), wait);
+    let step: number | undefined;
+    const observer = new MutationObserver(() => {
+      const { live } = this;
+      const timeline = timelineOf(live);
+      if (live && timeline?.closest('[data-kernel="true"]')) {
+        clearInterval(poll);
+        clearTimeout(patience);
+        step = timeline.valueAsNumber;
+        if (live.isHidden) this.showLive(live, timeline);
+      } else if (live && (!live.isHidden || live.node.querySelector('[data-kernel="false"]'))) {
+        live.dispose();
+        this.live = undefined;
+        this.showSaved(model, step);
+      }
+    });
+    observer.observe(this.node, {
+      subtree: true,
+      childList: true,
+      attributeFilter: ["data-kernel", "aria-valuetext"],
+    });
+    over.onabort = () => {
+      clearInterval(poll);
+      clearTimeout(patience);
+      observer.disconnect();
+    };
+    tryWidget();
+  }
+
+  private showLive(live: Widget, timeline: HTMLInputElement): void {
+    const before = timelineOf(this.saved);
+    if (before && before.value !== before.max) {
+      timeline.value = before.value;
+      timeline.dispatchEvent(new Event("input"));
+    }
+    const hadFocus = this.node.contains(document.activeElement);
+    this.saved?.dispose();
+    this.saved = undefined;
+    live.show();
+    if (hadFocus) timeline.closest<HTMLElement>(".nbtensor")?.focus({ preventScroll: true });
+  }
+
+  private showSaved({ data }: IRenderMime.IMimeModel, step?: number): void {
+    if (this.saved) return;
+    const saved = new SavedView();
+    this.saved = saved;
+    this.addWidget(saved);
+    void saved.open(data[MIME], step === undefined ? {} : { step }).then((isOpen) => {
+      if (isOpen || !data["image/svg+xml"]) return;
+      // An image runs no script and loads nothing.
+      const src = `data:image/svg+xml,${encodeURIComponent(String(data["image/svg+xml"]))}`;
+      saved.node.append(Object.assign(new Image(), { src, alt: "A picture of the tape" }));
+    });
+  }
+}
+
+const extension: IRenderMime.IExtension = {
+  id: "nbtensor:mime",
+  description: "Steps through the tapes of a saved notebook.",
+  rank: -20,
+  // A bundle is data, and the viewer writes all of it as text.
+  rendererFactory: { safe: true, mimeTypes: [MIME], createRenderer: () => new TapeOutput() },
+};
+
+export default extension;

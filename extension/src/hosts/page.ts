@@ -1,0 +1,53 @@
+/**
+ * A plain script that puts a viewer before each `<script type="application/vnd.nbtensor.tape+json">` of a
+ * page. The one marked `data-fragment` keeps its step in the page's address, as in `#step=3`.
+ */
+
+import type { MountedViewer } from "../viewer/index.tsx";
+import { messageOf } from "../viewer/state.ts";
+import { MIME } from "./saved/bundle.ts";
+import { mountSaved } from "./saved/index.ts";
+
+/** Browsers refuse a page that rewrites its address more often. */
+const LEAST_MS = 120;
+
+function stepInAddress(): number | undefined {
+  const digits = location.hash.match(/^#step=(\d+)$/)?.[1];
+  return digits === undefined ? undefined : Number(digits);
+}
+
+function keepInAddress(viewer: MountedViewer): void {
+  let [written, timer] = [-LEAST_MS, 0];
+  addEventListener("hashchange", () => {
+    const step = stepInAddress();
+    if (step !== undefined) viewer.goTo(step);
+  });
+  viewer.onStep((step) => {
+    const write = () => {
+      written = performance.now();
+      history.replaceState(null, "", `${location.href.split("#")[0]}#step=${step}`);
+    };
+    const wait = written + LEAST_MS - performance.now();
+    clearTimeout(timer);
+    if (wait > 0) timer = window.setTimeout(write, wait);
+    else write();
+  });
+}
+
+async function show(script: HTMLScriptElement): Promise<void> {
+  const element = document.createElement("div");
+  element.className = "nbt-on-page";
+  script.before(element);
+  const ownsAddress = "fragment" in script.dataset;
+  const step = ownsAddress ? stepInAddress() : undefined;
+  try {
+    const viewer = await mountSaved(element, JSON.parse(script.text), step === undefined ? {} : { step });
+    if (ownsAddress) keepInAddress(viewer);
+  } catch (error) {
+    element.textContent = messageOf(error);
+  }
+}
+
+const showAll = () => document.querySelectorAll<HTMLScriptElement>(`script[type="${MIME}"]`).forEach(show);
+if (document.readyState === "loading") document.addEventListener("DOMContentLoaded", showAll);
+else showAll();

@@ -1,0 +1,186 @@
+"""The JupyterLab extension. No test here may leave the shared notebook without its kernel."""
+
+import shutil
+from pathlib import Path
+
+import nbformat
+import pytest
+import torch
+from playwright.sync_api import expect
+
+import nbtensor as nt
+
+from .lab import NOTEBOOK, Viewer, open_lab
+
+SAVED = Path(__file__).with_name("version-1.ipynb")
+NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
+KERNEL = f"{NOTEBOOK}.sessionContext"
+CELL = "%%tape\nx = torch.tensor(3.0, requires_grad=True)\ny = x * x\ny.backward()"
+SETUP = "%load_ext nbtensor\nimport torch"
+
+
+@pytest.fixture
+def opened(lab):
+    """Opens a document beside the shared notebook, with no kernel, and returns its element."""
+
+    def open_document(name):
+        lab.command("docmanager:open", path=name, kernelPreference={"shouldStart": False, "canStart": False})
+        return lab.page.locator(f"[id={lab.page.evaluate(f'{NOTEBOOK}.id')!r}]")
+
+    yield open_document
+    lab.page.evaluate(
+        """() => [...window.jupyterapp.shell.widgets("main")]
+            .filter(widget => widget.context && widget.context.path !== "notebook.ipynb")
+            .forEach(widget => { widget.sessionContext?.shutdown(); widget.dispose(); })"""
+    )
+    lab.command("docmanager:open", path="notebook.ipynb")
+
+
+def is_live(viewer):
+    viewer.tab("What if")
+    expect(viewer.panel.get_by_role("button", name="Descend")).to_be_visible()
+
+
+def is_saved(viewer):
+    expect(viewer.root.locator("xpath=ancestor::*[@data-kernel]")).to_have_count(0)
+    viewer.tab("What if")
+    expect(viewer.panel).to_contain_text("needs a kernel")
+
+
+def test_a_notebook_that_was_just_saved_reopens_with_no_kernel(lab, opened):
+    is_live(lab.run(CELL))
+    lab.save()
+    assert (lab.folder / "notebook.ipynb").stat().st_size < 100_000
+    shutil.copy(lab.folder / "notebook.ipynb", lab.folder / "copy.ipynb")
+    viewer = Viewer(opened("copy.ipynb").locator(".nbtensor"))
+    is_saved(viewer)
+    assert lab.page.evaluate(f"{NOTEBOOK}.model.cells.get(0).trusted && !{KERNEL}.session")
+    assert viewer.numbers("gradient")["x"] == "6"
+    viewer.press("Step back")
+    expect(viewer.caption).to_contain_text("Forward 2 of 2")
+
+
+def test_an_untrusted_notebook_of_version_1_steps_explains_and_diagnoses(lab, opened):
+    """Never run that notebook again: a new version gets a file of its own."""
+    shutil.copy(SAVED, lab.folder)
+    viewer = Viewer(opened(SAVED.name).locator(".nbtensor"))
+    expect(viewer.root.locator(".nbt-source")).to_contain_text("root = x.sqrt()")
+    assert not lab.page.evaluate(f"{NOTEBOOK}.model.cells.get(1).trusted")
+    assert viewer.numbers()["loss"] == f"{2 * torch.arange(42.0).sqrt().sum():.3g}"
+    expect(viewer.panel.locator(".katex").first).to_be_visible()
+    viewer.card("x").click()
+    viewer.tab("Value")
+    viewer.panel.get_by_alt_text("Heat map").hover(position={"x": 2, "y": 2})
+    expect(viewer.panel.locator(".nbt-readout")).to_contain_text("[0, 0] = 0")
+    viewer.tab("Findings")
+    expect(viewer.panel).to_contain_text("nan-backward")
+
+
+def test_a_newer_bundle_says_so_above_its_picture(lab, opened):
+    notebook = nbformat.read(SAVED, 4)
+    notebook.cells[1].outputs[0].data["application/vnd.nbtensor.tape+json"]["version"] = 1000
+    nbformat.write(notebook, lab.folder / "newer.ipynb")
+    document = opened("newer.ipynb")
+    expect(document.get_by_role("alert")).to_contain_text("Upgrade nbtensor")
+    expect(document.get_by_alt_text("A picture of the tape")).to_be_visible()
+
+
+def test_a_viewer_is_live_after_a_reload_and_goes_on_from_its_step_after_a_restart(lab):
+    lab.run(CELL)
+    lab.save()
+    lab.load()
+    lab.page.locator("[data-kernel=true] .nbtensor").wait_for()
+    is_live(viewer := lab.viewer(0))
+    viewer.go_to(2)
+    lab.page.evaluate(f"{KERNEL}.restartKernel()")
+    try:
+        is_saved(viewer)
+        expect(viewer.caption).to_contain_text("Forward 2 of 2")
+        # The button must work in a kernel that has not loaded the magic.
+        lab.run(
+            "import torch\nfrom torch import nn\nimport nbtensor as nt", CELL.partition("\n")[2], viewers=0
+        )
+        lab.page.locator(".jp-Cell .cm-content").nth(1).click()
+        for _ in range(2):
+            lab.page.locator(".jp-mod-active [data-command='nbtensor:tape-cell']").click()
+        assert [cell["source"] for cell in lab.cells()[1:]] == ["%load_ext nbtensor", CELL]
+        lab.command("notebook:run-cell")
+        is_live(lab.viewer(0))
+    finally:
+        lab.run(f"{SETUP}\nfrom torch import nn\nimport nbtensor as nt", viewers=0)
+
+
+def test_the_palette_puts_a_cell_under_the_tape(lab):
+    lab.run("%load_ext nbtensor", "1 + 1", viewers=0)
+    lab.page.locator(".jp-Cell .cm-content").nth(1).click()
+    lab.command("apputils:activate-command-palette")
+    lab.page.locator(".lm-CommandPalette-input").fill("%%tape")
+    lab.page.locator(".lm-CommandPalette-item[data-command='nbtensor:tape-cell']").click()
+    assert [cell["source"] for cell in lab.cells()] == ["%load_ext nbtensor", "%%tape\n1 + 1"]
+
+
+def test_a_double_click_opens_a_tape_file_and_saving_leaves_it_alone(lab, opened):
+    x = torch.tensor(3.0, requires_grad=True)
+    with nt.GradientTape() as tape:
+        (x**3).backward()
+    tape.save(file := lab.folder / "Größe #1.NBTAPE")
+    content = file.read_bytes()
+    lab.command("filebrowser:go-to-path", path="/")
+    lab.command("filebrowser:refresh")
+    lab.page.locator(".jp-DirListing-item", has_text=file.name).dblclick()
+    viewer = Viewer(lab.page.locator(".jp-Document:not(.jp-NotebookPanel) .nbtensor"))
+    viewer.card("x").wait_for()
+    assert viewer.numbers("gradient")["x"] == "27"
+    lab.page.evaluate(f"{NOTEBOOK}.context.save().catch(() => {{}})")
+    lab.page.evaluate("window.jupyterapp.shell.collapseLeft()")
+    lab.page.keyboard.press("Escape")
+    assert file.read_bytes() == content
+
+
+@pytest.mark.parametrize(
+    ("length", "cause"), [(0, "is empty"), (300, "is truncated")]
+)
+def test_a_bad_tape_file_is_named_with_its_fault(lab, opened, length, cause):
+    fixture = Path(__file__).parents[1] / "recording" / "file" / "version-1.nbtape"
+    (lab.folder / f"{length}.nbtape").write_bytes(fixture.read_bytes()[:length])
+    expect(opened(f"{length}.nbtape").get_by_role("alert")).to_contain_text(f"{length}.nbtape {cause}")
+
+
+def test_the_tape_file_of_version_1_opens(lab, opened):
+    shutil.copy(Path(__file__).parents[1] / "recording" / "file" / "version-1.nbtape", lab.folder)
+    viewer = Viewer(opened("version-1.nbtape").locator(".nbtensor"))
+    viewer.tab("Findings")
+    expect(viewer.panel).to_contain_text("nan-backward")
+
+
+@pytest.mark.usefixtures("opened")
+def test_the_launcher_copies_the_notebooks_and_never_overwrites_one(lab):
+    folder = lab.folder / "nbtensor-notebooks"
+
+    def launch():
+        lab.command("launcher:create")
+        lab.page.locator(".jp-LauncherCard:visible", has_text="nbtensor tour").click()
+        lab.page.wait_for_function(f"{NOTEBOOK}?.context?.path === 'nbtensor-notebooks/tour.ipynb'")
+        lab.page.evaluate(f"{KERNEL}.ready")
+
+    launch()
+    for original in NOTEBOOKS.glob("*.ipynb"):
+        assert (folder / original.name).read_bytes() == original.read_bytes()
+    nbformat.write(nbformat.v4.new_notebook(), folder / "tour.ipynb")
+    mine = (folder / "tour.ipynb").read_bytes()
+    launch()
+    assert (folder / "tour.ipynb").read_bytes() == mine
+
+
+def test_without_the_extension_the_widget_works_and_an_untrusted_notebook_shows_the_picture(browser):
+    with open_lab(extension=None, browser=browser) as lab:
+        assert not lab.page.evaluate("window.jupyterapp.commands.hasCommand('nbtensor:tour')")
+        is_live(viewer := lab.run(SETUP, CELL))
+        lab.page.evaluate(f"{KERNEL}.shutdown()")
+        viewer.press("Descend")
+        expect(viewer.root).to_contain_text("kernel that recorded the tape, which has gone")
+        shutil.copy(SAVED, lab.folder)
+        lab.command("docmanager:open", path=SAVED.name, kernelPreference={"shouldStart": False})
+        picture = lab.page.get_by_alt_text("Tape of")
+        expect(picture).to_be_visible()
+        expect(picture).not_to_have_js_property("naturalWidth", 0)

@@ -1,0 +1,188 @@
+"""The HTML export, and the viewer with no kernel behind it, with the network off."""
+
+import base64
+import gzip
+import json
+import re
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from PIL import Image
+from playwright.sync_api import expect
+from torch import nn
+
+import nbtensor as nt
+from nbtensor.view.saved import bundle
+from nbtensor.view.static import STATIC
+
+from .lab import Viewer
+
+HOSTILE = "</script><img src=missing onerror=alert(1)>"
+
+
+@pytest.fixture
+def page(browser):
+    context = browser.new_context(offline=True, viewport={"width": 1200, "height": 900})
+    page, surprises = context.new_page(), []
+    page.on("pageerror", surprises.append)
+    page.on("dialog", surprises.append)
+    page.on(
+        "request", lambda request: re.match("file:|blob:|data:", request.url) or surprises.append(request)
+    )
+    yield page
+    context.close()
+    assert surprises == []
+
+
+@pytest.fixture
+def show(page, tmp_path):
+    def show(tape, fragment="", **options):
+        tape.export(tmp_path / "tape.html", **options)
+        page.goto("about:blank")
+        page.goto((tmp_path / "tape.html").as_uri() + fragment)
+        page.locator(".nbtensor").wait_for()
+        return Viewer(page.locator(".nbtensor"))
+
+    return show
+
+
+@pytest.fixture
+def tape():
+    x = torch.tensor(3.0, requires_grad=True)
+    with nt.GradientTape() as tape:
+        y = x * x
+        loss = y + x
+        loss.backward()
+    return tape
+
+
+def test_a_page_steps_and_explains_and_is_small(show, tape, tmp_path):
+    viewer = show(tape)
+    assert (tmp_path / "tape.html").stat().st_size < 3_000_000
+    assert viewer.numbers("gradient")["x"] == "7"
+    expect(viewer.panel.locator(".katex").first).to_be_visible()
+    viewer.press("Go to start")
+    viewer.press("Step forward")
+    assert viewer.numbers() == {"x": "3", "y": "9"}
+    viewer.tab("What if")
+    expect(viewer.panel).to_contain_text("needs a kernel")
+
+
+def test_the_address_holds_the_step_both_ways(show, tape, page):
+    expect(show(tape, step=1).caption).to_contain_text("Forward 1 of 2")
+    viewer = show(tape, "#step=2", step=1)
+    expect(viewer.caption).to_contain_text("Forward 2 of 2")
+    viewer.press("Step forward")
+    expect(page).to_have_url(re.compile("#step=3$"))
+    page.evaluate("location.hash = 'step=1'")
+    expect(viewer.caption).to_contain_text("Forward 1 of 2")
+    expect(show(tape, "#step=99").caption).to_contain_text("Backward 2 of 2")
+
+
+def test_it_works_in_a_sandboxed_frame_and_follows_the_colour_scheme(tape, page, tmp_path):
+    tape.export(tmp_path / "tape.html")
+    frame = '<iframe src="tape.html#step=1" sandbox="allow-scripts" width="900" height="600"></iframe>'
+    (tmp_path / "course.html").write_text(frame)
+    page.goto((tmp_path / "course.html").as_uri())
+    viewer = Viewer(page.frame_locator("iframe").locator(".nbtensor"))
+    viewer.press("Step forward")
+    expect(viewer.caption).to_contain_text("Forward 2 of 2")
+    expect(viewer.root).to_have_css("background-color", "rgb(255, 255, 255)")
+    page.emulate_media(color_scheme="dark")
+    page.goto((tmp_path / "tape.html").as_uri())
+    expect(page.locator(".nbtensor")).to_have_css("background-color", "rgb(22, 24, 29)")
+
+
+def test_names_and_source_stay_text(show, page):
+    model = nn.ModuleDict({HOSTILE: nn.Linear(1, 1)})
+    with nt.GradientTape() as tape:
+        for layer in model.values():
+            layer(torch.ones(1)).sum().backward()  # </script><b id="hostile"><!--<script>
+    viewer = show(tape)
+    expect(viewer.root).to_contain_text('</script><b id="hostile">')
+    expect(page.locator("#hostile, img[onerror]")).to_have_count(0)
+
+
+def test_tensors_slices_and_colours_come_from_the_bundle(show):
+    x = torch.arange(2 * 6 * 7.0).view(2, 6, 7).requires_grad_()
+    with nt.GradientTape() as tape:
+        y = x
+        for _ in range(16):
+            y = y + 1
+        y.sum().backward()
+    viewer = show(tape, step=0)
+    viewer.root.locator(".nbt-card").click()
+    viewer.panel.get_by_label("Axis 0").fill("1")
+    expect(viewer.panel).to_contain_text("[1, :, :]")
+    viewer.panel.get_by_alt_text("Heat map").hover(position={"x": 2, "y": 2})
+    expect(viewer.panel.locator(".nbt-readout")).to_contain_text("= 42")
+    viewer.root.get_by_label("Colour by").select_option("gradient")
+    expect(viewer.root.locator(".nbt-legend")).to_contain_text("Log scale")
+
+
+def test_a_turn_that_was_saved_opens_and_one_that_was_not_says_so(show, monkeypatch):
+    monkeypatch.setattr(bundle, "_FOR_FILE", bundle.Budget(14_000, 60))
+    h = torch.tensor(0.0, requires_grad=True)
+    with nt.GradientTape() as tape:
+        for _ in range(100):
+            h = h.add(1).clamp(min=-1)
+    viewer = show(tape, depth=1)
+    expect(viewer.root).to_contain_text("Left out to keep this copy small: the inside of some groups")
+    picker = viewer.root.get_by_role("spinbutton")
+    picker.fill("2")
+    picker.press("Enter")
+    expect(viewer.root.locator(".nbt-box", has_text="turn 2")).to_be_attached()
+    picker.fill("90")
+    picker.press("Enter")
+    expect(viewer.root.locator(".nbt-activity")).to_contain_text("left out of this saved copy")
+
+
+def test_export_saves_the_step_on_screen_as_svg_or_png(show, tape, page):
+    viewer = show(tape, step=3)
+    button = viewer.root.get_by_role("button", name="Export")
+    with page.expect_download() as download:
+        button.click()
+    assert download.value.suggested_filename == "tape-step-3.svg"
+    svg = ElementTree.parse(download.value.path()).getroot()
+    words = [text.text for text in svg.iterfind(".//{*}text")]
+    assert {"loss", "12", "9"} <= set(words) and "7" not in words
+    assert "var(" not in download.value.path().read_text()
+    with page.expect_download() as download:
+        button.click(modifiers=["Shift"])
+    image = Image.open(download.value.path())
+    assert image.width == 3 * int(svg.get("width")) and image.convert("L").getextrema()[0] < 100
+
+
+def changed(payload, **fields):
+    first, *rest = gzip.decompress(base64.b64decode(payload["gzip"])).decode().splitlines()
+    first = json.dumps(["scene", {}, json.loads(first)[2] | fields])
+    return payload | {"gzip": base64.b64encode(gzip.compress("\n".join([first, *rest]).encode())).decode()}
+
+
+def test_one_script_mounts_every_bundle_and_refuses_the_bad_ones(tape, page, tmp_path):
+    good = tape._repr_mimebundle_()[0][bundle.MIME]
+    formula = {"rule": r"\href{other.html}{a}\includegraphics{missing.png}", "where": []}
+    lines = (
+        gzip.decompress(base64.b64decode(good["gzip"]))
+        + json.dumps(
+            ["account", {"phase": "backward", "op": 0, "pass": 0}, {"parts": [formula | {"picture": []}]}]
+        ).encode()
+    )
+    payloads = [
+        changed(good, notes=[HOSTILE]),
+        good | {"gzip": base64.b64encode(gzip.compress(lines)).decode(), "leftOut": HOSTILE},
+        good | {"version": 2},
+        good | {"gzip": good["gzip"][:200]},
+        changed(good, runs=[["forward", None, 0, 10**12, 0]]),
+        changed(good, folds=[{"id": "a", "parent": "a"}]),
+    ]
+    tags = (json.dumps(payload).replace("<", r"\u003c") for payload in payloads)
+    html = "".join(f'<script type="{bundle.MIME}">{tag}</script>' for tag in tags)
+    script = f'<!doctype html><meta charset="utf-8"><script src="{(STATIC / "page.js").as_uri()}"></script>'
+    (tmp_path / "site.html").write_text(script + html)
+    page.goto((tmp_path / "site.html").as_uri())
+    reasons = ["version 2, and this viewer reads version 1", "damaged", "more than", "do not nest"]
+    expect(page.locator(".nbt-on-page")).to_contain_text([HOSTILE, HOSTILE, *reasons])
+    expect(page.locator(".nbtensor").nth(1).locator(".katex")).to_contain_text("includegraphics")
+    expect(page.locator("a, img")).to_have_count(0)
