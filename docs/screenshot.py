@@ -1,7 +1,10 @@
-"""Makes docs/viewer.png from a real JupyterLab: `python docs/screenshot.py`, after building the viewer."""
+"""Makes docs/viewer.png and viewer.gif in a real JupyterLab: `python docs/screenshot.py`, after a build."""
 
+import io
 import sys
 from pathlib import Path
+
+from PIL import Image
 
 DOCS = Path(__file__).parent
 sys.path.insert(0, str(DOCS.parent / "tests" / "browser"))
@@ -26,14 +29,29 @@ loss.backward()
 """
 
 
+def animate(frames: list[Image.Image], path: Path) -> None:
+    """One palette for all frames keeps colours steady, and lets each frame store only what changed."""
+    frames = [frame.convert("RGB").resize((frame.width * 3 // 4, frame.height * 3 // 4)) for frame in frames]
+    palette = frames[-3].quantize(128, Image.Quantize.FASTOCTREE)
+    first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
+    forward = len(rest) // 2
+    milliseconds = [900] + [550] * forward + [1500] * (forward - 1) + [3000]
+    first.save(path, save_all=True, append_images=rest, duration=milliseconds, loop=0)
+
+
 def main() -> None:
     with open_lab(width=1280, height=1100, scale=2) as lab:
         lab.page.emulate_media(reduced_motion="reduce")
         lab.run(SETUP, viewers=0)
         viewer = lab.run(NEURON)
-        viewer.press("Step back", times=2)
-        lab.page.mouse.move(0, 0)
-        viewer.root.screenshot(path=DOCS / "viewer.png")
+        steps = int(viewer.root.get_by_role("slider", name="Timeline").input_value())
+        pictures = []
+        for step in range(steps + 1):
+            viewer.go_to(step)
+            lab.page.evaluate("document.activeElement.blur()")
+            pictures.append(viewer.root.screenshot())
+    (DOCS / "viewer.png").write_bytes(pictures[-3])
+    animate([Image.open(io.BytesIO(picture)) for picture in pictures], DOCS / "viewer.gif")
 
 
 if __name__ == "__main__":
