@@ -13,7 +13,7 @@ lab: viewer
 
 test: lint viewer browser
 	$(NPM) test
-	$(RUN) python -m pytest $(PYTEST_FLAGS)
+	$(RUN) python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
 
 lint: extension/node_modules/.package-lock.json
 	$(BIN)/ruff check

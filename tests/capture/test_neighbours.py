@@ -82,7 +82,8 @@ def test_a_block_can_await():
             second = first * 2
         return tape[first].name, tape[second].name
 
-    assert asyncio.run(record()) == ("first", "second")
+    # The browser tests leave Playwright's event loop running on the main thread.
+    assert in_thread(lambda: asyncio.run(record())) == ("first", "second")
 
 
 def test_another_threads_work_is_not_recorded():
