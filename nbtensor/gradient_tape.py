@@ -48,7 +48,10 @@ class GradientTape(BlockTape):
 
     def watched_variables(self) -> tuple[Tensor, ...]:
         """The watched leaves that require grad by themselves, such as a model's parameters."""
-        accessed = self._recorder.borders() if self._watch_accessed else []
+        # Autograd's graph leads to a bias before its weight, so the order is taken from the ops' arguments.
+        met = {id(tensor): at for at, (tensor, _) in enumerate(self._recorder.ledger.tracker.live())}
+        borders = self._recorder.borders() if self._watch_accessed else []
+        accessed = sorted(borders, key=lambda tensor: met[id(tensor)])
         tensors = {id(tensor): tensor for tensor in accessed} | self._recorder.watched.tensors
         return tuple(filter(is_variable, tensors.values()))
 

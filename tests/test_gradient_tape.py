@@ -192,6 +192,13 @@ def test_watched_variables_are_the_trainable_leaves_that_were_used():
     assert [id(variable) for variable in tape.watched_variables()] == [id(model.weight)]
 
 
+def test_watched_variables_come_in_the_order_of_their_first_use():
+    model = nn.Sequential(nn.Linear(2, 3), nn.LayerNorm(3), nn.Linear(3, 1))
+    with nt.GradientTape() as tape:
+        model(torch.ones(4, 2))
+    assert list(map(id, tape.watched_variables())) == list(map(id, model.parameters()))
+
+
 def test_stop_recording_leaves_ops_off_the_tape_and_out_of_the_gradient():
     x = leaf(3.0)
     with nt.GradientTape() as tape:
