@@ -179,6 +179,16 @@ def test_the_program_inherits_its_callers_settings():
     assert torch.get_default_dtype() == torch.float32
 
 
+def test_the_program_has_the_gradient_overrides_that_its_caller_had():
+    x = torch.tensor(0.3, requires_grad=True)
+    with nt.override_gradient({"round": lambda upstream, x: upstream}):
+        session = nt.live(lambda: (x.round() * 3).backward())
+    assert session.step().op.name == "round"
+    assert torch.autograd.grad(x.round(), x) == (0,)
+    session.resume()
+    assert x.grad == 3
+
+
 def test_other_code_runs_unrecorded_and_unpatched_during_a_pause():
     layer, call = nn.Linear(2, 1), nn.Module._call_impl
     sessions = [nt.live(lambda: layer(torch.ones(2)).sum().backward()) for _ in range(2)]

@@ -6,7 +6,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch._C import DisableTorchFunction
 
-from nbtensor.capture import engine, shadows
+from nbtensor.capture import engine, modes, shadows
+from nbtensor.capture.overrides import Overrides
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
@@ -19,6 +20,7 @@ class Surroundings:
             for device in _AUTOCAST_DEVICES
             if torch.is_autocast_enabled(device)
         ]
+        self._overrides = modes.active(Overrides)
         self._device = torch.get_default_device()
         self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
         self._nodes_made = torch._C._autograd._get_sequence_nr()
@@ -41,6 +43,8 @@ class Surroundings:
                 stack.enter_context(torch.autocast(device, dtype, cache_enabled=cache))
             if self._device.type != "cpu":
                 stack.enter_context(self._device)
+            for overrides in self._overrides:
+                stack.enter_context(overrides)
             if self._stream is not None:
                 torch.cuda.set_stream(self._stream)
             self._take_dtype()
