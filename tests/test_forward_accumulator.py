@@ -5,6 +5,7 @@ from torch import nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import nbtensor as nt
 
@@ -123,6 +124,23 @@ def test_an_op_with_no_second_backward_is_named(name, op):
     with pytest.raises(RuntimeError, match=f"cannot pass through {name},"):
         acc.jvp(y)
     assert name in str(acc)
+
+
+def test_an_op_whose_saved_tensors_were_freed_is_named():
+    x = torch.ones(2, requires_grad=True)
+    with nt.ForwardAccumulator(x, 1.0) as acc:
+        y = x.sin().sum()
+        y.backward()
+    with pytest.raises(RuntimeError, match=r"cannot pass through sin,.*retain_graph=True"):
+        acc.jvp(y)
+
+
+def test_a_primal_hidden_in_a_reentrant_checkpoint_is_refused():
+    x, w = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+    with nt.ForwardAccumulator(w, 1.0) as acc:
+        y = checkpoint(lambda x: x * w, x, use_reentrant=True) + w
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        acc.jvp(y)
 
 
 def test_wrong_arguments_are_named():

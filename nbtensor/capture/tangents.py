@@ -19,6 +19,7 @@ from nbtensor.capture.recorder import Recorder
 
 _ADVICE = {
     "scaled_dot_product_attention": " Run it under torch.nn.attention.sdpa_kernel(SDPBackend.MATH).",
+    "checkpoint": " Give it use_reentrant=False.",
 }
 
 
@@ -32,6 +33,9 @@ def push_forward(
 ) -> Grads:
     """The tangent of each output; None for one that no primal leads to. `seeds` are ones like them."""
     below = nodes_below(outputs, recorder.ledger.wiring.is_border)
+    # What its function closes over is not in the graph, so the tangent would be silently short.
+    if any(node.name() == "CheckpointFunctionBackward" for node in below):
+        raise _refusal("checkpoint")
     hooked = [*primals, *(tensor for tensor, _ in recorder.ledger.tracker.live())]
     with hooks_lifted(hooked, below), through(recorder, outputs), muted(), torch.enable_grad():
         connected = _connected(outputs, below, primals)
@@ -108,13 +112,23 @@ class _Blame:
     @contextmanager
     def noting(self, nodes: list[Any]) -> Iterator[None]:
         self._original = set(nodes)
+        started: list[str] = []
         with ExitStack() as stack:
             for grad_fn in nodes:
                 node = self._wiring.find(grad_fn)
                 name = node.call.function.name if node and node.call else grad_fn.name()
                 in_python = isinstance(grad_fn, torch._C._FunctionBase)
                 stack.callback(grad_fn.register_hook(partial(self._ran, name, in_python)).remove)
-            yield
+                stack.callback(grad_fn.register_prehook(lambda _, name=name: started.append(name)).remove)
+            try:
+                yield
+            except RuntimeError as error:
+                if started and "already been freed" in str(error):
+                    raise RuntimeError(
+                        f"Forward mode cannot pass through {started[-1]}, since a backward pass has freed "
+                        "what it saved. Give that pass retain_graph=True, or run it after the block."
+                    ) from error
+                raise
 
     @contextmanager
     def naming_failures(self) -> Iterator[None]:
