@@ -133,3 +133,12 @@ def test_a_repeated_call_that_raises_is_marked():
             x * other
     assert [value.shape for value in tape.ops[-1].inputs] == [(2,), (3,)]
     assert "must match" in tape.ops[-1].error
+
+
+def test_a_call_given_one_tensor_twice_does_not_mislead_a_later_one_given_two():
+    a, b = (torch.ones((), requires_grad=True) for _ in range(2))
+    with nt.GradientTape() as tape:
+        left, right = a * 1, b * 1
+        left.__rsub__(left)
+        left.__rsub__(right).backward()
+    assert [tape[side].contributions[0].grad for side in (left, right)] == [a.grad, b.grad] == [-1, 1]
