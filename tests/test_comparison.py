@@ -220,3 +220,16 @@ def test_bad_arguments_are_refused():
         nt.compare(neuron_tape(), "run.nbtape")
     with pytest.raises(ValueError, match="rtol must be at least 0"):
         nt.compare(neuron_tape(), neuron_tape(), rtol=-1)
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize("dtype", [torch.complex32, torch.float8_e4m3fn, torch.uint16])
+def test_rare_dtypes_compare(dtype):
+    def cast(number):
+        x = torch.tensor([1.0, number]).to(dtype)
+        with nt.GradientTape() as tape:
+            x.clone()
+        return tape
+
+    assert nt.compare(cast(2), cast(2)).ok
+    assert nt.compare(cast(2), cast(8)).first.largest == 6

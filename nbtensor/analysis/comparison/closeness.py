@@ -101,7 +101,8 @@ def identical(a: Tensor | Sketch, b: Tensor | Sketch) -> bool:
     """A quick test, which may miss."""
     if isinstance(a, Sketch) or isinstance(b, Sketch) or (a.dtype, a.device) != (b.dtype, b.device):
         return False
-    return a.layout is b.layout is torch.strided and torch.equal(a, b)
+    # Torch has no `equal` for half-precision complex numbers.
+    return a.dtype != torch.complex32 and a.layout is b.layout is torch.strided and torch.equal(a, b)
 
 
 @np.errstate(all="ignore")
