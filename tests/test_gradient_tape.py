@@ -356,3 +356,20 @@ def test_explain_takes_an_op_of_this_tape():
         tape.explain(tape[y])
     with pytest.raises(ValueError, match="another"):
         tape.explain(other.ops[0])
+
+
+def test_a_target_made_after_the_block_adds_no_op_and_the_tape_still_replays():
+    x = leaf(1.0, 2.0)
+    with nt.GradientTape() as tape:
+        y = x * x
+    assert tape.gradient(y.sum(), x).tolist() == tape["x"].grad.tolist() == [2, 4]
+    assert [op.name for op in tape.ops] == ["mul"] and x.grad is None
+    assert tape.what_if({"x": [3, 4]})["x"].grad.tolist() == [6, 8]
+
+
+def test_a_seed_may_have_either_byte_order():
+    x = leaf(1.0, 2.0)
+    for dtype in "<f4", ">f4":
+        with nt.GradientTape() as tape:
+            y = x * 3
+        assert tape.gradient(y, x, np.array([1, 2], dtype)).tolist() == [3, 6]

@@ -15,7 +15,8 @@ def to_tensor(label: str, given: Any) -> Tensor:
         if hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray | np.generic):
             return from_dlpack(given).clone()
         # NumPy keeps Python's floats whole, and copies away the strides that torch cannot take.
-        return torch.from_numpy(np.array(given, order="C"))
+        array = np.array(given, order="C")
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(
             f"{label} must be a tensor, a number, a NumPy array or a DLPack producer, "
