@@ -1,4 +1,4 @@
-"""Makes docs/viewer.png and viewer.gif in a real JupyterLab: `python docs/screenshot.py`, after a build."""
+"""Makes the manual's pictures in a real JupyterLab: `python docs/screenshot.py`, after a build."""
 
 import io
 import sys
@@ -50,6 +50,13 @@ def main() -> None:
             viewer.go_to(step)
             lab.page.evaluate("document.activeElement.blur()")
             pictures.append(viewer.root.screenshot())
+
+        viewer = lab.run(NEURON.replace("%%tape", "%%tape --quiz"))
+        field = viewer.root.get_by_role("textbox")
+        for answer in "1", "1", "1", "-0.672", "-0.672", "0.559":
+            field.fill(answer)
+            field.press("Enter")
+        viewer.root.screenshot(path=DOCS / "quiz.png")
     (DOCS / "viewer.png").write_bytes(pictures[-3])
     animate([Image.open(io.BytesIO(picture)) for picture in pictures], DOCS / "viewer.gif")
 

@@ -68,6 +68,9 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("output", help=f"a file whose name ends in .{', .'.join(FORMATS)}")
     export.add_argument("--step", type=step, help='how many steps are done, or "all" for a picture of each')
     export.add_argument("--depth", type=int, help="how many levels of groups to unfold")
+    export.add_argument(
+        "--quiz", action="store_true", help="in .html, ask for each gradient first"
+    )
     diagnose.add_argument("--ignore", action="append", default=[], metavar="KIND", help="leave this kind out")
     return parser
 
@@ -132,7 +135,8 @@ def _export(options: argparse.Namespace) -> int:
     _refuse_same(options.tape, options.output)
     with _warnings_as_lines():
         tape = load(options.tape, max_bytes=options.max_bytes)
-        _print("\n".join(tape.export(options.output, step=options.step, depth=options.depth)))
+        written = tape.export(options.output, step=options.step, depth=options.depth, quiz=options.quiz)
+        _print("\n".join(written))
     return 0
 
 

@@ -120,17 +120,18 @@ class Tape:
         step: int | str | Iterable[int] | None = None,
         depth: int | None = None,
         format: str | None = None,
+        quiz: bool = False,
     ) -> list[str]:
         """Draw the graph after `step` steps, as .svg, .png, .pdf or .dot, and return the files' names.
 
-        A .html file is the whole viewer, which opens at that step and works offline.
+        A .html file is the whole viewer, which opens at that step and works offline. It can be a `quiz`.
 
         With `step="all"`, or a list of steps, each gets a numbered file or a page of a PDF, in one layout.
         """
         from nbtensor.view.export.files import export
 
         with unobserved():
-            return export(self._read(), path, step, depth, format, Explainer(jacobians=local_jacobians))
+            return export(self._read(), path, step, depth, format, Explainer(jacobians=local_jacobians), quiz)
 
     def show(
         self,

@@ -71,10 +71,10 @@ class _Cell:
         exec(self.statements, self.shell.user_global_ns, self.shell.user_ns)
         return self.last and eval(self.last, self.shell.user_global_ns, self.shell.user_ns)
 
-    def show(self, kept: object, shown: object = None) -> None:
+    def show(self, shown: Tape | Session, quiz: bool = False) -> None:
         if self.name:
-            self.shell.user_ns[self.name] = kept
-        display(kept if shown is None else shown)
+            self.shell.user_ns[self.name] = shown
+        display(shown.show(quiz=True) if quiz and isinstance(shown, Tape) else shown)
 
 
 def _record(cell: _Cell, quiz: bool = False) -> Any:
@@ -84,11 +84,11 @@ def _record(cell: _Cell, quiz: bool = False) -> Any:
         with tape:
             result = cell.run()
     except BaseException as error:
-        cell.show(tape, tape.show(quiz=True) if quiz else None)
+        cell.show(tape, quiz)
         if isinstance(error, Exception) and not quiz:
             show_findings(tape)
         raise
-    cell.show(tape, tape.show(quiz=True) if quiz else None)
+    cell.show(tape, quiz)
     return result
 
 

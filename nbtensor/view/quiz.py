@@ -82,7 +82,7 @@ def _question(at: int, value: Value, run: Pass, account: Callable[[Step], Json],
         "pass": run.index,
         "value": value.index,
         "name": name,
-        "gradient": _derivative(run, name),
+        "gradient": _derivative(run, value, name),
         "shape": list(value.shape),
         "answer": _encoded(number_of(gradient.total)),
         "data": _encoded(number_of(value.data)),
@@ -95,15 +95,16 @@ def _question(at: int, value: Value, run: Pass, account: Callable[[Step], Json],
 
 def _use(part: Contribution, run: Pass, digits: int) -> Json:
     op, path = part.op, path_of(part, run.index, digits)
-    name = Names(op, run.index).word(op.outputs[0]) if op.outputs else op.name
+    result = op.outputs[0]
+    name = Names(op, run.index).word(result)
     # Inside torch's own modules, the user's nearest expression is the call of the whole module.
     written = op.source.expression if op.source and not op.module else ""
     return {
         "op": op.index,
         "call": shorten(" ".join((written or call_text(op)).split()), _LONGEST_CALL),
         "name": name,
-        "gradient": _derivative(run, name),
-        "shape": list(op.outputs[0].shape) if op.outputs else [],
+        "gradient": _derivative(run, result, name),
+        "shape": list(result.shape),
         "sent": _encoded(path.sent),
         "above": _encoded(path.above),
         "slope": _encoded(path.slope),
@@ -114,15 +115,17 @@ def _use(part: Contribution, run: Pass, digits: int) -> Json:
 def _seed(run: Pass, root: Value) -> Json:
     seed = root.gradients.get(run.index)
     return {
-        "gradient": _derivative(run, notation.shorten(root.name)),
+        "gradient": _derivative(run, root, notation.shorten(root.name)),
         "shape": list(root.shape),
         "answer": _encoded(number_of(seed.total) if seed and not seed.contributions else None),
     }
 
 
-def _derivative(run: Pass, name: str) -> str:
+def _derivative(run: Pass, value: Value, name: str) -> str:
     target = _target(run)
-    words = (notation.shorten(target.name) if target else "L", name)
+    # A loop that ends in `h.backward()` has earlier values called h, and ∂h/∂h would read as 1.
+    is_namesake = target is not None and target is not value and target.name == value.name
+    words = (notation.shorten(target.name) + "_last" * is_namesake if target else "L", name)
     return "/".join(f"∂({word})" if notation.has_operator(word, "+-*/@ ") else f"∂{word}" for word in words)
 
 

@@ -1,7 +1,9 @@
+import re
+
 import pytest
 from playwright.sync_api import expect
 
-from .lab import chromium, open_lab
+from .lab import NOTEBOOK, Viewer, chromium, open_lab
 
 expect.set_options(timeout=30_000)
 
@@ -66,3 +68,46 @@ def network(lab):
         tape.show(depth=1)
         """
     )
+
+
+@pytest.fixture
+def page(browser):
+    context = browser.new_context(offline=True, viewport={"width": 1200, "height": 900})
+    page, surprises = context.new_page(), []
+    page.on("pageerror", surprises.append)
+    page.on("dialog", surprises.append)
+    page.on(
+        "request", lambda request: re.match("file:|blob:|data:", request.url) or surprises.append(request)
+    )
+    yield page
+    context.close()
+    assert surprises == []
+
+
+@pytest.fixture
+def show(page, tmp_path):
+    def show(tape, fragment="", **options):
+        tape.export(tmp_path / "tape.html", **options)
+        page.goto("about:blank")
+        page.goto((tmp_path / "tape.html").as_uri() + fragment)
+        page.locator(".nbtensor").wait_for()
+        return Viewer(page.locator(".nbtensor"))
+
+    return show
+
+
+@pytest.fixture
+def opened(lab):
+    """Opens a document beside the shared notebook, with no kernel, and returns its element."""
+
+    def open_document(name):
+        lab.command("docmanager:open", path=name, kernelPreference={"shouldStart": False, "canStart": False})
+        return lab.page.locator(f"[id={lab.page.evaluate(f'{NOTEBOOK}.id')!r}]")
+
+    yield open_document
+    lab.page.evaluate(
+        """() => [...window.jupyterapp.shell.widgets("main")]
+            .filter(widget => widget.context && widget.context.path !== "notebook.ipynb")
+            .forEach(widget => { widget.sessionContext?.shutdown(); widget.dispose(); })"""
+    )
+    lab.command("docmanager:open", path="notebook.ipynb")

@@ -19,23 +19,6 @@ CELL = "%%tape\nx = torch.tensor(3.0, requires_grad=True)\ny = x * x\ny.backward
 SETUP = "%load_ext nbtensor\nimport torch"
 
 
-@pytest.fixture
-def opened(lab):
-    """Opens a document beside the shared notebook, with no kernel, and returns its element."""
-
-    def open_document(name):
-        lab.command("docmanager:open", path=name, kernelPreference={"shouldStart": False, "canStart": False})
-        return lab.page.locator(f"[id={lab.page.evaluate(f'{NOTEBOOK}.id')!r}]")
-
-    yield open_document
-    lab.page.evaluate(
-        """() => [...window.jupyterapp.shell.widgets("main")]
-            .filter(widget => widget.context && widget.context.path !== "notebook.ipynb")
-            .forEach(widget => { widget.sessionContext?.shutdown(); widget.dispose(); })"""
-    )
-    lab.command("docmanager:open", path="notebook.ipynb")
-
-
 def is_live(viewer):
     viewer.tab("What if")
     expect(viewer.panel.get_by_role("button", name="Descend")).to_be_visible()
@@ -137,9 +120,7 @@ def test_a_double_click_opens_a_tape_file_and_saving_leaves_it_alone(lab, opened
     assert file.read_bytes() == content
 
 
-@pytest.mark.parametrize(
-    ("length", "cause"), [(0, "is empty"), (300, "is truncated")]
-)
+@pytest.mark.parametrize(("length", "cause"), [(0, "is empty"), (300, "is truncated")])
 def test_a_bad_tape_file_is_named_with_its_fault(lab, opened, length, cause):
     fixture = Path(__file__).parents[1] / "recording" / "file" / "version-1.nbtape"
     (lab.folder / f"{length}.nbtape").write_bytes(fixture.read_bytes()[:length])

@@ -22,32 +22,6 @@ HOSTILE = "</script><img src=missing onerror=alert(1)>"
 
 
 @pytest.fixture
-def page(browser):
-    context = browser.new_context(offline=True, viewport={"width": 1200, "height": 900})
-    page, surprises = context.new_page(), []
-    page.on("pageerror", surprises.append)
-    page.on("dialog", surprises.append)
-    page.on(
-        "request", lambda request: re.match("file:|blob:|data:", request.url) or surprises.append(request)
-    )
-    yield page
-    context.close()
-    assert surprises == []
-
-
-@pytest.fixture
-def show(page, tmp_path):
-    def show(tape, fragment="", **options):
-        tape.export(tmp_path / "tape.html", **options)
-        page.goto("about:blank")
-        page.goto((tmp_path / "tape.html").as_uri() + fragment)
-        page.locator(".nbtensor").wait_for()
-        return Viewer(page.locator(".nbtensor"))
-
-    return show
-
-
-@pytest.fixture
 def tape():
     x = torch.tensor(3.0, requires_grad=True)
     with nt.GradientTape() as tape:

@@ -91,6 +91,12 @@ def test_a_tape_inside_the_cell_behaves_as_it_does_outside(shell):
     assert run(shell, cell)[0].result == 6
 
 
+def test_a_quiz_keeps_its_tape_and_prints_no_gradient(shell):
+    _, _, (shown,) = run(shell, "%%tape --quiz t\ny = w**4")
+    assert shell.user_ns["t"]["w"].grad == 108
+    assert WIDGET in shown and "81" in shown["text/plain"] and "108" not in shown["text/plain"]
+
+
 @pytest.mark.parametrize("line", ["--fast", "t -x", "two names", "3x", "class", "--live a b", "--live --lve"])
 def test_a_wrong_line_gets_one_line_of_usage_and_nothing_runs(shell, line):
     result, printed, shown = run(shell, f"%%tape {line}\nran = True")

@@ -105,6 +105,14 @@ def test_each_pass_is_asked_about_in_turn_and_a_seed_is_given():
     assert asked[-1]["given"] == [{"gradient": "∂L/∂y", "shape": [], "answer": 2}]
 
 
+def test_a_result_is_told_apart_from_earlier_values_of_its_name():
+    h = leaf(2.0)
+    with nt.GradientTape() as tape:
+        h = h * 3
+        h.backward()
+    assert [question["gradient"] for question in questions(tape)] == ["∂h/∂h", "∂h_last/∂h"]
+
+
 def test_a_gradient_that_becomes_a_value_is_asked_for_before_it_is_one():
     x = leaf(2.0)
     with nt.GradientTape() as tape:
@@ -153,3 +161,9 @@ def test_a_loaded_tape_asks_the_same(neuron, tmp_path):
 def test_a_traced_tape_asks_for_shapes():
     tape = nt.trace(lambda x: (x @ x.T).sum().backward(), torch.ones(2, 3, requires_grad=True))
     assert [question["shape"] for question in questions(tape)] == [[2, 2], [3, 2], [2, 3]]
+
+
+def test_only_a_page_can_be_exported_as_a_quiz(neuron, tmp_path):
+    with pytest.raises(ValueError, match=r"export it as \.html"):
+        neuron[0].export(tmp_path / "quiz.svg", quiz=True)
+    assert list(tmp_path.iterdir()) == []

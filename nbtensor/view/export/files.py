@@ -24,9 +24,12 @@ def export(
     depth: int | None,
     format: str | None,
     explainer: Explainer,
+    quiz: bool,
 ) -> list[str]:
     kind = format_of(place, format)
-    subject = Subject(recording, None if depth is None else whole_number("depth", depth, 0), explainer)
+    if quiz and kind is not FORMATS["html"]:
+        raise ValueError(f"A quiz needs the viewer, so export it as .html, not to {name_of(place)}.")
+    subject = Subject(recording, None if depth is None else whole_number("depth", depth, 0), explainer, quiz)
     files = planned(place, kind, step, len(recording.steps))
     for target, steps in files:
         with writing(target) as file:

@@ -13,6 +13,7 @@ from nbtensor.view.export.page import page_text
 from nbtensor.view.export.painter import Painter
 from nbtensor.view.export.svg import svg_text
 from nbtensor.view.options import viewer_options
+from nbtensor.view.quiz import as_quiz
 from nbtensor.view.saved.bundle import for_file
 from nbtensor.view.scene import build_scene
 from nbtensor.view.text import summary
@@ -25,6 +26,7 @@ class Subject:
     recording: Recording
     depth: int | None = None
     explainer: Explainer = field(default_factory=Explainer)
+    quiz: bool = False
 
     @cached_property
     def bundle(self) -> Json:
@@ -52,6 +54,8 @@ def _dot(subject: Subject, steps: Sequence[int], file: IO[bytes]) -> None:
 
 def _html(subject: Subject, steps: Sequence[int], file: IO[bytes]) -> None:
     options = viewer_options(len(subject.recording.steps), step=steps[0], tab=None, precision=None)
+    if subject.quiz:
+        options = as_quiz(options, subject.recording, subject.depth, subject.explainer)
     file.write(page_text(summary(subject.recording), {**subject.bundle, "options": options}).encode())
 
 

@@ -25,7 +25,8 @@ def outputs(recording: Recording, scene: Json, options: Json, explainer: Explain
     elements = sum(value.shape.numel() for value in recording.values)
     is_small = len(recording.ops) <= _SMALL_OPS and elements <= _SMALL_ELEMENTS
     svg = still_svg(recording, scene, options["step"], aim=_SMALL_PICTURE if is_small else _PICTURE)
-    image, table = base64.b64encode(svg.encode()).decode(), text.table(recording)
+    image = base64.b64encode(svg.encode()).decode()
+    table = text.table(recording, gradients="quiz" not in options)
     # A notebook is indented, and this is how deep an output lies in it.
     taken = len(json.dumps([[[[[svg, image, table.splitlines(), options]]]]], indent=1))
     if is_small and _SMALL_TOTAL - taken >= _LEAST_BUNDLE:
