@@ -111,3 +111,5 @@ def opened(lab):
             .forEach(widget => { widget.sessionContext?.shutdown(); widget.dispose(); })"""
     )
     lab.command("docmanager:open", path="notebook.ipynb")
+    # ipywidgets throws this for any notebook that has no kernel.
+    lab.errors[:] = [error for error in lab.errors if "null (reading 'kernel')" not in error]
