@@ -5,7 +5,7 @@ BIN := .venv/bin
 RUN := env PATH="$(CURDIR)/$(BIN):$$PATH"
 NPM := $(RUN) npm --prefix extension
 
-.PHONY: lab test lint environment viewer browser
+.PHONY: lab test site lint environment viewer browser
 .NOTPARALLEL:
 
 lab: viewer
@@ -14,6 +14,9 @@ lab: viewer
 test: lint viewer browser
 	$(NPM) test
 	$(RUN) python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
+
+site: viewer
+	$(RUN) python scripts/build_site.py build/site
 
 lint: extension/node_modules/.package-lock.json
 	$(BIN)/ruff check
