@@ -240,7 +240,8 @@ class Value:
         """Draw this value and its gradient, with matplotlib."""
         from nbtensor.view.plots import plot_value
 
-        return plot_value(self, ax)
+        with torch._C.DisableTorchFunction():  # or a tape that is still recording would take this in
+            return plot_value(self, ax)
 
     def _newest(self) -> Gradient:
         self.recording.update()

@@ -120,3 +120,12 @@ def test_a_tape_with_no_gradients_says_so():
     assert any("No gradients yet" in text for text in words(tape.plot_gradients()))
     with pytest.raises(TypeError, match="ax must be one matplotlib Axes"):
         tape.plot_gradients(ax=pyplot.subplots(1, 2)[1])
+
+
+def test_plotting_inside_the_block_records_nothing():
+    x = torch.ones(3, requires_grad=True)
+    with nt.GradientTape() as tape:
+        x.sum().backward()
+        tape[x].plot()
+        tape.plot_gradients()
+    assert [op.name for op in tape.ops] == ["sum"]
