@@ -68,9 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("output", help=f"a file whose name ends in .{', .'.join(FORMATS)}")
     export.add_argument("--step", type=step, help='how many steps are done, or "all" for a picture of each')
     export.add_argument("--depth", type=int, help="how many levels of groups to unfold")
-    export.add_argument(
-        "--quiz", action="store_true", help="in .html, ask for each gradient first"
-    )
+    export.add_argument("--quiz", action="store_true", help="in .html, ask for each gradient first")
     diagnose.add_argument("--ignore", action="append", default=[], metavar="KIND", help="leave this kind out")
     return parser
 
