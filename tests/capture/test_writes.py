@@ -286,3 +286,11 @@ def test_swapping_two_leaves_is_seen_by_the_next_op():
         torch.utils.swap_tensors(a, b)
         y = a + 0
     assert tape[y].op.inputs[0].data.item() == 1
+
+
+def test_a_write_through_numpy_is_seen_though_no_op_follows_it(same):
+    with nt.GradientTape() as tape:
+        a = torch.zeros(2)
+        a.numpy()[0] = 1
+    same(tape[a].data, [1.0, 0.0])
+    same(tape.ops[0].outputs[0].data, [0.0, 0.0])

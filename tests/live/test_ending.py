@@ -3,6 +3,7 @@
 import _thread
 import contextlib
 import gc
+import signal
 import threading
 import weakref
 
@@ -88,8 +89,16 @@ def train(started):
         torch.ones(1, requires_grad=True).exp().sum().backward()
 
 
+@pytest.fixture
+def interruptible():
+    """A process that a shell has started in the background ignores interrupts."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("program", [spin, train])
-def test_an_interrupt_ends_a_program_that_would_never_stop(program, programs):
+def test_an_interrupt_ends_a_program_that_would_never_stop(program, programs, interruptible):
     started = threading.Event()
     session = nt.live(program, started)
     interrupter = threading.Thread(target=lambda: started.wait() and _thread.interrupt_main())
