@@ -43,6 +43,21 @@ def test_a_notebook_that_was_just_saved_reopens_with_no_kernel(lab, opened):
     expect(viewer.caption).to_contain_text("Forward 2 of 2")
 
 
+def test_a_new_view_for_an_output_is_live_or_saved_as_its_cell_is(lab, opened):
+    def beside(check):
+        lab.command("notebook:create-output-view")
+        check(viewer := Viewer(lab.page.locator(".jp-LinkedOutputView .nbtensor")))
+        viewer.press("Go to start")
+        assert viewer.numbers("gradient") == {}
+        lab.page.locator(".lm-TabBar-tab", has_text="Output View").locator(".lm-TabBar-tabCloseIcon").click()
+
+    lab.run(CELL)
+    beside(lambda viewer: (viewer.root.locator("xpath=parent::*[@data-kernel='true']").wait_for(), is_live(viewer)))
+    shutil.copy(SAVED, lab.folder)
+    opened(SAVED.name).locator(".nbtensor").get_by_role("status").click()
+    beside(is_saved)
+
+
 def test_an_untrusted_notebook_of_version_1_steps_explains_and_diagnoses(lab, opened):
     """Never run that notebook again: a new version gets a file of its own."""
     shutil.copy(SAVED, lab.folder)

@@ -63,7 +63,9 @@ export const course: JupyterFrontEndPlugin<void> = {
         return app.commands.execute("docmanager:open", { path: PathExt.join(folder, "tour.ipynb") });
       },
     });
-    launcher?.add({ command: COMMAND, category: "Notebook", rank: 1000 });
+    // A card among the notebooks has an image, and no icon.
+    const kernelIconUrl = `data:image/svg+xml,${encodeURIComponent(icon.svgstr.replace("#616161", "#e8690f").replace('width="16"', 'width="64"'))}`;
+    launcher?.add({ command: COMMAND, category: "Notebook", rank: 1000, kernelIconUrl });
     palette?.addItem({ command: COMMAND, category: "nbtensor", args: { isPalette: true } });
   },
 };
