@@ -10,7 +10,7 @@ from PIL import Image
 from nbtensor.recording.history import History
 from nbtensor.view import charts
 from nbtensor.view.charts import Chart
-from nbtensor.view.report import template
+from nbtensor.view.static import template
 
 #: In pixels: the picture, its heading, and a chart's plotting area.
 _WIDTH, _HEADING, _PLOT_HEIGHT, _TALL_PLOT_HEIGHT = 940, 38, 150, 240

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from nbtensor.analysis.findings import Finding, Slope, custom_ops, find, has_own_backward
 from nbtensor.recording import Op, Recording
 from nbtensor.view.elements import Json
-from nbtensor.view.report import template
+from nbtensor.view.static import template
 
 #: Past either, the viewer draws the tape first and asks for its findings afterwards.
 _QUICK_OPS, _QUICK_ELEMENTS = 1_000, 5_000_000

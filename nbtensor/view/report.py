@@ -4,15 +4,14 @@ import base64
 import io
 import math
 from collections import Counter
-from functools import cache
 from typing import Any
 
-import jinja2
 import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.analysis.gradient_report import PASSING, VERDICTS, Array, Block, Comparison, Entry, Verdict
 from nbtensor.view.labels import shape_text
+from nbtensor.view.static import template
 
 _HEADLINES: dict[Verdict, str] = {
     "agrees": "Gradients agree",
@@ -59,13 +58,6 @@ def html(comparison: Comparison) -> str:
         sections=sections,
         notes=comparison.notes,
     )
-
-
-@cache
-def template(name: str) -> jinja2.Template:
-    loader = jinja2.PackageLoader("nbtensor.view", ".")
-    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    return environment.get_template(name)
 
 
 def _ignores_upstream(block: Block) -> bool:

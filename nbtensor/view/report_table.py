@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from nbtensor.view.report import template
+from nbtensor.view.static import template
 
 
 @dataclass(frozen=True, slots=True)

@@ -52,7 +52,12 @@ def test_a_new_view_for_an_output_is_live_or_saved_as_its_cell_is(lab, opened):
         lab.page.locator(".lm-TabBar-tab", has_text="Output View").locator(".lm-TabBar-tabCloseIcon").click()
 
     lab.run(CELL)
-    beside(lambda viewer: (viewer.root.locator("xpath=parent::*[@data-kernel='true']").wait_for(), is_live(viewer)))
+    beside(
+        lambda viewer: (
+            viewer.root.locator("xpath=parent::*[@data-kernel='true']").wait_for(),
+            is_live(viewer),
+        )
+    )
     shutil.copy(SAVED, lab.folder)
     opened(SAVED.name).locator(".nbtensor").get_by_role("status").click()
     beside(is_saved)
