@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nbtensor.arguments import Nest, or_zeros, wants_zeros
 from nbtensor.block_tape import MAX_BYTES, MAX_OPS, BlockTape
-from nbtensor.capture.differentiator import Differentiator, Grads
+from nbtensor.capture.differentiator import Differentiator, hand_back
 from nbtensor.capture.functions import Function
 from nbtensor.capture.shadows import as_one_op
 from nbtensor.capture.watching import is_variable
@@ -82,7 +82,7 @@ class GradientTape(BlockTape):
         targets, wanted = Nest("target", target, differentiable=False), _sources("sources", sources)
         seeds = targets.seeds("output_gradients", output_gradients)
         grads = self._differentiator("gradient", wanted).gradient(targets.tensors, seeds)
-        return wanted.mirror(or_zeros(grads, wanted.tensors, zeros))
+        return hand_back(wanted.mirror(or_zeros(grads, wanted.tensors, zeros)))
 
     def jacobian(self, target: Tensor, sources: Any, unconnected_gradients: str = "none") -> Any:
         """For each source, the derivative of each element of `target`: target's shape, then source's."""
@@ -92,7 +92,7 @@ class GradientTape(BlockTape):
         def arrange(rows: Tensor, source: Tensor) -> Tensor:
             return rows.reshape((*shape, *source.shape))
 
-        return wanted.mirror(self._jacobians("jacobian", target, wanted, zeros, arrange))
+        return self._jacobians("jacobian", target, wanted, zeros, arrange)
 
     def batch_jacobian(self, target: Tensor, source: Tensor, unconnected_gradients: str = "none") -> Any:
         """The Jacobian of each row of `target` by the same row of `source`. Rows must be independent."""
@@ -107,7 +107,7 @@ class GradientTape(BlockTape):
         def arrange(rows: Tensor, source: Tensor) -> Tensor:
             return rows.transpose(0, 1).reshape((*shape, *source_shape[1:]))
 
-        return self._jacobians("batch_jacobian", target, _sources("source", source), zeros, arrange)[0]
+        return self._jacobians("batch_jacobian", target, _sources("source", source), zeros, arrange)
 
     def _jacobians(
         self,
@@ -116,10 +116,10 @@ class GradientTape(BlockTape):
         wanted: Nest,
         zeros: bool,
         arrange: Callable[[Tensor, Tensor], Tensor],
-    ) -> Grads:
+    ) -> Any:
         differentiator, batched = self._differentiator(name, wanted), name == "batch_jacobian"
 
-        def run() -> Grads:
+        def run() -> Any:
             with torch._C.DisableTorchFunction():
                 count = target.shape[batched:].numel()
                 pairs = zip(differentiator.jacobian(target, batched), wanted.tensors, strict=True)
@@ -127,13 +127,14 @@ class GradientTape(BlockTape):
                     (source.new_zeros((count, *source.shape)) if rows is None and zeros else rows, source)
                     for rows, source in pairs
                 ]
-                return [None if rows is None else arrange(rows, source) for rows, source in filled]
+                return wanted.mirror(
+                    [None if rows is None else arrange(rows, source) for rows, source in filled]
+                )
 
         if _JACOBIAN_NOTE not in self._recording.notes:
             self._recording.notes.append(_JACOBIAN_NOTE)
         function = Function(name, f"nbtensor.GradientTape.{name}", "opaque")
-        jacobians: Grads = as_one_op(function, (target, *wanted.tensors), {}, run)
-        return jacobians
+        return as_one_op(function, (target, *wanted.tensors), {}, run)
 
     def _differentiator(self, method: str, sources: Nest) -> Differentiator:
         if self._used:

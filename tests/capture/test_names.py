@@ -240,3 +240,17 @@ def test_names_do_not_depend_on_how_the_file_is_encoded(header, newline, encodin
     tape = run_file(source.replace("\n", newline).encode(encoding))["tape"]
     assert made(tape) == ["é + 1", "é + 2", "à"]
     assert tape.ops[0].source.text == "à = (é + 1) * (é"
+
+
+def test_an_inner_tapes_derivatives_are_named_as_it_returns_them():
+    x, w, unused = (torch.full((2, 2), size, requires_grad=True) for size in (1.0, 2.0, 3.0))
+    with nt.GradientTape() as outer:
+        with nt.GradientTape(persistent=True) as inner:
+            y = x**3 * w**2
+        slope = inner.gradient(y, x)
+        _, by_w = inner.gradient(y, [unused, w])
+        keyed = inner.gradient(y, {"x": x})
+        whole = inner.jacobian(y, x)
+        rows = inner.batch_jacobian(y, x)
+    names = [outer[tensor].name for tensor in (slope, by_w, keyed["x"], whole, rows)]
+    assert names == ["slope", "by_w", "keyed['x']", "whole", "rows"]

@@ -1,7 +1,9 @@
 """Each op points at the user's expression."""
 
+import heapq
 import inspect
 import linecache
+from collections import ChainMap
 from contextlib import ExitStack
 
 import pytest
@@ -109,3 +111,21 @@ def test_a_block_that_is_opened_by_another_context_manager_has_its_sources():
         tape = stack.enter_context(nt.GradientTape())
         y = x * 2
     assert (tape[y].name, tape[x].name, tape[y].op.source.expression) == ("y", "x", "x * 2")
+
+
+def test_the_standard_library_is_not_the_users_code():
+    one, two = torch.tensor(1.0), torch.tensor(2.0)
+    with nt.GradientTape() as tape:
+        heapq.nlargest(1, [one, two], key=torch.neg)
+        assert two not in ChainMap({"one": one}).values()
+    assert {"neg", "eq"} <= {op.name for op in tape.ops}
+    assert {op.source.file for op in tape.ops} == {__file__}
+
+
+def test_a_batch_from_a_loaders_worker_goes_by_the_users_name():
+    loader = torch.utils.data.DataLoader(torch.ones(4, 3), batch_size=4, num_workers=1)
+    with nt.GradientTape() as tape:
+        for batch in loader:
+            doubled = batch * 2
+    assert tape[doubled].op.inputs[0].name == "batch"
+    assert {op.source.file for op in tape.ops} == {__file__}
