@@ -19,7 +19,7 @@ def figure(history: History) -> Figure:
     made.suptitle(" · ".join(filter(None, charts.headline(history))), fontsize=11, **AS_TEXT)
     last = charts.last_step(history)
     for ax, chart in zip(made.subplots(2, 2).flat, found, strict=True):
-        dress(ax, chart.title)
+        dress(ax, chart.title, "left")
         if chart.excuse:
             excuse(ax, chart.excuse)
             continue

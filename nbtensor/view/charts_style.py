@@ -1,6 +1,6 @@
 """The viewer's look for matplotlib axes, which otherwise follow the user's own style."""
 
-from typing import Any
+from typing import Any, Literal
 
 from matplotlib import pyplot
 from matplotlib.axes import Axes
@@ -23,8 +23,9 @@ def new_figure(width: float, height: float) -> Figure:
     return pyplot.figure(figsize=(width, height), layout="constrained")
 
 
-def dress(ax: Axes, title: str) -> None:
-    ax.set_title(title, loc="left", fontsize=11, fontweight="bold", **AS_TEXT)
+def dress(ax: Axes, title: str, loc: Literal["left"] | None = None) -> None:
+    """With no `loc`, the title goes where `set_title` puts one, so that the user's own replaces it."""
+    ax.set_title(title, loc=loc, fontsize=11, fontweight="bold", **AS_TEXT)
     ax.spines[["top", "right", "left"]].set_visible(False)
     ax.spines["bottom"].set_color(shade(ax, OUTLINE))
     ax.tick_params(which="both", color=shade(ax, OUTLINE), labelcolor=shade(ax, MUTED), labelsize=9)

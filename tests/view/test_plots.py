@@ -129,3 +129,14 @@ def test_plotting_inside_the_block_records_nothing():
         tape[x].plot()
         tape.plot_gradients()
     assert [op.name for op in tape.ops] == ["sum"]
+
+
+def test_the_users_title_replaces_ours_and_stays_clear_of_the_legend():
+    x = torch.ones(3, requires_grad=True)
+    with nt.GradientTape() as tape:
+        x.exp().sum().backward()
+    ax = tape.plot_gradients(ax=pyplot.figure(figsize=(3, 3)).add_subplot())
+    title = ax.set_title("Mine")
+    ax.figure.canvas.draw()
+    assert [ax.get_title(loc) for loc in ("left", "center", "right")] == ["", "Mine", ""]
+    assert not title.get_window_extent().overlaps(ax.get_legend().get_window_extent())
