@@ -20,6 +20,7 @@ from nbtensor.analysis.chain.sums import sum_of_uses
 from nbtensor.analysis.chain.views import ViewWrite, rewritten_base
 from nbtensor.analysis.explanation import Explanation, Term
 from nbtensor.recording import Contribution, Op, Value
+from nbtensor.recording.lookup import has_only_shapes, why_missing
 
 DISAGREES = "its rule gives another result than torch did"
 
@@ -96,7 +97,8 @@ def _term(value: Value, part: Contribution, names: Names, jacobians: Mapping[int
     gradients = {v: v.gradients[names.pass_index].total for v in results if names.pass_index in v.gradients}
     try:
         if not gradients or any(total is None for total in gradients.values()):
-            raise Declined("the gradient from above was not kept")
+            is_shape = why_missing(value, has_only_shapes(value.recording)) == "no data"
+            raise Declined(f"the gradient from above {'has no data' if is_shape else 'was not kept'}")
         if base and (above := gradients[base]) is not None:
             return _through_view(value, part, ViewWrite.of(op, base, above), names)
         outcomes, grad = _by_rule(op, part.positions, [gradients.get(v) for v in op.outputs], part.grad)

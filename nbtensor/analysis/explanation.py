@@ -8,11 +8,13 @@ from typing import Literal
 
 from torch import Tensor
 
-from nbtensor.analysis.chain.notation import plain, shape_in_words, shorten
+from nbtensor.analysis.chain.notation import number_in_words, plain, shape_in_words, shorten
 from nbtensor.recording import Op, Saved, Value
 
 Role = Literal["upstream", "local", "result"]
 MAX_LISTED = 6
+#: Ops that make a tensor of a Python number, and save that.
+_WRAPPING = {"mul", "multiply", "div", "divide", "true_divide", "pow"}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -125,7 +127,9 @@ class Explanation:
             for saved in self.saved
             if saved.value
         ]
-        own = [shape_in_words(saved.shape) for saved in self.saved if not saved.value]
+        constants = {saved: self._constant(saved) for saved in self.saved if not saved.value}
+        names += [f"the constant {number_in_words(n)}" for n in constants.values() if n is not None]
+        own = [shape_in_words(s.shape) for s in self.saved if not s.value and constants[s] is None]
         if own:
             count = "a by-product" if len(own) == 1 else f"{len(own):,} by-products"
             names.append(count + (f" ({', '.join(own)})" if len(own) <= 2 else ""))
@@ -151,6 +155,15 @@ class Explanation:
         for part in self._parts():
             blocks += [f"$$\n{equations([part.formula])}\n$$", _markdown(part.text)]
         return "\n\n".join(filter(None, [*blocks, _markdown(self.note), _markdown(self.saved_text)]))
+
+    def _constant(self, saved: Saved) -> float | None:
+        """The Python number that a saved tensor holds, as in `3 * x`."""
+        wraps = self.op.kind == "torch" and self.op.name.removesuffix("_") in _WRAPPING
+        if not wraps or saved.shape or saved.name not in ("self", "other"):
+            return None
+        return next(
+            (n for n in (*self.op.args, *self.op.kwargs.values()) if isinstance(n, int | float)), None
+        )
 
     def _parts(self) -> list[Term | Sum]:
         return [*self.terms, *self.sums]

@@ -69,3 +69,13 @@ def _history(value: Value | None) -> Iterator[Value]:
     while value is not None:
         yield value
         value = value.previous
+
+
+def has_only_shapes(recording: Recording) -> bool:
+    """Whether a tape has no numbers at all, as a traced one has not."""
+    return bool(recording.values) and all(value.kept is None for value in recording.values)
+
+
+def why_missing(value: Value, traced: bool) -> str:
+    """Why a tape lacks a value's numbers, or its gradient's. `traced` is what `has_only_shapes` says."""
+    return "no data" if traced or value.device.type == "meta" else "not kept"

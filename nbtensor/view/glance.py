@@ -6,7 +6,7 @@ import json
 import numpy as np
 from torch import Tensor
 
-from nbtensor.recording import Kept, Sketch
+from nbtensor.recording import Kept, Sketch, Value
 from nbtensor.recording.elements import (
     matrix_shape,
     ordered,
@@ -16,6 +16,7 @@ from nbtensor.recording.elements import (
     unexpanded,
     why_unreadable,
 )
+from nbtensor.recording.lookup import why_missing
 from nbtensor.view.elements import Json, encode
 
 MOST_NUMBERS = 36
@@ -23,9 +24,9 @@ MOST_NUMBERS = 36
 ZERO, INFINITE, NAN = 126, 254, 255
 
 
-def glance(tensor: Kept) -> Json:
+def glance(tensor: Kept, missing: str = "not kept") -> Json:
     if tensor is None:
-        return {"missing": "not kept"}
+        return {"missing": missing}
     if isinstance(tensor, Sketch):
         figures = tensor.figures
         return {**heat(tensor.thumbnail), **_counted(figures.nan, figures.inf)}
@@ -65,20 +66,24 @@ def _counted(nan: int, inf: int) -> Json:
 class Glances:
     """The scene's table of glances. Equal ones, such as a gradient and its only contribution, share a row."""
 
-    def __init__(self) -> None:
+    def __init__(self, traced: bool) -> None:
+        self._traced = traced
         self.rows: list[Json] = []
         self._by_content: dict[str, int] = {}
         # The tensor is held so that its id cannot be used again.
         self._by_id: dict[int, tuple[Kept, int]] = {}
 
-    def add(self, tensor: Kept) -> int:
+    def add(self, tensor: Kept, value: Value) -> int:
+        """The row for a tensor that is the value's data, or a derivative of it."""
+        if tensor is None:
+            return self.add_temporary(None, value)
         if id(tensor) not in self._by_id:
-            self._by_id[id(tensor)] = (tensor, self.add_temporary(tensor))
+            self._by_id[id(tensor)] = (tensor, self.add_temporary(tensor, value))
         return self._by_id[id(tensor)][1]
 
-    def add_temporary(self, tensor: Kept) -> int:
+    def add_temporary(self, tensor: Kept, value: Value) -> int:
         """Like `add`, without keeping the tensor alive."""
-        row = glance(tensor)
+        row = glance(tensor, why_missing(value, self._traced))
         index = self._by_content.setdefault(json.dumps(row), len(self.rows))
         if index == len(self.rows):
             self.rows.append(row)

@@ -186,9 +186,11 @@ class Graph:
     def add_flows(self, passes: set[int], glances: Glances) -> None:
         """Notes on each edge when each pass went along it, and what with, if that was one contribution."""
         found: defaultdict[tuple[int, int], list[Contribution]] = defaultdict(list)
+        receivers: dict[Contribution, Value] = {}
         for value in self._recording.values:
             for pass_index in passes.intersection(value.gradients):
                 for part in value.gradients[pass_index].contributions:
+                    receivers[part] = value
                     uses = part.positions or [i for i, used in enumerate(part.op.inputs) if used is value][:1]
                     for position in uses:
                         if edge := self._edge_of_use.get((part.op.index, position)):
@@ -201,7 +203,7 @@ class Graph:
             flow = {"pass": pass_index, "first": min(positions), "last": max(positions)}
             if len(parts) == 1 and parts[0] not in labelled:
                 labelled.add(parts[0])
-                flow["glance"] = glances.add(parts[0].kept)
+                flow["glance"] = glances.add(parts[0].kept, receivers[parts[0]])
             edges[edge_id]["flows"].append(flow)
             edges[edge_id]["carries"] = True
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from nbtensor.recording import Op, Recording, Value
+from nbtensor.recording import Op, Value
 
 _SYMBOLS = {"add": "+", "sub": "−", "mul": "×", "div": "÷", "pow": "**", "matmul": "@"}
 _SYMBOLS |= {"gt": ">", "ge": "≥", "lt": "<", "le": "≤", "eq": "==", "ne": "≠"}
@@ -86,8 +86,3 @@ def _constant(argument: Any, depth: int = 0) -> str:
             return shorten(repr(argument), 40)
     # Any other object's repr is the user's code, which displaying a tape must not run.
     return "..." if argument is Ellipsis else type(argument).__name__
-
-
-def has_only_shapes(recording: Recording) -> bool:
-    """Whether a tape has no numbers at all, as a traced one has not."""
-    return bool(recording.values) and all(value.kept is None for value in recording.values)

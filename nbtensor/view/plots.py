@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nbtensor.analysis.findings import measures
-from nbtensor.recording import Op, Recording, Value, elements
+from nbtensor.recording import Op, Recording, Value, elements, lookup
 from nbtensor.recording.sketch import Kept, Sketch
 from nbtensor.view.charts import NOT_FINITE
 from nbtensor.view.charts_style import (
@@ -50,7 +50,7 @@ def plot_value(value: Value, ax: Axes | None = None) -> Axes:
     for panel, (role, kept) in zip(panels, tensors.items(), strict=True):
         tensor = kept.thumbnail if isinstance(kept, Sketch) else kept
         title = f"{'∇ ' * (role == 'gradient')}{shorten(value.name, 32)}"
-        reason = "not kept" if tensor is None else elements.why_unreadable(tensor)
+        reason = _why_missing(value) if tensor is None else elements.why_unreadable(tensor)
         if tensor is None or reason:
             dress(panel, title)
             excuse(panel, f"Nothing to draw: {reason}")
@@ -93,8 +93,12 @@ def plot_gradients(recording: Recording, ax: Axes | None = None) -> Axes:
     _mark_edge(ax, depths[~np.isfinite(norms)], "NaN or infinite")
     _name_depths(ax, points)
     ax.grid(axis="y", color=shade(ax, RULE))
-    ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, frameon=False, fontsize=9, handletextpad=0)
+    ax.legend(loc="best", edgecolor=shade(ax, RULE), fontsize=9, handletextpad=0)
     return ax
+
+
+def _why_missing(value: Value) -> str:
+    return lookup.why_missing(value, lookup.has_only_shapes(value.recording))
 
 
 def _axes(ax: object, width: float, height: float) -> Axes:
@@ -122,7 +126,7 @@ def _halves(ax: Axes, stacked: bool) -> list[Axes]:
 def _scalars(ax: Axes, value: Value, tensors: dict[str, Kept]) -> None:
     dress(ax, shorten(value.name, 40))
     for row, (role, tensor) in enumerate(tensors.items()):
-        colour, text, length = shade(ax, _HUES[role][0]), "not kept", 0.0
+        colour, text, length = shade(ax, _HUES[role][0]), _why_missing(value), 0.0
         if isinstance(tensor, Tensor) and not elements.why_unreadable(tensor):
             number = elements.readable(tensor).item()
             text, length = f"{number:.4g}", abs(number) if isinstance(number, complex) else float(number)

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from nbtensor.recording import Recording
+from nbtensor.recording.lookup import has_only_shapes
 from nbtensor.view import findings
 from nbtensor.view.accounts import Explainer
 from nbtensor.view.edits import edits
@@ -15,7 +16,7 @@ from nbtensor.view.elements import Json
 from nbtensor.view.folds import Outline
 from nbtensor.view.glance import MOST_NUMBERS, Glances
 from nbtensor.view.graph import Graph
-from nbtensor.view.labels import has_only_shapes, shape_text, shorten
+from nbtensor.view.labels import shape_text, shorten
 from nbtensor.view.packing import packed
 from nbtensor.view.replayable import changeable, why_no_replay
 from nbtensor.view.sources import sources
@@ -65,7 +66,7 @@ def _scene(recording: Recording, outline: Outline, room: _Room) -> Json:
     # A node with thumbnails takes three times the bytes of one with numbers.
     has_thumbnails = any(value.shape.numel() > MOST_NUMBERS for value in recording.values)
     held = outline.held(room.spare // 3 if has_thumbnails else room.spare, room.nodes)
-    clock, glances = Clock(recording), Glances()
+    clock, glances = Clock(recording), Glances(has_only_shapes(recording))
     graph = Graph(recording, outline, held, clock)
     telling = _passes_to_describe(recording, graph)
     passes = set(sorted(telling)[-room.passes :])

@@ -4,7 +4,7 @@ import torch
 
 from nbtensor.recording import Kept, Op, Recording, Sketch, Value
 from nbtensor.recording.elements import unexpanded
-from nbtensor.view.labels import has_only_shapes
+from nbtensor.recording.lookup import has_only_shapes, why_missing
 
 _HEADINGS = ("#", "name", "op", "shape", "value", "gradient", "line")
 _MOST_ROWS = 200
@@ -53,13 +53,13 @@ def _remarks(recording: Recording) -> list[str]:
 def _row(value: Value, traced: bool) -> tuple[str, ...]:
     op = value.op
     name = value.name if len(value.name) <= _WIDEST_NAME else value.name[: _WIDEST_NAME - 1] + "…"
-    data = str(value.dtype).removeprefix("torch.") if traced else _numbers(value.kept)
+    data = str(value.dtype).removeprefix("torch.") if traced else _numbers(value.kept, value)
     grad = (
         ""
         if not value.gradients
         else "yes"
         if traced
-        else _numbers(value.gradients[max(value.gradients)].kept)
+        else _numbers(value.gradients[max(value.gradients)].kept, value)
     )
     index, made_by, line = _origin(op) if op else ("", value.kind, "")
     return index, name, made_by, _shape(value), data, grad, line
@@ -78,9 +78,9 @@ def _shape(value: Value) -> str:
     return "×".join(map(str, value.shape)) or "scalar"
 
 
-def _numbers(tensor: Kept) -> str:
+def _numbers(tensor: Kept, value: Value) -> str:
     if tensor is None:
-        return "not kept"
+        return why_missing(value, traced=False)
     if isinstance(tensor, Sketch):
         figures = tensor.figures
         if figures.nan or figures.inf:

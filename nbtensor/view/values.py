@@ -32,10 +32,10 @@ def describe_values(
             "kind": value.kind,
             "state": states[value],
             "at": clock.forward(value.op) if value.op else 0,
-            "data": glances.add(value.kept),
+            "data": glances.add(value.kept, value),
             "tangent": None
             if tangent is None
-            else {"at": clock.tangent(value), "glance": glances.add(tangent)},
+            else {"at": clock.tangent(value), "glance": glances.add(tangent, value)},
             "gradients": [
                 _gradient(value, pass_index, graph, clock, glances)
                 for pass_index in sorted(passes.intersection(value.gradients))
@@ -58,7 +58,7 @@ def _gradient(value: Value, pass_index: int, graph: Graph, clock: Clock, glances
         "seeded": seeded,
         "first": first,
         "last": clock.end + 1 if cut_short else max((arrival["at"] for arrival in arrivals), default=first),
-        "total": glances.add(gradient.kept),
+        "total": glances.add(gradient.kept, value),
         "arrivals": arrivals,
     }
 
@@ -73,12 +73,12 @@ def _arrivals(value: Value, pass_index: int, graph: Graph, clock: Clock, glances
         parts = list(run)
         grad = reduce(add, (part.grad for part in parts))
         total = add(total, grad) if count else grad
-        glance = glances.add(parts[0].kept) if len(parts) == 1 else glances.add_temporary(grad)
+        glance = glances.add(parts[0].kept, value) if len(parts) == 1 else glances.add_temporary(grad, value)
         yield {
             "at": clock.backward(parts[-1].op, pass_index),
             "from": graph.places[parts[-1].op.index],
             "count": len(parts),
             "glance": glance,
-            "sum": glances.add_temporary(total) if count else glance,
+            "sum": glances.add_temporary(total, value) if count else glance,
         }
         count += len(parts)

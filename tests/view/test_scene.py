@@ -239,3 +239,15 @@ def test_a_request_gives_a_partial_sum_or_the_total():
     request = {"value": tape[w].index, "of": "gradient", "pass": 0}
     assert answer(tape._recording, "tensor", request)["numbers"] == w.grad.tolist()
     assert answer(tape._recording, "tensor", {**request, "arrived": 1})["numbers"] == w.exp().tolist()
+
+
+def test_what_never_had_numbers_has_no_data_rather_than_none_kept():
+    def program(x):
+        (x * x).sum().backward()
+
+    with nt.GradientTape() as mixed:
+        program(torch.ones(5, device="meta", requires_grad=True))
+        program(torch.ones(5, requires_grad=True))
+    for tape in mixed, nt.trace(program, torch.ones(5, requires_grad=True)):
+        glances = scene_of(tape)["glances"]
+        assert {glance["missing"] for glance in glances if "missing" in glance} == {"no data"}

@@ -10,7 +10,7 @@ from nbtensor.analysis.chain.agreement import agrees, precision
 from nbtensor.analysis.chain.closed_form import added
 from nbtensor.analysis.chain.names import Names
 from nbtensor.analysis.explanation import Formula, Panel, Sum
-from nbtensor.recording import Contribution, Value
+from nbtensor.recording import Contribution, Op, Value
 
 #: A weight in a long loop has thousands of uses. Beyond this many, the rest are shown as one.
 MAX_SHOWN = 6
@@ -19,10 +19,11 @@ MAX_SHOWN = 6
 def sum_of_uses(value: Value, names: Names) -> Sum:
     gradient = value.gradients[names.pass_index]
     parts, total = gradient.contributions, gradient.total
-    shown = [(_user(part), part.grad) for part in parts]
-    if len(parts) > MAX_SHOWN:
-        rest = parts[MAX_SHOWN - 1 :]
-        shown[MAX_SHOWN - 1 :] = [(f"{len(rest):,} more uses", _add(rest))]
+    listed = parts if len(parts) <= MAX_SHOWN else parts[: MAX_SHOWN - 1]
+    users = [part.op for part in listed]
+    shown = [(_told_apart(part.op, users, value), part.grad) for part in listed]
+    if rest := parts[len(listed) :]:
+        shown.append((f"{len(rest):,} more uses", _add(rest)))
     together = _add(parts)
     summands = [part.grad for part in parts]
     if not (total is None or together is None or agrees(together, total, summands, precision([value]))):
@@ -46,8 +47,22 @@ def sum_of_uses(value: Value, names: Names) -> Sum:
     return Sum(value, text, formula, (*added(panels), "=", Panel("gradient", total, "result")))
 
 
-def _user(part: Contribution) -> str:
-    return notation.shorten(part.op.outputs[0].name if part.op.outputs else part.op.name)
+def _told_apart(op: Op, users: list[Op], value: Value) -> str:
+    """An op's name, with its turn or its line if another of the users goes by that name too."""
+    name = _name(op)
+    namesakes = [other for other in users if other is not op and _name(other) == name]
+    if any(_is_same_code(op, other) for other in namesakes):
+        turn = sum(_is_same_code(op, other) for other in value.recording.ops[: op.index + 1])
+        return f"{name} (turn {turn:,})"
+    return f"{name} (line {op.source.line})" if namesakes and op.source else name
+
+
+def _name(op: Op) -> str:
+    return notation.shorten(op.outputs[0].name if op.outputs else op.name)
+
+
+def _is_same_code(op: Op, other: Op) -> bool:
+    return op.name == other.name and op.module == other.module and op.source == other.source
 
 
 def _add(parts: list[Contribution]) -> Tensor | None:

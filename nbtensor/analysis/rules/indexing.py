@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nbtensor.analysis.chain.registry import Worked, chain_rule
+from nbtensor.analysis.rules.shapes import RESHAPED
 from nbtensor.recording import Op
 
 _METHODS = (
@@ -56,7 +57,17 @@ def routed(grads: list[Tensor], x: Tensor, move: Callable[[Tensor], Tensor | Seq
 
 @chain_rule(" ".join(SELECTIONS), **SCATTERED)
 def selection(grads: list[Tensor], op: Op, x: Tensor, *args: Any, **kwargs: Any) -> Worked:
+    if op.name == "getitem" and _keeps_all(args[0]):
+        return Worked(grads[0].reshape(x.shape), latex=RESHAPED["latex"], text=RESHAPED["text"])
     return routed(grads, x, lambda numbers: SELECTIONS[op.name](numbers, *args, **kwargs))
+
+
+def _keeps_all(index: Any) -> bool:
+    """Whether an index at most adds axes, as `[:, None]` does."""
+    parts = index if isinstance(index, tuple) else (index,)
+    return all(
+        part is None or part is ... or (isinstance(part, slice) and part == slice(None)) for part in parts
+    )
 
 
 @chain_rule(" ".join(JOINS), **SCATTERED)

@@ -15,6 +15,10 @@ COPIES = (
     "clone contiguous resolve_conj resolve_neg to type type_as cpu cuda "
     "double float half bfloat16 cdouble cfloat"
 )
+RESHAPED: dict[str, Any] = {
+    "latex": r"\operatorname{reshape}\left({grad}, {shape}\right)",
+    "text": "{op} keeps the elements of {x} in order, so {grad} is only put back in its shape, {shape}",
+}
 
 
 @chain_rule(COPIES, latex="{grad}", text="{op} keeps the numbers of {x}, so {grad} goes back as it is")
@@ -25,8 +29,7 @@ def copy(grad: Tensor, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 @chain_rule(
     "reshape reshape_as view view_as flatten unflatten ravel squeeze unsqueeze "
     "view_copy squeeze_copy unsqueeze_copy",
-    latex=r"\operatorname{reshape}\left({grad}, {shape}\right)",
-    text="{op} keeps the elements of {x} in order, so {grad} is only put back in its shape, {shape}",
+    **RESHAPED,
 )
 def reshape(grad: Tensor, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return grad.reshape(x.shape)
