@@ -86,7 +86,8 @@ def test_a_viewer_keeps_its_step_when_a_windowed_notebook_scrolls_it_away(lab):
     windowing("full")
     try:
         scroll_to(12)
-        expect(viewer.root).not_to_be_in_viewport()
+        # JupyterLab parks the active cell just above the view, where the foot of a tall one still counts.
+        expect(viewer.root).not_to_be_in_viewport(ratio=0.1)
         scroll_to(0)
         expect(viewer.caption).to_have_text("Backward 1 of 2 · sum")
         viewer.press("Step forward")

@@ -84,7 +84,7 @@ def test_empty_failed_sourceless_and_unkept_tapes_say_what_they_are(lab):
         tape
         """,
         """exec("with nt.GradientTape() as tape:\\n    torch.ones(()) * 7")\ntape""",
-        "with nt.GradientTape() as tape:\n    y = torch.ones(9, 9)\ntape['y'].data = None\ntape",
+        "with nt.GradientTape() as tape:\n    y = torch.ones(9, 9) * 2\ntape['y'].data = None\ntape",
         viewers=4,
     )
     expect(empty.root).to_contain_text("This tape is empty")
@@ -111,3 +111,41 @@ def test_markup_in_names_and_source_stays_text(lab):
         expect(viewer.panel).to_contain_text("<img src=x")
         expect(viewer.root.locator("img[src=x], u")).to_have_count(0)
     assert lab.page.evaluate("window.ran") is None
+
+
+def test_a_tiny_tensors_card_has_its_numbers_as_the_timeline_reaches_them(lab):
+    viewer = lab.run(
+        "m, v = torch.tensor([[1.0, -2.0], [3.0, 4.0]]), torch.tensor([5.0, 0.5], requires_grad=True)",
+        "%%tape\ny = m @ v\nwide = y.repeat(4)\n(wide.sum() + v.sum()).backward()",
+    )
+
+    def cells(title, role):
+        return viewer.card(title).locator(f"[data-role={role}] .nbt-cell text")
+
+    expect(cells("m", "data")).to_have_text(["1", "-2", "3", "4"])
+    expect(cells("v", "gradient")).to_have_text(["17", "9"])
+    expect(viewer.card("wide").locator("image")).to_have_count(2)
+    viewer.press("Step back")
+    expect(cells("v", "gradient")).to_have_text(["1", "1"])
+    expect(viewer.card("v")).to_contain_text("+ …")
+    viewer.go_to(1)
+    expect(cells("y", "data")).to_have_text(["4", "17"])
+    expect(cells("v", "gradient")).to_have_count(0)
+
+
+def test_a_wrapped_line_hangs_under_its_own_indent(lab):
+    viewer = lab.run(f"%%tape\nif True:\n    if True:\n        y = torch.ones(()){' + 1' * 30}")
+    first, *rest = viewer.root.locator(".nbt-code:has-text('ones')").evaluate(
+        """line => {
+            const words = [...line.querySelectorAll("span")].filter(span => span.textContent.trim());
+            const rows = Map.groupBy(words.map(word => word.getBoundingClientRect()), box => box.top);
+            return [...rows.values()].map(row => row[0].left);
+        }"""
+    )
+    assert rest and all(first < left < first + 24 for left in rest)
+
+
+def test_two_terms_and_their_sum_are_in_view_together(lab):
+    viewer = lab.run("x = torch.tensor(3.0, requires_grad=True)", "%%tape\ny = x * x\ny.backward()")
+    expect(viewer.panel).to_contain_text("x was used twice")
+    assert viewer.panel.evaluate("panel => panel.scrollHeight <= panel.clientHeight")

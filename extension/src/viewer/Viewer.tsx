@@ -11,6 +11,8 @@ export function Viewer() {
   const state = useViewer();
   const root = useRef<HTMLDivElement>(null);
   const { scene, hasTensors } = state.tape;
+  // Two terms and their sum, as `x * x` has, need the room that pictures do.
+  const isTall = hasTensors || Object.values(scene.accounts).some(({ parts }) => parts.length > 2);
 
   useEffect(() => {
     const follow = () => {
@@ -53,7 +55,7 @@ export function Viewer() {
         </p>
       ))}
       {(scene.opSites.length > 0 || state.program.isLive) && (
-        <div class="nbt-panes" data-tall={hasTensors}>
+        <div class="nbt-panes" data-tall={isTall}>
           {scene.excerpts.length > 0 && <SourcePane />}
           <Inspector />
         </div>

@@ -25,19 +25,10 @@ interface Props {
 
 function read(value: Value, role: Role, tape: Tape, moment: Moment): Reading {
   const glance = (index: number | undefined) => (index === undefined ? undefined : tape.glance(index));
-  if (role === "data") {
-    return { role, expected: true, glance: glance(value.at <= moment.position ? value.data : undefined) };
-  }
-  if (role === "tangent")
-    return { role, expected: value.tangent !== null, glance: glance(tangentAt(value, moment)) };
+  if (role === "data") return { role, glance: glance(value.at <= moment.position ? value.data : undefined) };
+  if (role === "tangent") return { role, glance: glance(tangentAt(value, moment)) };
   const soFar = gradientAt(value, moment);
-  return {
-    role,
-    expected: value.requiresGrad || value.gradients.length > 0,
-    glance: glance(soFar?.glance),
-    partial: soFar && !soFar.complete,
-    stale: soFar?.stale,
-  };
+  return { role, glance: glance(soFar?.glance), partial: soFar && !soFar.complete, stale: soFar?.stale };
 }
 
 export function CardView({ card, moment, current, selected, dim, tint: colouring }: Props) {
@@ -132,7 +123,7 @@ function SectionView({
   section: Section;
   readings: Reading[];
 }) {
-  const { top, title, value } = section;
+  const { top, title, value, constants, table } = section;
   const left = PADDING + (isFold(card.item) ? CHEVRON : 0);
   const room = card.width - PADDING - left;
   const spare = room - textWidth(title, "title") - 10;
@@ -151,7 +142,7 @@ function SectionView({
           {label}
         </text>
       )}
-      {value && <Body card={card} value={value} constants={section.constants} readings={readings} />}
+      {value && <Body {...{ card, value, constants, table, readings }} />}
     </g>
   );
 }

@@ -1,17 +1,26 @@
 /** The body of a card: a row of digits or a thumbnail for each of a value's data, tangent and gradient. */
 
-import { faultOf, formatShape, glanceText } from "../model/format.ts";
-import type { Glance, Value } from "../model/scene.ts";
+import { faultOf, formatNumber, formatShape, glanceText } from "../model/format.ts";
+import type { Glance, Scalar, Value } from "../model/scene.ts";
 import { useViewer } from "../state.ts";
-import { type Role, thumbnail } from "../tensor/heat.ts";
-import { footnote, HEADER, PADDING, PARTIAL, ROW, THUMBNAIL_GAP } from "./face.ts";
+import { cssColour, normalise, type Role, thumbnail } from "../tensor/heat.ts";
+import {
+  CELL_GAP,
+  expects,
+  footnote,
+  HEADER,
+  heightOf,
+  PADDING,
+  PARTIAL,
+  ROW,
+  type Table,
+  THUMBNAIL_GAP,
+} from "./face.ts";
 import type { PlacedCard } from "./layout.ts";
-import { fitList, fitText, textWidth } from "./text.ts";
+import { type Font, fitList, fitText, textWidth } from "./text.ts";
 
 export interface Reading {
   role: Role;
-  /** Whether the value can have one at all. */
-  expected: boolean;
   /** There is none until the timeline gets there. */
   glance: Glance | undefined;
   partial?: boolean;
@@ -22,10 +31,13 @@ interface Props {
   card: PlacedCard;
   value: Value;
   constants: string;
+  table: Table | undefined;
   readings: Reading[];
 }
 
 const SYMBOLS: Record<Role, string> = { data: "", gradient: "∇", tangent: "∂" };
+/** Faint enough that coloured digits keep their contrast. */
+const CELL_TINT = 0.22;
 
 export function Numbers({ card, value, constants, readings }: Props) {
   const { precision } = useViewer();
@@ -35,12 +47,7 @@ export function Numbers({ card, value, constants, readings }: Props) {
     const text = (glance ? (glanceText(glance, precision) ?? "…") : "seed") + (partial ? PARTIAL : "");
     const y = HEADER + 12 + row * ROW;
     const room = card.width - 2 * PADDING - textWidth(text, "number") - 6;
-    // A what-if puts new numbers on cards that were laid out for the old.
     const widest = card.width - 2 * PADDING - (role === "data" ? 0 : 12);
-    const squeezed = textWidth(text, "number") > widest && {
-      textLength: widest,
-      lengthAdjust: "spacingAndGlyphs",
-    };
     return (
       <g key={role} class="nbt-reading" data-role={role} data-stale={stale} data-fault={faultOf(glance)}>
         {(role !== "data" || aside) && (
@@ -48,7 +55,13 @@ export function Numbers({ card, value, constants, readings }: Props) {
             {SYMBOLS[role] || fitList(aside, "small", room)}
           </text>
         )}
-        <text key={text} class="nbt-number" x={card.width - PADDING} y={y} {...squeezed}>
+        <text
+          key={text}
+          class="nbt-number"
+          x={card.width - PADDING}
+          y={y}
+          {...squeezed(text, "number", widest)}
+        >
           {text}
         </text>
       </g>
@@ -76,36 +89,55 @@ export function Shape({ card, value, readings }: Props) {
   );
 }
 
-export function Thumbnails({ card, value, constants, readings }: Props) {
+/** Heat maps. A tiny tensor's are faint, and have its numbers on them. */
+export function Thumbnails({ card, value, constants, table, readings }: Props) {
   const room = card.width - 2 * PADDING;
-  const width = (room + THUMBNAIL_GAP) / readings.length - THUMBNAIL_GAP;
-  const height = card.thumbnailHeight;
+  const slots = table ? readings.filter(({ role }) => table.roles.includes(role)) : readings;
+  const width = table?.stacked ? room : (room + THUMBNAIL_GAP) / slots.length - THUMBNAIL_GAP;
+  const height = table?.height ?? card.thumbnailHeight;
+  const [across, down] = table?.stacked ? [0, height + THUMBNAIL_GAP] : [width + THUMBNAIL_GAP, 0];
   const note = fitText(footnote(value), "small", room);
   const spare = room - textWidth(note, "small") - 8;
-  const baseline = HEADER + height + 15;
+  const baseline = HEADER + (table ? heightOf(table) : height) + 15;
+  // On a table, the sign of a partial sum would hide a number.
+  const isGrowing = table && slots.some(({ partial }) => partial);
   return (
     <>
-      {readings.map(({ role, expected, glance, partial, stale }, slot) => {
+      {slots.map(({ role, glance, partial, stale }, slot) => {
         const image = glance && thumbnail(glance, role);
+        const numbers = table && glance && "numbers" in glance ? glance.numbers : undefined;
         const word = glance && "missing" in glance ? glance.missing : glance ? "" : SYMBOLS[role];
         return (
-          expected && (
+          expects(value, role) && (
             <g
               key={role}
               class="nbt-thumbnail"
               data-role={role}
               data-stale={stale}
               data-filled={image !== undefined}
-              transform={`translate(${PADDING + slot * (width + THUMBNAIL_GAP)} ${HEADER + 1})`}
+              data-digits={numbers !== undefined}
+              transform={`translate(${PADDING + slot * across} ${HEADER + 1 + slot * down})`}
             >
               <rect width={width} height={height} />
-              {image && (
-                <image key={image} href={image} width={width} height={height} preserveAspectRatio="none" />
-              )}
-              {(word || partial) && (
-                <text x={width / 2} y={height / 2 + 4}>
-                  {partial ? PARTIAL.trim() : word}
-                </text>
+              {table && numbers ? (
+                <Cells {...{ table, numbers, role, width }} />
+              ) : (
+                <>
+                  {image && (
+                    <image
+                      key={image}
+                      href={image}
+                      width={width}
+                      height={height}
+                      preserveAspectRatio="none"
+                    />
+                  )}
+                  {(word || partial) && (
+                    <text x={width / 2} y={height / 2 + 4}>
+                      {partial ? PARTIAL.trim() : word}
+                    </text>
+                  )}
+                </>
               )}
             </g>
           )
@@ -114,11 +146,54 @@ export function Thumbnails({ card, value, constants, readings }: Props) {
       <text class="nbt-remark" x={PADDING} y={baseline}>
         {note}
       </text>
-      {constants && (
-        <text class="nbt-remark nbt-constants" x={card.width - PADDING} y={baseline}>
-          {fitList(constants, "small", spare)}
+      {isGrowing ? (
+        <text class="nbt-symbol nbt-constants" data-role="gradient" x={card.width - PADDING} y={baseline}>
+          {PARTIAL.trim()}
         </text>
+      ) : (
+        constants && (
+          <text class="nbt-remark nbt-constants" x={card.width - PADDING} y={baseline}>
+            {fitList(constants, "small", spare)}
+          </text>
+        )
       )}
     </>
   );
+}
+
+function Cells({
+  table,
+  numbers,
+  role,
+  width,
+}: {
+  table: Table;
+  numbers: Scalar[];
+  role: Role;
+  width: number;
+}) {
+  const { precision } = useViewer();
+  const [across, down] = [width / table.columns, table.height / table.rows];
+  const { levels } = normalise(numbers);
+  return numbers.map((number, i) => {
+    const [x, y] = [(i % table.columns) * across, Math.floor(i / table.columns) * down];
+    const text = formatNumber(number, precision);
+    return (
+      <g key={`${i} ${text}`} class="nbt-cell">
+        <path d={`M${x},${y}h${across}v${down}H${x}z`} fill={cssColour(levels[i] ?? 0, role, CELL_TINT)} />
+        <text
+          x={x + across - CELL_GAP / 2}
+          y={y + down / 2 + 4}
+          {...squeezed(text, "cell", across - CELL_GAP)}
+        >
+          {text}
+        </text>
+      </g>
+    );
+  });
+}
+
+/** A what-if puts new numbers on cards that were laid out for the old. */
+function squeezed(text: string, font: Font, room: number) {
+  return textWidth(text, font) > room + 0.5 && { textLength: room, lengthAdjust: "spacingAndGlyphs" };
 }

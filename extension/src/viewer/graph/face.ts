@@ -1,6 +1,6 @@
 /** What is written on a card and how large it is. Neither depends on the step, so layout happens once. */
 
-import { counted, formatShape, glanceText } from "../model/format.ts";
+import { counted, formatNumber, formatShape, glanceText } from "../model/format.ts";
 import type { Card } from "../model/picture.ts";
 import type { Value } from "../model/scene.ts";
 import { isFold, type Tape } from "../model/tape.ts";
@@ -12,11 +12,25 @@ export const HEADER = 24;
 export const ROW = 18;
 export const CHEVRON = 13;
 export const THUMBNAIL_GAP = 5;
+export const TABLE_ROW = 14;
+export const CELL_GAP = 7;
 export const PARTIAL = " + …";
 const MOST_SECTIONS = 3;
 /** Past so many outputs, as from iterating over a tensor, the first stands for all. */
 const MOST_LISTED = 4;
 const [WIDEST, WIDEST_NAMED] = [164, 220];
+const [MOST_ROWS, MOST_COLUMNS] = [4, 3];
+
+/** How the numbers of a tiny tensor are written, in a table for each of `roles`. */
+export interface Table {
+  rows: number;
+  columns: number;
+  roles: Role[];
+  /** Tables of several columns go one above another, since a graph is short of width. */
+  stacked: boolean;
+  /** Of one table. */
+  height: number;
+}
 
 /** A header, and one value under it. */
 export interface Section {
@@ -25,6 +39,7 @@ export interface Section {
   label: string;
   constants: string;
   value?: Value;
+  table?: Table;
 }
 
 export interface Face {
@@ -47,9 +62,35 @@ export function isScalar(value: Value): boolean {
   return value.shape.every((size) => size === 1) && value.shape.length <= 2;
 }
 
+/** Whether the value can have such numbers at all. */
+export function expects(value: Value, role: Role): boolean {
+  if (role === "gradient") return value.requiresGrad || value.gradients.length > 0;
+  return role === "data" || value.tangent !== null;
+}
+
+/** A vector stands upright, which takes less width. */
+function tableOf(value: Value, roles: Role[]): Table | undefined {
+  const [rows = 0, columns = 1, ...more] = value.shape;
+  if (more.length || !rows || !columns || rows > MOST_ROWS || columns > MOST_COLUMNS) return undefined;
+  const expected = roles.filter((role) => expects(value, role));
+  return { rows, columns, roles: expected, stacked: columns > 1, height: rows * TABLE_ROW + 4 };
+}
+
+/** The height of all of a value's tables. */
+export function heightOf({ roles, stacked, height }: Table): number {
+  return stacked ? roles.length * (height + THUMBNAIL_GAP) - THUMBNAIL_GAP : height;
+}
+
 /** The shape, and which in-place write to its tensor left this state. */
 export function footnote(value: Value): string {
-  const parts = value.shape.length ? [formatShape(value.shape)] : [];
+  const [length = 0, ...more] = value.shape;
+  // Under a column of numbers, a bare length would read as one more.
+  const isColumn = !more.length && length > 1 && length <= MOST_ROWS;
+  const parts = isColumn
+    ? [counted(length, "element")]
+    : value.shape.length
+      ? [formatShape(value.shape)]
+      : [];
   return [...parts, ...(value.state > 1 ? [`write ${value.state - 1}`] : [])].join(" · ");
 }
 
@@ -88,8 +129,12 @@ export function faceOf(card: Card, tape: Tape, precision: number): Face {
       needed = Math.max(needed, data, gradient + 17);
       wished = Math.max(wished, data + Math.min(aside, 80) + 8);
     } else {
-      height += thumbnailHeight + ROW;
-      needed = Math.max(needed, roles.length * (thumbnailWidth + THUMBNAIL_GAP) - THUMBNAIL_GAP);
+      const table = tableOf(value, roles);
+      section.table = table;
+      const abreast = table?.stacked ? 1 : (table?.roles ?? roles).length;
+      const each = table ? table.columns * cellWidth(value, tape, precision) : thumbnailWidth;
+      height += (table ? heightOf(table) : thumbnailHeight) + ROW;
+      needed = Math.max(needed, abreast * (each + THUMBNAIL_GAP) - THUMBNAIL_GAP);
       wished = Math.max(wished, Math.min(aside + 6, 130));
     }
   }
@@ -148,6 +193,17 @@ function remarksOf({ item }: Card, drawn: number): string[] {
     if (item.failure.shapes.length) remarks.push(item.failure.shapes.map((shape) => `(${shape})`).join(", "));
   }
   return remarks;
+}
+
+/** Room for any number that the value's tables will show. */
+function cellWidth({ data, tangent, gradients }: Value, tape: Tape, precision: number): number {
+  const sums = gradients.flatMap(({ total, arrivals }) => [total, ...arrivals.map(({ sum }) => sum)]);
+  const numbers = [data, ...(tangent ? [tangent.glance] : []), ...sums].flatMap((index) => {
+    const glance = tape.glance(index);
+    return "numbers" in glance ? glance.numbers : [];
+  });
+  const widths = numbers.map((number) => textWidth(formatNumber(number, precision), "cell"));
+  return widths.reduce((most, width) => Math.max(most, width), 0) + CELL_GAP;
 }
 
 function numberWidths(value: Value, tape: Tape, precision: number) {

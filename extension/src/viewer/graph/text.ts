@@ -7,6 +7,7 @@ const FONTS = {
   label: `12px ${SANS}`,
   small: `11px ${SANS}`,
   number: `13px ${MONO}`,
+  cell: `11px ${MONO}`,
   parcel: `11.5px ${MONO}`,
   caption: `600 14px ${SANS}`,
 };

@@ -97,12 +97,22 @@ function Line({ file, line, tokens, start, end }: LineProps) {
   return useMemo(() => {
     const spans = (from: number, to: number) =>
       sliceTokens(tokens, from, to).map(({ text, kind, column }) => (
-        <span key={column} data-token={kind || undefined} data-column={column}>
+        <span
+          key={column}
+          data-token={column || text.trim() ? kind || undefined : "indent"}
+          data-column={column}
+        >
           {text}
+          {/^[.([]$/.test(text) && <wbr />}
         </span>
       ));
+    const indent = tokens
+      .map(({ text }) => text)
+      .join("")
+      .replaceAll("\t", "    ")
+      .search(/\S|$/);
     return (
-      <div class="nbt-code" data-line={line}>
+      <div class="nbt-code" data-line={line} style={{ "--indent": indent }}>
         <Gutter file={file} line={line} />
         {spans(0, start)}
         {end > start && <mark>{spans(start, end)}</mark>}

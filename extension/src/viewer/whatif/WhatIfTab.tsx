@@ -53,7 +53,7 @@ function LeafRow({ leaf, chosen }: { leaf: Value; chosen: boolean }) {
   };
   return (
     <div class="nbt-leaf" data-chosen={chosen}>
-      <button type="button" aria-pressed={chosen} title={leaf.name} onClick={choose}>
+      <button type="button" class="nbt-heading" aria-pressed={chosen} title={leaf.name} onClick={choose}>
         <b>{leaf.name}</b>
         {number === undefined && <span>{formatShape(leaf.shape)}</span>}
       </button>
