@@ -77,7 +77,8 @@ def main():
             ops, recording, reading, recorded, read = pool.apply(measure, (case, True))
             print(
                 f"{case}: {ops:,} ops; plain {plain:.2f} s, recording {recording:.2f} s, "
-                f"first read {reading:.2f} s; peak +{recorded - base:.0f} MiB, +{read - base:.0f} MiB once read",
+                f"first read {reading:.2f} s; "
+                f"peak +{recorded - base:.0f} MiB, +{read - base:.0f} MiB once read",
                 flush=True,
             )
 
