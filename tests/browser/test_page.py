@@ -137,12 +137,8 @@ def changed(payload, **fields):
 def test_one_script_mounts_every_bundle_and_refuses_the_bad_ones(tape, page, tmp_path):
     good = tape._repr_mimebundle_()[0][bundle.MIME]
     formula = {"rule": r"\href{other.html}{a}\includegraphics{missing.png}", "where": []}
-    lines = (
-        gzip.decompress(base64.b64decode(good["gzip"]))
-        + json.dumps(
-            ["account", {"phase": "backward", "op": 0, "pass": 0}, {"parts": [formula | {"picture": []}]}]
-        ).encode()
-    )
+    account = ["account", {"phase": "backward", "op": 0, "pass": 0}, {"parts": [formula | {"picture": []}]}]
+    lines = gzip.decompress(base64.b64decode(good["gzip"])) + json.dumps(account).encode()
     payloads = [
         changed(good, notes=[HOSTILE]),
         good | {"gzip": base64.b64encode(gzip.compress(lines)).decode(), "leftOut": HOSTILE},
@@ -154,7 +150,7 @@ def test_one_script_mounts_every_bundle_and_refuses_the_bad_ones(tape, page, tmp
     tags = (json.dumps(payload).replace("<", r"\u003c") for payload in payloads)
     html = "".join(f'<script type="{bundle.MIME}">{tag}</script>' for tag in tags)
     script = f'<!doctype html><meta charset="utf-8"><script src="{(STATIC / "page.js").as_uri()}"></script>'
-    (tmp_path / "site.html").write_text(script + html)
+    (tmp_path / "site.html").write_text(f"{script}<body>{html}")
     page.goto((tmp_path / "site.html").as_uri())
     reasons = ["version 2, and this viewer reads version 1", "damaged", "more than", "do not nest"]
     expect(page.locator(".nbt-on-page")).to_contain_text([HOSTILE, HOSTILE, *reasons])
