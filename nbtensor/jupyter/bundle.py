@@ -18,10 +18,15 @@ class Bundle(ipywidgets.Widget):  # type: ignore[misc]
 
     @classmethod
     def shared(cls) -> "Bundle":
-        # `Widget.close_all()` closes this one too.
-        if cls._shared is None or cls._shared.comm is None:
+        if not cls.is_sent():
             cls._shared = cls(gzipped=gzip.compress(read_static("viewer.js"), compresslevel=6))
+        assert cls._shared is not None
         return cls._shared
+
+    @classmethod
+    def is_sent(cls) -> bool:
+        # `Widget.close_all()` closes this one too.
+        return cls._shared is not None and cls._shared.comm is not None
 
     def __repr__(self) -> str:
         return object.__repr__(self)

@@ -81,6 +81,7 @@ class TapeWidget(anywidget.AnyWidget):
         self._point_at(recording, tape)
         self._esm = read_static("loader.js").decode()
         scene = self._draw(recording)
+        self._code_bytes = 0 if Bundle.is_sent() else len(Bundle.shared().gzipped)
         super().__init__(
             _scene=scene, _options=options, _bundle=Bundle.shared().model_id, _key=uuid.uuid4().hex
         )
@@ -103,11 +104,11 @@ class TapeWidget(anywidget.AnyWidget):
 
     def _saved(self) -> Json:
         """The outputs that stand in for the widget once its kernel has gone."""
-        recording = self._recording()
+        if (recording := self._recording()) is None:
+            return {}
+        beside, self._code_bytes = self._code_bytes, 0
         with unobserved():
-            return (
-                {} if recording is None else outputs(recording, self._scene, self._options, self._explainer)
-            )
+            return outputs(recording, self._scene, self._options, self._explainer, beside)
 
     def rerun(self, tape: Tape) -> None:
         """Shows the tape of another run of the same code, with the layout kept if its ops are the same."""

@@ -12,7 +12,7 @@ from nbtensor.view.saved.bundle import MIME, Budget, bundle
 from nbtensor.view.static import template
 
 #: The outputs of a small tape stay under 100 kB, and any tape's, with the widget's own scene, under 1 MB.
-_SMALL_TOTAL, _TOTAL = 95_000, 950_000
+_SMALL_TOTAL, _TOTAL = 95_000, 985_000
 _SMALL_OPS, _SMALL_ELEMENTS = 24, 50_000
 #: A picture is stored twice.
 _SMALL_PICTURE, _PICTURE = 18_000, 60_000
@@ -20,8 +20,11 @@ _LEAST_BUNDLE, _MOST_BUNDLE = 20_000, 300_000
 _SECONDS = 0.7
 
 
-def outputs(recording: Recording, scene: Json, options: Json, explainer: Explainer) -> Json:
-    """By MIME type. An untrusted notebook shows no SVG, and strips one from HTML unless it is an image."""
+def outputs(recording: Recording, scene: Json, options: Json, explainer: Explainer, beside: int = 0) -> Json:
+    """By MIME type, leaving room for the bytes that are sent `beside` them.
+
+    An untrusted notebook shows no SVG, and strips one from HTML unless it is an image.
+    """
     elements = sum(value.shape.numel() for value in recording.values)
     is_small = len(recording.ops) <= _SMALL_OPS and elements <= _SMALL_ELEMENTS
     svg = still_svg(recording, scene, options["step"], aim=_SMALL_PICTURE if is_small else _PICTURE)
@@ -32,7 +35,7 @@ def outputs(recording: Recording, scene: Json, options: Json, explainer: Explain
     if is_small and _SMALL_TOTAL - taken >= _LEAST_BUNDLE:
         room = _SMALL_TOTAL - taken
     else:
-        room = min(_TOTAL - taken - len(json.dumps(scene)), _MOST_BUNDLE)
+        room = max(min(_TOTAL - taken - beside - len(json.dumps(scene)), _MOST_BUNDLE), _LEAST_BUNDLE)
     saved = bundle(recording, scene, options, explainer, Budget(room, _SECONDS))
     html = template("saved/picture.html").render(
         image=image, summary=text.summary(recording), left_out=saved["leftOut"]
