@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nbtensor.capture.functions import Function
-from nbtensor.capture.log import Call, Node, State
+from nbtensor.capture.log import OUTPUTS, Call, Edge, Node, State, edge_to, node_at
 from nbtensor.capture.nests import leaves
 from nbtensor.capture.wiring import Wiring
 
@@ -34,8 +34,8 @@ class Pattern:
     grad_enabled: bool
     #: How many tensors it returns in a tuple; None for a bare tensor.
     length: int | None
-    #: For each output that requires grad, its part and that node's output number; else None.
-    edges: tuple[tuple[int, int] | None, ...]
+    #: Of each output, as if the parts were the tape's first nodes.
+    edges: tuple[Edge | None, ...]
     parts: tuple[Part, ...]
     #: How many nodes torch makes for it, whether or not they end up in the graph.
     made: int
@@ -57,7 +57,10 @@ def pattern_of(call: Call, result: Any, made: int, wiring: Wiring) -> Pattern | 
     if found is None or saved is None:
         return None
     numbers, parts = found
-    edges = tuple(state.edge and (numbers.index(state.edge[0]), state.edge[1]) for state in call.outputs)
+    edges = tuple(
+        state.edge and edge_to(numbers.index(node_at(state.edge)), state.edge % OUTPUTS)
+        for state in call.outputs
+    )
     return Pattern(call.function, call.grad_enabled, length, edges, parts, made, call.differentiable, saved)
 
 
@@ -78,7 +81,7 @@ def _parts(call: Call, tensors: Any, wiring: Wiring) -> tuple[list[int], tuple[P
             parts[node.number] = Part(
                 type(grad_fn), origin, slot, tuple(node.results), results, slots, positions
             )
-    reached = all(state.edge is None or state.edge[0] in parts for state in call.outputs)
+    reached = all(state.edge is None or node_at(state.edge) in parts for state in call.outputs)
     return (list(parts), tuple(parts.values())) if reached else None
 
 

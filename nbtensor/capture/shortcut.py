@@ -12,7 +12,7 @@ from torch._C._autograd import _top_saved_tensors_default_hooks
 
 from nbtensor.capture.briefs import Brief, BriefNode
 from nbtensor.capture.ledger import Ledger
-from nbtensor.capture.log import State
+from nbtensor.capture.log import OUTPUTS, Edge, State
 from nbtensor.capture.nests import ATOMS
 from nbtensor.capture.packing import Packed
 from nbtensor.capture.patterns import Pattern
@@ -94,10 +94,10 @@ class Shortcut:
         ledger.log.append(brief)
         return True
 
-    def _state(self, tensor: Tensor, source: Any, first: int, edge: tuple[int, int] | None) -> State:
+    def _state(self, tensor: Tensor, source: Any, first: int, edge: Edge | None) -> State:
         state = self._ledger.tracker.add(tensor, None, source)
         if edge is not None:
-            state.edge = first + edge[0], edge[1]
+            state.edge = edge + first * OUTPUTS
             if self._ledger.on_result is not None:
                 self._ledger.on_result(state, tensor)
         return state
