@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -111,7 +112,7 @@ def _evaluate(use: Use, upstream: Upstream) -> Outcome:
     if rule.form != "product":
         above, slope = _factors(above, worked, use.input.shape)
         product = torch.where(slope, above, 0) if rule.form == "gate" else above * slope
-        product = product.expand(torch.broadcast_shapes(product.shape, use.input.shape))
+        product = product.expand(np.broadcast_shapes(product.shape, use.input.shape))
     if not isinstance(product, Tensor):
         raise Declined(f"its rule returned a {type(product).__name__}, not a tensor")
     grad = product.sum_to_size(use.input.shape)

@@ -6,6 +6,7 @@ import string
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,7 +45,7 @@ def einsum(grad: Tensor, op: Op, nth: int, equation: str, *operands: Any) -> Wor
     ]
     listed = "".join(rf", \conj{{{key}}}" for key in others)
     return Worked(
-        value.expand(torch.broadcast_shapes(value.shape, shape)),
+        value.expand(np.broadcast_shapes(value.shape, shape)),
         {"swapped": f"'{swapped}'", **others},
         r"\operatorname{einsum}\left({swapped}; {grad}" + listed + r"\right)",
         picture=tuple(item for panel in panels for item in ("×", panel))[1:],

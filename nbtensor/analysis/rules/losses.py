@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -121,7 +122,7 @@ def bce_with_logits_target(
 
 
 def _divergence(slope: Tensor, x: Tensor, target: Tensor, reduction: str, latex: str = "") -> Worked:
-    worked = reduced(slope.expand(torch.broadcast_shapes(x.shape, target.shape)), reduction, latex=latex)
+    worked = reduced(slope.expand(np.broadcast_shapes(x.shape, target.shape)), reduction, latex=latex)
     return replace(worked, averaged=x.shape[0]) if reduction == "batchmean" and x.ndim else worked
 
 
