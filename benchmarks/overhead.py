@@ -6,8 +6,9 @@ workload. Since torchlens leaves torch patched, its plain passes are all run bef
 """
 
 import importlib.util
-import multiprocessing
 import statistics
+import subprocess
+import sys
 import time
 from functools import partial
 
@@ -47,21 +48,25 @@ def torchlens(timed):
     return [timed(record) for _ in range(4)][1:], before
 
 
+TOOLS = {"nbtensor": nbtensor, "torchlens": torchlens}
+
+
 def ratio(tool, workload):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     model, x = WORKLOADS[workload]()
-    recorded, unrecorded = map(statistics.median, tool(partial(seconds, model=model, x=x)))
+    recorded, unrecorded = map(statistics.median, TOOLS[tool](partial(seconds, model=model, x=x)))
     return recorded / unrecorded
 
 
 def main():
-    tools = [tool for tool in (nbtensor, torchlens) if importlib.util.find_spec(tool.__name__)]
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for tool in tools:
-            ratios = (f"{name} {pool.apply(ratio, (tool, name)):.2f}×" for name in WORKLOADS)
-            print(f"{tool.__name__}: {', '.join(ratios)}", flush=True)
+    for tool in filter(importlib.util.find_spec, TOOLS):
+        for workload in WORKLOADS:
+            subprocess.run([sys.executable, __file__, tool, workload], check=True)
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:]:
+        print(*sys.argv[1:], f"{ratio(*sys.argv[1:]):.2f}×")
+    else:
+        main()
