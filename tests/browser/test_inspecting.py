@@ -1,3 +1,4 @@
+import pytest
 import torch
 from playwright.sync_api import expect
 
@@ -143,6 +144,12 @@ def test_a_wrapped_line_hangs_under_its_own_indent(lab):
         }"""
     )
     assert rest and all(first < left < first + 24 for left in rest)
+
+
+def test_a_blank_line_of_source_has_a_row_of_its_own(lab):
+    viewer = lab.run("%%tape\nx = torch.ones(())\n\ny = x + 1")
+    written, blank = (viewer.root.locator(f"[data-line='{line}']").bounding_box() for line in (2, 3))
+    assert blank["height"] == pytest.approx(written["height"], abs=1)
 
 
 def test_two_terms_and_their_sum_are_in_view_together(lab):
