@@ -60,7 +60,7 @@ class _Invocation:
         self._models = [(item, name) for name, item in self._items if isinstance(item, nn.Module)]
         owner = fn if isinstance(fn, nn.Module) else getattr(fn, "__self__", None)
         if isinstance(owner, nn.Module):
-            self._models.insert(0, name_model(owner, [caller], places))
+            self._models.insert(0, name_model(owner, caller, places))
         #: The tensors that it is given, whether or not it uses them, by each name that they answer to.
         self.tensors = {
             prefix + path: tensor

@@ -4,24 +4,29 @@ from __future__ import annotations
 
 import threading
 from dataclasses import dataclass
-from typing import Any
+
+from torch import Tensor
 
 from nbtensor.capture.frames import Stack
 from nbtensor.capture.log import Call, Node, Scope, State
-from nbtensor.capture.nests import leaves
-from nbtensor.capture.patterns import Part, Pattern
+from nbtensor.capture.nests import swap
+from nbtensor.capture.patterns import Blank, Pattern
 
-_SPELLING = threading.Lock()  # a widget may read from another thread
+_SPELLING = threading.RLock()  # a widget may read from another thread
 
 
 @dataclass(eq=False, slots=True)
 class Brief:
     pattern: Pattern
-    args: list[Any]
-    result: State | tuple[State, ...]
+    #: Its inputs, then its outputs.
+    states: list[State]
+    floats: tuple[float, ...]
+    #: The number of its first node.
+    first: int
     stack: Stack
     scope: Scope | None
     seconds: float
+    random_state: Tensor | None
     _call: Call | None = None
 
     @property
@@ -30,32 +35,45 @@ class Brief:
             self._call = self._call or self._spell_out()
         return self._call
 
+    def node(self, number: int) -> Node:
+        call, part, states = self.call, self.pattern.parts[number - self.first], self.states
+        count = len(states) - len(self.pattern.outputs)
+        results = {output: states[count + i] for output, i in zip(part.outputs, part.results, strict=True)}
+        pairs = zip(part.slots, part.places, strict=True)
+        uses = [(slot, states[at[0]], at if at[0] < count else ()) for slot, at in pairs]
+        return Node(number, call, results, uses, is_heard=bool(results or uses))
+
     def _spell_out(self) -> Call:
-        pattern = self.pattern
-        args = tuple(reversed(self.args) if pattern.function.reflected else self.args)
-        inputs, outputs = leaves(args, State), leaves(self.result, State)
-        call = Call(pattern.function, args, {}, inputs, self.stack, self.scope, pattern.grad_enabled, outputs)
-        call.result, call.differentiable, call.timing = self.result, pattern.differentiable, self.seconds
-        storages = {None: 0} | dict(enumerate(state.storage for state in inputs + outputs))
-        call.saved = tuple((name, storages[at], shape, dtype) for name, at, shape, dtype in pattern.saved)
+        pattern, states = self.pattern, self.states
+        fillings = {Blank.TENSOR: iter(states), Blank.FLOAT: iter(self.floats)}
+        args, kwargs = swap(pattern.arguments, Blank, lambda blank: next(fillings[blank]))
+        inputs, outputs = states[: -len(pattern.outputs)], states[-len(pattern.outputs) :]
+        call = Call(
+            pattern.function, args, kwargs, inputs, self.stack, self.scope, pattern.grad_enabled, outputs
+        )
+        call.result = tuple(outputs) if pattern.returns_tuple else outputs[0]
+        call.differentiable, call.timing = pattern.differentiable, self.seconds
+        call.random_state = self.random_state
+        call.saved = tuple(
+            (name, None if at is None else states[at], shape, dtype)
+            for name, at, shape, dtype in pattern.saved
+        )
         return call
 
 
-class BriefNode(Node):
-    """Most of its fields are filled in when one of them is first read."""
+class Nodes:
+    """A tape's nodes, by number."""
 
-    __slots__ = ("brief", "part")
+    def __init__(self) -> None:
+        #: A brief stands in for each of its nodes until that is asked for.
+        self.entries: list[Node | Brief] = []
 
-    def __init__(self, brief: Brief, part: Part) -> None:
-        self.brief = brief
-        self.part = part
-        self.exposed = False
+    def __len__(self) -> int:
+        return len(self.entries)
 
-    def __getattr__(self, name: str) -> Any:
-        call, part = self.brief.call, self.part
-        self.results = {output: call.outputs[i] for output, i in zip(part.outputs, part.results, strict=True)}
-        states, inputs = call.inputs + call.outputs, len(call.inputs)
-        pairs = zip(part.slots, part.positions, strict=True)
-        self.uses = [(slot, states[i], (i,) if i < inputs else ()) for slot, i in pairs]
-        self.call, self.links, self.is_heard = call, (), bool(part.outputs or part.slots)
-        return object.__getattribute__(self, name)
+    def __getitem__(self, number: int) -> Node:
+        with _SPELLING:
+            entry = self.entries[number]
+            if isinstance(entry, Brief):
+                entry = self.entries[number] = entry.node(number)
+        return entry

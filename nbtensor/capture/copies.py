@@ -2,20 +2,36 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, _dispatch_keys, _len_torch_dispatch_stack
 from torch._C._functorch import is_legacy_batchedtensor
 
-from nbtensor.capture.packing import SMALL_BYTES, Copy, Forms, Packed, PackedSketch, pack, unpacked
+from nbtensor.capture.packing import (
+    SMALL_BYTES,
+    Copy,
+    Form,
+    Packed,
+    PackedSketch,
+    PackedView,
+    form_of,
+    pack,
+    packed_view,
+    unpacked,
+)
 from nbtensor.recording import Sketch
 from nbtensor.recording.elements import why_unreadable
 
 #: So much of a budget, at most, is left to small tensors, so that they seldom take a tape past it.
 _MOST_RESERVED = 1 << 24
-_storage_address: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+storage_address: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+_PLAIN = Tensor, torch.nn.Parameter
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+#: A tensor whose elements another may show, and the copy of them.
+Source = tuple[Tensor, Copy]
 
 
 @contextmanager
@@ -31,8 +47,8 @@ class Copier:
     def __init__(self, max_bytes: int) -> None:
         self.bytes_left = max_bytes
         self.refused = False
-        self._forms = Forms()
         self._reserve = min(max_bytes // 64, _MOST_RESERVED)
+        _keep_heap_warm()
 
     def copy(self, tensor: Tensor) -> Tensor | None:
         """None where the tensor has no plain numbers of its own, or they are past the budget."""
@@ -42,17 +58,29 @@ class Copier:
                 return kept.unpack()
         return kept if isinstance(kept, Tensor) else None
 
-    def keep(self, tensor: Tensor) -> Copy:
-        """A copy or, past the budget, a sketch."""
-        if type(tensor) is not Tensor and _dispatch_keys(tensor).has(DispatchKey.Python):
+    def keep(self, tensor: Tensor, source: Source | None = None) -> Copy:
+        """A copy or, past the budget, a sketch. It takes no memory where it can be a view of `source`'s."""
+        if type(tensor) not in _PLAIN and _dispatch_keys(tensor).has(DispatchKey.Python):
             return None
-        if (packed := pack(tensor, self._forms)) is not None:
-            self.bytes_left -= packed.form.nbytes
+        form = form_of(tensor)
+        if form is not None and form.small:
+            self.bytes_left -= form.span
+            return pack(tensor, form)
+        if source is not None and (view := _as_view(tensor, form, *source)) is not None:
+            return view
+        if form is not None and form.packs and (packed := self.pack(tensor, form)) is not None:
             return packed
         if _len_torch_dispatch_stack():
             with unobserved():
                 return self._keep(tensor)
         return self._keep(tensor)
+
+    def pack(self, tensor: Tensor, form: Form) -> Packed | None:
+        """None past the budget."""
+        if not form.small and form.span > self.bytes_left - self._reserve:
+            return None
+        self.bytes_left -= form.span
+        return pack(tensor, form)
 
     def _keep(self, tensor: Tensor) -> Copy:
         if tensor.is_meta or tensor.is_nested or is_legacy_batchedtensor(tensor):
@@ -82,14 +110,31 @@ class Copier:
         with unobserved(), torch._C._DisableAutocast():
             whole = Sketch.of(tensor)
             parts = whole.numbers, whole.thumbnail.contiguous()
-        numbers, thumbnail = (pack(part, self._forms) for part in parts)
+        numbers, thumbnail = map(_packed, parts)
         if numbers is None or thumbnail is None:
             return whole
         return PackedSketch(whole.shape, whole.dtype, numbers, thumbnail, whole.block)
 
 
-def as_view(tensor: Tensor, source: Tensor, copy: Copy) -> Tensor | None:
-    """If `tensor` shows elements of `source`, the same view of `source`'s copy, which takes no memory."""
+@cache
+def _keep_heap_warm() -> None:
+    """Have one tape's memory serve the next, since mapping a page takes longer than filling it.
+
+    Glibc keeps free memory up to twice the largest block, below 32 MiB, that the process has ever freed.
+    This one is never touched, so it costs nothing.
+    """
+    bytes(31 << 20)
+
+
+def _packed(tensor: Tensor) -> Packed | None:
+    form = form_of(tensor)
+    return pack(tensor, form) if form is not None and form.packs else None
+
+
+def _as_view(tensor: Tensor, form: Form | None, source: Tensor, copy: Copy) -> Tensor | PackedView | None:
+    """If `tensor` shows elements of `source`, the same view of `source`'s copy."""
+    if type(copy) is Packed or type(copy) is PackedView:
+        return packed_view(tensor, form, source, copy) if form else None
     if type(copy) is not Tensor or copy.dtype is not tensor.dtype or _len_torch_dispatch_stack():
         return None
     if not storage_of(tensor) == storage_of(source) != 0 or tensor.is_complex() or tensor.is_quantized:
@@ -103,7 +148,7 @@ def as_view(tensor: Tensor, source: Tensor, copy: Copy) -> Tensor | None:
 def storage_of(tensor: Tensor) -> int:
     """Equal for live tensors that share memory; 0 for one with no single block of it."""
     try:
-        return _storage_address(tensor)
+        return storage_address(tensor)
     except RuntimeError:
         return 0
 
@@ -127,8 +172,8 @@ def same_bits(tensor: Tensor, copy: Copy) -> bool | None:
         return None
     if isinstance(copy, PackedSketch):
         return None
-    if isinstance(copy, Packed) and type(copy.content) is bytes and (now := pack(tensor, Forms())):
-        return (tensor.shape, tensor.dtype, now.content) == (copy.form.shape, copy.form.dtype, copy.content)
+    if isinstance(copy, Packed) and type(content := copy.content) is bytes and form_of(tensor) is copy.form:
+        return pack(tensor, copy.form).content == content
     with unobserved():
         if not isinstance(kept := unpacked(copy), Tensor):
             return None

@@ -40,6 +40,11 @@ def leaves(nest: Any, kind: type[T], depth: int = _DEEPEST) -> list[T]:
         return [nest]
     if isinstance(nest, dict):
         nest = tuple(nest.values())
-    if not (depth and isinstance(nest, tuple | list)):
-        return []
-    return [leaf for item in nest for leaf in leaves(item, kind, depth - 1)]
+    found: list[T] = []
+    if depth and isinstance(nest, (tuple, list)):
+        for item in nest:
+            if isinstance(item, kind):
+                found.append(item)
+            elif type(item) not in ATOMS:
+                found += leaves(item, kind, depth - 1)
+    return found

@@ -2,15 +2,17 @@
 
 import ast
 import inspect
-from collections import ChainMap
-from collections.abc import Iterator, Mapping
-from types import FrameType
+from collections.abc import Iterator
+from types import FrameType, ModuleType
 from typing import Any, TypeGuard
 
 from torch import Tensor, nn
 
-from nbtensor.capture.frames import calling_frames, is_users, variables
+from nbtensor.capture.frames import calling_frames, is_users, user_callers, variables
 from nbtensor.capture.syntax import File, Places
+
+#: A frame's local and global variables.
+Scope = tuple[dict[str, Any], dict[str, Any]]
 
 _UNKNOWN = object()
 # A data set may be passed to every call of a loop.
@@ -28,8 +30,13 @@ class Operands:
 
     def name(self, tensor: Tensor) -> str:
         if self._known is None:
-            frame = next(filter(is_users, calling_frames(self._block)), None)
-            found = list(_frame_operands(frame, self._places)) if frame else []
+            found = []
+            if (frame := next(user_callers(self._block), None)) is not None:
+                local = variables(frame)
+                for name in self._places.find(frame.f_code, frame.f_lasti).variables:
+                    if (local if name in local else frame.f_globals).get(name) is tensor:
+                        return name
+                found = list(_frame_operands(frame, local, self._places))
             self._known = {
                 id(operand): text for text, operand in reversed(found) if isinstance(operand, Tensor)
             }
@@ -50,29 +57,32 @@ class Operands:
         return None
 
 
-def name_model(module: nn.Module, frames: list[FrameType], places: Places) -> tuple[nn.Module, str]:
+def name_model(module: nn.Module, block: FrameType | None, places: Places) -> tuple[nn.Module, str]:
     """The outermost module in sight that holds this one, and its variable or else its class."""
-    for frame in filter(is_users, frames):
-        owner = variables(frame).get("self")
+    for frame in user_callers(block):
+        local = variables(frame)
+        owner = local.get("self")
         if _holds(owner, module):
             module = owner
             continue
         # The list that a loop goes through tells its modules apart, where the loop's variable does not.
-        for text, operand in _frame_operands(frame, places, with_loops=True):
+        for text, operand in _frame_operands(frame, local, places, with_loops=True):
             if _holds(operand, module) and not text.startswith("args["):  # which is a decorator's word
                 return operand, text
     return module, type(module).__name__
 
 
 def _holds(owner: Any, module: nn.Module) -> TypeGuard[nn.Module]:
-    return isinstance(owner, nn.Module) and any(inner is module for inner in owner.modules())
+    return owner is module or (isinstance(owner, nn.Module) and id(module) in map(id, owner.modules()))
 
 
-def _frame_operands(frame: FrameType, places: Places, with_loops: bool = False) -> Iterator[tuple[str, Any]]:
+def _frame_operands(
+    frame: FrameType, local: dict[str, Any], places: Places, with_loops: bool = False
+) -> Iterator[tuple[str, Any]]:
     """The text and value of each operand of the expression that the frame is running."""
     place = places.find(frame.f_code, frame.f_lasti)
     if place.node is not None:
-        scope = ChainMap(variables(frame), frame.f_globals)
+        scope = local, frame.f_globals
         outer: ast.AST | None = place.node
         while with_loops and (outer := place.file.parents.get(outer or place.node)) is not None:
             if isinstance(outer, ast.For):
@@ -80,10 +90,8 @@ def _frame_operands(frame: FrameType, places: Places, with_loops: bool = False) 
         yield from _operands(place.node, place.file, scope, whole=True)
 
 
-def _operands(
-    node: ast.AST, file: File, scope: Mapping[str, Any], whole: bool = False
-) -> Iterator[tuple[str, Any]]:
-    if isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+def _operands(node: ast.AST, file: File, scope: Scope, whole: bool = False) -> Iterator[tuple[str, Any]]:
+    if isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)):
         text, value = _evaluate(node, file, scope)
         if isinstance(value, nn.Module) and not isinstance(node, ast.Name):  # `model` in `model.blocks[1]`
             yield from (found for found in _operands(node.value, file, scope) if _holds(found[1], value))
@@ -99,27 +107,28 @@ def _operands(
             for text, value in _operands(child, file, scope):
                 if child is not node.func or value is not _UNKNOWN:
                     yield text, value
-    elif isinstance(node, ast.Call | ast.ListComp):
+    elif isinstance(node, (ast.Call, ast.ListComp)):
         yield file.text(node), _UNKNOWN
-    elif whole or not isinstance(node, ast.BinOp | ast.UnaryOp | ast.Compare | ast.Lambda):
+    elif whole or not isinstance(node, (ast.BinOp, ast.UnaryOp, ast.Compare, ast.Lambda)):
         for child in ast.iter_child_nodes(node):
             yield from _operands(child, file, scope, whole and child is getattr(node, "target", None))
 
 
 def _items(text: str, value: Any, depth: int = 2) -> Iterator[tuple[str, Any]]:
     yield text, value
-    if depth and isinstance(value, list | tuple | dict):
+    if depth and isinstance(value, (list, tuple, dict)):
         if len(value) > _LONGEST_LIST:
             yield f"{text}[…]", _UNKNOWN
             return
         for key, item in dict.items(value) if isinstance(value, dict) else enumerate(value):
-            if isinstance(item, Tensor | nn.Module | list | tuple | dict) and isinstance(key, int | str):
+            if isinstance(item, (Tensor, nn.Module, list, tuple, dict)) and isinstance(key, (int, str)):
                 yield from _items(f"{text}[{key!r}]", item, depth - 1)
 
 
-def _evaluate(node: ast.expr, file: File, scope: Mapping[str, Any]) -> tuple[str, Any]:
+def _evaluate(node: ast.expr, file: File, scope: Scope) -> tuple[str, Any]:
     if isinstance(node, ast.Name):
-        return node.id, scope.get(node.id, _UNKNOWN)
+        local, outer = scope
+        return node.id, (local if node.id in local else outer).get(node.id, _UNKNOWN)
     if isinstance(node, ast.Constant):
         return file.text(node), node.value
     if isinstance(node, ast.Attribute):
@@ -127,7 +136,7 @@ def _evaluate(node: ast.expr, file: File, scope: Mapping[str, Any]) -> tuple[str
         return f"{text}.{node.attr}", _attribute(owner, node.attr)
     if isinstance(node, ast.Subscript):
         (text, owner), (key_text, key) = (_evaluate(part, file, scope) for part in (node.value, node.slice))
-        if isinstance(key, int | str) and (item := _item(owner, key)) is not _UNKNOWN:
+        if isinstance(key, (int, str)) and (item := _item(owner, key)) is not _UNKNOWN:
             # `weights[i]` would give every turn of a loop the same name.
             return f"{text}[{key_text if isinstance(node.slice, ast.Constant) else repr(key)}]", item
     return file.text(node), _UNKNOWN
@@ -136,6 +145,8 @@ def _evaluate(node: ast.expr, file: File, scope: Mapping[str, Any]) -> tuple[str
 def _attribute(owner: Any, name: str) -> Any:
     if owner is _UNKNOWN:
         return _UNKNOWN
+    if type(owner) is ModuleType:
+        return vars(owner).get(name, _UNKNOWN)
     if isinstance(owner, nn.Module):
         for members in owner._parameters, owner._buffers, owner._modules:
             if name in members:
@@ -151,6 +162,6 @@ def _item(owner: Any, key: int | str) -> Any:
         return _attribute(owner, str(key))
     if isinstance(owner, dict):
         return dict.get(owner, key, _UNKNOWN)
-    if isinstance(owner, list | tuple) and isinstance(key, int) and -len(owner) <= key < len(owner):
+    if isinstance(owner, (list, tuple)) and isinstance(key, int) and -len(owner) <= key < len(owner):
         return owner[key]
     return _UNKNOWN

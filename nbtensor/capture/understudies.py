@@ -67,8 +67,9 @@ class Understudies(StandIns):
         return tensor if understudy is None else understudy
 
     def introduce_model(self, module: nn.Module, name: str) -> None:
-        list(self._ledger.paths.add(module, name))
-        self._ledger.log.append(Learned(self._ledger.paths.members(module)))
+        with unobserved():
+            members, _ = self._ledger.paths.add(module, name)
+        self._ledger.log.append(Learned(members))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True

@@ -28,13 +28,13 @@ class Watched:
 
     def __enter__(self) -> None:
         self._depth += 1
-        if self._depth == 1:
+        if self._depth == 1 and self.tensors:
             self._hold(self.tensors.values())
 
     def __exit__(self, *_: object) -> None:
         self._depth -= 1
-        with _lock, DisableTorchFunction():
-            while self._held and not self._depth:
+        while self._held and not self._depth:
+            with _lock, DisableTorchFunction():
                 tensor = self._held.pop()
                 _holds[id(tensor)] -= 1
                 if not _holds[id(tensor)]:

@@ -52,7 +52,7 @@ def both_ways(monkeypatch):
     def check(program):
         briefs, short = record(program)
         with monkeypatch.context() as patch:
-            patch.setattr(Shortcut, "match", lambda *_: (None, None))
+            patch.setattr(Shortcut, "match", lambda *_: None)
             assert record(program) == (0, short)
         return briefs
 

@@ -37,7 +37,7 @@ def test_a_chain_of_thirty_thousand_ops_is_recorded_read_and_dropped(same):
 
 
 def test_a_tape_that_nobody_read_is_freed_without_the_collector(no_collector):
-    x = torch.ones(7, 13, requires_grad=True)
+    x = torch.ones(700, 1300, requires_grad=True)  # the copy of a smaller one would be bytes
     before = count_tensors(x.shape)
     with nt.GradientTape() as tape:
         loss = (x + 1).sum()

@@ -109,7 +109,7 @@ class Director:
         return grad_fn.register_prehook(partial(_before_node, weakref.ref(self), node.number))
 
     def before_node(self, number: int, grads: Grads) -> Grads | None:
-        listening = self._ledger.listener.listening(self._ledger.nodes[number], grads)
+        listening = self._ledger.listener.listening(number, grads)
         task = _current_graph_task_id()
         if task not in self._plans and listening is not None:
             plan = self._plans[task] = Plan(self._ledger.wiring)

@@ -57,8 +57,9 @@ class TensorTable:
             strides = tensor.stride()
             record.expanded = tuple(axis for axis, stride in enumerate(strides) if not stride)
             # Dropout draws its mask in the order of memory, so an explanation depends on that order.
-            record.order = tuple(sorted(range(tensor.dim()), key=lambda axis: -strides[axis]))
-            tensor = tensor[tuple(slice(None if stride else 1) for stride in strides)].permute(record.order)
+            order = sorted(range(tensor.dim()), key=lambda axis: -strides[axis])
+            record.order = () if order == sorted(order) else tuple(order)
+            tensor = tensor[tuple(slice(None if stride else 1) for stride in strides)].permute(order)
         self.blocks[len(self.records)] = tensor
         return record
 
