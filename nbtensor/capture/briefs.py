@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
-from dataclasses import dataclass
+from collections.abc import Sequence
 
+from msgspec import Struct
 from torch import Tensor
 
 from nbtensor.capture.frames import Stack
@@ -15,12 +16,11 @@ from nbtensor.capture.patterns import Blank, Pattern
 _SPELLING = threading.RLock()  # a widget may read from another thread
 
 
-@dataclass(eq=False, slots=True)
-class Brief:
+class Brief(Struct, eq=False):
     pattern: Pattern
     #: Its inputs, then its outputs.
     states: list[State]
-    floats: tuple[float, ...]
+    floats: Sequence[float]
     #: The number of its first node.
     first: int
     stack: Stack

@@ -68,7 +68,7 @@ class Copier:
             return pack(tensor, form)
         if source is not None and (view := _as_view(tensor, form, *source)) is not None:
             return view
-        if form is not None and form.packs and (packed := self.pack(tensor, form)) is not None:
+        if form is not None and (packed := self.pack(tensor, form)) is not None:
             return packed
         if _len_torch_dispatch_stack():
             with unobserved():
@@ -76,8 +76,8 @@ class Copier:
         return self._keep(tensor)
 
     def pack(self, tensor: Tensor, form: Form) -> Packed | None:
-        """None past the budget."""
-        if not form.small and form.span > self.bytes_left - self._reserve:
+        """None past the budget, or if the form does not pack."""
+        if not form.small and (not form.packs or form.span > self.bytes_left - self._reserve):
             return None
         self.bytes_left -= form.span
         return pack(tensor, form)

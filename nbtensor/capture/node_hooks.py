@@ -1,8 +1,8 @@
 """A light way to hook a node. Making torch's own table and handle takes as long as a small op."""
 
-import weakref
 from types import MethodType
 from typing import Any
+from weakref import ref
 
 from torch.autograd.function import _HookMixin
 
@@ -16,20 +16,15 @@ class _Table(dict[int, Any]):
     __slots__ = ("__weakref__",)
 
 
-class _Handle(weakref.ref[_Table]):
-    __slots__ = ()
-
-    def remove(self) -> None:
-        if (table := self()) is not None:
-            table.pop(_KEY, None)
-
-
 class Handles(list[Any]):
-    """Their hooks go when the list does."""
+    """Their hooks go when the list does. That of a light hook is a weak reference to its table."""
 
     def __del__(self) -> None:
         for handle in self:
-            handle.remove()
+            if type(handle) is not ref:
+                handle.remove()
+            elif (table := handle()) is not None:
+                table.pop(_KEY, None)
 
 
 def lighten(_: object) -> Any:
@@ -39,7 +34,7 @@ def lighten(_: object) -> Any:
         if table is None and type(hook) is MethodType and type(hook.__self__) is int:
             table = _Table()
             table[_KEY] = hook
-            return table, _Handle(table)
+            return table, ref(table)
         return _HookMixin._register_hook(table, hook)
 
     return staticmethod(register)

@@ -5,10 +5,10 @@ without end.
 """
 
 import ctypes
-from dataclasses import dataclass
 from typing import Any
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 from nbtensor.recording import Kept, Sketch
@@ -20,11 +20,12 @@ _MOST_BYTES = 1 << 21
 _MOST_FORMS = 1 << 14
 _DTYPES = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool}
 #: The process's memory from address 1 on. Slicing it takes a quarter of the time that `string_at` does.
-_MEMORY: Any = ctypes.cast(1, ctypes.POINTER(ctypes.c_char))
+MEMORY: Any = ctypes.cast(1, ctypes.POINTER(ctypes.c_char))
+
+Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]
 
 
-@dataclass(eq=False, slots=True)
-class Form:
+class Form(Struct, eq=False, gc=False):
     """How a tensor lies in the host's memory. Tensors that lie alike share one object."""
 
     shape: torch.Size
@@ -36,10 +37,12 @@ class Form:
     packs: bool
     #: Whether it packs, and is kept whatever the budget.
     small: bool
+    #: Its shape, stride and dtype.
+    layout: Layout
 
 
-class _Forms(dict[tuple[torch.Size, tuple[int, ...], torch.dtype], Form]):
-    def __missing__(self, key: tuple[torch.Size, tuple[int, ...], torch.dtype]) -> Form:
+class _Forms(dict[Layout, Form]):
+    def __missing__(self, key: Layout) -> Form:
         shape, stride, dtype = key
         reach, dense = 1, True
         for step, size in sorted(zip(stride, shape, strict=True)):
@@ -50,25 +53,24 @@ class _Forms(dict[tuple[torch.Size, tuple[int, ...], torch.dtype], Form]):
         if len(self) >= _MOST_FORMS:
             self.clear()
         packs = dense and 0 < span <= _MOST_BYTES and dtype in _DTYPES
-        form = self[key] = Form(*key, span, packs, packs and span <= SMALL_BYTES)
+        form = self[key] = Form(*key, span, packs, packs and span <= SMALL_BYTES, key)
         return form
 
 
-_forms = _Forms()
+forms = _Forms()
 
 
 def form_of(tensor: Tensor) -> Form | None:
     """None unless the tensor has memory on the host that holds its numbers as they are."""
     try:
         if tensor.is_cpu and not tensor.is_neg() and tensor.data_ptr():
-            return _forms[tensor.shape, tensor.stride(), tensor.dtype]
+            return forms[tensor.shape, tensor.stride(), tensor.dtype]
     except (RuntimeError, TypeError):  # it is sparse, nested, batched or of symbolic size
         pass
     return None
 
 
-@dataclass(eq=False, slots=True)
-class Packed:
+class Packed(Struct, eq=False, gc=False):
     content: bytes | Tensor
     form: Form
 
@@ -83,8 +85,7 @@ class Packed:
         return content
 
 
-@dataclass(eq=False, slots=True)
-class PackedView:
+class PackedView(Struct, eq=False, gc=False):
     base: Packed
     #: In bytes.
     offset: int
@@ -95,8 +96,7 @@ class PackedView:
         return self.base.unpack().as_strided(form.shape, form.stride, self.offset // form.dtype.itemsize)
 
 
-@dataclass(eq=False, slots=True)
-class PackedSketch:
+class PackedSketch(Struct, eq=False, gc=False):
     shape: torch.Size
     dtype: torch.dtype
     numbers: Packed
@@ -113,7 +113,7 @@ Copy = Kept | Packed | PackedView | PackedSketch
 def pack(tensor: Tensor, form: Form) -> Packed:
     """`form` must be the tensor's own, and one that packs."""
     start = tensor.data_ptr() - 1
-    return Packed(_MEMORY[start : start + form.span], form)
+    return Packed(MEMORY[start : start + form.span], form)
 
 
 def packed_view(tensor: Tensor, form: Form, source: Tensor, copy: Packed | PackedView) -> PackedView | None:

@@ -22,7 +22,7 @@ _FIXED = ("cross_entropy", "nll_loss")
 
 
 #: A node's type and where it is found: at this slot of an earlier part or, with no slot, on this output.
-Way = tuple[type, int, int | None]
+Way = tuple[Any, int, int | None]
 
 
 class Blank(Enum):
@@ -66,6 +66,10 @@ class Pattern:
     differentiable: tuple[int, ...]
     #: As `Call.saved`, with a position among the inputs and outputs in place of each state.
     saved: tuple[tuple[str, int | None, torch.Size, torch.dtype], ...]
+    #: The result's form, if the call can go by `express`.
+    sole: Form | None
+    #: Then also where its node's gradients are among those that it sends and, last, the one that it gets.
+    kept: tuple[int, ...]
 
 
 def pattern_of(call: Call, result: Any, made: int, node_of: Callable[[Any], Node | None]) -> Pattern | None:
@@ -86,19 +90,24 @@ def pattern_of(call: Call, result: Any, made: int, node_of: Callable[[Any], Node
         for state in call.outputs
     ]
     arguments = swap((call.args, call.kwargs), State, lambda _: Blank.TENSOR)
+    views, parts = call.function.views and call.args[:1] == (call.inputs[0],), tuple(found.values())
+    single = tensors is not result and made == len(parts) == 1 and len(result.grad_fn._input_metadata) == 1
+    single = single and forms[0].small and not (call.function.random or call.function.reflected)
     return Pattern(
         call.function,
         swap(arguments, float, lambda _: Blank.FLOAT),
         call.grad_enabled,
         tensors is result,
-        call.function.views and call.args[:1] == (call.inputs[0],),
+        views,
         tuple(zip(count(), forms, edges, strict=False)),
-        tuple(found.values()),
-        tuple(part.way for part in found.values()),
-        tuple(index for index, part in enumerate(found.values()) if part.outputs or part.slots),
+        parts,
+        tuple(part.way for part in parts),
+        tuple(index for index, part in enumerate(parts) if part.outputs or part.slots),
         made,
         call.differentiable,
         saved,
+        forms[0] if single else None,
+        (-1, *parts[0].slots) if single else (),
     )
 
 

@@ -3,14 +3,17 @@
 The first call of a kind takes the long way through the ledger. Its pattern serves later ones, on any tape.
 """
 
+from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
-from torch import Tensor, is_grad_enabled
-from torch._C import _is_any_autocast_enabled
-from torch._C._autograd import _top_saved_tensors_default_hooks
+from torch import Tensor, get_rng_state, is_grad_enabled
+from torch._C import DisableTorchFunction, _is_any_autocast_enabled, _is_torch_function_mode_enabled
+from torch._C._autograd import _get_sequence_nr, _top_saved_tensors_default_hooks
 from torch.nn import Parameter
 
 from nbtensor.capture.briefs import Brief
+from nbtensor.capture.copies import storage_address
 from nbtensor.capture.functions import Function
 from nbtensor.capture.ledger import Ledger
 from nbtensor.capture.log import OUTPUTS, Call, State
@@ -22,8 +25,6 @@ from nbtensor.capture.tensors import Tracked
 
 #: A function, the grad mode, and what matters about each argument.
 Key = tuple[Any, ...]
-#: A call's key, and what that leaves out: the state of each tensor, and each float.
-Match = tuple[Key, list[State], list[float]]
 
 _MOST_PATTERNS = 4096
 _LONGEST_LIST = 16
@@ -34,42 +35,97 @@ patterns: dict[Key, Pattern] = {}
 
 
 class Shortcut:
-    """Every method expects torch functions to be disabled."""
-
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._tracker = ledger, ledger.tracker
         #: The keys of calls that turned out to have no pattern.
         self._refused: set[Key] = set()
         #: Leaves that no call has differentiated yet.
-        self._idle: dict[State, Tracked] = {}
+        self.idle: dict[State, Tracked] = {}
 
-    def match(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Match | None:
-        """Of a call that is about to run; None if it can have no pattern."""
-        if _is_any_autocast_enabled() or _top_saved_tensors_default_hooks(True) is not None:
-            return None
-        if kwargs or function.reflected:
-            args = *(args[::-1] if function.reflected else args), *kwargs.values()
-        key = [function, is_grad_enabled(), *kwargs]
+    def run(self, function: Function, func: Any, args: Any, kwargs: Any, long_way: Callable[..., Any]) -> Any:
+        """Make a call and log it, or have `long_way` do both."""
+        __tracebackhide__ = True
+        key, given = [function, is_grad_enabled()], args[::-1] if function.reflected else args
+        if kwargs:
+            key += kwargs
+            given += tuple(kwargs.values())
         states: list[State] = []
         floats: list[float] = []
-        return (
-            (tuple(key), states, floats)
-            if self._outline(args, args, key, states, floats) and states
-            else None
-        )
+        if (
+            _is_any_autocast_enabled()
+            or _top_saved_tensors_default_hooks(True)
+            or not (self._outline(given, given, key, states, floats) and states)
+        ):
+            return long_way(function, func, args, kwargs)
+        if (pattern := patterns.get(tuple(key))) is None:
+            return long_way(function, func, args, kwargs, learn=tuple(key))
+
+        ledger, random_state = self._ledger, get_rng_state() if function.random else None
+        made, started = _get_sequence_nr(), perf_counter()
+        try:
+            result = func(*args, **kwargs)
+        except BaseException as error:
+            ledger.note_refusal(function, args, kwargs, error)
+            raise
+        seconds, made = perf_counter() - started, _get_sequence_nr() - made
+        first, stack = len(ledger.nodes.entries), ledger.stacks.here(ledger.block)
+        brief = Brief(pattern, states, floats or (), first, stack, ledger.scope, seconds, random_state)
+        return self.finish(tuple(key), brief, args, kwargs, result, made)
+
+    def finish(self, key: Key, brief: Brief, args: Any, kwargs: Any, result: Any, made: int) -> Any:
+        """Log a call that has a pattern, and has made its result and so many nodes."""
+        ledger = self._ledger
+        with DisableTorchFunction():
+            if made != brief.pattern.made or not self._enter(brief, args, result):
+                call, tensors = ledger.open(brief.pattern.function, args, kwargs)
+                call.timing, call.random_state = brief.seconds, brief.random_state
+                ledger.close(call, tensors, args, kwargs, result)
+                self.learn(key, call, result, made)
+        return result
+
+    def wake(self, brief: Brief) -> None:
+        """Listen to the leaves that this call is the first to differentiate."""
+        for position in brief.pattern.differentiable:
+            if (leaf := self.idle.pop(brief.states[position], None)) is not None:
+                self._ledger.listener.borders[leaf] = None
+
+    def learn(self, key: Key, call: Call, result: Any, made: int) -> None:
+        """From a call that has just taken the long way. It expects torch functions to be disabled."""
+        if key not in self._refused:
+            if len(patterns) >= _MOST_PATTERNS:
+                patterns.clear()
+            if (pattern := pattern_of(call, result, made, self._ledger.wiring.find)) is not None:
+                patterns[key] = pattern
+            else:
+                self._refused.add(key)
+                patterns.pop(key, None)
 
     def _outline(
         self, args: Any, some: Any, key: list[Any], states: list[State], floats: list[float]
     ) -> bool:
-        """Go through `some` of the `args`: all of them, or a list among them."""
+        """Go through `some` of the `args`: all, or a list among them. False if they can have no pattern."""
+        if _is_torch_function_mode_enabled():
+            with DisableTorchFunction():
+                return self._outline(args, some, key, states, floats)
+        tracker = self._tracker
         for arg in some:
             kind = type(arg)
             if kind is Tensor or kind is Parameter:
-                tracked = self._tracker.settled(arg) or self._settle(args, arg)
-                if tracked is None:
+                tracked, flag = tracker.by_id.get(id(arg)), arg.requires_grad
+                try:
+                    sealed = (
+                        tracked
+                        and tracked.seal == (tracker.clock, arg._version, flag, storage_address(arg))
+                        and tracked.tensor() is arg
+                    )
+                except RuntimeError:
                     return False
+                if tracked is None or not sealed:
+                    tracked = self._settle(args, arg)
+                    if tracked is None:
+                        return False
                 states.append(state := tracked.state)
-                key += tracked.form, tracked.requires_grad, states.index(state)
+                key += tracked.form, flag, states.index(state)
             elif kind is float:
                 key.append(float)
                 floats.append(arg)
@@ -90,23 +146,23 @@ class Shortcut:
 
         They are taken up together, since the name that one gets depends on the others.
         """
-        ledger = self._ledger
+        ledger, found = self._ledger, None
         operands = Operands(ledger.block, ledger.places)
-        for tensor in leaves(args, Tensor):
-            state, tracked = ledger.state_of(tensor, operands), self._tracker.find(tensor)
-            wired = state.edge or state.is_leaf or not state.requires_grad
-            if tracked and type(tensor) in _PLAIN and wired and state.requires_grad is tensor.requires_grad:
-                tracked.form, tracked.requires_grad = form_of(tensor), state.requires_grad
-                if state.requires_grad and not state.edge:
-                    self._idle[state] = tracked
-        return self._tracker.settled(wanted)
+        with DisableTorchFunction():
+            for tensor in leaves(args, Tensor):
+                state, tracked = ledger.state_of(tensor, operands), self._tracker.find(tensor)
+                wired = state.edge or state.is_leaf or not state.requires_grad
+                plain = type(tensor) in _PLAIN and state.requires_grad is tensor.requires_grad
+                if tracked and plain and wired and self._tracker.seal(tensor, tracked):
+                    found = tracked if tensor is wanted else found
+                    if state.requires_grad and not state.edge:
+                        self.idle[state] = tracked
+        return found
 
-    def enter(
-        self, pattern: Pattern, match: Match, args: Any, result: Any, seconds: float, random: Tensor | None
-    ) -> bool:
+    def _enter(self, brief: Brief, args: Any, result: Any) -> bool:
         """False, with nothing logged, if the result is not what the pattern foretold."""
-        ledger, tracker, (_, states, floats) = self._ledger, self._tracker, match
-        tensors = (result,)
+        ledger, tracker = self._ledger, self._tracker
+        pattern, states, first, tensors = brief.pattern, brief.states, brief.first, (result,)
         if pattern.returns_tuple:
             if type(result) is not tuple or len(result) != len(pattern.outputs):
                 return False
@@ -122,30 +178,17 @@ class Shortcut:
                 return False
             grad_fns.append(grad_fn)
 
-        if self._idle:
-            for position in pattern.differentiable:
-                if (leaf := self._idle.pop(states[position], None)) is not None:
-                    ledger.listener.borders[leaf] = None
-        first, source = len(ledger.nodes.entries), (args[0], states[0].copy) if pattern.views else None
+        for grad_fn in grad_fns:
+            ledger.wiring.adopt(grad_fn, brief)
+        for index in pattern.heard:
+            ledger.listener.hook(grad_fns[index], first + index)
+        if self.idle:
+            self.wake(brief)
+        source = (args[0], states[0].copy) if pattern.views else None
         for index, form, edge in pattern.outputs:
             states.append(tracker.add_result(tensors[index], form, source, edge and edge + first * OUTPUTS))
             if ledger.on_result is not None and edge:
                 ledger.on_result(states[-1], tensors[index])
-        stack = ledger.stacks.here(ledger.block)
-        brief = Brief(pattern, states, tuple(floats), first, stack, ledger.scope, seconds, random)
-        ledger.wiring.adopt(grad_fns, brief)
-        ledger.listener.hook(grad_fns, pattern.heard, first)
         ledger.op_count += 1
         ledger.log.append(brief)
         return True
-
-    def learn(self, key: Key, call: Call, result: Any, made: int) -> None:
-        """From a call that has just taken the long way."""
-        if key not in self._refused:
-            if len(patterns) >= _MOST_PATTERNS:
-                patterns.clear()
-            if (pattern := pattern_of(call, result, made, self._ledger.wiring.find)) is not None:
-                patterns[key] = pattern
-            else:
-                self._refused.add(key)
-                patterns.pop(key, None)

@@ -1,16 +1,19 @@
 """A call that repeats is logged a short way, which must tell what the long way tells."""
 
 import warnings
+import weakref
 from itertools import islice
 
 import pytest
 import torch
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
 
 import nbtensor as nt
 from nbtensor.capture.briefs import Brief
-from nbtensor.capture.shortcut import Shortcut
+from nbtensor.capture.shortcut import Shortcut, patterns
 
 
 def facts(tape):
@@ -20,10 +23,14 @@ def facts(tape):
     def index(value):
         return value and value.index
 
+    def told(arg):
+        return arg.index if isinstance(arg, nt.Value) else repr(arg)
+
     ops = [
         (
             (op.name, op.source, op.grad_enabled, op.differentiable),
-            [arg.index if isinstance(arg, nt.Value) else type(arg) for arg in op.args],
+            [told(arg) for arg in tree_leaves((op.args, list(op.kwargs.items())))],
+            numbers(op.random_state),
             [value.index for value in op.inputs + op.outputs],
             [(saved.name, saved.shape, saved.dtype, index(saved.value)) for saved in op.saved],
         )
@@ -41,7 +48,7 @@ def facts(tape):
 
 @pytest.fixture
 def both_ways(monkeypatch):
-    """Asserts that a program's tape is the same without the short way, and counts the calls that took it."""
+    """Asserts that a program's tape is the same without the short way, and counts the calls that take it."""
 
     def record(program):
         torch.manual_seed(0)
@@ -50,10 +57,13 @@ def both_ways(monkeypatch):
         return sum(type(entry) is Brief for entry in tape._recorder.ledger.log), facts(tape)
 
     def check(program):
-        briefs, short = record(program)
+        patterns.clear()
+        (_, first), (briefs, second) = record(program), record(program)
+        patterns.clear()
         with monkeypatch.context() as patch:
-            patch.setattr(Shortcut, "match", lambda *_: None)
-            assert record(program) == (0, short)
+            patch.setattr(Shortcut, "learn", lambda *_: None)
+            assert record(program) == (0, first)
+        assert second == first
         return briefs
 
     return check
@@ -66,13 +76,10 @@ def test_the_operators_of_torchs_database_are_told_alike(both_ways):
             continue
         with warnings.catch_warnings(action="ignore"):
             samples = list(islice(info.sample_inputs("cpu", torch.float64, requires_grad=True), 3))
-            samples = [
-                s for s in samples if torch.is_tensor(s.input) and s.input.numel() < 200 and not s.kwargs
-            ]
+            samples = [s for s in samples if torch.is_tensor(s.input) and s.input.numel() < 200]
 
             def program(info=info, samples=samples):
-                # The first round learns patterns, and the second uses them.
-                results = [info.op(sample.input, *sample.args) for sample in samples * 2]
+                results = [info.op(sample.input, *sample.args, **sample.kwargs) for sample in samples]
                 outputs = [r for r in tree_leaves(results) if torch.is_tensor(r) and r.requires_grad]
                 if outputs:
                     torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
@@ -123,7 +130,7 @@ def test_a_call_with_many_nodes_nested_arguments_and_two_results_is_told_alike(b
             state = cell(item, state)
         state[0].sum().backward()
 
-    assert both_ways(program) == 3
+    assert both_ways(program) >= 5
 
 
 def test_a_repeated_call_that_raises_is_marked():
@@ -142,3 +149,119 @@ def test_a_call_given_one_tensor_twice_does_not_mislead_a_later_one_given_two():
         left.__rsub__(left)
         left.__rsub__(right).backward()
     assert [tape[side].contributions[0].grad for side in (left, right)] == [a.grad, b.grad] == [-1, 1]
+
+
+def test_a_later_tape_uses_the_patterns_of_an_earlier_one_and_keeps_nothing_of_it(same):
+    def record(number):
+        x = torch.full((2,), number, requires_grad=True)
+        with nt.GradientTape() as tape:
+            (x * x).sum().backward()
+        return tape, x
+
+    earlier = weakref.ref(record(1.0)[1])
+    tape, x = record(3.0)
+    assert earlier() is None
+    assert sum(type(entry) is Brief for entry in tape._recorder.ledger.log) == 2
+    same(tape[x].grad, [6, 6])
+
+
+def test_keywords_slices_and_random_draws_are_told_alike(both_ways):
+    def program():
+        x, terms = torch.randn(4, 4, requires_grad=True), []
+        for turn in 0, 1, 0, 1:
+            terms += [x.sum(dim=turn), x.sum(turn, keepdim=True), x[turn:, ::2], x[..., turn]]
+            terms += [x.clamp(min=turn / 2), x.clamp(max=turn / 2), torch.add(x, other=x.T, alpha=0.5 + turn)]
+            terms += [F.dropout(x, 0.5), F.dropout(x, 0.0), torch.rand_like(x) * x]
+        sum(term.sum() for term in terms).backward()
+
+    assert both_ways(program) > 60
+
+
+def test_results_whose_size_depends_on_the_numbers_are_told_alike(both_ways):
+    def program():
+        x = torch.arange(4.0, requires_grad=True)
+        masks = [x > limit for limit in (0.5, 0.5, 1.5, 9.0, 0.5)]
+        sum(x[mask].sum() + x.masked_select(mask).sum() + mask.nonzero().sum() for mask in masks).backward()
+
+    assert both_ways(program) > 10
+
+
+@pytest.mark.parametrize("size", [4, 40], ids=["small", "large"])
+def test_views_and_gradients_in_any_layout_are_told_alike(both_ways, size):
+    def program():
+        x, terms = torch.randn(size, size, requires_grad=True), []
+        for _ in range(3):
+            h = x.sin()
+            terms += [h.T.cos(), h[1:, ::2].T, h[2].expand(size, -1), h.view(-1)[3:], *h.chunk(2, 1)]
+            terms += [torch._neg_view(h.exp()), h.diagonal(), h.to_sparse().to_dense(), h.double()]
+        sum((term * term).sum() + term.sum() for term in terms).backward()
+
+    assert both_ways(program) > 50
+
+
+def test_a_flag_that_changes_between_calls_is_noticed(both_ways):
+    def program():
+        w, terms = torch.randn(3, requires_grad=True), []
+        for _ in range(3):
+            late, other = torch.randn(3) * 2, torch.randn(3, requires_grad=True)
+            with torch.no_grad():
+                other * w
+            terms += [late * w, late.requires_grad_() * w, other * w, other.requires_grad_(False) * w]
+        sum(terms).sum().backward()
+
+    assert both_ways(program) > 10
+
+
+def test_numbers_that_change_out_of_sight_are_noticed(both_ways):
+    def program():
+        w, x, terms = torch.randn(3, requires_grad=True), torch.ones(3), []
+        for change in (
+            lambda: x.data.add_(1),
+            lambda: setattr(x, "data", torch.randn(3)),
+            lambda: torch.utils.swap_tensors(x, torch.randn(1)),
+            lambda: x.numpy().fill(7),
+        ):
+            terms += [w + x, w + x]
+            change()
+        sum([*terms, w + x]).sum().backward()
+
+    assert both_ways(program) > 5
+
+
+def test_a_hook_on_a_node_that_has_ours_runs_and_can_be_removed(same):
+    x, calls = torch.ones(2, requires_grad=True), []
+    with nt.GradientTape() as tape:
+        y = x.exp().exp()
+        handle = y.grad_fn.register_hook(lambda *_: calls.append("hook"))
+        y.sum().backward(retain_graph=True)
+        handle.remove()
+        y.sum().backward()
+    assert calls == ["hook"]
+    same(tape[x].grad, x.grad / 2)
+
+
+def test_another_mode_sees_the_programs_calls_alone():
+    class Spy(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func.__name__)
+            return func(*args, **kwargs or {})
+
+    x, seen = torch.ones(2, requires_grad=True), []
+    with nt.GradientTape() as earlier:
+        x.sin().sin().sum()
+    with Spy(), nt.GradientTape() as tape:
+        loss = x.sin().sin().sum()
+    with Spy():
+        torch.autograd.graph._engine_run_backward((loss,), (torch.ones(()),), False, False, (), True, True)
+    assert seen == ["sin", "sin", "sum", "ones"]
+    assert [op.name for op in tape.ops] == [op.name for op in earlier.ops]
+
+
+def test_attention_saves_each_of_three_views_of_one_tensor_as_itself():
+    x = torch.randn(1, 2, 4, 24, requires_grad=True)
+    for _ in range(2):
+        with nt.GradientTape() as tape:
+            query, key, value = (x * 2).split(8, -1)
+            F.scaled_dot_product_attention(query, key, value)
+        saved = {saved.name: saved.value for saved in tape.ops[-1].saved}
+        assert [saved["query"], saved["key"], saved["value"]] == [tape[query], tape[key], tape[value]]
