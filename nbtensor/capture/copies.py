@@ -27,7 +27,7 @@ from nbtensor.recording.elements import why_unreadable
 #: So much of a budget, at most, is left to small tensors, so that they seldom take a tape past it.
 _MOST_RESERVED = 1 << 24
 storage_address: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
-_PLAIN = Tensor, torch.nn.Parameter
+PLAIN = Tensor, torch.nn.Parameter
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 #: A tensor whose elements another may show, and the copy of them.
@@ -60,12 +60,16 @@ class Copier:
 
     def keep(self, tensor: Tensor, source: Source | None = None) -> Copy:
         """A copy or, past the budget, a sketch. It takes no memory where it can be a view of `source`'s."""
-        if type(tensor) not in _PLAIN and _dispatch_keys(tensor).has(DispatchKey.Python):
+        if type(tensor) not in PLAIN and _dispatch_keys(tensor).has(DispatchKey.Python):
             return None
         form = form_of(tensor)
         if form is not None and form.small:
             self.bytes_left -= form.span
             return pack(tensor, form)
+        return self.keep_large(tensor, form, source)
+
+    def keep_large(self, tensor: Tensor, form: Form | None, source: Source | None) -> Copy:
+        """The rest of `keep`, for a plain tensor whose form is known not to be small."""
         if source is not None and (view := _as_view(tensor, form, *source)) is not None:
             return view
         if form is not None and (packed := self.pack(tensor, form)) is not None:

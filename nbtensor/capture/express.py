@@ -1,7 +1,7 @@
 """The short way, written out in full for a call that makes one small tensor and one node.
 
-In a loop of such calls every bytecode counts. Anything out of the ordinary is left to `Shortcut` and
-`Listener`, which must log just the same.
+In a loop of such calls every bytecode counts. Anything out of the ordinary is left to `Shortcut`,
+which must log just the same.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,6 @@ from weakref import ref
 from torch import Tensor, is_grad_enabled
 from torch._C import (
     _are_functorch_transforms_active,
-    _current_graph_task_id,
     _is_any_autocast_enabled,
     _is_torch_function_mode_enabled,
     _is_tracing,
@@ -25,8 +24,7 @@ from nbtensor.capture.copies import storage_address
 from nbtensor.capture.functions import Function
 from nbtensor.capture.ledger import Ledger
 from nbtensor.capture.log import OUTPUTS, State
-from nbtensor.capture.packing import MEMORY, Packed, forms
-from nbtensor.capture.passes import Listener
+from nbtensor.capture.packing import MEMORY, Packed
 from nbtensor.capture.shortcut import Key, Shortcut, patterns
 from nbtensor.capture.tensors import Tracked
 from nbtensor.capture.wiring import FREED_IN_RUNS_OF, end_run
@@ -37,7 +35,7 @@ def express(ledger: Ledger, shortcut: Shortcut) -> Callable[[Function, Any, Any]
     tracker, copier, log, entries = ledger.tracker, ledger.copier, ledger.log, ledger.nodes.entries
     by_id, idle, mark, hooked = tracker.by_id, shortcut.idle, ledger.wiring.key, ledger.listener.hooked
     find: Callable[[int], Any] = by_id.get
-    here, hook = ledger.stacks.here, _hook(ref(ledger.listener))
+    here, hook = ledger.stacks.here, shortcut.hook
 
     def run(function: Function, func: Any, args: Any) -> Any:
         __tracebackhide__ = True
@@ -110,37 +108,3 @@ def express(ledger: Ledger, shortcut: Shortcut) -> Callable[[Function, Any, Any]
         return result
 
     return run
-
-
-def _hook(weak: Callable[[], Listener | None]) -> Callable[[int, Any, Any], None]:
-    def hook(number: int, grads: Any, given: Any) -> None:
-        if (listener := weak()) is None:
-            return None
-        listening, brief = listener.tasks.get(_current_graph_task_id()), listener.nodes.entries[number]
-        if not (listening and listening.simple and type(brief) is Brief) or _is_torch_function_mode_enabled():
-            return listener.after(number, grads, given)
-        fired: tuple[Any, ...] = listening.run, number
-        copies, both, last = listening.copies, grads + given, ...
-        try:
-            for index in brief.pattern.kept:
-                if (grad := both[index]) is not last:
-                    if type(last := grad) is not Tensor:
-                        break
-                    known, version = copies.get(id(grad)), grad._version
-                    if known is not None and known[0]() is grad and known[1] == version:
-                        copy = known[2]
-                    else:
-                        form, start = forms[grad.shape, grad.stride(), grad.dtype], grad.data_ptr() - 1
-                        if not (form.small and start > 0 and grad.is_cpu) or grad.is_neg():
-                            break
-                        listener.copier.bytes_left -= form.span
-                        copy = Packed(MEMORY[start : start + form.span], form)
-                        copies[id(grad)] = ref(grad), version, copy
-                fired += (copy,)
-            else:
-                return listener.log.append(fired)
-        except RuntimeError:  # a gradient is sparse, or was made in inference mode
-            pass
-        return listener.after(number, grads, given)
-
-    return hook

@@ -1,14 +1,15 @@
 """The paths of the modules that the program calls, and of their parameters and buffers."""
 
-import sys
 from typing import Any
 
 from torch import Tensor, nn
 
-from nbtensor.recording.graph import Member, ValueKind
+from nbtensor.recording.graph import ValueKind
 
 #: A module's tensor, and its path.
 Owned = tuple[Tensor, str, ValueKind]
+#: Modules by path: each one's class, whether it is training, and the paths of its trainable parameters.
+Members = dict[str, tuple[type, bool, tuple[str, ...]]]
 
 
 class Paths:
@@ -30,13 +31,15 @@ class Paths:
         found = self._tensors.get(id(tensor))
         return found and found[1:]
 
-    def add(self, root: nn.Module, name: str) -> tuple[dict[str, Member], list[Owned]]:
+    def add(self, root: nn.Module, name: str) -> tuple[Members, list[Owned]]:
         """Learn a model's paths, and give its modules and new tensors. Of two paths, the first counts."""
-        if id(root) not in self._modules and next(root.parameters(), None) is not None:
+        modules = list(root.named_modules())
+        if id(root) not in self._modules and _has_parameters(modules):
             count = self._roots[name] = self._roots.get(name, 0) + 1
             name += f"#{count}" * (count > 1)  # one variable held two models
         members, new = {}, []
-        for path, module in root.named_modules(prefix=name):
+        for path, module in modules:
+            path = f"{name}.{path}" if name and path else name or path
             path = path.replace("._orig_mod", "")  # `torch.compile`'s wrapper is not the user's word
             trainable: tuple[str, ...] = ()
             if module._parameters or module._buffers:
@@ -44,9 +47,8 @@ class Paths:
                 for tensor in module._parameters.values():
                     if tensor is not None and tensor.requires_grad:
                         trainable += (self._tensors[id(tensor)][1],)
-            kind, (_, path) = type(module), self._modules.setdefault(id(module), (module, path))
-            file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
-            members[path] = Member(kind.__name__, file, module.training, trainable)
+            _, path = self._modules.setdefault(id(module), (module, path))
+            members[path] = type(module), module.training, trainable
         return members, new
 
     def _add_tensors(self, module: nn.Module, path: str) -> list[Owned]:
@@ -58,3 +60,7 @@ class Paths:
                     self._tensors[id(tensor)] = owned = tensor, f"{path}.{key}", kind
                     new.append(owned)
         return new
+
+
+def _has_parameters(modules: list[tuple[str, nn.Module]]) -> bool:
+    return any(tensor is not None for _, module in modules for tensor in module._parameters.values())

@@ -37,6 +37,8 @@ class Part:
     """One of the autograd nodes that a call makes."""
 
     way: Way
+    #: How many outputs it has.
+    width: int
     #: The node's own output numbers that are the call's outputs, and which those are.
     outputs: tuple[int, ...]
     results: tuple[int, ...]
@@ -68,8 +70,8 @@ class Pattern:
     saved: tuple[tuple[str, int | None, torch.Size, torch.dtype], ...]
     #: The result's form, if the call can go by `express`.
     sole: Form | None
-    #: Then also where its node's gradients are among those that it sends and, last, the one that it gets.
-    kept: tuple[int, ...]
+    #: For each part, where the gradients to keep are among all that it sends followed by all that it gets.
+    kept: tuple[tuple[int, ...], ...]
 
 
 def pattern_of(call: Call, result: Any, made: int, node_of: Callable[[Any], Node | None]) -> Pattern | None:
@@ -91,7 +93,7 @@ def pattern_of(call: Call, result: Any, made: int, node_of: Callable[[Any], Node
     ]
     arguments = swap((call.args, call.kwargs), State, lambda _: Blank.TENSOR)
     views, parts = call.function.views and call.args[:1] == (call.inputs[0],), tuple(found.values())
-    single = tensors is not result and made == len(parts) == 1 and len(result.grad_fn._input_metadata) == 1
+    single = tensors is not result and made == len(parts) == 1 and parts[0].width == 1
     single = single and forms[0].small and not (call.function.random or call.function.reflected)
     return Pattern(
         call.function,
@@ -107,7 +109,7 @@ def pattern_of(call: Call, result: Any, made: int, node_of: Callable[[Any], Node
         call.differentiable,
         saved,
         forms[0] if single else None,
-        (-1, *parts[0].slots) if single else (),
+        tuple((*(output - part.width for output in part.outputs), *part.slots) for part in parts),
     )
 
 
@@ -125,9 +127,8 @@ def _parts(call: Call, tensors: Any, node_of: Callable[[Any], Node | None]) -> d
             results = tuple(map(call.outputs.index, node.results.values()))
             slots = tuple(slot for slot, _, _ in node.uses)
             places = tuple(at or (states.index(state),) for _, state, at in node.uses)
-            parts[node.number] = Part(
-                (type(grad_fn), origin, slot), tuple(node.results), results, slots, places
-            )
+            way, width = (type(grad_fn), origin, slot), len(grad_fn._input_metadata)
+            parts[node.number] = Part(way, width, tuple(node.results), results, slots, places)
     reached = all(state.edge is None or node_at(state.edge) in parts for state in call.outputs)
     return parts if reached else None
 

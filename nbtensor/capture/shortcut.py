@@ -5,15 +5,18 @@ The first call of a kind takes the long way through the ledger. Its pattern serv
 
 from collections.abc import Callable
 from time import perf_counter
+from types import MethodType
 from typing import Any
+from weakref import ref
 
 from torch import Tensor, get_rng_state, is_grad_enabled
 from torch._C import DisableTorchFunction, _is_any_autocast_enabled, _is_torch_function_mode_enabled
 from torch._C._autograd import _get_sequence_nr, _top_saved_tensors_default_hooks
 from torch.nn import Parameter
 
+from nbtensor.capture.brief_hook import brief_hook
 from nbtensor.capture.briefs import Brief
-from nbtensor.capture.copies import storage_address
+from nbtensor.capture.copies import PLAIN, storage_address
 from nbtensor.capture.functions import Function
 from nbtensor.capture.ledger import Ledger
 from nbtensor.capture.log import OUTPUTS, Call, State
@@ -28,7 +31,6 @@ Key = tuple[Any, ...]
 
 _MOST_PATTERNS = 4096
 _LONGEST_LIST = 16
-_PLAIN = Tensor, Parameter
 _BOUNDS = {int, type(None)}
 
 patterns: dict[Key, Pattern] = {}
@@ -41,6 +43,7 @@ class Shortcut:
         self._refused: set[Key] = set()
         #: Leaves that no call has differentiated yet.
         self.idle: dict[State, Tracked] = {}
+        self.hook = brief_hook(ref(ledger.listener))
 
     def run(self, function: Function, func: Any, args: Any, kwargs: Any, long_way: Callable[..., Any]) -> Any:
         """Make a call and log it, or have `long_way` do both."""
@@ -142,22 +145,26 @@ class Shortcut:
         return True
 
     def _settle(self, args: tuple[Any, ...], wanted: Tensor) -> Tracked | None:
-        """Bring the call's tensors up to date, and find one of them if it is fit for the short way.
+        """Bring the call's tensors up to date from `wanted` on, and find that if it is fit for the short way.
 
         They are taken up together, since the name that one gets depends on the others.
         """
-        ledger, found = self._ledger, None
+        ledger = self._ledger
+        found: list[Tracked | None] = []
         operands = Operands(ledger.block, ledger.places)
         with DisableTorchFunction():
             for tensor in leaves(args, Tensor):
-                state, tracked = ledger.state_of(tensor, operands), self._tracker.find(tensor)
-                wired = state.edge or state.is_leaf or not state.requires_grad
-                plain = type(tensor) in _PLAIN and state.requires_grad is tensor.requires_grad
-                if tracked and plain and wired and self._tracker.seal(tensor, tracked):
-                    found = tracked if tensor is wanted else found
-                    if state.requires_grad and not state.edge:
-                        self.idle[state] = tracked
-        return found
+                if found or tensor is wanted:
+                    found.append(tracked := ledger.admit(tensor, operands) or self._sealed(tensor, operands))
+                    if tracked and tracked.state.requires_grad and not tracked.state.edge:
+                        self.idle[tracked.state] = tracked
+        return found[0]
+
+    def _sealed(self, tensor: Tensor, operands: Operands) -> Tracked | None:
+        state, tracked = self._ledger.state_of(tensor, operands), self._tracker.find(tensor)
+        wired = state.edge or state.is_leaf or not state.requires_grad
+        plain = type(tensor) in PLAIN and state.requires_grad is tensor.requires_grad
+        return tracked if tracked and plain and wired and self._tracker.seal(tensor, tracked) else None
 
     def _enter(self, brief: Brief, args: Any, result: Any) -> bool:
         """False, with nothing logged, if the result is not what the pattern foretold."""
@@ -181,7 +188,7 @@ class Shortcut:
         for grad_fn in grad_fns:
             ledger.wiring.adopt(grad_fn, brief)
         for index in pattern.heard:
-            ledger.listener.hook(grad_fns[index], first + index)
+            ledger.listener.hooked.append(grad_fns[index].register_hook(MethodType(self.hook, first + index)))
         if self.idle:
             self.wake(brief)
         source = (args[0], states[0].copy) if pattern.views else None
