@@ -185,10 +185,10 @@ class Shortcut:
                 return False
             grad_fns.append(grad_fn)
 
-        for grad_fn in grad_fns:
-            ledger.wiring.adopt(grad_fn, brief)
+        ledger.wiring.adopt(grad_fns, brief)
+        hooked, hook = ledger.listener.hooked, self.hook
         for index in pattern.heard:
-            ledger.listener.hooked.append(grad_fns[index].register_hook(MethodType(self.hook, first + index)))
+            hooked.append(grad_fns[index].register_hook(MethodType(hook, first + index)))
         if self.idle:
             self.wake(brief)
         source = (args[0], states[0].copy) if pattern.views else None
