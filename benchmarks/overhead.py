@@ -2,7 +2,8 @@
 
 Each figure is the median time of a recorded forward and backward pass, which keeps every value and gradient
 and then drops them, over that of a plain one, on one thread. Every tool has a process of its own for each
-workload. Since torchlens leaves torch patched, its plain passes are all run before it is imported.
+workload. "First tape" is one pass as the process's first tape, which has no patterns to use yet.
+Since torchlens leaves torch patched, its plain passes are all run before it is imported.
 """
 
 import importlib.util
@@ -34,6 +35,7 @@ def nbtensor(timed):
         with nt.GradientTape():
             plain(model, x)
 
+    timed(plain)
     return zip(*[(timed(record), timed(plain)) for _ in range(41)], strict=True)
 
 
@@ -45,18 +47,18 @@ def torchlens(timed):
         log = tl.trace(model, x, capture=tl.options.CaptureOptions(save_grads=True))
         log.log_backward(log[log.output_layers[0]].out)
 
-    return [timed(record) for _ in range(4)][1:], before
+    return [timed(record) for _ in range(5)], before
 
 
 TOOLS = {"nbtensor": nbtensor, "torchlens": torchlens}
 
 
-def ratio(tool, workload):
+def ratios(tool, workload):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     model, x = WORKLOADS[workload]()
-    recorded, unrecorded = map(statistics.median, TOOLS[tool](partial(seconds, model=model, x=x)))
-    return recorded / unrecorded
+    (first, *later), unrecorded = TOOLS[tool](partial(seconds, model=model, x=x))
+    return [recorded / statistics.median(unrecorded) for recorded in (statistics.median(later), first)]
 
 
 def main():
@@ -67,6 +69,6 @@ def main():
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        print(*sys.argv[1:], f"{ratio(*sys.argv[1:]):.2f}×")
+        print(*sys.argv[1:], "{:.2f}×, first tape {:.1f}×".format(*ratios(*sys.argv[1:])))
     else:
         main()

@@ -1,7 +1,8 @@
 """Times the viewer in a real JupyterLab: `python benchmarks/repaint.py`, after building it.
 
-The first picture is timed from running a cell that records a tape and shows it. "Sent" is all that the
-kernel sent meanwhile, which in the first row includes the viewer's code.
+The first picture is timed from running a cell that records a tape and shows it, to the end of the first
+frame with the viewer. "Sent" is all that the kernel sent meanwhile, which in the first row includes the
+viewer's code.
 
 A step is timed from its key press until the browser has rendered the frame that shows it. Each key is
 pressed as a frame begins, so the figure is the work, without the wait for the screen's next refresh.
@@ -10,7 +11,6 @@ pressed as a frame begins, so the figure is the work, without the wait for the s
 
 import statistics
 import sys
-import time
 from pathlib import Path
 
 from playwright.sync_api import CDPSession
@@ -44,6 +44,18 @@ TAPES = {
     "30,000-op loop": ("chain(10000)", None),
     "99,000-op loop, all open": ("chain(33000)", 99),
 }
+TIME_PICTURE = """() => {
+    const start = performance.now();
+    const old = document.querySelector(".nbtensor");
+    window.firstPicture = new Promise(done => {
+        const look = () => {
+            const root = document.querySelector(".nbtensor");
+            if (!root || root === old) requestAnimationFrame(look);
+            else setTimeout(() => done(performance.now() - start));
+        };
+        look();
+    });
+}"""
 TIME_STEPS = """async root => {
     const frame = () => new Promise(requestAnimationFrame);
     const slider = root.querySelector("[aria-label=Timeline]");
@@ -88,10 +100,10 @@ def main() -> None:
         lab.run(SETUP, viewers=0)
         for name, (code, depth) in TAPES.items():
             lab.received.clear()
-            start = time.perf_counter()
+            lab.page.evaluate(TIME_PICTURE)
             cell = f"with nt.GradientTape() as tape:\n    loss = {code}\n    loss.backward()\n"
             viewer = lab.run(f"{cell}tape.show(depth={depth})")
-            first_picture = time.perf_counter() - start
+            first_picture = lab.page.evaluate("window.firstPicture") / 1000
             kilobytes = sum(lab.received) / 1000
             cards = viewer.root.locator(".nbt-card").count()
             before = cpu_milliseconds(devtools)

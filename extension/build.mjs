@@ -1,7 +1,8 @@
 /** Builds the viewer for the widget and for web pages. */
 
-import { writeFile } from "node:fs/promises";
+import { readFile, rm, writeFile } from "node:fs/promises";
 import { join } from "node:path";
+import { gzipSync } from "node:zlib";
 import { bundle, licences, root } from "./bundling.mjs";
 
 const outdir = join(root, "../nbtensor/static");
@@ -14,4 +15,7 @@ await Promise.all([
   // A page that was opened from a file may not import a module.
   bundle({ entryPoints: { page: "src/hosts/page.ts" }, outdir, format: "iife" }),
 ]);
+const viewer = join(outdir, "viewer.js");
+await writeFile(`${viewer}.gz`, gzipSync(await readFile(viewer), { level: 9 }));
+await rm(viewer);
 await writeFile(join(outdir, "THIRD-PARTY.txt"), await licences());

@@ -1,12 +1,19 @@
 /** What the viewer's build and the JupyterLab extension's have in common. */
 
+import { createHash } from "node:crypto";
+import { globSync, readFileSync } from "node:fs";
 import { readFile } from "node:fs/promises";
+import { join } from "node:path";
 import { fileURLToPath } from "node:url";
 import { build, transform } from "esbuild";
 import { notices } from "./notices.mjs";
 
 export const root = fileURLToPath(new URL(".", import.meta.url));
-const common = { absWorkingDir: root, bundle: true, minify: true, target: "es2022", metafile: true };
+const digest = createHash("sha256");
+for (const file of globSync(["src/**/*.*", "package-lock.json"], { cwd: root }).sort())
+  digest.update(readFileSync(join(root, file)));
+const define = { BUILD: JSON.stringify(digest.digest("hex").slice(0, 16)) };
+const common = { absWorkingDir: root, bundle: true, minify: true, target: "es2022", metafile: true, define };
 const bundled = [];
 const minified = {};
 

@@ -21,7 +21,8 @@ with nt.GradientTape() as tape:
     torch.tensor(3.0, requires_grad=True).square().backward()
 assert "application/vnd.jupyter.widget-view+json" in tape._repr_mimebundle_()[0]
 package = pathlib.Path(nt.__file__).parent
-assert gzip.decompress(Bundle.shared().gzipped) == (package / "static" / "viewer.js").read_bytes()
+assert Bundle.shared().gzipped == (package / "static" / "viewer.js.gz").read_bytes()
+assert b"nbt-card" in gzip.decompress(Bundle.shared().gzipped)
 assert "<table" in check_gradients(torch.sin, 1.0)._repr_html_()
 print(package)
 """
@@ -84,7 +85,7 @@ def install(tree, tmp_path_factory):
             if way != "git":
                 run("git", "clone", tree, "checkout", cwd=work)
                 (static := work / "checkout" / "nbtensor" / "static").mkdir()
-                for name in "viewer.js", "left-over.js":
+                for name in "viewer.js.gz", "left-over.js":
                     (static / name).write_text(STALE)
                 python("build", f"--{way}", "--outdir", work / "dist", work / "checkout")
                 (source,) = (work / "dist").iterdir()
@@ -100,9 +101,9 @@ def install(tree, tmp_path_factory):
 def test_an_installed_copy_is_whole_and_displays_a_tape(way, install, tree, tmp_path):
     site = install(way)
     bundle = {f"static/{name}" for name in files(ROOT / "nbtensor" / "static")}
-    assert "static/viewer.js" in bundle
+    assert "static/viewer.js.gz" in bundle
     assert files(site / "nbtensor") == files(tree / "nbtensor") | bundle
-    assert (site / "nbtensor" / "static" / "viewer.js").read_bytes() != STALE.encode()
+    assert (site / "nbtensor" / "static" / "viewer.js.gz").read_bytes() != STALE.encode()
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"nbtensor", "bin", "share"}
     assert files(site / "share" / "jupyter") >= {"labextensions/nbtensor/package.json"}
     assert run(sys.executable, "-c", DISPLAY, cwd=tmp_path, PYTHONPATH=str(site)) == str(site / "nbtensor")

@@ -7,3 +7,6 @@ declare module "course:" {
   const files: Record<string, string>;
   export default files;
 }
+
+/** A digest of the viewer's sources and dependencies. */
+declare const BUILD: string;

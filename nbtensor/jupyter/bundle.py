@@ -3,7 +3,6 @@
 anywidget sends its `_esm` again with each instance, so that holds only a small loader.
 """
 
-import gzip
 from typing import ClassVar
 
 import ipywidgets  # type: ignore[import-untyped]
@@ -19,7 +18,7 @@ class Bundle(ipywidgets.Widget):  # type: ignore[misc]
     @classmethod
     def shared(cls) -> "Bundle":
         if not cls.is_sent():
-            cls._shared = cls(gzipped=gzip.compress(read_static("viewer.js"), compresslevel=6))
+            cls._shared = cls(gzipped=read_static("viewer.js.gz"))
         assert cls._shared is not None
         return cls._shared
 

@@ -185,3 +185,24 @@ def test_without_the_extension_the_widget_works_and_an_untrusted_notebook_shows_
         picture = lab.page.get_by_alt_text("Tape of")
         expect(picture).to_be_visible()
         expect(picture).not_to_have_js_property("naturalWidth", 0)
+
+
+def test_the_extensions_viewer_serves_a_kernel_of_the_same_build_alone(lab):
+    def unpacks():
+        lab.page.evaluate("() => { window.unpacked = false }")
+        is_live(lab.run("from nbtensor.jupyter.bundle import Bundle\nBundle._shared = None", CELL))
+        return lab.page.evaluate("window.unpacked")
+
+    lab.page.evaluate(
+        """() => {
+            const create = URL.createObjectURL;
+            URL.createObjectURL = blob => ((window.unpacked ||= blob.size > 2e6), create(blob));
+        }"""
+    )
+    assert not unpacks()
+    # It looks to the kernel's loader as if the extension's were of another build.
+    lab.page.evaluate("() => { nbtensorWidgets.get = () => undefined }")
+    try:
+        assert unpacks()
+    finally:
+        lab.page.evaluate("delete nbtensorWidgets.get")

@@ -1,8 +1,8 @@
-/** Each widget's `_esm`. It imports the viewer from the one model that holds the kernel's copy. */
+/** Each widget's `_esm`. Unless the page has the viewer, it imports the copy that one model holds. */
 
 import type { AnyModel, Render } from "@anywidget/types";
+import { prepared, type Widget } from "./prepared.ts";
 
-type Widget = { render(context: Parameters<Render>[0], link: AnyModel): ReturnType<Render> };
 type Bundle = AnyModel<{ gzipped: DataView<ArrayBuffer> }> & { imported?: Promise<Widget> };
 
 async function unpack(bundle: Bundle): Promise<Widget> {
@@ -18,8 +18,8 @@ async function unpack(bundle: Bundle): Promise<Widget> {
 
 const render: Render = async (context) => {
   const bundle = (await context.model.widget_manager.get_model(context.model.get("_bundle"))) as Bundle;
-  bundle.imported ??= unpack(bundle);
-  return (await bundle.imported).render(context, bundle);
+  bundle.imported ??= prepared.get(BUILD)?.catch(() => unpack(bundle)) ?? unpack(bundle);
+  return (await bundle.imported).render(context as never, bundle);
 };
 
 export default { render };

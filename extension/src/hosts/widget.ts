@@ -3,6 +3,8 @@
 import type { AnyModel, RenderProps } from "@anywidget/types";
 import { type Host, mount, type Options, type Scene } from "../viewer/index.tsx";
 
+export { warmUp } from "../viewer/index.tsx";
+
 type State = { _scene: Scene; _options: Options; _key: string };
 type Reply = { id: string; answer?: unknown; error?: string };
 

@@ -1,6 +1,7 @@
 /** The viewer. It knows nothing of Jupyter: a host hands it a scene, and answers its requests. */
 
 import { render } from "preact";
+import { startElk } from "./graph/elk.ts";
 import { layOut } from "./graph/layout.ts";
 import type { Host, Options } from "./model/host.ts";
 import type { Scene } from "./model/scene.ts";
@@ -20,12 +21,18 @@ export interface MountedViewer {
   unmount(): void;
 }
 
+/** Starts all that a page's first drawing must wait for. */
+export function warmUp(): Promise<unknown> {
+  startElk();
+  return installStyles();
+}
+
 export function mount(element: HTMLElement, scene: Scene, host: Host, options: Options): MountedViewer {
   let mounted = true;
   const draw = (content: Parameters<typeof render>[0]) => mounted && render(content, element);
 
   async function start(): Promise<ViewerState> {
-    await installStyles();
+    await warmUp();
     const drawing = await layOut(new Tape(scene), new Set(scene.open), options.precision);
     const state = new ViewerState(drawing, host, options);
     draw(

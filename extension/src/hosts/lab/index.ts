@@ -1,5 +1,6 @@
 import { cell } from "./cell.ts";
 import { course } from "./course.ts";
 import { file } from "./file.ts";
+import { prepare } from "./prepare.ts";
 
-export default [cell, course, file];
+export default [cell, course, file, prepare];
