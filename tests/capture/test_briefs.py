@@ -4,6 +4,7 @@ import warnings
 import weakref
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
@@ -13,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 import nbtensor as nt
 from nbtensor.capture.briefs import Brief
+from nbtensor.capture.ledger import Ledger
 from nbtensor.capture.shortcut import Shortcut, patterns
 
 
@@ -39,6 +41,7 @@ def facts(tape):
     values = [
         (
             (value.name, value.kind, value.requires_grad, numbers(value.data), numbers(value.grad)),
+            (value.memory, value.hooked, index(value.grad_of), index(value.previous)),
             [(part.op.index, part.positions, numbers(part.grad)) for part in value.contributions],
         )
         for value in tape.values
@@ -62,6 +65,7 @@ def both_ways(monkeypatch):
         patterns.clear()
         with monkeypatch.context() as patch:
             patch.setattr(Shortcut, "learn", lambda *_: None)
+            patch.setattr(Ledger, "admit", lambda *_: None)
             assert record(program) == (0, first)
         assert second == first
         return briefs
@@ -224,6 +228,36 @@ def test_numbers_that_change_out_of_sight_are_noticed(both_ways):
             terms += [w + x, w + x]
             change()
         sum([*terms, w + x]).sum().backward()
+
+    assert both_ways(program) > 5
+
+
+def test_tensors_from_before_the_block_are_told_alike(both_ways):
+    array = np.ones(3, dtype=np.float32)
+    norm, shared, table = torch.nn.BatchNorm1d(3).eval(), torch.from_numpy(array), torch.randn(2, 3)
+    w, hooked = torch.randn(3, requires_grad=True), torch.randn(3, requires_grad=True)
+    hooked.register_hook(lambda grad: 2 * grad)
+    row, alias, earlier = table[1], table.detach(), w + 1
+    frozen = torch.nn.Parameter(torch.randn(3), requires_grad=False)
+
+    def program():
+        array[:], w.grad = 1, torch.ones(3)
+        terms = [w * shared, w * hooked, w * row, w * alias, w * earlier, w * frozen, w * w.grad, norm(table)]
+        array[0] = 5
+        sum(term.sum() for term in [*terms, shared + hooked.detach()]).backward(inputs=[hooked, norm.weight])
+
+    assert both_ways(program) > 15
+
+
+def test_large_gradients_through_calls_with_many_nodes_are_told_alike(both_ways):
+    cell, layer = torch.nn.LSTMCell(40, 40), torch.nn.Linear(40, 40)
+
+    def program():
+        state = None
+        for item in torch.randn(2, 32, 40):
+            state = cell(item, state)
+        first, _ = layer(state[0].view(2, 16, 40)).chunk(2)
+        first.square().sum().backward()
 
     assert both_ways(program) > 5
 
