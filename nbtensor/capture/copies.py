@@ -157,6 +157,12 @@ def storage_of(tensor: Tensor) -> int:
         return 0
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """As sharded training leaves a parameter between its uses. Reading it would crash the process."""
+    plain = type(tensor) in PLAIN and storage_of(tensor) and not tensor._is_zerotensor()
+    return bool(plain and not tensor.untyped_storage().nbytes() and tensor.numel())
+
+
 def version_of(tensor: Tensor) -> int | None:
     """Torch's count of writes; None for an inference tensor, which has none."""
     try:
@@ -174,7 +180,7 @@ def same_bits(tensor: Tensor, copy: Copy) -> bool | None:
     """Whether `tensor` still holds `copy`; None where that is unknown, or asking would stall a device."""
     if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_quantized:
         return None
-    if isinstance(copy, PackedSketch):
+    if isinstance(copy, PackedSketch) or is_freed(tensor):
         return None
     if isinstance(copy, Packed) and type(content := copy.content) is bytes and form_of(tensor) is copy.form:
         return pack(tensor, copy.form).content == content

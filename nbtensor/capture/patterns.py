@@ -134,6 +134,8 @@ def _parts(call: Call, tensors: Any, node_of: Callable[[Any], Node | None]) -> d
 
 
 def _saved(call: Call) -> tuple[tuple[str, int | None, torch.Size, torch.dtype], ...] | None:
+    if call.saved_in_doubt:
+        return None
     states, saved = [*call.inputs, *call.outputs], []
     # With a mask or indices among the inputs, the size of a by-product may depend on their numbers.
     fixed = call.function.name in _FIXED or all(state.dtype.is_floating_point for state in call.inputs)

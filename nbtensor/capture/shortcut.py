@@ -14,6 +14,7 @@ from torch._C import DisableTorchFunction, _is_any_autocast_enabled, _is_torch_f
 from torch._C._autograd import _get_sequence_nr, _top_saved_tensors_default_hooks
 from torch.nn import Parameter
 
+from nbtensor.capture import modes
 from nbtensor.capture.brief_hook import brief_hook
 from nbtensor.capture.briefs import Brief
 from nbtensor.capture.copies import PLAIN, storage_address
@@ -60,6 +61,10 @@ class Shortcut:
             or not (self._outline(given, given, key, states, floats) and states)
         ):
             return long_way(function, func, args, kwargs)
+        if function.random:  # a dropout of 1 saves a scalar in place of its mask
+            key += floats
+        if _is_torch_function_mode_enabled():  # another mode may change what the call does
+            key += map(type, modes.active(object))
         if (pattern := patterns.get(tuple(key))) is None:
             return long_way(function, func, args, kwargs, learn=tuple(key))
 

@@ -299,3 +299,32 @@ def test_attention_saves_each_of_three_views_of_one_tensor_as_itself():
             F.scaled_dot_product_attention(query, key, value)
         saved = {saved.name: saved.value for saved in tape.ops[-1].saved}
         assert [saved["query"], saved["key"], saved["value"]] == [tape[query], tape[key], tape[value]]
+
+
+def test_operands_that_shared_memory_do_not_mislead_a_later_call_about_what_it_saved():
+    x, mask = torch.randn(3, requires_grad=True), torch.ones(3)
+    with nt.GradientTape() as tape:
+        x.detach() * x
+        y = mask * x
+    assert y.grad_fn._saved_self is mask
+    assert [saved.value for saved in tape[y].op.saved] == [tape[mask]]
+
+
+def test_a_dropout_of_one_does_not_mislead_a_later_one_about_what_it_saved():
+    x = torch.randn(5, requires_grad=True)
+    with nt.GradientTape() as tape:
+        results = [F.dropout(x, p) for p in (1.0, 0.5, 1.0)]
+    assert [op.saved[0].shape for op in tape.ops] == [y.grad_fn._saved_other.shape for y in results]
+
+
+def test_what_another_mode_made_of_a_call_does_not_mislead_a_later_tape(same):
+    class Swapping(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*(args[::-1] if func is torch.sub else args), **(kwargs or {}))
+
+    x, w = torch.randn(3, requires_grad=True), torch.randn(3, requires_grad=True)
+    with Swapping(), nt.GradientTape():
+        torch.sub(x, w)
+    with nt.GradientTape() as tape:
+        torch.sub(x, w).sum().backward()
+    same(tape[x].contributions[0].grad, x.grad)

@@ -96,3 +96,21 @@ def test_every_op_is_timed(device):
         for _ in range(3):
             x = x.sin()
     assert all(type(op.seconds) is float and op.seconds > 0 for op in tape.ops)
+
+
+@pytest.mark.parametrize("start", [0, 4])
+def test_memory_that_the_program_has_freed_is_not_read(start, fresh_python):
+    program = f"""
+        import torch, nbtensor as nt
+        for _ in range(2):
+            flat = torch.arange(8.0)
+            view, part, unused = flat[{start}:], flat[{start}:].data, flat[{start}:].data
+            with nt.GradientTape() as tape:
+                y = view * part
+                flat.add_(1)
+                view.detach(), view.data
+                flat.untyped_storage().resize_(0)
+                view.detach(), view.data, unused.detach()
+            print(tape[y].data[-1].item())
+    """
+    assert fresh_python(program).split() == ["49.0", "49.0"]

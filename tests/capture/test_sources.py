@@ -94,6 +94,14 @@ def test_a_tape_that_is_first_read_after_an_edit_shows_the_code_that_ran(run_fil
     assert (first.ops[1].source.text, first.values[1].name) == ("old = torch.ones(1) * 2", "old")
 
 
+def test_an_edit_after_the_block_does_not_reach_a_function_that_made_no_op(run_file):
+    helpers = run_file("def report(t):\n    return t.item()\n")
+    with nt.GradientTape() as tape:
+        helpers["report"](torch.ones(1))
+    run_file("# edited\n# since\n")
+    assert [event.source.text for event in tape._read().events] == ["return t.item()"]
+
+
 @pytest.mark.parametrize("text", ["", "def broken(:", "pass\n"])
 def test_a_file_that_has_changed_since_it_was_loaded_does_no_harm(text, run_file, audit):
     variables = run_file("def double(x):\n    return x * 2\n")
