@@ -156,3 +156,13 @@ def test_two_terms_and_their_sum_are_in_view_together(lab):
     viewer = lab.run("x = torch.tensor(3.0, requires_grad=True)", "%%tape\ny = x * x\ny.backward()")
     expect(viewer.panel).to_contain_text("x was used twice")
     assert viewer.panel.evaluate("panel => panel.scrollHeight <= panel.clientHeight")
+
+
+def test_a_new_viewer_has_scrolled_its_source_and_its_tape_to_the_step(lab):
+    steps = "".join(f"    y = y * {factor}\n" for factor in range(100))
+    viewer = lab.run(
+        f"y = torch.tensor(1.0)\nwith nt.GradientTape() as tape:\n{steps}tape.show(step=80, tab='tape')"
+    )
+    viewer.panel.scroll_into_view_if_needed()
+    expect(viewer.root.get_by_role("region", name="Source").locator("mark")).to_be_in_viewport()
+    expect(viewer.panel.get_by_role("option", selected=True)).to_be_in_viewport()

@@ -1,8 +1,9 @@
-import { useLayoutEffect, useRef, useState } from "preact/hooks";
+import { useRef, useState } from "preact/hooks";
 import { formatShape, glanceText } from "../model/format.ts";
 import { gradientAt } from "../model/moment.ts";
 import { isFold } from "../model/tape.ts";
 import { useViewer } from "../state.ts";
+import { useReveal } from "../useReveal.ts";
 
 /** As in inspector.css. Only the rows near the view exist, since a tape may have 100,000. */
 const ROW_HEIGHT = 24;
@@ -15,15 +16,13 @@ export function TapeTab() {
   const count = state.tape.scene.opSites.length;
   const current = state.subject.value?.op;
 
-  useLayoutEffect(() => {
-    const element = list.current;
-    if (!element) return;
+  useReveal(list, current, (element) => {
     const top = (current ?? 0) * ROW_HEIGHT;
     if (top < element.scrollTop || top + ROW_HEIGHT > element.scrollTop + element.clientHeight) {
       element.scrollTop = top - element.clientHeight / 2;
     }
     setScrolled(element.scrollTop);
-  }, [current]);
+  });
 
   const first = Math.max(0, Math.min(Math.floor(scrolled / ROW_HEIGHT) - ROWS / 3, count - ROWS));
   const ops = Array.from({ length: Math.min(ROWS, count) }, (_, i) => first + i);

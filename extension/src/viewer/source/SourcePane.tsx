@@ -1,7 +1,8 @@
-import { useLayoutEffect, useMemo, useRef } from "preact/hooks";
+import { useMemo, useRef } from "preact/hooks";
 import { Gutter } from "../live/Gutter.tsx";
 import type { Excerpt } from "../model/scene.ts";
 import { useViewer } from "../state.ts";
+import { useReveal } from "../useReveal.ts";
 import { inputNamed, opAt, opOf } from "./locate.ts";
 import { sliceTokens, type Token, tokenise } from "./tokens.ts";
 
@@ -23,10 +24,7 @@ export function SourcePane() {
   const index = (span ?? (state.end ? tape.site(op ?? 0).span : null))?.excerpt ?? 0;
   const excerpt = tape.scene.excerpts[index];
 
-  useLayoutEffect(() => {
-    const mark = pane.current?.querySelector("mark");
-    if (pane.current && mark) scrollWithin(pane.current, mark);
-  }, [span]);
+  useReveal(pane, span, scrollToMark);
 
   function onClick(event: MouseEvent) {
     const target = event.target as HTMLElement;
@@ -78,7 +76,9 @@ function isNamedFile(file: string): boolean {
 }
 
 /** `scrollIntoView` would scroll the notebook too. */
-function scrollWithin(pane: HTMLElement, mark: Element): void {
+function scrollToMark(pane: HTMLElement): void {
+  const mark = pane.querySelector("mark");
+  if (!mark) return;
   const [outer, inner] = [pane.getBoundingClientRect(), mark.getBoundingClientRect()];
   if (inner.top < outer.top + 24 || inner.bottom > outer.bottom - 8) {
     pane.scrollTop += inner.top - outer.top - outer.height / 2 + inner.height / 2;
