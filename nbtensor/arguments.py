@@ -96,7 +96,7 @@ def or_zeros(results: list[Tensor | None], likes: list[Tensor], zeros: bool) -> 
 
 
 def limit(argument: str, number: float, least: int) -> int:
-    if isinstance(number, bool) or not isinstance(number, int | float | np.integer):
+    if isinstance(number, bool) or not isinstance(number, (int, float, np.integer)):
         raise TypeError(f"{argument} must be a number, not {type(number).__name__}.")
     if not number >= least:
         raise ValueError(f"{argument} must be at least {least}, not {number}.")

@@ -21,12 +21,15 @@ def brief_hook(weak: Callable[[], Listener | None]) -> Callable[[int, Any, Any],
     def hook(number: int, grads: Any, given: Any) -> None:
         if (listener := weak()) is None:
             return None
-        listening, brief = listener.tasks.get(_current_graph_task_id()), listener.nodes.entries[number]
-        if not (listening and listening.simple and type(brief) is Brief) or _is_torch_function_mode_enabled():
+        brief = listener.nodes.entries[number]
+        if type(brief) is not Brief or _is_torch_function_mode_enabled():
+            return listener.after(number, grads, given)
+        listening = listener.tasks.get(_current_graph_task_id()) or listener.listening(number, given)
+        if not (listening and listening.simple):
             return listener.after(number, grads, given)
         fired: tuple[Any, ...] = listening.run, number
         last: Any = ...
-        copies, both = listening.copies, grads + given
+        copier, copies, both = listener.copier, listening.copies, grads + given
         try:
             for index in (kept := brief.pattern.kept[number - brief.first]):
                 if (grad := both[index]) is not last:
@@ -39,12 +42,16 @@ def brief_hook(weak: Callable[[], Listener | None]) -> Callable[[int, Any, Any],
                         form, start = forms[grad.shape, grad.stride(), grad.dtype], grad.data_ptr() - 1
                         if not (start > 0 and grad.is_cpu) or grad.is_neg():
                             break
-                        if form.small:
-                            listener.copier.bytes_left -= form.span
+                        if form.small or (
+                            form.packs
+                            and form.span <= copier.bytes_left - copier.reserve
+                            and not grad._is_view()
+                        ):
+                            copier.bytes_left -= form.span
                             copy = Packed(MEMORY[start : start + form.span], form)
                         else:
                             above = None if last is ... else (both[kept[0]], fired[2])
-                            copy = listener.copier.keep_large(grad, form, above)
+                            copy = copier.keep_large(grad, form, above)
                         copies[id(grad)] = ref(grad), version, copy
                     last = grad
                 fired += (copy,)

@@ -10,6 +10,7 @@ from torch._C import DispatchKey, _dispatch_keys, _len_torch_dispatch_stack
 from torch._C._functorch import is_legacy_batchedtensor
 
 from nbtensor.capture.packing import (
+    MEMORY,
     SMALL_BYTES,
     Copy,
     Form,
@@ -47,7 +48,7 @@ class Copier:
     def __init__(self, max_bytes: int) -> None:
         self.bytes_left = max_bytes
         self.refused = False
-        self._reserve = min(max_bytes // 64, _MOST_RESERVED)
+        self.reserve = min(max_bytes // 64, _MOST_RESERVED)
         _keep_heap_warm()
 
     def copy(self, tensor: Tensor) -> Tensor | None:
@@ -81,10 +82,11 @@ class Copier:
 
     def pack(self, tensor: Tensor, form: Form) -> Packed | None:
         """None past the budget, or if the form does not pack."""
-        if not form.small and (not form.packs or form.span > self.bytes_left - self._reserve):
+        if not form.small and (not form.packs or form.span > self.bytes_left - self.reserve):
             return None
         self.bytes_left -= form.span
-        return pack(tensor, form)
+        start = tensor.data_ptr() - 1
+        return Packed(MEMORY[start : start + form.span], form)
 
     def _keep(self, tensor: Tensor) -> Copy:
         if tensor.is_meta or tensor.is_nested or is_legacy_batchedtensor(tensor):
@@ -104,7 +106,7 @@ class Copier:
         return core.clone().expand(tensor.shape) if self._afford(core.nbytes) else None
 
     def _afford(self, nbytes: int) -> bool:
-        if nbytes > self.bytes_left - self._reserve and nbytes > SMALL_BYTES:
+        if nbytes > self.bytes_left - self.reserve and nbytes > SMALL_BYTES:
             self.refused = True
             return False
         self.bytes_left -= nbytes
@@ -161,6 +163,10 @@ def is_freed(tensor: Tensor) -> bool:
     """As sharded training leaves a parameter between its uses. Reading it would crash the process."""
     plain = type(tensor) in PLAIN and storage_of(tensor) and not tensor._is_zerotensor()
     return bool(plain and not tensor.untyped_storage().nbytes() and tensor.numel())
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    return type(tensor) is not Tensor and isinstance(tensor, torch.nn.Parameter)
 
 
 def version_of(tensor: Tensor) -> int | None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from nbtensor.capture.copies import is_parameter
 from nbtensor.recording.graph import ValueKind
 
 #: A module's tensor, and its path.
@@ -25,10 +26,10 @@ class Paths:
         return found and found[1]
 
     def of_tensor(self, tensor: Tensor) -> tuple[str, ValueKind] | None:
-        if id(tensor) not in self._tensors and isinstance(tensor, nn.Parameter):
+        if (found := self._tensors.get(id(tensor))) is None and is_parameter(tensor):
             for module, path in self._modules.values():  # it may have been put in since
                 self._add_tensors(module, path)
-        found = self._tensors.get(id(tensor))
+            found = self._tensors.get(id(tensor))
         return found and found[1:]
 
     def add(self, root: nn.Module, name: str) -> tuple[Members, list[Owned]]:

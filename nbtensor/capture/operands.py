@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 
 from torch import Tensor, nn
 
-from nbtensor.capture.frames import calling_frames, is_users, user_callers, variables
+from nbtensor.capture.frames import calling_frames, is_users, user_caller, variables
 from nbtensor.capture.syntax import File, Places
 
 #: A frame's local and global variables.
@@ -31,7 +31,7 @@ class Operands:
     def name(self, tensor: Tensor) -> str:
         if self._known is None:
             found = []
-            if (frame := next(user_callers(self._block), None)) is not None:
+            if (frame := user_caller(self._block)) is not None:
                 local = variables(frame)
                 for name in self._places.find(frame.f_code, frame.f_lasti).variables:
                     if (local if name in local else frame.f_globals).get(name) is tensor:
@@ -59,12 +59,16 @@ class Operands:
 
 def name_model(module: nn.Module, block: FrameType | None, places: Places) -> tuple[nn.Module, str]:
     """The outermost module in sight that holds this one, and its variable or else its class."""
-    for frame in user_callers(block):
+    frame = None
+    while (frame := user_caller(block, frame)) is not None:
         local = variables(frame)
         owner = local.get("self")
         if _holds(owner, module):
             module = owner
             continue
+        place = places.find(frame.f_code, frame.f_lasti)
+        if place.callee and (local if place.callee in local else frame.f_globals).get(place.callee) is module:
+            return module, place.callee
         # The list that a loop goes through tells its modules apart, where the loop's variable does not.
         for text, operand in _frame_operands(frame, local, places, with_loops=True):
             if _holds(operand, module) and not text.startswith("args["):  # which is a decorator's word
@@ -83,8 +87,7 @@ def _frame_operands(
     place = places.find(frame.f_code, frame.f_lasti)
     if place.node is not None:
         scope = local, frame.f_globals
-        outer: ast.AST | None = place.node
-        while with_loops and (outer := place.file.parents.get(outer or place.node)) is not None:
+        for outer in place.file.around(place.node) if with_loops else ():
             if isinstance(outer, ast.For):
                 yield from _operands(outer.iter, place.file, scope, whole=True)
         yield from _operands(place.node, place.file, scope, whole=True)

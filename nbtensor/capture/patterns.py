@@ -93,8 +93,8 @@ def pattern_of(call: Call, result: Any, made: int, node_of: Callable[[Any], Node
     ]
     arguments = swap((call.args, call.kwargs), State, lambda _: Blank.TENSOR)
     views, parts = call.function.views and call.args[:1] == (call.inputs[0],), tuple(found.values())
-    single = tensors is not result and made == len(parts) == 1 and parts[0].width == 1
-    single = single and forms[0].small and not (call.function.random or call.function.reflected)
+    single = tensors is not result and made >= len(parts) > 0 and parts[0].width == 1
+    single = single and (forms[0].small or (forms[0].packs and not views))
     return Pattern(
         call.function,
         swap(arguments, float, lambda _: Blank.FLOAT),

@@ -3,22 +3,17 @@
 The first call of a kind takes the long way through the ledger. Its pattern serves later ones, on any tape.
 """
 
-from collections.abc import Callable
-from time import perf_counter
 from types import MethodType
 from typing import Any
 from weakref import ref
 
-from torch import Tensor, get_rng_state, is_grad_enabled
-from torch._C import DisableTorchFunction, _is_any_autocast_enabled, _is_torch_function_mode_enabled
-from torch._C._autograd import _get_sequence_nr, _top_saved_tensors_default_hooks
+from torch import Tensor
+from torch._C import DisableTorchFunction
 from torch.nn import Parameter
 
-from nbtensor.capture import modes
 from nbtensor.capture.brief_hook import brief_hook
 from nbtensor.capture.briefs import Brief
 from nbtensor.capture.copies import PLAIN, storage_address
-from nbtensor.capture.functions import Function
 from nbtensor.capture.ledger import Ledger
 from nbtensor.capture.log import OUTPUTS, Call, State
 from nbtensor.capture.nests import ATOMS, leaves
@@ -32,6 +27,8 @@ Key = tuple[Any, ...]
 
 _MOST_PATTERNS = 4096
 _LONGEST_LIST = 16
+# A list may hold itself.
+_LONGEST_KEY = 128
 _BOUNDS = {int, type(None)}
 
 patterns: dict[Key, Pattern] = {}
@@ -46,40 +43,6 @@ class Shortcut:
         self.idle: dict[State, Tracked] = {}
         self.hook = brief_hook(ref(ledger.listener))
 
-    def run(self, function: Function, func: Any, args: Any, kwargs: Any, long_way: Callable[..., Any]) -> Any:
-        """Make a call and log it, or have `long_way` do both."""
-        __tracebackhide__ = True
-        key, given = [function, is_grad_enabled()], args[::-1] if function.reflected else args
-        if kwargs:
-            key += kwargs
-            given += tuple(kwargs.values())
-        states: list[State] = []
-        floats: list[float] = []
-        if (
-            _is_any_autocast_enabled()
-            or _top_saved_tensors_default_hooks(True)
-            or not (self._outline(given, given, key, states, floats) and states)
-        ):
-            return long_way(function, func, args, kwargs)
-        if function.random:  # a dropout of 1 saves a scalar in place of its mask
-            key += floats
-        if _is_torch_function_mode_enabled():  # another mode may change what the call does
-            key += map(type, modes.active(object))
-        if (pattern := patterns.get(tuple(key))) is None:
-            return long_way(function, func, args, kwargs, learn=tuple(key))
-
-        ledger, random_state = self._ledger, get_rng_state() if function.random else None
-        made, started = _get_sequence_nr(), perf_counter()
-        try:
-            result = func(*args, **kwargs)
-        except BaseException as error:
-            ledger.note_refusal(function, args, kwargs, error)
-            raise
-        seconds, made = perf_counter() - started, _get_sequence_nr() - made
-        first, stack = len(ledger.nodes.entries), ledger.stacks.here(ledger.block)
-        brief = Brief(pattern, states, floats or (), first, stack, ledger.scope, seconds, random_state)
-        return self.finish(tuple(key), brief, args, kwargs, result, made)
-
     def finish(self, key: Key, brief: Brief, args: Any, kwargs: Any, result: Any, made: int) -> Any:
         """Log a call that has a pattern, and has made its result and so many nodes."""
         ledger = self._ledger
@@ -90,6 +53,24 @@ class Shortcut:
                 ledger.close(call, tensors, args, kwargs, result)
                 self.learn(key, call, result, made)
         return result
+
+    def wire(self, brief: Brief, tensors: Any) -> bool:
+        """Number and hook the nodes behind a call's results, if they are what the pattern foretold."""
+        ledger, pattern, first = self._ledger, brief.pattern, brief.first
+        grad_fns: list[Any] = []
+        for kind, origin, slot in pattern.ways:
+            grad_fn = tensors[origin].grad_fn if slot is None else grad_fns[origin].next_functions[slot][0]
+            if type(grad_fn) is not kind:
+                return False
+            grad_fns.append(grad_fn)
+
+        ledger.wiring.adopt(grad_fns, brief)
+        hooked, hook = ledger.listener.hooked, self.hook
+        for index in pattern.heard:
+            hooked.append(grad_fns[index].register_hook(MethodType(hook, first + index)))
+        if self.idle:
+            self.wake(brief)
+        return True
 
     def wake(self, brief: Brief) -> None:
         """Listen to the leaves that this call is the first to differentiate."""
@@ -108,13 +89,8 @@ class Shortcut:
                 self._refused.add(key)
                 patterns.pop(key, None)
 
-    def _outline(
-        self, args: Any, some: Any, key: list[Any], states: list[State], floats: list[float]
-    ) -> bool:
-        """Go through `some` of the `args`: all, or a list among them. False if they can have no pattern."""
-        if _is_torch_function_mode_enabled():
-            with DisableTorchFunction():
-                return self._outline(args, some, key, states, floats)
+    def outline(self, args: Any, some: Any, key: list[Any], states: list[State], floats: list[float]) -> bool:
+        """Add `some` of the `args` to a key. False if they can have no pattern. No mode may be active."""
         tracker = self._tracker
         for arg in some:
             kind = type(arg)
@@ -141,9 +117,9 @@ class Shortcut:
                 key += kind, arg
             elif kind is slice and {type(arg.start), type(arg.stop), type(arg.step)} <= _BOUNDS:
                 key += kind, arg.start, arg.stop, arg.step
-            elif some is args and (kind is tuple or kind is list) and len(arg) <= _LONGEST_LIST:
+            elif (kind is tuple or kind is list) and len(arg) <= _LONGEST_LIST and len(key) < _LONGEST_KEY:
                 key += kind, len(arg)
-                if not self._outline(args, arg, key, states, floats):
+                if not self.outline(args, arg, key, states, floats):
                     return False
             else:
                 return False
@@ -183,19 +159,8 @@ class Shortcut:
             tensor = tensors[index]
             if type(tensor) is not Tensor or form_of(tensor) is not form or tracker.find(tensor):
                 return False
-        grad_fns: list[Any] = []
-        for kind, origin, slot in pattern.ways:
-            grad_fn = tensors[origin].grad_fn if slot is None else grad_fns[origin].next_functions[slot][0]
-            if type(grad_fn) is not kind:
-                return False
-            grad_fns.append(grad_fn)
-
-        ledger.wiring.adopt(grad_fns, brief)
-        hooked, hook = ledger.listener.hooked, self.hook
-        for index in pattern.heard:
-            hooked.append(grad_fns[index].register_hook(MethodType(hook, first + index)))
-        if self.idle:
-            self.wake(brief)
+        if not self.wire(brief, tensors):
+            return False
         source = (args[0], states[0].copy) if pattern.views else None
         for index, form, edge in pattern.outputs:
             states.append(tracker.add_result(tensors[index], form, source, edge and edge + first * OUTPUTS))
