@@ -10,7 +10,12 @@ from typing import Any
 from weakref import ref
 
 from torch import Tensor, get_rng_state, is_grad_enabled
-from torch._C import DisableTorchFunction, _is_any_autocast_enabled, _is_torch_function_mode_enabled
+from torch._C import (
+    DisableTorchFunction,
+    _is_any_autocast_enabled,
+    _is_torch_function_mode_enabled,
+    _len_torch_dispatch_stack,
+)
 from torch._C._autograd import _get_sequence_nr, _top_saved_tensors_default_hooks
 
 from nbtensor.capture import modes
@@ -75,22 +80,26 @@ def express(ledger: Ledger, shortcut: Shortcut) -> Callable[[Function, Any, Any,
         if (pattern := patterns.get(key := tuple(outline))) is None:
             return recorder.long_way(function, func, args, kwargs, learn=key)
 
-        before, started = _get_sequence_nr(), perf_counter()
+        certain = pattern.certain and not (watched or _len_torch_dispatch_stack())
+        before, started = 0 if certain else _get_sequence_nr(), perf_counter()
         try:
-            result = func(*args, **kwargs)
+            result = func(*args, **kwargs) if kwargs else func(*args)
         except BaseException as error:
             ledger.note_refusal(function, args, kwargs, error)
             raise
-        seconds, made, number = perf_counter() - started, _get_sequence_nr() - before, len(entries)
-        stack = here(ledger.block)
+        seconds, made = perf_counter() - started, 1 if certain else _get_sequence_nr() - before
+        number, stack = len(entries), here(ledger.block)
         brief = Brief(pattern, states, floats or (), number, stack, ledger.scope, seconds, random_state)
         node: Any
         if watched or not (
             (form := pattern.sole)
             and made == pattern.made
             and type(result) is Tensor
-            and result.is_cpu
-            and (result.shape, result.stride(), result.dtype) == form.layout
+            and (
+                result.nbytes == form.span
+                if certain
+                else result.is_cpu and (result.shape, result.stride(), result.dtype) == form.layout
+            )
             and (start := result.data_ptr() - 1) > 0
             and (form.small or form.span <= copier.bytes_left - copier.reserve)
             and (

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _len_torch_dispatch_stack
 
 from nbtensor.capture.functions import Function
 from nbtensor.capture.log import OUTPUTS, Call, Edge, Node, State, edge_to, node_at
@@ -70,6 +71,8 @@ class Pattern:
     saved: tuple[tuple[str, int | None, torch.Size, torch.dtype], ...]
     #: The result's form, if the call can go by `express`.
     sole: Form | None
+    #: Whether that, and its one node, follow from the key whatever the numbers, outside any dispatch mode.
+    certain: bool
     #: For each part, where the gradients to keep are among all that it sends followed by all that it gets.
     kept: tuple[tuple[int, ...], ...]
 
@@ -109,6 +112,7 @@ def pattern_of(call: Call, result: Any, made: int, node_of: Callable[[Any], Node
         call.differentiable,
         saved,
         forms[0] if single else None,
+        single and made == 1 and call.function.pointwise and not _len_torch_dispatch_stack(),
         tuple((*(output - part.width for output in part.outputs), *part.slots) for part in parts),
     )
 

@@ -2,6 +2,7 @@
 
 import warnings
 import weakref
+from contextlib import nullcontext
 from itertools import islice
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import nbtensor as nt
@@ -328,3 +330,39 @@ def test_what_another_mode_made_of_a_call_does_not_mislead_a_later_tape(same):
     with nt.GradientTape() as tape:
         torch.sub(x, w).sum().backward()
     same(tape[x].contributions[0].grad, x.grad)
+
+
+@pytest.mark.parametrize("modal_turn", [0, 1], ids=["learnt in it", "used in it"])
+def test_a_dispatch_mode_that_lays_a_pointwise_result_out_otherwise_misleads_no_call(same, modal_turn):
+    class ByColumn(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            return result.T.contiguous().T if func is torch.ops.aten.sin.default else result
+
+    patterns.clear()
+    x = torch.randn(2, 3, requires_grad=True)
+    for turn in 0, 1:
+        with nt.GradientTape() as tape, ByColumn() if turn == modal_turn else nullcontext():
+            y = x.sin()
+        same(tape[y].data, x.detach().sin())
+
+
+def test_a_pointwise_call_is_told_alike_whatever_its_floats_and_layouts(both_ways):
+    def program():
+        x, terms = torch.rand(3, 3, requires_grad=True), []
+        for h in x * 1, x.T, x[:1].expand(3, 3), x[:, :1]:
+            for number in 2.0, 1.0, 0.0, 0.5, -1.0:
+                terms += [h**number, number**h, h * number, h.clamp(max=number), h.lerp(x, number), h + x]
+        sum(term.sum() for term in terms).backward()
+
+    assert both_ways(program) > 100
+
+
+def test_a_layer_that_a_loop_takes_from_a_list_is_named_by_the_list():
+    layers, head = [torch.nn.Linear(2, 2) for _ in range(2)], torch.nn.Linear(2, 1)
+    h = torch.ones(2)
+    with nt.GradientTape() as tape:
+        for layer in layers:
+            h = layer(h)
+        head(h)
+    assert [op.inputs[1].name for op in tape.ops] == ["layers[0].weight", "layers[1].weight", "head.weight"]
