@@ -14,13 +14,12 @@ export function useReveal<Pane extends HTMLElement>(
     const element = pane.current;
     if (!element) return;
     let shown = false;
-    const revealIfNew = () => {
+    // It is first called once the frame is laid out, so reading sizes costs no second layout.
+    const observer = new ResizeObserver(() => {
       const wasShown = shown;
       shown = element.clientHeight > 0;
       if (shown && !wasShown) reveal(element);
-    };
-    revealIfNew();
-    const observer = new ResizeObserver(revealIfNew);
+    });
     observer.observe(element);
     return () => observer.disconnect();
   }, [subject]);

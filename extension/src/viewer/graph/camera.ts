@@ -13,6 +13,8 @@ export const MARGIN = 26;
 /** Below this scale, 13px labels are hard to read, so the view shows a part and follows the step. */
 const LEAST_READABLE = 0.68;
 const FOLLOWING = 0.85;
+/** Below this scale a letter is a speck, and hundreds of cards may be in view. */
+const LEAST_LETTERED = 0.15;
 
 function fitScale(content: Size, view: Size): number {
   return Math.min((view.width - 2 * MARGIN) / content.width, (view.height - 2 * MARGIN) / content.height);
@@ -29,6 +31,8 @@ export class Camera {
   magnify = 1;
   private readonly svg: SVGSVGElement;
   private readonly behaviour = zoom<SVGSVGElement, unknown>();
+  /** It is remembered, since asking in the middle of a step would have the page laid out twice. */
+  private view: Size = { width: 0, height: 0 };
   private glide = false;
   private isUsers = false;
 
@@ -52,6 +56,7 @@ export class Camera {
       .on("zoom", ({ transform: { x, y, k }, sourceEvent }: D3ZoomEvent<SVGSVGElement, unknown>) => {
         this.isUsers ||= Boolean(sourceEvent);
         stage.classList.toggle("nbt-gliding", this.glide);
+        stage.classList.toggle("nbt-far", k < LEAST_LETTERED);
         stage.style.transform = `translate(${x}px, ${y}px) scale(${k})`;
         moved({ x: -x / k, y: -y / k, width: this.view.width / k, height: this.view.height / k });
       });
@@ -59,8 +64,11 @@ export class Camera {
     select(svg).call(this.behaviour);
   }
 
-  private get view(): Size {
-    return { width: this.svg.clientWidth, height: this.svg.clientHeight };
+  /** A notebook hides the cells that are out of sight, which is no reason to forget the view. */
+  measure(): Size {
+    const { clientWidth: width, clientHeight: height } = this.svg;
+    if (width) this.view = { width, height };
+    return this.view;
   }
 
   /** Goes to the readable scale, around `focus` if not everything fits. */

@@ -48,14 +48,12 @@ export function useCamera() {
   useLayoutEffect(() => {
     const element = svg.current;
     if (!element || !stage.current) return;
-    camera.current = new Camera(element, stage.current, (rect) => {
+    const made = new Camera(element, stage.current, (rect) => {
       visible.value = rect;
     });
+    camera.current = made;
     const measure = () => {
-      // A notebook hides the cells that are out of sight, which is no reason to forget the view.
-      if (!element.clientWidth) return;
-      width.value = element.clientWidth;
-      measuredHeight.value = element.clientHeight;
+      ({ width: width.value, height: measuredHeight.value } = made.measure());
     };
     measure();
     const observer = new ResizeObserver(measure);
@@ -71,6 +69,7 @@ export function useCamera() {
 
   useLayoutEffect(() => {
     if (!camera.current) return;
+    camera.current.measure();
     camera.current.content = drawing;
     camera.current.magnify = fullScreen ? PROJECTOR : 1;
     const [before, now] = [framedFor.current, drawing.cards.size ? `${fullScreen} ${width.value}` : ""];
