@@ -5,6 +5,7 @@ inspector must still work under a cell whose `tape` variable has since been give
 So in a kernel, the newest widgets also keep their recordings until their last view goes away.
 """
 
+import json
 import uuid
 import weakref
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from IPython.core.getipython import get_ipython
 
 from nbtensor.capture.copies import unobserved
 from nbtensor.diagnosis import check_custom_gradients
-from nbtensor.jupyter.bundle import Bundle
+from nbtensor.jupyter.bundle import Bundle, page_can_ask
 from nbtensor.jupyter.copies import Copies, sweep
 from nbtensor.jupyter.question import Question
 from nbtensor.recording import Recording
@@ -28,12 +29,14 @@ from nbtensor.view.elements import Json
 from nbtensor.view.options import viewer_options, whole_number
 from nbtensor.view.quiz import as_quiz
 from nbtensor.view.requests import answer
-from nbtensor.view.saved.outputs import outputs
+from nbtensor.view.saved.outputs import is_small, outputs
 from nbtensor.view.scene import build_scene
 from nbtensor.view.static import read_static
 
 #: A browser that is closed or reloaded does not say that its views are gone, hence a limit.
 MOST_KEPT = 32
+#: The bytes that the viewer's code and a small tape's saved copy leave of a megabyte.
+_SCENE_BESIDE_CODE = 35_000
 _kept: dict["TapeWidget", tuple[Recording, Tape]] = {}
 _off_screen: set["TapeWidget"] = set()
 
@@ -81,10 +84,11 @@ class TapeWidget(anywidget.AnyWidget):
         self._point_at(recording, tape)
         self._esm = read_static("loader.js").decode()
         scene = self._draw(recording)
-        self._code_bytes = 0 if Bundle.is_sent() else len(Bundle.shared().gzipped)
-        super().__init__(
-            _scene=scene, _options=options, _bundle=Bundle.shared().model_id, _key=uuid.uuid4().hex
-        )
+        bundle = Bundle.shared()
+        # A page that has to ask for the code waits while the kernel is busy, so it goes now if it fits.
+        if not page_can_ask() or (is_small(recording) and len(json.dumps(scene)) <= _SCENE_BESIDE_CODE):
+            bundle.fill()
+        super().__init__(_scene=scene, _options=options, _bundle=bundle.model_id, _key=uuid.uuid4().hex)
         self.on_msg(type(self)._receive)
         self._keep()
         for widget in [widget for widget in _off_screen if widget._recording() is None]:
@@ -106,9 +110,8 @@ class TapeWidget(anywidget.AnyWidget):
         """The outputs that stand in for the widget once its kernel has gone."""
         if (recording := self._recording()) is None:
             return {}
-        beside, self._code_bytes = self._code_bytes, 0
         with unobserved():
-            return outputs(recording, self._scene, self._options, self._explainer, beside)
+            return outputs(recording, self._scene, self._options, self._explainer)
 
     def rerun(self, tape: Tape) -> None:
         """Shows the tape of another run of the same code, with the layout kept if its ops are the same."""

@@ -100,11 +100,16 @@ def test_cards_are_coloured_with_their_figures_and_a_legend(lab, by, card, text)
     assert viewer.serious_violations() == []
 
 
-def test_a_first_viewer_with_its_bundle_is_sent_under_a_megabyte(lab):
+@pytest.mark.parametrize(
+    ("cell", "least"),
+    [(LOOP.replace("1000", "11"), 800_000), (MODEL, 50_000), (f"{MODEL.rstrip()}.show(depth=9)", 150_000)],
+    ids=["small, with the code", "large", "large and all open"],
+)
+def test_a_kernels_first_viewer_is_sent_under_a_megabyte(lab, cell, least):
     lab.run("from nbtensor.jupyter.bundle import Bundle\nBundle._shared = None", viewers=0)
     lab.received.clear()
-    lab.run(MODEL)
-    assert 500_000 < sum(lab.received) < 1_000_000
+    lab.run(cell)
+    assert least < sum(lab.received) < 1_000_000
 
 
 def test_cards_show_their_device_and_a_transfer_stands_out(lab):

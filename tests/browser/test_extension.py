@@ -16,6 +16,7 @@ SAVED = Path(__file__).with_name("version-1.ipynb")
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 KERNEL = f"{NOTEBOOK}.sessionContext"
 CELL = "%%tape\nx = torch.tensor(3.0, requires_grad=True)\ny = x * x\ny.backward()"
+LARGE = CELL.replace("x * x", "sum(x * i for i in range(30))")
 SETUP = "%load_ext nbtensor\nimport torch"
 
 
@@ -176,6 +177,9 @@ def test_the_launcher_copies_the_notebooks_and_never_overwrites_one(lab):
 def test_without_the_extension_the_widget_works_and_an_untrusted_notebook_shows_the_picture(browser):
     with open_lab(extension=None, browser=browser) as lab:
         assert not lab.page.evaluate("window.jupyterapp.commands.hasCommand('nbtensor:tour')")
+        # A large tape comes without the viewer's code, so the page asks for it, once.
+        is_live(lab.run(SETUP, LARGE, LARGE, viewers=2))
+        assert sum(size > 800_000 for size in lab.received) == 1
         is_live(viewer := lab.run(SETUP, CELL))
         lab.page.evaluate(f"{KERNEL}.shutdown()")
         viewer.press("Descend")

@@ -1,4 +1,5 @@
 import gc
+import gzip
 import json
 import weakref
 from types import SimpleNamespace
@@ -69,6 +70,25 @@ def test_viewers_share_one_bundle_and_a_closed_one_is_replaced():
     assert len(json.dumps(second.get_state())) < 20_000
     Bundle.shared().close()
     assert record().show()._bundle != first._bundle
+
+
+@pytest.mark.parametrize(
+    ("ops", "is_attended", "is_sent"), [(2, True, True), (99, True, False), (99, False, True)]
+)
+def test_the_code_waits_to_be_asked_for_only_by_a_large_tape_with_a_page(
+    monkeypatch, ops, is_attended, is_sent
+):
+    kernel = SimpleNamespace(get_parent=lambda: {"content": {"allow_stdin": is_attended}})
+    monkeypatch.setattr("nbtensor.jupyter.bundle.get_ipython", lambda: SimpleNamespace(kernel=kernel))
+    Bundle.shared().close()
+    x = torch.tensor(1.0)
+    with nt.GradientTape() as tape:
+        for _ in range(ops):
+            x = x.sin()
+    tape.show()
+    assert (Bundle.shared().gzipped is not None) == is_sent
+    Bundle.shared()._handle_custom_msg({}, [])
+    assert b"nbt-card" in gzip.decompress(Bundle.shared().gzipped)
 
 
 def test_a_later_backward_pass_shows_when_the_same_widget_is_displayed_again():

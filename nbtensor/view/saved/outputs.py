@@ -20,22 +20,25 @@ _LEAST_BUNDLE, _MOST_BUNDLE = 20_000, 300_000
 _SECONDS = 0.7
 
 
-def outputs(recording: Recording, scene: Json, options: Json, explainer: Explainer, beside: int = 0) -> Json:
-    """By MIME type, leaving room for the bytes that are sent `beside` them.
+def is_small(recording: Recording) -> bool:
+    return (
+        len(recording.ops) <= _SMALL_OPS
+        and sum(value.shape.numel() for value in recording.values) <= _SMALL_ELEMENTS
+    )
 
-    An untrusted notebook shows no SVG, and strips one from HTML unless it is an image.
-    """
-    elements = sum(value.shape.numel() for value in recording.values)
-    is_small = len(recording.ops) <= _SMALL_OPS and elements <= _SMALL_ELEMENTS
-    svg = still_svg(recording, scene, options["step"], aim=_SMALL_PICTURE if is_small else _PICTURE)
+
+def outputs(recording: Recording, scene: Json, options: Json, explainer: Explainer) -> Json:
+    """By MIME type. An untrusted notebook shows no SVG, and strips one from HTML unless it is an image."""
+    small = is_small(recording)
+    svg = still_svg(recording, scene, options["step"], aim=_SMALL_PICTURE if small else _PICTURE)
     image = base64.b64encode(svg.encode()).decode()
     table = text.table(recording, gradients="quiz" not in options)
     # A notebook is indented, and this is how deep an output lies in it.
     taken = len(json.dumps([[[[[svg, image, table.splitlines(), options]]]]], indent=1))
-    if is_small and _SMALL_TOTAL - taken >= _LEAST_BUNDLE:
+    if small and _SMALL_TOTAL - taken >= _LEAST_BUNDLE:
         room = _SMALL_TOTAL - taken
     else:
-        room = max(min(_TOTAL - taken - beside - len(json.dumps(scene)), _MOST_BUNDLE), _LEAST_BUNDLE)
+        room = max(min(_TOTAL - taken - len(json.dumps(scene)), _MOST_BUNDLE), _LEAST_BUNDLE)
     saved = bundle(recording, scene, options, explainer, Budget(room, _SECONDS))
     html = template("saved/picture.html").render(
         image=image, summary=text.summary(recording), left_out=saved["leftOut"]

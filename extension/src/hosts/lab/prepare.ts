@@ -1,4 +1,4 @@
-/** Loads the viewer while a notebook's kernel imports nbtensor, so that its first tape is drawn sooner. */
+/** Offers the viewer to a kernel's widgets, and loads it while that imports nbtensor, to draw a tape sooner. */
 
 import type { JupyterFrontEndPlugin } from "@jupyterlab/application";
 import { NotebookActions } from "@jupyterlab/notebook";
@@ -9,11 +9,13 @@ export const prepare: JupyterFrontEndPlugin<void> = {
   description: "Loads the viewer as soon as a cell that mentions nbtensor is run.",
   autoStart: true,
   activate() {
+    const load = () => import("../widget.ts");
+    prepared.set(BUILD, load);
+    let isWarm = false;
     NotebookActions.executionScheduled.connect((_, { cell }) => {
-      if (prepared.has(BUILD) || !cell.model.sharedModel.getSource().includes("nbtensor")) return;
-      const widget = import("../widget.ts");
-      prepared.set(BUILD, widget);
-      widget.then(({ warmUp }) => warmUp()).catch(() => prepared.delete(BUILD));
+      if (isWarm || !cell.model.sharedModel.getSource().includes("nbtensor")) return;
+      isWarm = true;
+      load().then(({ warmUp }) => warmUp(), console.warn);
     });
   },
 };
