@@ -115,3 +115,28 @@ def test_a_kernels_first_viewer_is_sent_under_a_megabyte(lab, cell, least):
 def test_cards_show_their_device_and_a_transfer_stands_out(lab):
     viewer = lab.run("x = torch.ones(3)\nwith nt.GradientTape() as tape:\n    y = x.to('meta') * 2\ntape")
     assert viewer.root.locator(".nbt-badge").all_text_contents() == ["cpu → meta", "meta", "cpu"]
+
+
+def test_an_answer_is_shown_if_it_comes_just_as_the_user_returns_to_its_question(lab):
+    slow = "widget = tape.show(tab='Value', step=250)\nreply = widget._reply\nimport time\n"
+    slow += (
+        "widget._reply = lambda message: time.sleep(message['kind'] == 'account') or reply(message)\nwidget"
+    )
+    viewer = lab.run(MODEL.removesuffix("tape\n") + slow)
+    viewer.tab("Chain rule")
+    lab.page.wait_for_timeout(400)
+    viewer.tab("Tape")
+    # Effects run after the next frame, which on a large graph is long in coming. Here it waits for us.
+    viewer.root.get_by_role("tab", name="Chain rule").evaluate(
+        """async tab => {
+            const { requestAnimationFrame, setTimeout } = window;
+            window.held = [];
+            window.requestAnimationFrame = window.setTimeout = callback => void held.push(callback);
+            tab.click();
+            await new Promise(resolve => setTimeout(resolve));
+            Object.assign(window, { requestAnimationFrame, setTimeout });
+        }"""
+    )
+    lab.page.wait_for_timeout(1500)
+    lab.page.evaluate("held.forEach(callback => callback())")
+    expect(viewer.panel.locator(".nbt-account")).to_be_visible()

@@ -25,9 +25,12 @@ export function useRequest<Kind extends keyof Requests>(
   const [latest, setLatest] = useState<{ key: string; scene: Scene; error?: string }>();
   const answers = remembered.get(scene) ?? new Map<string, unknown>();
   remembered.set(scene, answers);
+  const answer = answers.get(key) as Requests[Kind]["answer"] | undefined;
+  // Not looked up in the effect: an answer that was given up on may come after this render and before that.
+  const isNeeded = request !== undefined && answer === undefined;
 
   useEffect(() => {
-    if (!request || answers.has(key)) return;
+    if (!isNeeded) return;
     let wanted = true;
     const timer = setTimeout(async () => {
       try {
@@ -42,8 +45,7 @@ export function useRequest<Kind extends keyof Requests>(
       wanted = false;
       clearTimeout(timer);
     };
-  }, [key, scene]);
+  }, [key, scene, isNeeded]);
 
-  const answer = answers.get(key) as Requests[Kind]["answer"] | undefined;
   return { answer, error: latest?.key === key && latest.scene === scene ? latest.error : undefined };
 }
