@@ -140,3 +140,40 @@ def test_an_answer_is_shown_if_it_comes_just_as_the_user_returns_to_its_question
     lab.page.wait_for_timeout(1500)
     lab.page.evaluate("held.forEach(callback => callback())")
     expect(viewer.panel.locator(".nbt-account")).to_be_visible()
+
+
+def test_a_groups_title_and_number_field_stay_in_sight_far_from_its_left_edge(lab):
+    viewer = lab.run(MODEL)
+    viewer.root.press("/")
+    lab.page.keyboard.type("27.mix.weight\n")
+    expect(viewer.root.locator("[data-selected=true]")).to_be_in_viewport()
+    repeat = viewer.root.locator(".nbt-box", has_text="Block × 40")
+    expect(repeat.locator(".nbt-frame")).not_to_be_in_viewport(ratio=1)
+    expect(repeat.locator(".nbt-title")).to_be_in_viewport(ratio=1)
+    picker = viewer.root.get_by_role("spinbutton", name="Block × 40")
+    expect(picker).to_be_in_viewport(ratio=1)
+    expect(picker).to_have_value("27")
+
+
+def test_a_graph_too_small_to_read_names_its_groups_and_zooms_in_on_one(lab):
+    viewer = lab.run(MODEL.replace("range(40)", "range(6)").rstrip() + ".show(depth=9, step=15)")
+    landmarks = viewer.root.locator(".nbt-landmarks")
+    expect(landmarks).to_have_count(0)
+    expect(viewer.root.get_by_role("spinbutton", name="Block × 6")).to_have_value("")
+    viewer.press("Fit")
+    expect(landmarks.locator("[data-around=true]")).to_have_text(["model", "Block × 6", "4"])
+    expect(landmarks.locator("[aria-current]")).to_have_text("mix")
+    assert viewer.serious_violations() == []
+    band = landmarks.get_by_title("Zoom to 2").bounding_box()
+    box = viewer.root.locator(".nbt-box:has(.nbt-title:text-is('2')) > .nbt-frame").bounding_box()
+    assert (band["x"], band["width"]) == pytest.approx((box["x"], box["width"]), abs=4)
+
+    landmarks.get_by_title("Zoom to 2").click()
+    expect(landmarks).to_have_count(0)
+    expect(viewer.root.locator(".nbt-box:has(.nbt-title:text-is('2'))")).to_be_in_viewport(ratio=1)
+    lab.page.keyboard.press("ArrowRight")
+    expect(viewer.caption).to_contain_text("Forward 16 of")
+    viewer.press("Fit")
+    landmarks.locator("[aria-current]").click()
+    expect(landmarks).to_have_count(0)
+    expect(viewer.root.locator("[data-current=true]")).to_be_in_viewport(ratio=1)

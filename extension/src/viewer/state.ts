@@ -1,6 +1,7 @@
 import { batch, computed, signal } from "@preact/signals";
 import { createContext } from "preact";
 import { useContext } from "preact/hooks";
+import type { View } from "./graph/camera.ts";
 import { type Drawing, layOut } from "./graph/layout.ts";
 import { Program } from "./live/Program.ts";
 import type { Host, Options } from "./model/host.ts";
@@ -31,6 +32,7 @@ export class ViewerState {
   readonly selection = signal<{ id: string; op?: number } | null>(null);
   /** While there is one, the graph dims all but these ops and what lies between them. */
   readonly spotlight = signal<ReadonlySet<number> | null>(null);
+  readonly visible = signal<View | null>(null);
   readonly playing = signal(false);
   readonly speed = signal(1);
   readonly fullScreen = signal(false);

@@ -1,5 +1,5 @@
 import { useLayoutEffect, useRef } from "preact/hooks";
-import { PICKER_WIDTH } from "../graph/Box.tsx";
+import { Heading, PICKER_WIDTH } from "../graph/Box.tsx";
 import type { PlacedBox } from "../graph/layout.ts";
 import { useViewer } from "../state.ts";
 import { openTurn } from "./moves.ts";
@@ -12,7 +12,9 @@ export function TurnPickers() {
   return (
     <>
       {repeats.map((box) => (
-        <TurnPicker key={box.fold.id} box={box} />
+        <Heading key={box.fold.id} box={box}>
+          <TurnPicker box={box} />
+        </Heading>
       ))}
     </>
   );
@@ -21,7 +23,8 @@ export function TurnPickers() {
 function TurnPicker({ box: { fold, x, y, heading } }: { box: PlacedBox }) {
   const state = useViewer();
   const count = fold.count ?? 1;
-  const open = state.drawing.value.boxes.find((box) => box.fold.parent === fold.id)?.fold.turn;
+  const turns = state.drawing.value.boxes.filter((box) => box.fold.parent === fold.id);
+  const open = turns.length === 1 ? turns[0]?.fold.turn : undefined;
   const field = useRef<HTMLInputElement>(null);
   // Were `value` a prop, each step of a playing tape would undo what is being typed.
   useLayoutEffect(() => {

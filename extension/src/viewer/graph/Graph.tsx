@@ -6,6 +6,7 @@ import { useViewer } from "../state.ts";
 import { IconButton } from "../toolbar/IconButton.tsx";
 import { Box } from "./Box.tsx";
 import { CardView } from "./CardView.tsx";
+import { Landmarks } from "./Landmarks.tsx";
 import { Overview } from "./Overview.tsx";
 import { Parcel, RouteView } from "./RouteView.tsx";
 import type { Rect } from "./routes.ts";
@@ -17,8 +18,8 @@ const ZOOM_STEP = 1.3;
 
 export function Graph() {
   const state = useViewer();
-  const { svg, stage, camera, visible, height } = useCamera();
-  const isNear = useNearby(visible);
+  const { svg, stage, camera, height } = useCamera();
+  const isNear = useNearby();
   const rectIsNear = ({ x, width }: Rect) => isNear(x, x + width);
   const drawing = state.drawing.value;
   const moment = state.moment.value;
@@ -111,7 +112,8 @@ export function Graph() {
           </button>
         </div>
       )}
-      <Overview visible={visible} panTo={(rect) => camera.current?.panTo(rect)} />
+      <Landmarks zoomTo={(rect) => camera.current?.fit(rect)} />
+      <Overview panTo={(rect) => camera.current?.panTo(rect)} />
       {state.activity.value && <p class="nbt-activity">{state.activity.value}</p>}
     </div>
   );

@@ -1,15 +1,10 @@
-import type { ReadonlySignal } from "@preact/signals";
 import { useViewer } from "../state.ts";
 import type { Rect } from "./routes.ts";
 
-interface Props {
-  visible: ReadonlySignal<Rect | null>;
-  panTo: (rect: Rect) => void;
-}
-
 /** A bar that says which stretch of a wide graph is in view. Pressing on it goes there. */
-export function Overview({ visible, panTo }: Props) {
-  const { width } = useViewer().drawing.value;
+export function Overview({ panTo }: { panTo: (rect: Rect) => void }) {
+  const { drawing, visible } = useViewer();
+  const { width } = drawing.value;
   const view = visible.value;
   if (!view || (view.x <= 1 && view.x + view.width >= width - 1)) return null;
   const percent = (x: number) => `${Math.max(0, Math.min(x / width, 1)) * 100}%`;

@@ -9,6 +9,9 @@ export interface Size {
   height: number;
 }
 
+/** The part of the content that is in view, and how many pixels each of its units takes. */
+export type View = Rect & { scale: number };
+
 export const MARGIN = 26;
 /** Below this scale, 13px labels are hard to read, so the view shows a part and follows the step. */
 const LEAST_READABLE = 0.68;
@@ -36,8 +39,7 @@ export class Camera {
   private glide = false;
   private isUsers = false;
 
-  /** `moved` is told which part of the content is in view. */
-  constructor(svg: SVGSVGElement, stage: SVGGElement, moved: (visible: Rect) => void) {
+  constructor(svg: SVGSVGElement, stage: SVGGElement, moved: (visible: View) => void) {
     this.svg = svg;
     this.behaviour
       .scaleExtent([0.01, 5])
@@ -58,7 +60,7 @@ export class Camera {
         stage.classList.toggle("nbt-gliding", this.glide);
         stage.classList.toggle("nbt-far", k < LEAST_LETTERED);
         stage.style.transform = `translate(${x}px, ${y}px) scale(${k})`;
-        moved({ x: -x / k, y: -y / k, width: this.view.width / k, height: this.view.height / k });
+        moved({ x: -x / k, y: -y / k, width: this.view.width / k, height: this.view.height / k, scale: k });
       });
     svg.addEventListener("wheel", (event) => this.panSideways(event), { passive: false });
     select(svg).call(this.behaviour);
@@ -83,9 +85,10 @@ export class Camera {
     else if (focus) this.reveal(focus);
   }
 
-  fit(): void {
+  /** Fills the view with `part`, or else with everything. */
+  fit(part?: Rect): void {
     this.isUsers = true;
-    this.centre(undefined, Math.min(fitScale(this.content, this.view), 1.1 * this.magnify), true);
+    this.centre(part, Math.min(fitScale(part ?? this.content, this.view), 1.1 * this.magnify), true);
   }
 
   zoomBy(factor: number): void {

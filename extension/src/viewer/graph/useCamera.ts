@@ -43,13 +43,12 @@ export function useCamera() {
   const camera = useRef<Camera | null>(null);
   const width = useSignal(0);
   const measuredHeight = useSignal(0);
-  const visible = useSignal<Rect | null>(null);
 
   useLayoutEffect(() => {
     const element = svg.current;
     if (!element || !stage.current) return;
-    const made = new Camera(element, stage.current, (rect) => {
-      visible.value = rect;
+    const made = new Camera(element, stage.current, (view) => {
+      state.visible.value = view;
     });
     camera.current = made;
     const measure = () => {
@@ -94,5 +93,5 @@ export function useCamera() {
     if (focus) camera.current?.reveal(focus);
   }, [state.position.value, state.selection.value?.id]);
 
-  return { svg, stage, camera, visible, height: fullScreen ? undefined : height };
+  return { svg, stage, camera, height: fullScreen ? undefined : height };
 }

@@ -1,7 +1,6 @@
-import { type ReadonlySignal, useSignal } from "@preact/signals";
+import { useSignal } from "@preact/signals";
 import { useLayoutEffect } from "preact/hooks";
 import { useViewer } from "../state.ts";
-import type { Rect } from "./routes.ts";
 
 /** A browser paints all of an SVG at every change, which past this many cards slows a step. */
 const MOST_CARDS = 120;
@@ -11,8 +10,8 @@ const STRIDE = 200;
 const BEYOND = 800;
 
 /** Tells whether a stretch of the graph, from `left` to `right`, is worth putting on the page. */
-export function useNearby(visible: ReadonlySignal<Rect | null>): (left: number, right: number) => boolean {
-  const { drawing } = useViewer();
+export function useNearby(): (left: number, right: number) => boolean {
+  const { drawing, visible } = useViewer();
   const [from, to] = [useSignal(-BEYOND), useSignal(BEYOND)];
 
   useLayoutEffect(() => {
