@@ -25,11 +25,7 @@ function topRow({ fold, width, heading }: PlacedBox): { hasType: boolean; spare:
 export function Heading({ box, children }: { box: PlacedBox; children: ComponentChildren }) {
   const hidden = (useViewer().visible.value?.x ?? 0) - box.x;
   const shift = Math.max(0, Math.min(hidden, topRow(box).spare));
-  return (
-    <g class="nbt-heading" style={{ transform: `translate(${shift}px)` }}>
-      {children}
-    </g>
-  );
+  return <g transform={`translate(${shift})`}>{children}</g>;
 }
 
 /** An open fold. */
