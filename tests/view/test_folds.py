@@ -205,6 +205,22 @@ def test_any_turn_of_a_training_loop_opens_between_ranges_that_show_their_last_l
     assert [glance["numbers"] for glance in shown] == [[losses[5]], [losses[6]], [losses[19]]]
 
 
+def test_a_range_of_one_cells_turns_is_named_by_their_numbers():
+    cell = nn.LSTMCell(2, 2)
+
+    def program():
+        state = None  # so the first call alone has several ops, and a box with the cell's name
+        for item in torch.ones(50, 1, 2):
+            state = cell(item, state)
+        return state[0]
+
+    recording = record(program)
+    (loop,) = [fold for fold in build_scene(recording)["folds"] if fold["title"] == "LSTMCell × 50"]
+    scene = build_scene(recording, opened=[loop["id"], f"{loop['id']}#16"])
+    turns = [fold["title"] for fold in scene["folds"] if fold["parent"] == loop["id"]]
+    assert turns == ["turns 1–15", "turn 16", "turns 17–50"]
+
+
 def test_a_bad_address_is_refused():
     with pytest.raises(ValueError, match="'block 3' is not the address of a fold"):
         build_scene(record(chain, 2), opened=["block 3"])

@@ -104,7 +104,7 @@ def _turns(turns: list[Fold], repeat: Fold) -> list[Fold]:
         return turns
     first, last = turns[0], turns[-1]
     name = f"turns {first.turn}–{last.turn}"
-    if first.kind == "module" and first.name != last.name:
+    if first.kind == last.kind == "module" and first.name != last.name:
         name = f"{first.name} … {last.name.rpartition('.')[2]}"
     fold = around([*turns], "range", name, f"× {len(turns)}")
     fold.parent, fold.level, fold.turn = repeat, first.level, first.turn
