@@ -13,6 +13,19 @@ def test_clicking_code_selects_its_node_and_the_reverse(neuron):
     expect(source.locator("mark")).to_have_text("y - 1")
 
 
+def test_the_tape_tab_writes_an_assignment_only_where_there_is_a_variable(lab):
+    viewer = lab.run(
+        """
+        net, x = nn.Sequential(nn.Linear(2, 2), nn.ReLU()), torch.ones(2)
+        with nt.GradientTape() as tape:
+            total = net(x).sum()
+        tape.show(tab="Tape")
+        """
+    )
+    written = viewer.panel.locator(".nbt-row > code:not([data-role])")
+    expect(written).to_have_text(["net.0(…)", "net(x)", "total = net(x).sum()"])
+
+
 def test_the_tape_tab_lists_the_ops_and_steps_to_one_that_is_ahead(neuron):
     neuron.tab("Tape")
     neuron.press("Go to start")

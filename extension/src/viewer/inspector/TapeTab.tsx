@@ -45,6 +45,12 @@ export function TapeTab() {
   );
 }
 
+/** A result that the user's code never held is named after its call, as in "relu(…)", and is no variable. */
+function statement(name: string, expression: string): string {
+  const isAssigned = name && expression && name !== expression && !name.includes("(…)");
+  return isAssigned ? `${name} = ${expression}` : name || expression;
+}
+
 function Row({ op, current, tabbable }: { op: number; current: boolean; tabbable: boolean }) {
   const state = useViewer();
   const { tape, precision } = state;
@@ -57,7 +63,7 @@ function Row({ op, current, tabbable }: { op: number; current: boolean; tabbable
   const soFar = value && gradientAt(value, moment);
   const gradient =
     soFar?.glance === undefined ? "" : (glanceText(tape.glance(soFar.glance), precision) ?? "");
-  const title = node?.title ?? site.expression;
+  const name = node?.values[0] === undefined ? "" : tape.value(node.values[0]).name;
 
   function onKeyDown(event: KeyboardEvent) {
     const row = event.currentTarget as HTMLElement;
@@ -80,7 +86,7 @@ function Row({ op, current, tabbable }: { op: number; current: boolean; tabbable
     >
       <span class="nbt-row-index">{op + 1}</span>
       <b>{site.name}</b>
-      <code>{site.expression && title !== site.expression ? `${title} = ${site.expression}` : title}</code>
+      <code>{statement(name, site.expression) || node?.title}</code>
       <code data-role="data">
         {value ? (glanceText(tape.glance(value.data), precision) ?? formatShape(value.shape)) : ""}
         {reached && node?.failure && !value && "failed"}
