@@ -205,12 +205,12 @@ def test_any_turn_of_a_training_loop_opens_between_ranges_that_show_their_last_l
     assert [glance["numbers"] for glance in shown] == [[losses[5]], [losses[6]], [losses[19]]]
 
 
-def test_a_range_of_one_cells_turns_is_named_by_their_numbers():
+def test_one_cells_turns_leave_out_the_loops_heading_and_go_by_their_numbers():
     cell = nn.LSTMCell(2, 2)
 
     def program():
         state = None  # so the first call alone has several ops, and a box with the cell's name
-        for item in torch.ones(50, 1, 2):
+        for item in torch.ones(1, 50, 2).transpose(0, 1):
             state = cell(item, state)
         return state[0]
 

@@ -6,6 +6,7 @@ the next. So those are first merged, and then cut wherever the code must have go
 
 import re
 from collections.abc import Hashable
+from itertools import takewhile
 from typing import NamedTuple
 
 from nbtensor.recording import Group, Op, Recording, Source
@@ -73,9 +74,10 @@ def _turns(loop: Fold, marks: dict[Child, _Mark]) -> list[Child]:
     def is_heading(child: Child) -> bool:
         return marks[child].statement.line == marks[loop].statement.line
 
-    # In `for row in matrix`, torch takes all the rows at once.
-    head, *body = loop.children
-    before = [head] if body and is_heading(head) and not any(map(is_heading, body)) else []
+    # In `for row in matrix.T`, torch takes all the rows at once.
+    head = list(takewhile(is_heading, loop.children))
+    body = loop.children[len(head) :]
+    before = head if body and not any(map(is_heading, body)) else []
     turns = _rounds(loop.children[len(before) :], marks)
     # A `while` tests its condition once more than it turns.
     after = turns.pop() if all(map(is_heading, turns[-1])) and not all(map(is_heading, turns[0])) else []
