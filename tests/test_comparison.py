@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import nbtensor as nt
 
@@ -233,3 +234,88 @@ def test_rare_dtypes_compare(dtype):
 
     assert nt.compare(cast(2), cast(2)).ok
     assert nt.compare(cast(2), cast(8)).first.largest == 6
+
+
+def with_leftovers(program, leftover, dtype=torch.float32):
+    """A tape on which `torch.empty` finds this number in its memory."""
+
+    class Dirty(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            return result.fill_(leftover) if "empty" in func.__name__ else result
+
+    with Dirty(), nt.GradientTape() as tape:
+        program(torch.empty(3, 2, dtype=dtype))
+    assert tape.values[0].data.double().allclose(torch.tensor(leftover).double(), equal_nan=True)
+    return tape
+
+
+def fill_rows(buffer, second=2.0):
+    buffer[0] = 1
+    buffer[1].copy_(torch.tensor(second))
+    buffer[2].fill_(3)
+    return buffer.double().sum()
+
+
+@pytest.mark.parametrize("leftovers", [(7.0, 9.0), (math.nan, 2.0)])
+def test_uninitialised_memory_is_no_difference_but_what_is_written_to_it_is(leftovers):
+    a, b = (with_leftovers(fill_rows, leftover) for leftover in leftovers)
+    assert nt.compare(a, b).ok
+    edited = nt.compare(a, with_leftovers(lambda buffer: buffer.fill_(4), leftovers[1]))
+    assert not edited.ok
+    a, b = (with_leftovers(lambda t, n=n: t[:2].fill_(n), leftover) for n, leftover in enumerate(leftovers))
+    assert (nt.compare(a, b).first.op.name, nt.compare(a, b).first.largest) == ("fill_", 1)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.int64, torch.uint16, torch.bfloat16, torch.complex64, torch.float8_e5m2]
+)
+@pytest.mark.filterwarnings("ignore:Casting complex")
+def test_uninitialised_memory_of_any_dtype_is_no_difference(dtype):
+    assert nt.compare(*(with_leftovers(fill_rows, leftover, dtype) for leftover in (6, 64))).ok
+
+
+def test_a_mask_of_each_dtypes_lowest_number_is_no_difference_but_an_overflow_is():
+    def run(dtype, number=1):
+        with nt.GradientTape() as tape:
+            torch.zeros(2, dtype=dtype).masked_fill(torch.tensor([True, False]), torch.finfo(dtype).min)
+            torch.full((2,), -300.0, dtype=dtype) * number
+        return tape
+
+    assert nt.compare(run(torch.float32), run(torch.float64)).ok
+    assert nt.compare(run(torch.float32), run(torch.float16)).ok
+    assert nt.compare(run(torch.float32, 300), run(torch.float16, 300)).first.op.name == "mul"
+
+
+def test_equal_numbers_agree_exactly_when_only_one_tape_kept_them():
+    torch.manual_seed(0)
+    x = torch.randn(100, 80)
+
+    def run(x, **options):
+        with nt.GradientTape(**options) as tape:
+            torch.ones_like(x * 2, dtype=torch.long), x > 0
+        return tape
+
+    by_column = x.T.contiguous().T
+    assert nt.compare(run(x), run(by_column, max_bytes=0), rtol=0).ok
+    assert not nt.compare(run(x), run(x.flip(0), max_bytes=0), rtol=0).ok
+
+
+def test_buffers_that_are_views_as_a_loaded_models_are_bring_no_bases_onto_the_tape():
+    norm, x = nn.BatchNorm1d(3), torch.randn(4, 3)
+    loaded = copy.deepcopy(norm)
+    for name, buffer in norm.named_buffers():
+        setattr(loaded, name, buffer.flatten().clone().view(buffer.shape))
+    a, b = record(fit, norm, x), record(fit, loaded, x)
+    assert [value.name for value in a.values] == [value.name for value in b.values]
+    assert nt.compare(a, b).ok
+
+
+def test_outputs_are_paired_by_name_where_only_one_side_wrote_to_a_base():
+    def run(mean):
+        variance = torch.ones(3)
+        with nt.GradientTape() as tape:
+            nn.functional.batch_norm(torch.eye(3), mean, variance, training=True)
+        return tape
+
+    assert nt.compare(run(torch.zeros(1, 3)[0]), run(torch.zeros(3))).differences == []

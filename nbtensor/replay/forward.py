@@ -15,11 +15,11 @@ from nbtensor.capture.isolation import StandIns, autocast
 from nbtensor.capture.nests import leaves, swap
 from nbtensor.capture.shadows import as_one_op
 from nbtensor.recording import Op, Value
+from nbtensor.recording.uninitialised import leaves_uninitialised
 from nbtensor.replay.bench import Bench, fitted, require_grad
 from nbtensor.replay.program import is_users
 from nbtensor.replay.refusals import ReplayError, op_at
 
-_UNINITIALISED = ("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "new")
 _JACOBIANS = ("nbtensor.GradientTape.jacobian", "nbtensor.GradientTape.batch_jacobian")
 # Their results do not require grad whatever they are given.
 _SEVERING = ("detach", "data", "Parameter", "set_data")
@@ -75,7 +75,7 @@ def take_outputs(bench: Bench, op: Op, made: list[Tensor]) -> None:
     fresh = [value for value in op.outputs if value.previous is None]
     for value, tensor in zip(fresh, made, strict=True):
         bench.bind(value, tensor)
-        if op.name in _UNINITIALISED and value.data is not None and value.shape == tensor.shape:
+        if leaves_uninitialised(op) and value.data is not None and value.shape == tensor.shape:
             bench.overwrite(tensor, value.data)
     for value in op.outputs:
         if bench.find(value) is None:  # a gradient that the op wrote to through an alias

@@ -123,6 +123,8 @@ def _join(alignment: Alignment, taken: set[Value], a: Op, b: Op) -> None:
                 taken.add(theirs)
 
     alignment.ops[a] = b
+    if len(a.outputs) != len(b.outputs):  # as where only one side wrote to a view, and so to its base
+        _by_name(alignment, taken, a.outputs, b.outputs)
     match(zip(a.outputs, b.outputs, strict=False))
     ours, theirs = ([v for v in map(_before_moves, op.inputs) if v.op is None] for op in (a, b))
     # By name first, since `x * w` may have become `w * x`.

@@ -15,6 +15,8 @@ from nbtensor.recording import Recording, Sketch, Value
 _RTOLS = {torch.float64: 1e-9, torch.float32: 5e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 #: An attention mask's -1e9 says nothing of how large the numbers beside it are.
 _MASK = 1e8
+#: Equal numbers that lie otherwise in memory are summed in another order.
+_SUMMING = 1e-12
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,11 +111,15 @@ def identical(a: Tensor | Sketch, b: Tensor | Sketch) -> bool:
 def distance(a: Tensor | Sketch, b: Tensor | Sketch, tolerance: Tolerance) -> Distance:
     """For two of one shape. NaN equals NaN."""
     if isinstance(a, Sketch) or isinstance(b, Sketch):
-        return _by_figures(a, b, tolerance)
+        return _by_figures(_sketched(a), _sketched(b), tolerance)
     # On the small tensors that long tapes are made of, NumPy takes a fraction of torch's time.
     dtype = _common(a.dtype, b.dtype)
     left, right = (plain(side).to(dtype).numpy(force=True).ravel() for side in (a, b))
-    (unequal,) = ((left != right) & ~(np.isnan(left) & np.isnan(right))).nonzero()
+    alike = (left == right) | (np.isnan(left) & np.isnan(right))
+    if a.dtype != b.dtype and a.is_floating_point() and b.is_floating_point():
+        # Models mask with the lowest number that their dtype has.
+        alike |= (left <= torch.finfo(a.dtype).min / 2) & (right <= torch.finfo(b.dtype).min / 2)
+    (unequal,) = (~alike).nonzero()
     if not len(unequal):
         return Distance()
     ours, theirs = left[unequal], right[unequal]
@@ -144,42 +150,38 @@ def _common(a: torch.dtype, b: torch.dtype) -> torch.dtype:
 
 
 def _norm(numbers: NDArray[Any]) -> float:
-    """Squares of a vanishing or exploding gradient would leave the range of floats, so it takes none."""
-    return float(np.hypot.reduce(abs(numbers), dtype=np.float64, initial=0))
+    """Squares of a vanishing or exploding gradient would leave the range of floats, so it is scaled first."""
+    sizes = abs(numbers).astype(np.float64)
+    largest = float(sizes.max(initial=0))
+    return largest * float(np.linalg.norm(sizes / largest)) if 0 < largest < math.inf else largest
 
 
-def _by_figures(a: Tensor | Sketch, b: Tensor | Sketch, tolerance: Tolerance) -> Distance:
+def _sketched(kept: Tensor | Sketch) -> Sketch:
+    return kept if isinstance(kept, Sketch) else Sketch.of(kept)
+
+
+def _by_figures(a: Sketch, b: Sketch, tolerance: Tolerance) -> Distance:
     ours, theirs = _figures(a), _figures(b)
     typical = max(ours["root mean square"], theirs["root mean square"])
     atol = max(tolerance.rtol * typical, tolerance.noise) if tolerance.atol is None else tolerance.atol
     found = []
     for name, mine in ours.items():
         gap, counted = abs(mine - theirs[name]), name.startswith("count")
-        beyond = gap > (0 if counted else atol + tolerance.rtol * abs(mine))
+        summing = _SUMMING * typical if "mean" in name else 0
+        beyond = gap > (0 if counted else atol + tolerance.rtol * abs(mine) + summing)
         relative = math.inf if counted and gap else gap / (typical or 1)
         found.append(Distance(int(beyond), gap, relative, (), (mine, theirs[name]), name))
     worst = max(found, key=lambda one: (one.count, one.relative))
-    if not worst.count and isinstance(a, Sketch) and isinstance(b, Sketch) and a.block == b.block:
+    if not worst.count and a.block == b.block:
         # Sizes, since rounding may decide whether a positive or a negative element is the greatest.
         patches = distance(a.thumbnail.abs(), b.thumbnail.abs(), tolerance)
         return replace(patches, figure="greatest size in one patch") if patches.count else worst
     return worst
 
 
-def _figures(kept: Tensor | Sketch) -> dict[str, float]:
-    if isinstance(kept, Sketch):
-        nan, inf, _, low, high, mean, _, norm = kept.figures
-    else:
-        numbers = plain(kept).abs() if kept.is_complex() else plain(kept).double()
-        nan, inf, finite = int(numbers.isnan().sum()), int(numbers.isinf().sum()), numbers[numbers.isfinite()]
-        finite = finite if len(finite) else finite.new_zeros(1)
-        low, high, mean, norm = (
-            float(finite.min()),
-            float(finite.max()),
-            float(finite.mean()),
-            _norm(finite.numpy(force=True)),
-        )
-    count = kept.shape.numel() - nan - inf
+def _figures(sketch: Sketch) -> dict[str, float]:
+    nan, inf, _, low, high, mean, _, norm = sketch.figures
+    count = sketch.shape.numel() - nan - inf
     statistics = {
         "minimum": low,
         "maximum": high,

@@ -14,6 +14,7 @@ from nbtensor.analysis.comparison.closeness import (
     noises,
     rtols,
 )
+from nbtensor.analysis.comparison.leftovers import Leftovers
 from nbtensor.recording import Gradient, Kept, Op, Recording, Source, Value
 
 Kind = Literal["value", "gradient", "shape", "structure"]
@@ -95,7 +96,7 @@ class _Walk:
         return self._steps.get((op, None), len(self._a.steps)) if op else len(self._a.steps)
 
     def _values(self) -> Iterator[tuple[float, Difference]]:
-        floors = noises(self._a, self._rtol_of)
+        floors, leftovers = noises(self._a, self._rtol_of), Leftovers()
         for a, b in self._alignment.values.items():
             tolerance = Tolerance(self._rtol_of(a, b), self._atol, floors.get(a, 0))
             op = a.op or self._first_use.get(a)
@@ -103,7 +104,9 @@ class _Walk:
             if a.shape != b.shape:
                 detail = f"shape {list(a.shape)} in a, {list(b.shape)} in b"
                 yield when, Difference("shape", a.name, a, b, op, _detail=detail)
-            elif apart := self._measure("value", a, b, a.kept, b.kept, tolerance):
+            elif (kept := leftovers.without(a, b)) and (
+                apart := self._measure("value", a, b, *kept, tolerance)
+            ):
                 yield when, Difference("value", a.name, a, b, op, None, apart)
 
     def _structure(self) -> Iterator[tuple[float, Difference]]:
