@@ -127,7 +127,7 @@ class Session:
         if all(given is None for given in (op, phase, line, module, when)):
             raise TypeError("break_at needs at least one of op, phase, line, module and when.")
         if isinstance(module, nn.Module):
-            when, module = partial(_is_in_module, self._ledger.paths.of_module, module, when), None
+            when, module = partial(_is_in_module, self._ledger.paths.all_of, module, when), None
         line = None if line is None else whole_number("line", line, 1)
         file = self._code[0] if self._code and line in self._code[1] else None
         return self._add(Condition(op, phase and phase.lower(), line, file, module, None, when))  # type: ignore[arg-type]
@@ -242,10 +242,9 @@ def _constant(label: str, new: Any, value: Value) -> Change:
 
 
 def _is_in_module(
-    path_of: Callable[[nn.Module], str | None], module: nn.Module, when: Any, step: Step
+    paths_of: Callable[[nn.Module], list[str]], module: nn.Module, when: Any, step: Step
 ) -> bool:
-    path = path_of(module)
-    return path is not None and Condition(module=path, when=when)(step)
+    return any(Condition(module=path, when=when)(step) for path in paths_of(module))
 
 
 def _code_of(fn: Callable[..., Any]) -> Code | None:

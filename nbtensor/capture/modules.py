@@ -20,10 +20,27 @@ class Paths:
         self._modules: dict[int, tuple[nn.Module, str]] = {}
         self._roots: dict[str, int] = {}
         self._tensors: dict[int, Owned] = {}
+        #: For a module that several use, its path under each that has called it, by that one's path.
+        self._shared: dict[int, dict[str, str | None]] = {}
+        #: The names of modules that another calls without holding them.
+        self.outsiders: dict[int, str] = {}
 
     def of_module(self, module: nn.Module) -> str | None:
         found = self._modules.get(id(module))
         return found and found[1]
+
+    def all_of(self, module: nn.Module) -> list[str]:
+        return list(filter(None, (self.of_module(module), *self._shared.get(id(module), {}).values())))
+
+    def under(self, caller: int, prefix: str, module: nn.Module) -> str | None:
+        """A shared module's path under its caller. None if it has tensors, as it goes by their one path."""
+        paths = self._shared.setdefault(id(module), {})
+        if prefix not in paths:
+            held = (path for path, part in self._modules[caller][0].named_modules() if part is module)
+            is_bare = not any(part._parameters or part._buffers for part in module.modules())
+            own = next(held, self.outsiders.get(id(module))) if is_bare else None
+            paths[prefix] = own and _as_written(f"{prefix}.{own}")
+        return paths[prefix]
 
     def of_tensor(self, tensor: Tensor) -> tuple[str, ValueKind] | None:
         if (found := self._tensors.get(id(tensor))) is None and is_parameter(tensor):
@@ -40,8 +57,7 @@ class Paths:
             name += f"#{count}" * (count > 1)  # one variable held two models
         members, new = {}, []
         for path, module in modules:
-            path = f"{name}.{path}" if name and path else name or path
-            path = path.replace("._orig_mod", "")  # `torch.compile`'s wrapper is not the user's word
+            path = _as_written(f"{name}.{path}" if name and path else name or path)
             trainable: tuple[str, ...] = ()
             if module._parameters or module._buffers:
                 new += self._add_tensors(module, path)
@@ -61,6 +77,10 @@ class Paths:
                     self._tensors[id(tensor)] = owned = tensor, f"{path}.{key}", kind
                     new.append(owned)
         return new
+
+
+def _as_written(path: str) -> str:
+    return path.replace("._orig_mod", "")  # `torch.compile`'s wrapper is not the user's word
 
 
 def _has_parameters(modules: list[tuple[str, nn.Module]]) -> bool:

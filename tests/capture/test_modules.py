@@ -288,3 +288,17 @@ def test_another_mode_is_still_handed_multi_head_attention_whole():
         attention(x, x, x)
     assert nn.functional.multi_head_attention_forward in seen
     assert [op.name for op in tape.ops] == ["multi_head_attention_forward"]
+
+
+def test_a_shared_module_goes_by_its_caller_unless_it_has_parameters():
+    squash, stranger, tied = nn.Sequential(nn.Tanh()), nn.ReLU(), nn.Linear(2, 2)
+
+    class Block(nn.Sequential):
+        def forward(self, h):
+            return stranger(super().forward(h))
+
+    model, x = nn.Sequential(Block(tied, squash), Block(tied, squash)), torch.ones(2)
+    with nt.GradientTape() as tape:
+        model(x)
+    paths = [op.module.removeprefix("model.") for op in tape.ops]
+    assert paths == ["0.0", "0.1.0", "0.stranger", "0.0", "1.1.0", "1.stranger"]

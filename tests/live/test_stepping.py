@@ -264,3 +264,12 @@ def test_a_breakpoint_can_be_removed_and_one_that_raises_does_no_harm():
 def test_a_wrong_breakpoint_is_refused_by_name(where, words):
     with pytest.raises((TypeError, ValueError), match=words):
         nt.live(print).break_at(**where)
+
+
+def test_a_breakpoint_on_a_shared_module_stops_under_each_of_its_callers():
+    squash = torch.nn.Tanh()
+    model = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(2, 2), squash) for _ in range(3)))
+    with nt.live(model, torch.ones(2)) as session:
+        session.break_at(module=squash)
+        stops = [step.op.module.partition(".")[2] for step in iter(session.resume, None)]
+    assert stops == ["0.1", "1.1", "2.1"]
