@@ -5,6 +5,8 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, TensorDataset
 
 import nbtensor as nt
 from nbtensor.view.folds import Fold, Outline
@@ -300,3 +302,42 @@ def test_a_scene_stays_under_a_megabyte_at_any_depth(tape):
 def test_a_loop_ten_times_as_long_makes_no_larger_a_scene():
     short, long = (len(json.dumps(build_scene(record(chain, turns), depth=99))) for turns in (400, 4000))
     assert long < 1.1 * short < 30_000
+
+
+def first_titles(tape):
+    return [card["title"] for card in in_view(build_scene(tape._read()))]
+
+
+def test_a_helper_of_torchs_is_one_card_with_the_gradients_that_it_reads_inside():
+    model, x = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(12))), leaf(4, 8)
+    with nt.GradientTape() as tape:
+        loss = model(x).sum()
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    assert first_titles(tape) == ["x", "Sequential × 12", "loss", "clip_grad_norm_"]
+
+
+def test_what_a_loader_does_for_one_batch_is_one_card():
+    w, loader = leaf(4), DataLoader(TensorDataset(torch.ones(64, 4)), batch_size=8)
+    with nt.GradientTape() as tape:
+        for (batch,) in loader:
+            (batch @ w).sum().backward()
+    assert titles(tape._read(), "helper")[:1] == ["loader"]
+    assert not [title for title in first_titles(tape) if "getitem" in title]
+
+
+def test_the_second_runs_of_checkpoints_fold_together_and_are_no_calls_of_the_model():
+    class Net(nn.Sequential):
+        def forward(self, h):
+            for block in self:
+                h = checkpoint(block, h, use_reentrant=True)
+            return h
+
+    model, x = Net(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(8))), leaf(2, 4)
+
+    def step():
+        model(x).sum().backward()
+
+    with nt.GradientTape() as tape:
+        step()
+    assert first_titles(tape) == ["h", "loop × 8", "model(x).sum()", "checkpoint, run again × 8"]

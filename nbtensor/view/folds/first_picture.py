@@ -109,6 +109,10 @@ def _opens_unasked(fold: Fold) -> bool:
     return fold.kind not in ("optimizer", "range", "repeat", "function") and not fold.turn
 
 
+def _is_rerun(fold: Fold) -> bool:
+    return (fold.folds[0] if fold.count else fold).kind == "recompute"
+
+
 def _main_part(fold: Fold) -> Fold | None:
-    parts = (part for part in fold.folds if _opens_unasked(part) or part.count)
+    parts = (part for part in fold.folds if (_opens_unasked(part) or part.count) and not _is_rerun(part))
     return next((part for part in parts if 2 * part.size > fold.size), None)

@@ -52,5 +52,7 @@ def drawn_for(op: Op) -> list[Value]:
 
 
 def _is_local(value: Value, op: Op) -> bool:
-    """A module's parameters and an optimiser's state are drawn inside each call that uses them."""
+    """Parameters, their `.grad` and an optimiser's state are drawn inside each call that uses them."""
+    if value.grad_of is not None and value.grad_of.kind == "parameter":
+        return True
     return op.group is not None and (value.kind in ("parameter", "buffer") or op.group.kind == "optimizer")

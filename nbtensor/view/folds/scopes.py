@@ -6,15 +6,16 @@ the next. So those are first merged, and then cut wherever the code must have go
 
 import re
 from collections.abc import Hashable
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import NamedTuple
 
 from nbtensor.recording import Group, Op, Recording, Source
 from nbtensor.view.folds.fold import Child, Fold, around
-from nbtensor.view.folds.statements import Statement, statements
+from nbtensor.view.folds.statements import Statement, callee, statements
 
 _CALL = re.compile(r"[\w.]+\(.*\)", re.DOTALL)
 _UNKNOWN = Statement(0)
+_LEAST_BOXED = 6
 
 
 class _Mark(NamedTuple):
@@ -52,7 +53,28 @@ def nest(recording: Recording) -> Fold:
 
     for fold in reversed(list(root.walk())):
         fold.children = [part for child in fold.children for part in _cut(child, marks)]
+    for fold in list(root.walk()):
+        runs = groupby(fold.children, _call_into_torch)
+        fold.children = [part for call, run in runs for part in _boxed(call, list(run))]
     return root
+
+
+def _call_into_torch(child: Child) -> Source | None:
+    """The user's call that an op came from, unless that is a module's or the like, which has its box."""
+    if (
+        isinstance(child, Fold)
+        or child.source is None
+        or (child.group and child.group.source == child.source)
+    ):
+        return None
+    return child.source
+
+
+def _boxed(call: Source | None, run: list[Child]) -> list[Child]:
+    """Torch's own code, as in `clip_grad_norm_` or a loader, shows no frames. One op many times is a loop."""
+    if call is None or len(run) < _LEAST_BOXED or len({child.name for child in run}) < 2:
+        return run
+    return [around(run, "helper", name)] if (name := callee(call.expression)) else run
 
 
 def _cut(child: Child, marks: dict[Child, _Mark]) -> list[Child]:
@@ -118,7 +140,8 @@ class _Paths:
         group = op.group
         while group:
             groups.append(group)
-            group = group.parent
+            # A checkpoint's second run is a part of the backward pass, long after the model's call.
+            group = None if group.kind == "recompute" else group.parent
         path: list[_Scope] = []
         functions: set[tuple[str, str]] = set()
         mark = _Mark(_UNKNOWN)

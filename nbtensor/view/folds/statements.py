@@ -51,3 +51,14 @@ def statements(text: str) -> dict[int, Statement]:
             inside = outer._replace(branches=outer.branches | branch)
             pending += [(child, inside) for child in getattr(node, part, ())]
     return found
+
+
+def callee(expression: str) -> str:
+    """The last name of what an expression calls or, in a loop's heading, takes its items from."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            node = ast.parse(expression, mode="eval").body
+    except (SyntaxError, ValueError):
+        return ""
+    function = node.func if isinstance(node, ast.Call) else node
+    return getattr(function, "attr", None) or getattr(function, "id", "")
