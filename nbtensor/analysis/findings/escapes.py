@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from itertools import filterfalse
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -48,7 +49,7 @@ class Returns(Generic[T]):
         assert event.value is not None
         elements = _elements(event.value)
         numbers = [number for number in elements if not _is_round(number, 4)]
-        if numbers and abs(numbers[0]) in self._by_number:
+        if numbers and abs(numbers[0]) in self._by_number and not _is_typed(numbers[0]):
             return self._by_number[abs(numbers[0])], True
         if event.detail == "item" and numbers:
             for constant, tag in self._nearest:
@@ -64,10 +65,9 @@ class Returns(Generic[T]):
 
     def _note(self, numbers: list[float], tag: T) -> None:
         """A number that somebody typed is round. One that was computed is not."""
-        computed = [number for number in numbers if not _is_typed(number)]
-        self._by_number.update((abs(number), tag) for number in computed)
-        if computed:
-            self._nearest.appendleft((computed[0], tag))
+        self._by_number.update(dict.fromkeys(map(abs, numbers), tag))
+        if (computed := next(filterfalse(_is_typed, numbers), None)) is not None:
+            self._nearest.appendleft((computed, tag))
         else:
             self._typed.extendleft((number, tag) for number in numbers[:_NEAREST])
 
