@@ -143,7 +143,9 @@ class TracedTape(_UnderstudiedTape):
         except Exception as error:
             for op in (op for op in block.ops if op.error):
                 given = ", ".join(f"{value.name} ({shape_text(value.shape)})" for value in op.inputs)
-                error.add_note(f"{op.name} on {line_of(op.source or call.place.source)} was given {given}.")
+                source = op.source or call.place.source
+                file = "" if source.file == call.place.source.file else f" of {source.file}"
+                error.add_note(f"While tracing, {op.name} on {line_of(source)}{file} was given {given}.")
             raise
         with unobserved():
             found = ((self._value_of(tensor), tensor) for tensor, _ in self._cast.cast.values())
