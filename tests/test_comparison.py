@@ -250,9 +250,9 @@ def with_leftovers(program, leftover, dtype=torch.float32):
     return tape
 
 
-def fill_rows(buffer, second=2.0):
+def fill_rows(buffer):
     buffer[0] = 1
-    buffer[1].copy_(torch.tensor(second))
+    buffer[1].copy_(torch.tensor(2.0))
     buffer[2].fill_(3)
     return buffer.double().sum()
 
@@ -261,8 +261,6 @@ def fill_rows(buffer, second=2.0):
 def test_uninitialised_memory_is_no_difference_but_what_is_written_to_it_is(leftovers):
     a, b = (with_leftovers(fill_rows, leftover) for leftover in leftovers)
     assert nt.compare(a, b).ok
-    edited = nt.compare(a, with_leftovers(lambda buffer: buffer.fill_(4), leftovers[1]))
-    assert not edited.ok
     a, b = (with_leftovers(lambda t, n=n: t[:2].fill_(n), leftover) for n, leftover in enumerate(leftovers))
     assert (nt.compare(a, b).first.op.name, nt.compare(a, b).first.largest) == ("fill_", 1)
 
@@ -275,16 +273,28 @@ def test_uninitialised_memory_of_any_dtype_is_no_difference(dtype):
     assert nt.compare(*(with_leftovers(fill_rows, leftover, dtype) for leftover in (6, 64))).ok
 
 
+def test_other_rows_of_a_partly_written_buffer_and_a_fill_with_its_leftovers_are_differences():
+    def pick(row):
+        def program(buffer):
+            buffer[:2] = torch.tensor([[1.0], [2.0]])
+            return buffer[row]
+
+        return program
+
+    assert nt.compare(with_leftovers(pick(0), 7), with_leftovers(pick(1), 9)).first.op.name == "getitem"
+    a, b = (with_leftovers(lambda buffer, n=n: buffer.fill_(n), n) for n in (7, 9))
+    assert nt.compare(a, b).first.op.name == "fill_"
+
+
 def test_a_mask_of_each_dtypes_lowest_number_is_no_difference_but_an_overflow_is():
     def run(dtype, number=1):
         with nt.GradientTape() as tape:
-            torch.zeros(2, dtype=dtype).masked_fill(torch.tensor([True, False]), torch.finfo(dtype).min)
-            torch.full((2,), -300.0, dtype=dtype) * number
+            torch.full((2,), torch.finfo(dtype).min, dtype=dtype) - number
         return tape
 
     assert nt.compare(run(torch.float32), run(torch.float64)).ok
     assert nt.compare(run(torch.float32), run(torch.float16)).ok
-    assert nt.compare(run(torch.float32, 300), run(torch.float16, 300)).first.op.name == "mul"
+    assert nt.compare(run(torch.float32, 300), run(torch.float16, 300)).first.op.name == "sub"
 
 
 def test_equal_numbers_agree_exactly_when_only_one_tape_kept_them():

@@ -117,8 +117,7 @@ def distance(a: Tensor | Sketch, b: Tensor | Sketch, tolerance: Tolerance) -> Di
     left, right = (plain(side).to(dtype).numpy(force=True).ravel() for side in (a, b))
     alike = (left == right) | (np.isnan(left) & np.isnan(right))
     if a.dtype != b.dtype and a.is_floating_point() and b.is_floating_point():
-        # Models mask with the lowest number that their dtype has.
-        alike |= (left <= torch.finfo(a.dtype).min / 2) & (right <= torch.finfo(b.dtype).min / 2)
+        alike |= _is_masked(left, a.dtype) & _is_masked(right, b.dtype)
     (unequal,) = (~alike).nonzero()
     if not len(unequal):
         return Distance()
@@ -139,6 +138,11 @@ def distance(a: Tensor | Sketch, b: Tensor | Sketch, tolerance: Tolerance) -> Di
         tuple(map(int, np.unravel_index(unequal[at], tuple(a.shape)))) if a.dim() else (),
         (ours[at].item(), theirs[at].item()),
     )
+
+
+def _is_masked(numbers: NDArray[Any], dtype: torch.dtype) -> Any:
+    """Models mask with the lowest number that their dtype has, and add scores to that."""
+    return np.isfinite(numbers) & (numbers <= 0.99 * torch.finfo(dtype).min)
 
 
 def _common(a: torch.dtype, b: torch.dtype) -> torch.dtype:

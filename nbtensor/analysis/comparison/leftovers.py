@@ -3,8 +3,11 @@
 import torch
 from torch import Tensor
 
-from nbtensor.recording import Kept, Value
+from nbtensor.recording import Kept, Op, Value
 from nbtensor.recording.uninitialised import leaves_uninitialised
+
+#: How the names begin of ops that write to some elements and not to others.
+_SELECTIVE = ("setitem", "index_", "scatter_", "masked_", "put_", "fill_diagonal_")
 
 
 class Leftovers:
@@ -16,26 +19,40 @@ class Leftovers:
 
     def without(self, a: Value, b: Value) -> tuple[Kept, Kept] | None:
         """Their numbers, made alike where neither program has written. None if there is nothing more."""
-        if a.previous in self._starts:
+        if a.op is None or b.op is None:
+            return a.kept, b.kept
+        if a.previous is None:
+            is_new = leaves_uninitialised(a.op) and leaves_uninitialised(b.op)
+            # A view that both take alike shows nothing that has not been compared in its base.
+            if is_new or (self._is_view_of_leftovers(a, a.op) and _constants(a.op) == _constants(b.op)):
+                self._starts[a] = a, b
+                return None
+        elif a.previous in self._starts and _is_partly_written(a, a.op):
             unwritten = _unwritten(a, b, *self._starts[a.previous])
             if unwritten is not None and a.data is not None and b.data is not None and unwritten.any():
                 self._starts[a] = self._starts[a.previous]
                 return _blank(a.data, unwritten), _blank(b.data, unwritten)
-        elif a.op is not None and (leaves_uninitialised(a.op) or self._shows_leftovers(a)):
-            self._starts[a] = a, b
-            return None
         return a.kept, b.kept
 
-    def _shows_leftovers(self, view: Value) -> bool:
-        """The view's other elements have been compared in its base."""
-        bases = view.op.inputs if view.op and view.storage and view.previous is None else []
-        return any(base in self._starts and base.storage == view.storage for base in bases)
+    def _is_view_of_leftovers(self, value: Value, op: Op) -> bool:
+        return any(base in self._starts and base.storage == value.storage != 0 for base in op.inputs)
+
+
+def _constants(op: Op) -> list[str]:
+    return [op.name, *(repr(arg) for arg in (*op.args, *op.kwargs.items()) if not isinstance(arg, Value))]
+
+
+def _is_partly_written(value: Value, op: Op) -> bool:
+    """An op's later outputs are the bases and other views of what it wrote to."""
+    return op.name.startswith(_SELECTIVE) or value is not op.outputs[0]
 
 
 def _unwritten(a: Value, b: Value, start_a: Value, start_b: Value) -> Tensor | None:
     masks = []
     for now, then in (a.data, start_a.data), (b.data, start_b.data):
-        if now is None or then is None or now.shape != then.shape or now.layout is not torch.strided:
+        if now is None or then is None or now.shape != then.shape:
+            return None
+        if now.is_quantized or now.layout is not torch.strided:
             return None
         masks.append(((now == then) | (now.isnan() & then.isnan())).cpu())
     return masks[0] & masks[1]
