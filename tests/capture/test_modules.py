@@ -302,3 +302,16 @@ def test_a_shared_module_goes_by_its_caller_unless_it_has_parameters():
         model(x)
     paths = [op.module.removeprefix("model.") for op in tape.ops]
     assert paths == ["0.0", "0.1.0", "0.stranger", "0.0", "1.1.0", "1.stranger"]
+
+
+def test_a_gradient_goes_through_the_base_of_a_buffer_in_a_replay(same):
+    class Adding(nn.Module):
+        def forward(self, v):
+            self.total.add_(v)
+
+    base, model, v = torch.zeros(1, 2), Adding(), torch.ones(2, requires_grad=True)
+    model.register_buffer("total", base[0])
+    with nt.GradientTape() as tape:
+        model(v)
+        (base * base).sum().backward()
+    same(tape.what_if({"v": [5.0, 5.0]})["v"].grad, [10, 10])
