@@ -320,7 +320,7 @@ def test_a_helper_of_torchs_is_one_card_with_the_gradients_that_it_reads_inside(
 def test_what_a_loader_does_for_one_batch_is_one_card():
     w, loader = leaf(4), DataLoader(TensorDataset(torch.ones(64, 4)), batch_size=8)
     with nt.GradientTape() as tape:
-        for (batch,) in loader:
+        for _, (batch,) in enumerate(loader):
             (batch @ w).sum().backward()
     assert titles(tape._read(), "helper")[:1] == ["loader"]
     assert not [title for title in first_titles(tape) if "getitem" in title]

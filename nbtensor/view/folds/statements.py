@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 _ITERATES = re.compile(r"\b(for|while|map)\b")
+_HAND_ON = ("enumerate", "zip", "iter", "next", "list", "tqdm")
 _MAGIC = re.compile(r"^(?=[%!])", re.MULTILINE)
 
 
@@ -60,5 +61,8 @@ def callee(expression: str) -> str:
             node = ast.parse(expression, mode="eval").body
     except (SyntaxError, ValueError):
         return ""
-    function = node.func if isinstance(node, ast.Call) else node
-    return getattr(function, "attr", None) or getattr(function, "id", "")
+    while isinstance(node, ast.Call) and getattr(node.func, "id", "") in _HAND_ON and node.args:
+        node = node.args[0]
+    node = node.func if isinstance(node, ast.Call) else node
+    node = node.value if isinstance(node, ast.Subscript) else node
+    return getattr(node, "attr", None) or getattr(node, "id", "")
