@@ -1,4 +1,5 @@
 import { useEffect, useId, useRef, useState } from "preact/hooks";
+import { focusViewer } from "../focus.ts";
 import { counted } from "../model/format.ts";
 import { isFold, type Tape } from "../model/tape.ts";
 import { opOf } from "../source/locate.ts";
@@ -52,7 +53,7 @@ export function Search() {
   const state = useViewer();
   const list = useId();
   const field = useRef<HTMLInputElement>(null);
-  const leave = () => field.current?.closest<HTMLElement>(".nbtensor")?.focus({ preventScroll: true });
+  const leave = () => focusViewer(field.current);
   const [typed, type] = useState("");
   const [active, activate] = useState<number>();
   const text = typed.trim();

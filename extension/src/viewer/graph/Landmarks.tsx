@@ -1,4 +1,5 @@
 import { currentCard } from "../explore/moves.ts";
+import { focusViewer } from "../focus.ts";
 import { useViewer } from "../state.ts";
 import { bandsOf } from "./bands.ts";
 import type { View } from "./camera.ts";
@@ -33,7 +34,7 @@ export function Landmarks({ zoomTo }: { zoomTo: (rect: Rect) => void }) {
   const card = cards.get(current?.id ?? "");
   const goTo = (rect: Rect) => (event: MouseEvent) => {
     // The button is about to go, and would take the keys with it.
-    (event.target as Element).closest<HTMLElement>(".nbtensor")?.focus({ preventScroll: true });
+    focusViewer(event.target as Element);
     zoomTo(rect);
   };
   return (

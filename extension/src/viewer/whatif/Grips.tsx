@@ -1,4 +1,5 @@
 import { useEffect, useRef } from "preact/hooks";
+import { focusViewer } from "../focus.ts";
 import { HEADER, PADDING, ROW } from "../graph/face.ts";
 import type { Rect } from "../graph/routes.ts";
 import { textWidth } from "../graph/text.ts";
@@ -50,7 +51,7 @@ export function Grips() {
       if (!grip) return;
       // Then there is no mousedown, which would pan the graph, but would also move the focus.
       event.preventDefault();
-      svg.closest<HTMLElement>(".nbtensor")?.focus({ preventScroll: true });
+      focusViewer(svg);
       const { value, number } = grip;
       const scale = experiment.scaleOf(value);
       followDrag(event, (pixels) => experiment.set(value, 0, moved(value, number, pixels, scale)));

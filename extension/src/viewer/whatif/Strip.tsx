@@ -1,3 +1,4 @@
+import { focusViewer } from "../focus.ts";
 import { glanceText } from "../model/format.ts";
 import { useViewer } from "../state.ts";
 import { experiments } from "./experiment.ts";
@@ -38,7 +39,7 @@ export function Strip() {
             class="nbt-action"
             onClick={(event) => {
               // The button is about to go, and the focus must not fall to the notebook.
-              event.currentTarget.closest<HTMLElement>(".nbtensor")?.focus({ preventScroll: true });
+              focusViewer(event.currentTarget);
               experiment.reset();
             }}
           >
