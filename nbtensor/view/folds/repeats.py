@@ -69,9 +69,8 @@ def _type(child: Child) -> str:
     """The class or function that a child is a call of, if any."""
     if isinstance(child, Op):
         return child.group.type if child.group and _is_module(child) else ""
-    if child.kind in ("helper", "function", "recompute"):
-        return child.name
-    return child.type if child.kind == "module" else child.module
+    called = {"module": child.type, "helper": child.name, "function": child.name, "recompute": child.name}
+    return called.get(child.kind, child.module)
 
 
 def _repeat(turns: list[list[Child]], name: str = "loop") -> Fold:
