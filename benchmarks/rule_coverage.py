@@ -13,7 +13,7 @@ import torch
 import transformers
 
 import nbtensor as nt
-from nbtensor.analysis.explain import explain
+from nbtensor.explain.explain import explain
 
 TARGET = 0.95
 MODELS = {

@@ -10,13 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
-from nbtensor.block_tape import MAX_BYTES, MAX_OPS
-from nbtensor.loaded_tape import load
-from nbtensor.recording.file import archive
-from nbtensor.recording.file.places import local_path
-from nbtensor.script_tape import ScriptTape
-from nbtensor.view.export.formats import FORMATS
-from nbtensor.view.text import summary
+from nbtensor.api.block_tape import MAX_BYTES, MAX_OPS
+from nbtensor.api.loaded_tape import load
+from nbtensor.api.script_tape import ScriptTape
+from nbtensor.export.formats import FORMATS
+from nbtensor.file import archive
+from nbtensor.file.places import local_path
+from nbtensor.reports.text import summary
 
 FINDINGS, ERROR, INTERRUPTED = 1, 2, 128 + signal.SIGINT
 _SUFFIX = ".nbtape"

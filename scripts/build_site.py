@@ -17,8 +17,8 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
+from nbtensor.common.assets import STATIC
 from nbtensor.view.saved.bundle import MIME
-from nbtensor.view.static import STATIC
 
 ROOT = Path(__file__).parent.parent
 SOURCES = Path(__file__).parent / "site"

@@ -14,15 +14,15 @@ STALE = "an old bundle"
 DISPLAY = """
 import gzip, pathlib, torch
 import nbtensor as nt
-from nbtensor.gradient_check import check_gradients
-from nbtensor.jupyter.bundle import Bundle
+from nbtensor.api.gradient_check import check_gradients
+from nbtensor.jupyter.viewer_code import ViewerCode
 
 with nt.GradientTape() as tape:
     torch.tensor(3.0, requires_grad=True).square().backward()
 assert "application/vnd.jupyter.widget-view+json" in tape._repr_mimebundle_()[0]
 package = pathlib.Path(nt.__file__).parent
-assert Bundle.shared().gzipped == (package / "static" / "viewer.js.gz").read_bytes()
-assert b"nbt-card" in gzip.decompress(Bundle.shared().gzipped)
+assert ViewerCode.shared().gzipped == (package / "static" / "viewer.js.gz").read_bytes()
+assert b"nbt-card" in gzip.decompress(ViewerCode.shared().gzipped)
 assert "<table" in check_gradients(torch.sin, 1.0)._repr_html_()
 print(package)
 """

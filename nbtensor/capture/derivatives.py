@@ -4,10 +4,10 @@ from itertools import groupby
 
 from torch import Tensor
 
+from nbtensor.capture.call_log import CallLog
 from nbtensor.capture.functions import Function
-from nbtensor.capture.ledger import Ledger
-from nbtensor.capture.log import Call, Derived, Node, Scope, State
-from nbtensor.capture.passes import Grads, Listening
+from nbtensor.capture.gradient_hooks import ActivePass, Grads
+from nbtensor.capture.log import Derived, Node, OpCall, Scope, State
 
 _SUM = Function("add_contributions", "", "derivative")
 
@@ -15,7 +15,7 @@ _SUM = Function("add_contributions", "", "derivative")
 class Derivatives:
     """One op for each op's backward, and one wherever the engine added contributions up."""
 
-    def __init__(self, ledger: Ledger, listening: Listening) -> None:
+    def __init__(self, ledger: CallLog, listening: ActivePass) -> None:
         self._ledger, self._run = ledger, listening.run
         self._scope = Scope("derivative", "backward pass", "autograd", ledger.scope, listening.run.stack)
         self._parts: dict[State, list[Tensor]] = {}
@@ -23,12 +23,12 @@ class Derivatives:
     def enter(self, trail: list[tuple[Node | State, Grads, Grads]]) -> None:
         for owner, run in groupby(trail, lambda step: step[0].call if isinstance(step[0], Node) else step[0]):
             steps = list(run)
-            if isinstance(owner, Call):
+            if isinstance(owner, OpCall):
                 self._backward_of(owner, [(n, a, b) for n, a, b in steps if isinstance(n, Node)])
             elif owner is not None and (grad := steps[0][1][0]) is not None:
                 self._total(owner, grad)
 
-    def _backward_of(self, call: Call, steps: list[tuple[Node, Grads, Grads]]) -> None:
+    def _backward_of(self, call: OpCall, steps: list[tuple[Node, Grads, Grads]]) -> None:
         given: list[Tensor] = []
         sent: list[tuple[State, Tensor]] = []
         for node, above, below in steps:
@@ -57,5 +57,5 @@ class Derivatives:
         if made:
             inputs = [ledger.state_of(tensor) for tensor in tensors]
             outputs = [ledger.tracker.add(result, None) for result in made]
-            call = Call(function, tuple(inputs), {}, inputs, self._run.stack, self._scope, True, outputs)
+            call = OpCall(function, tuple(inputs), {}, inputs, self._run.stack, self._scope, True, outputs)
             ledger.enter(call, tensors, made)

@@ -4,7 +4,7 @@ from types import TracebackType
 
 from torch.overrides import handle_torch_function
 
-from nbtensor.capture.frames import is_ours
+from nbtensor.capture.names.frames import is_ours
 
 
 def drop_our_frames(error: BaseException) -> None:

@@ -9,8 +9,8 @@ import time
 from IPython.core.getipython import get_ipython
 from IPython.display import DisplayHandle
 
-from nbtensor.recording.history import History
-from nbtensor.view import charts, charts_svg
+from nbtensor.monitoring.history import History
+from nbtensor.reports import charts, charts_svg
 
 _PERIOD = 0.3
 #: The most of the loop's time that drawing may take.

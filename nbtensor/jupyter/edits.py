@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nbtensor.capture.live.value_edits import Change
 from nbtensor.recording import Value
+from nbtensor.stepping.value_edits import Change
 from nbtensor.view.elements import Json
 
 _WAYS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"set": Tensor.fill_, "scale": Tensor.mul_}

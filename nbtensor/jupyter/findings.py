@@ -2,10 +2,10 @@
 
 from IPython.display import display
 
-from nbtensor.analysis.findings import find
-from nbtensor.capture.copies import unobserved
-from nbtensor.diagnosis import Findings
-from nbtensor.tape import Tape
+from nbtensor.api.diagnosis import Findings
+from nbtensor.api.tape import Tape
+from nbtensor.capture.copier import unobserved
+from nbtensor.findings import find
 
 
 def show_findings(tape: Tape) -> None:

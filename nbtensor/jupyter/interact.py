@@ -10,7 +10,7 @@ import torch
 from IPython.display import display
 from ipywidgets.widgets.interaction import show_inline_matplotlib_plots  # type: ignore[import-untyped]
 
-from nbtensor.interaction import CallTape
+from nbtensor.api.interact import CallTape
 from nbtensor.jupyter.widget import TapeWidget
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from IPython.core.getipython import get_ipython
 
-from nbtensor.capture.live.worker import Worker
-from nbtensor.session import Session
+from nbtensor.api.session import Session
+from nbtensor.stepping.worker import Worker
 
 #: Each session's worker, and the id of its cell if the front end gave one.
 _cells: weakref.WeakKeyDictionary[Worker, str | None] = weakref.WeakKeyDictionary()

@@ -13,21 +13,21 @@ import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from nbtensor.capture.copies import unobserved
-from nbtensor.jupyter import stops
+from nbtensor.api.session import Session
+from nbtensor.capture.copier import unobserved
+from nbtensor.jupyter import breakpoints
 from nbtensor.jupyter.edits import change_of
-from nbtensor.jupyter.pilot import Pilot
-from nbtensor.jupyter.question import Question
+from nbtensor.jupyter.request import ViewerRequest
+from nbtensor.jupyter.step_commands import StepCommands
 from nbtensor.jupyter.widget import TapeWidget
 from nbtensor.recording import Recording
-from nbtensor.session import Session
 from nbtensor.view.elements import Json
 from nbtensor.view.labels import shorten
 from nbtensor.view.requests import answer
 
 #: The fewest seconds in which changes are gathered into one scene.
 _SETTLE = 0.02
-_MOST_LINES = 150
+_MAX_LINES = 150
 _DROPPED = "No variable held this session. Keep it in one, as in `session = nt.live(f)`."
 
 
@@ -36,7 +36,7 @@ class SessionWidget(TapeWidget):
 
     def __init__(self, session: Session, **options: Any) -> None:
         self._session = weakref.ref(session)
-        self._pilot = Pilot()
+        self._pilot = StepCommands()
         #: To send a scene, a kernel needs the message it is answering, which it keeps in context variables.
         self._context = contextvars.copy_context()
         self._is_due = False
@@ -94,7 +94,7 @@ class SessionWidget(TapeWidget):
             "editable": [value.index for value in director.editable_values()] if paused else [],
             "waiting": [value.index for value in director.waiting_edits()] if paused else [],
             "breakpoints": [
-                {**stops.describe(stop, scene, recording), "hit": paused and stop is director.hit}
+                {**breakpoints.describe(stop, scene, recording), "hit": paused and stop is director.hit}
                 for stop in list(session._conditions)
             ],
         }
@@ -129,37 +129,39 @@ class SessionWidget(TapeWidget):
             raise RuntimeError(_DROPPED)
         return session
 
-    def _command(self, question: Question) -> Json:
+    def _command(self, question: ViewerRequest) -> Json:
         self._context = contextvars.copy_context()
         self._pilot.ask(self._held(), question.request)
         self._changed(at_once=True)
         return {}
 
-    def _break(self, question: Question) -> Json:
-        session, condition = self._held(), stops.condition_at(question.request, question.recording)
+    def _break(self, question: ViewerRequest) -> Json:
+        session, condition = self._held(), breakpoints.condition_at(question.request, question.recording)
         if condition not in session._conditions:
             session._add(condition)
         return {}
 
-    def _unbreak(self, question: Question) -> Json:
+    def _unbreak(self, question: ViewerRequest) -> Json:
         conditions = self._held()._conditions
-        conditions[:] = [stop for stop in conditions if stops.id_of(stop) not in question.request["ids"]]
+        conditions[:] = [
+            stop for stop in conditions if breakpoints.id_of(stop) not in question.request["ids"]
+        ]
         self._changed()
         return {}
 
-    def _edit(self, question: Question) -> Json:
+    def _edit(self, question: ViewerRequest) -> Json:
         session, request = self._held(), question.request
         value = question.recording.values[request["value"]]
         edit = {"data": session._edit_value, "gradient": session._edit_gradient}[request["of"]]
         edit(value, change_of(request, value))
         return {}
 
-    def _unfold(self, question: Question) -> Json:
+    def _unfold(self, question: ViewerRequest) -> Json:
         if self._scene["session"]["status"] == "running":
             raise RuntimeError("The program is running. Pause it to open this group.")
         return self._complete(answer(question.recording, "scene", question.request, question.explainer))
 
-    HANDLERS: ClassVar[dict[str, Callable[[Any, Question], Json]]] = {
+    HANDLERS: ClassVar[dict[str, Callable[[Any, ViewerRequest], Json]]] = {
         **TapeWidget.HANDLERS,
         "command": _command,
         "break": _break,
@@ -178,7 +180,7 @@ def _complaint(error: Exception | None) -> str:
 def _excerpts(file: str, lines: range) -> list[Json]:
     """The program's own lines, while no op has brought them into the scene."""
     text = [line.rstrip("\r\n") for line in linecache.getlines(file)]
-    if len(text) <= _MOST_LINES:
+    if len(text) <= _MAX_LINES:
         lines = range(1, len(text) + 1)
-    shown = text[lines.start - 1 : lines.stop - 1][:_MOST_LINES]
+    shown = text[lines.start - 1 : lines.stop - 1][:_MAX_LINES]
     return [{"file": file, "first": lines.start, "lines": shown}] if shown else []

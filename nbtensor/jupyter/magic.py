@@ -15,12 +15,12 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand, output_can_be_silenced
 from IPython.display import display
 
-from nbtensor.capture.live.worker import Worker
-from nbtensor.cell_tape import CellTape
+from nbtensor.api.auto_backward import CellTape
+from nbtensor.api.session import Session
+from nbtensor.api.tape import Tape
 from nbtensor.jupyter import kernel
 from nbtensor.jupyter.findings import show_findings
-from nbtensor.session import Session
-from nbtensor.tape import Tape
+from nbtensor.stepping.worker import Worker
 
 
 @magics_class

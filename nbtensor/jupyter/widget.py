@@ -15,26 +15,26 @@ import anywidget
 import traitlets
 from IPython.core.getipython import get_ipython
 
-from nbtensor.capture.copies import unobserved
-from nbtensor.diagnosis import check_custom_gradients
-from nbtensor.jupyter.bundle import Bundle, page_can_ask
-from nbtensor.jupyter.copies import Copies, sweep
-from nbtensor.jupyter.question import Question
+from nbtensor.api.diagnosis import check_custom_gradients
+from nbtensor.api.tape import Tape
+from nbtensor.capture.copier import unobserved
+from nbtensor.common.assets import read_static
+from nbtensor.export.notebook import is_small, outputs
+from nbtensor.jupyter.request import ViewerRequest
+from nbtensor.jupyter.viewer_code import ViewerCode, page_can_ask
+from nbtensor.jupyter.what_if import WhatIfViews, sweep
 from nbtensor.recording import Recording
+from nbtensor.replay.errors import ReplayError
 from nbtensor.replay.jacobian import local_jacobians
-from nbtensor.replay.refusals import ReplayError
-from nbtensor.tape import Tape
-from nbtensor.view.accounts import Explainer
 from nbtensor.view.elements import Json
+from nbtensor.view.explanations import Explainer
 from nbtensor.view.options import viewer_options, whole_number
 from nbtensor.view.quiz import as_quiz
 from nbtensor.view.requests import answer
-from nbtensor.view.saved.outputs import is_small, outputs
 from nbtensor.view.scene import build_scene
-from nbtensor.view.static import read_static
 
 #: A browser that is closed or reloaded does not say that its views are gone, hence a limit.
-MOST_KEPT = 32
+MAX_KEPT = 32
 #: The bytes that the viewer's code and a small tape's saved copy leave of a megabyte.
 _SCENE_BESIDE_CODE = 35_000
 _kept: dict["TapeWidget", tuple[Recording, Tape]] = {}
@@ -51,7 +51,7 @@ class TapeWidget(anywidget.AnyWidget):
 
     #: The requests that take more than reading a recording, by kind. The rest are in view/requests.py.
     #: A subclass adds its own with `HANDLERS = {**TapeWidget.HANDLERS, "kind": method}`.
-    HANDLERS: ClassVar[dict[str, Callable[[Any, Question], Json]]] = {
+    HANDLERS: ClassVar[dict[str, Callable[[Any, ViewerRequest], Json]]] = {
         "change": lambda widget, question: widget._copies.change(question),
         "descend": lambda widget, question: widget._copies.descend(question),
         "check-custom-gradients": lambda _, question: check_custom_gradients(question.recording),
@@ -84,7 +84,7 @@ class TapeWidget(anywidget.AnyWidget):
         self._point_at(recording, tape)
         self._esm = read_static("loader.js").decode()
         scene = self._draw(recording)
-        bundle = Bundle.shared()
+        bundle = ViewerCode.shared()
         # A page that has to ask for the code waits while the kernel is busy, so it goes now if it fits.
         if not page_can_ask() or (is_small(recording) and len(json.dumps(scene)) <= _SCENE_BESIDE_CODE):
             bundle.fill()
@@ -133,7 +133,7 @@ class TapeWidget(anywidget.AnyWidget):
         self._recording = weakref.ref(recording)
         self._tape = tape and weakref.ref(tape)
         self._extent = _extent(recording)
-        self._copies = Copies()
+        self._copies = WhatIfViews()
 
     def _draw(self, recording: Recording) -> Json:
         return build_scene(recording, depth=self._depth, explainer=self._explainer)
@@ -144,7 +144,7 @@ class TapeWidget(anywidget.AnyWidget):
         recording = self._recording()
         if recording is not None and hasattr(get_ipython(), "kernel"):
             _kept[self] = recording, self._tape_of(recording)
-            if len(_kept) > MOST_KEPT:
+            if len(_kept) > MAX_KEPT:
                 next(iter(_kept))._let_go()
 
     def _let_go(self) -> None:
@@ -179,7 +179,7 @@ class TapeWidget(anywidget.AnyWidget):
                     self._copies.drop(view)
                     kind = "scene"
                 tape = self._copies.shown(view, self._tape_of(recording))
-                question = Question(message["request"], tape, self._explainer, view)
+                question = ViewerRequest(message["request"], tape, self._explainer, view)
                 if kind in self.HANDLERS:
                     return {"answer": self.HANDLERS[kind](self, question)}
                 return {"answer": answer(question.recording, kind, question.request, self._explainer)}

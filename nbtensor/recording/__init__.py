@@ -1,7 +1,7 @@
 """What a tape holds, as plain data: values, ops, steps and the passes that gave them gradients."""
 
+from nbtensor.common.stats import Kept, Sketch
 from nbtensor.recording.graph import Contribution, Gradient, Group, Member, Op, Saved, Source, Value
-from nbtensor.recording.sketch import Kept, Sketch
 from nbtensor.recording.timeline import Event, Pass, Recording, Step
 
 __all__ = [

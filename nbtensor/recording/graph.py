@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
-from nbtensor.recording.sketch import Kept, Sketch
+from nbtensor.common.stats import Kept, Sketch
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -238,7 +238,7 @@ class Value:
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw this value and its gradient, with matplotlib."""
-        from nbtensor.view.plots import plot_value
+        from nbtensor.reports.plots import plot_value
 
         with torch._C.DisableTorchFunction():  # or a tape that is still recording would take this in
             return plot_value(self, ax)

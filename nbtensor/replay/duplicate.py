@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from nbtensor.capture.nests import swap
+from nbtensor.common.nests import swap
 from nbtensor.recording import Contribution, Event, Gradient, Recording, Step, Value
 from nbtensor.recording.timeline import Request
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nbtensor.recording import Value
-from nbtensor.replay.refusals import ReplayError, not_kept
+from nbtensor.replay.errors import ReplayError, not_kept
 
 
 def is_input(value: Value) -> bool:

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 
-from nbtensor.capture.nests import leaves
+from nbtensor.common.nests import leaves
 from nbtensor.recording import Event, Op, Pass, Recording, Value
 from nbtensor.replay.duplicate import duplicate
 
-_LEAST_BYTES = 2**26
+_MIN_BYTES = 2**26
 
 
 class Tangents:
@@ -56,7 +56,7 @@ class Program:
         kept = [
             value.data.numel() * value.dtype.itemsize for value in recording.values if value.data is not None
         ]
-        self.max_bytes = None if len(kept) == len(recording.values) else max(_LEAST_BYTES, 3 * sum(kept))
+        self.max_bytes = None if len(kept) == len(recording.values) else max(_MIN_BYTES, 3 * sum(kept))
 
         # What the first run, on the recorded numbers, finds out.
         self.lock = threading.RLock()

@@ -10,23 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nbtensor.capture.copies import unobserved
-from nbtensor.capture.numbers import as_tensor
-from nbtensor.capture.witness import Witness
+from nbtensor.capture.copier import unobserved
+from nbtensor.common.convert import as_tensor
 from nbtensor.recording import Recording, Value
-from nbtensor.replay.bench import Lookup
-from nbtensor.replay.fidelity import caveats, shape_notes
-from nbtensor.replay.performance import Performance
+from nbtensor.replay.errors import ReplayError
+from nbtensor.replay.interpreter import Interpreter
 from nbtensor.replay.program import Program, is_recomputed
-from nbtensor.replay.refusals import ReplayError
-from nbtensor.replay.transcript import transcribe
+from nbtensor.replay.recorder import ReplayRecorder
+from nbtensor.replay.result import transcribe
+from nbtensor.replay.tensors import Lookup
+from nbtensor.replay.validation import caveats, shape_notes
 
 
 class Scenario:
     """It never changes: `changed` and `descended` give new ones, so to reset is to go back to the first.
 
     Wherever a method takes a `Value`, only its index counts. It may be from the tape or from any
-    scenario's `recording`. `nbtensor.replayed_tape.scenario_of(tape)` gives a tape's scenario.
+    scenario's `recording`. `nbtensor.api.replayed_tape.scenario_of(tape)` gives a tape's scenario.
     """
 
     def __init__(self, program: Program, lookup: Lookup, changes: Mapping[Value, Tensor]) -> None:
@@ -101,7 +101,7 @@ class Scenario:
         self._rehearsed()
         points: list[float | None] = []
         for number in numbers:
-            performance = Performance(self._program, self.lookup, None)
+            performance = Interpreter(self._program, self.lookup, None)
             changes = self.changed({value: number})._changes
             try:
                 performance.run(changes, output)
@@ -156,7 +156,7 @@ class Scenario:
         return program
 
     def _replay(self, changes: Mapping[Value, Tensor]) -> Recording:
-        performance = Performance(self._program, self.lookup, Witness(self._program.max_bytes))
+        performance = Interpreter(self._program, self.lookup, ReplayRecorder(self._program.max_bytes))
         performance.run(changes)
         with unobserved():
             return transcribe(self._program, performance)

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from nbtensor.recording import Kept, Sketch
-from nbtensor.recording.elements import (
+from nbtensor.common.elements import (
     grid,
     matrix_shape,
     ordered,
@@ -16,9 +15,10 @@ from nbtensor.recording.elements import (
     why_unreadable,
     widest_float,
 )
+from nbtensor.recording import Kept, Sketch
 from nbtensor.view.elements import Json, encode
 
-MOST_CELLS = (64, 96)
+MAX_CELLS = (64, 96)
 BINS = 31
 #: Statistics are taken a piece at a time, so that a large tensor is never copied whole in float64.
 _PIECE = 1 << 22
@@ -39,9 +39,9 @@ def detail(tensor: Kept, index: Sequence[int] = (), around: Sequence[int] | None
         raise IndexError(f"index {index} is outside the leading axes {list(leading)}")
     rows, columns = (
         _window(size, most, around and around[axis])
-        for axis, (size, most) in enumerate(zip(matrix_shape(tensor.shape), MOST_CELLS, strict=True))
+        for axis, (size, most) in enumerate(zip(matrix_shape(tensor.shape), MAX_CELLS, strict=True))
     )
-    matrix = grid(tensor, index, rows, columns, MOST_CELLS)
+    matrix = grid(tensor, index, rows, columns, MAX_CELLS)
     return {
         "shape": list(tensor.shape),
         "index": index,

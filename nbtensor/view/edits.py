@@ -3,7 +3,7 @@
 from nbtensor.recording import Recording, Value
 from nbtensor.view.elements import Json
 
-_MOST_EDITS = 500
+_MAX_EDITS = 500
 
 
 def edits(recording: Recording) -> list[Json]:
@@ -12,7 +12,7 @@ def edits(recording: Recording) -> list[Json]:
         if value.edited:
             found.append(_edit(value, None))
         found += [_edit(value, index) for index, gradient in value.gradients.items() if gradient.edited]
-    return found[-_MOST_EDITS:]
+    return found[-_MAX_EDITS:]
 
 
 def _edit(value: Value, pass_index: int | None) -> Json:

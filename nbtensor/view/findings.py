@@ -5,14 +5,14 @@ from itertools import groupby
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from nbtensor.analysis.findings import Finding, Slope, custom_ops, find, has_own_backward
+from nbtensor.common.assets import template
+from nbtensor.findings import Finding, Slope, custom_ops, find, has_own_backward
 from nbtensor.recording import Op, Recording
 from nbtensor.view.elements import Json
-from nbtensor.view.static import template
 
 #: Past either, the viewer draws the tape first and asks for its findings afterwards.
 _QUICK_OPS, _QUICK_ELEMENTS = 1_000, 5_000_000
-_MOST_FINDINGS = 20
+_MAX_FINDINGS = 20
 #: A scene is built again whenever a group is opened, and the findings stay the same.
 _reports: WeakKeyDictionary[Recording, tuple[object, Json]] = WeakKeyDictionary()
 
@@ -33,7 +33,7 @@ def report(recording: Recording, slopes: Iterable[Slope] | None = None) -> Json:
         findings, failures = find(recording, slopes=slopes or ())
         checkable = custom_ops(recording)
         made = {
-            "found": [_describe(finding) for finding in findings[:_MOST_FINDINGS]],
+            "found": [_describe(finding) for finding in findings[:_MAX_FINDINGS]],
             "count": len(findings),
             "failures": failures,
             "customs": list(
@@ -47,7 +47,7 @@ def report(recording: Recording, slopes: Iterable[Slope] | None = None) -> Json:
 
 
 def html(findings: Sequence[Finding]) -> str:
-    return template("findings.html").render(findings=findings)
+    return template("reports", "findings.html").render(findings=findings)
 
 
 def _extent(recording: Recording) -> tuple[Any, ...]:

@@ -6,11 +6,11 @@ from nbtensor.recording import Contribution, Op, Recording, Value
 from nbtensor.view.elements import Json
 from nbtensor.view.folds import Fold, Outline
 from nbtensor.view.folds.leaves import drawn_for
-from nbtensor.view.glance import Glances
 from nbtensor.view.labels import call_text, op_labels, shape_text, shorten
+from nbtensor.view.preview import PreviewTable
 from nbtensor.view.timeline import Clock
 
-_MOST_OUTPUTS = 16
+_MAX_OUTPUTS = 16
 _MOVERS = {"to", "cpu", "cuda", "xpu", "type", "type_as", "as_tensor", "asarray", "tensor"}
 
 
@@ -115,14 +115,14 @@ class Graph:
             "constants": "" if is_leaf else constants,
             "call": call_text(op),
             "at": self._clock.forward(op),
-            "values": self._show(op.outputs[:_MOST_OUTPUTS]),
+            "values": self._show(op.outputs[:_MAX_OUTPUTS]),
             "outputs": len(op.outputs),
             **({"failure": self._failure(op)} if op.error or op in self._failed else {}),
             **self._transfer([op]),
         }
 
     def _failure(self, op: Op) -> Json:
-        shapes = [shape_text(value.shape) for value in op.inputs[:_MOST_OUTPUTS]]
+        shapes = [shape_text(value.shape) for value in op.inputs[:_MAX_OUTPUTS]]
         if op.error:
             return {"at": self._clock.forward(op), "error": shorten(op.error, 2000), "shapes": shapes}
         run = self._failed[op]
@@ -175,7 +175,7 @@ class Graph:
                     self.nodes[target]["undrawn"] = self.nodes[target].get("undrawn", 0) + 1
                 if source is None or source == target:
                     continue
-                separate = source in self.nodes and target in self.nodes and len(op.inputs) <= _MOST_OUTPUTS
+                separate = source in self.nodes and target in self.nodes and len(op.inputs) <= _MAX_OUTPUTS
                 edge = self.edges.setdefault(
                     (source, target, position if separate else None),
                     {"source": source, "target": target, "at": self._clock.forward(op), "flows": []},
@@ -183,7 +183,7 @@ class Graph:
                 edge["carries"] = edge.get("carries", False) or position in op.differentiable
                 self._edge_of_use[op.index, position] = edge
 
-    def add_flows(self, passes: set[int], glances: Glances) -> None:
+    def add_flows(self, passes: set[int], previews: PreviewTable) -> None:
         """Notes on each edge when each pass went along it, and what with, if that was one contribution."""
         found: defaultdict[tuple[int, int], list[Contribution]] = defaultdict(list)
         receivers: dict[Contribution, Value] = {}
@@ -203,7 +203,7 @@ class Graph:
             flow = {"pass": pass_index, "first": min(positions), "last": max(positions)}
             if len(parts) == 1 and parts[0] not in labelled:
                 labelled.add(parts[0])
-                flow["glance"] = glances.add(parts[0].kept, receivers[parts[0]])
+                flow["glance"] = previews.add(parts[0].kept, receivers[parts[0]])
             edges[edge_id]["flows"].append(flow)
             edges[edge_id]["carries"] = True
 

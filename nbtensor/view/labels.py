@@ -13,7 +13,7 @@ _SYMBOLS |= {"gt": ">", "ge": "≥", "lt": "<", "le": "≤", "eq": "==", "ne": "
 _SYMBOLS |= {"add_": "+=", "sub_": "−=", "mul_": "×=", "div_": "÷="}
 #: Arguments that say where a result lives, which the inspector shows anyway.
 _UNSHOWN = {"requires_grad", "device", "out", "_stacklevel"}
-_MOST_ITEMS = 8
+_MAX_ITEMS = 8
 
 
 def shorten(text: str, most: int = 160) -> str:
@@ -34,12 +34,12 @@ def op_labels(op: Op) -> tuple[str, str]:
         index = op.args[1] if isinstance(op.args[1], tuple) else (op.args[1],)
         assigned = "".join(f" = {_constant(arg)}" for arg in op.args[2:] if not isinstance(arg, Value))
         return op.name, shorten(f"[{', '.join(map(_constant, index))}]{assigned}")
-    shown = [_constant(arg) for arg in op.args[:_MOST_ITEMS] if _is_constant(arg)]
+    shown = [_constant(arg) for arg in op.args[:_MAX_ITEMS] if _is_constant(arg)]
     return op.name, shorten(", ".join(shown + _keywords(op, constants_only=True)))
 
 
 def call_text(op: Op) -> str:
-    arguments = [_constant(arg) for arg in op.args[:_MOST_ITEMS]] + ["…"] * (len(op.args) > _MOST_ITEMS)
+    arguments = [_constant(arg) for arg in op.args[:_MAX_ITEMS]] + ["…"] * (len(op.args) > _MAX_ITEMS)
     return shorten(f"{op.name}({', '.join(arguments + _keywords(op, constants_only=False))})")
 
 
@@ -77,7 +77,7 @@ def _constant(argument: Any, depth: int = 0) -> str:
             parts = [argument.start, argument.stop, *([] if argument.step is None else [argument.step])]
             return ":".join("" if part is None else _constant(part) for part in parts)
         case list() | tuple():
-            items = [_constant(item, depth + 1) for item in argument[: _MOST_ITEMS if depth < 2 else 0]]
+            items = [_constant(item, depth + 1) for item in argument[: _MAX_ITEMS if depth < 2 else 0]]
             inner = ", ".join(items + ["…"] * (len(argument) > len(items)))
             return f"[{inner}]" if isinstance(argument, list) else f"({inner})"
         case torch.dtype() | torch.device() | torch.layout() | torch.memory_format():

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import torch
 
+from nbtensor.common.elements import ordered, readable, stored, why_unreadable, widest_float
 from nbtensor.recording import Kept, Op, Recording, Sketch, Value
-from nbtensor.recording.elements import ordered, readable, stored, why_unreadable, widest_float
 from nbtensor.view.elements import Json, encode
 
 

@@ -4,12 +4,12 @@ import math
 
 from torch import Tensor
 
-from nbtensor.recording.elements import grid, matrix_shape, readable, why_unreadable
+from nbtensor.common.elements import grid, matrix_shape, readable, why_unreadable
 from nbtensor.view.elements import Json, encode
-from nbtensor.view.glance import faults, heat
+from nbtensor.view.preview import faults, heat
 
-MOST_CELLS = (32, 64)
-MOST_NUMBERS = 128
+MAX_CELLS = (32, 64)
+MAX_NUMBERS = 128
 
 
 def drawn(tensor: Tensor | None, *, digits: int, crop: bool) -> Json:
@@ -27,21 +27,21 @@ def drawn(tensor: Tensor | None, *, digits: int, crop: bool) -> Json:
     found = faults(tensor)
     for split in range(0 if tensor.is_sparse else max(1, len(shape)))[::-1]:
         height, width = math.prod(shape[:split]), math.prod(shape[split:])
-        if height <= MOST_CELLS[0] and width <= MOST_CELLS[1]:
+        if height <= MAX_CELLS[0] and width <= MAX_CELLS[1]:
             return {
                 "shape": shape,
                 "glance": {**_cells(tensor.reshape(height, width).cpu(), digits), **found},
             }
-    fits = rows <= MOST_CELLS[0] and columns <= MOST_CELLS[1]
+    fits = rows <= MAX_CELLS[0] and columns <= MAX_CELLS[1]
     if crop:
-        rows, columns = min(rows, MOST_CELLS[0]), min(columns, MOST_CELLS[1])
-    cells = grid(tensor, [0] * (len(shape) - 2), range(rows), range(columns), MOST_CELLS).cells
+        rows, columns = min(rows, MAX_CELLS[0]), min(columns, MAX_CELLS[1])
+    cells = grid(tensor, [0] * (len(shape) - 2), range(rows), range(columns), MAX_CELLS).cells
     part = "first matrix" if fits else "one corner" if crop else "scaled down"
     return {"shape": shape, "glance": {**heat(cells), **found}, "part": part}
 
 
 def _cells(matrix: Tensor, digits: int) -> Json:
-    if matrix.numel() > MOST_NUMBERS:
+    if matrix.numel() > MAX_NUMBERS:
         return heat(matrix)
     numbers = [encode(_rounded(number, digits)) for number in matrix.flatten().tolist()]
     return {"rows": matrix.shape[0], "columns": matrix.shape[1], "numbers": numbers}

@@ -6,20 +6,20 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
-from nbtensor.analysis.chain import notation
-from nbtensor.analysis.chain.names import Names
-from nbtensor.analysis.quiz import number_of, path_of
+from nbtensor.explain import notation
+from nbtensor.explain.names import Names
+from nbtensor.explain.quiz import number_of, path_of
 from nbtensor.recording import Contribution, Pass, Recording, Step, Value
-from nbtensor.view.accounts import Explainer
 from nbtensor.view.elements import Json, encode
+from nbtensor.view.explanations import Explainer
 from nbtensor.view.folds import Outline
-from nbtensor.view.folds.first_picture import MOST_NODES
+from nbtensor.view.folds.first_picture import MAX_NODES
 from nbtensor.view.graph import Graph
 from nbtensor.view.labels import call_text, shorten
 from nbtensor.view.timeline import Clock
 
-_MOST_QUESTIONS = 100
-_MOST_USES = 4
+_MAX_QUESTIONS = 100
+_MAX_USES = 4
 _LONGEST_CALL = 64
 
 
@@ -31,7 +31,7 @@ def as_quiz(options: Json, recording: Recording, depth: int | None, explainer: E
     account = cache(explainer.account)
     questions = [
         _question(at, value, run, account, explainer.digits)
-        for at, value, run in islice(_asked(recording, depth), _MOST_QUESTIONS)
+        for at, value, run in islice(_asked(recording, depth), _MAX_QUESTIONS)
     ]
     return {**options, "step": step, "quiz": questions}
 
@@ -39,7 +39,7 @@ def as_quiz(options: Json, recording: Recording, depth: int | None, explainer: E
 def _asked(recording: Recording, depth: int | None) -> Iterator[tuple[int, Value, Pass]]:
     """The gradients on the first picture's cards, each with the position at which it would be shown."""
     outline, clock = Outline(recording, depth, None), Clock(recording)
-    graph = Graph(recording, outline, outline.held(0, 10 * MOST_NODES), clock)
+    graph = Graph(recording, outline, outline.held(0, 10 * MAX_NODES), clock)
     steps = [step for step in recording.steps if step.phase == "backward"]
     # Of a training loop whose later turns are folded, nobody could follow the later passes.
     in_view = [step for step in steps if not graph.is_sealed(step.op)] or steps[:1]
@@ -72,7 +72,7 @@ def _question(at: int, value: Value, run: Pass, account: Callable[[Step], Json],
     gradient, name = value.gradients[run.index], notation.shorten(value.name)
     parts = gradient.contributions
     worked = []
-    for op in dict.fromkeys(part.op for part in parts[-_MOST_USES:]):
+    for op in dict.fromkeys(part.op for part in parts[-_MAX_USES:]):
         # As in a scene, a step that cannot be explained must not cost the whole viewer.
         with suppress(Exception):
             told = account(Step("backward", op, run.index))["parts"]
@@ -86,9 +86,9 @@ def _question(at: int, value: Value, run: Pass, account: Callable[[Step], Json],
         "shape": list(value.shape),
         "answer": _encoded(number_of(gradient.total)),
         "data": _encoded(number_of(value.data)),
-        "given": [] if _target(run) else [_seed(run, root) for root in run.roots[:_MOST_USES]],
+        "given": [] if _target(run) else [_seed(run, root) for root in run.roots[:_MAX_USES]],
         "useCount": len(parts),
-        "uses": [_use(part, run, digits) for part in parts[-_MOST_USES:]],
+        "uses": [_use(part, run, digits) for part in parts[-_MAX_USES:]],
         "worked": worked,
     }
 

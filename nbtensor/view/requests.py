@@ -5,9 +5,9 @@ from functools import reduce
 
 from nbtensor.recording import Kept, Recording, Step
 from nbtensor.view import findings
-from nbtensor.view.accounts import Explainer
 from nbtensor.view.detail import detail
 from nbtensor.view.elements import Json, add
+from nbtensor.view.explanations import Explainer
 from nbtensor.view.measures import measure
 from nbtensor.view.scene import build_scene
 from nbtensor.view.search import search

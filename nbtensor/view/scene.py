@@ -10,22 +10,22 @@ from typing import NamedTuple
 from nbtensor.recording import Recording
 from nbtensor.recording.lookup import has_only_shapes
 from nbtensor.view import findings
-from nbtensor.view.accounts import Explainer
 from nbtensor.view.edits import edits
 from nbtensor.view.elements import Json
+from nbtensor.view.explanations import Explainer
 from nbtensor.view.folds import Outline
-from nbtensor.view.glance import MOST_NUMBERS, Glances
 from nbtensor.view.graph import Graph
 from nbtensor.view.labels import shape_text, shorten
 from nbtensor.view.packing import packed
+from nbtensor.view.preview import MAX_NUMBERS, PreviewTable
 from nbtensor.view.replayable import changeable, why_no_replay
 from nbtensor.view.sources import sources
 from nbtensor.view.timeline import Clock, runs
 from nbtensor.view.values import describe_values
 
 _ALL_PASSES = 20
-_MOST_ERRORS = 3
-_MOST_BYTES = 700_000
+_MAX_ERRORS = 3
+_MAX_BYTES = 700_000
 
 
 class _Room(NamedTuple):
@@ -57,20 +57,20 @@ def build_scene(
     }
     for room in _ROOMS:
         scene = {**_scene(recording, outline, room), **explained}
-        if len(json.dumps(scene)) <= _MOST_BYTES:
+        if len(json.dumps(scene)) <= _MAX_BYTES:
             break
     return scene
 
 
 def _scene(recording: Recording, outline: Outline, room: _Room) -> Json:
     # A node with thumbnails takes three times the bytes of one with numbers.
-    has_thumbnails = any(value.shape.numel() > MOST_NUMBERS for value in recording.values)
+    has_thumbnails = any(value.shape.numel() > MAX_NUMBERS for value in recording.values)
     held = outline.held(room.spare // 3 if has_thumbnails else room.spare, room.nodes)
-    clock, glances = Clock(recording), Glances(has_only_shapes(recording))
+    clock, previews = Clock(recording), PreviewTable(has_only_shapes(recording))
     graph = Graph(recording, outline, held, clock)
     telling = _passes_to_describe(recording, graph)
     passes = set(sorted(telling)[-room.passes :])
-    graph.add_flows(passes, glances)
+    graph.add_flows(passes, previews)
     code = sources(recording, lambda op: room.all_code or not graph.is_sealed(op))
 
     notes = [*recording.notes, *_advice(recording)]
@@ -86,12 +86,12 @@ def _scene(recording: Recording, outline: Outline, room: _Room) -> Json:
         "folds": graph.folds,
         "edges": list(graph.edges.values()),
         "open": [fold.id for fold in outline.wanted if fold in held],
-        "values": describe_values(recording, graph, passes, clock, glances),
-        "glances": glances.rows,
+        "values": describe_values(recording, graph, passes, clock, previews),
+        "glances": previews.rows,
         "timed": any(op.seconds is not None for op in recording.ops),
         "shapesOnly": has_only_shapes(recording),
         "devices": sorted(map(str, {value.device for value in recording.values})),
-        "errors": list(_errors(recording))[-_MOST_ERRORS:],
+        "errors": list(_errors(recording))[-_MAX_ERRORS:],
         "notes": notes,
         "edits": edits(recording),
         "changeable": changeable(recording, graph.shown),

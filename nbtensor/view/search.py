@@ -7,7 +7,7 @@ from nbtensor.recording import Op, Recording
 from nbtensor.view.elements import Json
 from nbtensor.view.labels import shorten
 
-_MOST_HITS = 40
+_MAX_HITS = 40
 
 
 def search(recording: Recording, text: str) -> Json:
@@ -26,7 +26,7 @@ def search(recording: Recording, text: str) -> Json:
             if (found := hits[key]) and (kind == "op" or not found["count"]):
                 found["count"] += 1
     ranked = sorted(filter(None, hits.values()), key=lambda hit: not hit.pop("exact"))
-    return {"hits": ranked[:_MOST_HITS], "more": max(len(ranked) - _MOST_HITS, 0)}
+    return {"hits": ranked[:_MAX_HITS], "more": max(len(ranked) - _MAX_HITS, 0)}
 
 
 def _names(op: Op) -> Iterator[tuple[str, ...]]:

@@ -6,14 +6,14 @@ from itertools import groupby
 
 from nbtensor.recording import Recording, Value
 from nbtensor.view.elements import Json, add
-from nbtensor.view.glance import Glances
 from nbtensor.view.graph import Graph
 from nbtensor.view.labels import shorten
+from nbtensor.view.preview import PreviewTable
 from nbtensor.view.timeline import Clock
 
 
 def describe_values(
-    recording: Recording, graph: Graph, passes: set[int], clock: Clock, glances: Glances
+    recording: Recording, graph: Graph, passes: set[int], clock: Clock, previews: PreviewTable
 ) -> dict[str, Json]:
     states: dict[Value | None, int] = {None: 0}
     for value in recording.values:
@@ -32,20 +32,20 @@ def describe_values(
             "kind": value.kind,
             "state": states[value],
             "at": clock.forward(value.op) if value.op else 0,
-            "data": glances.add(value.kept, value),
+            "data": previews.add(value.kept, value),
             "tangent": None
             if tangent is None
-            else {"at": clock.tangent(value), "glance": glances.add(tangent, value)},
+            else {"at": clock.tangent(value), "glance": previews.add(tangent, value)},
             "gradients": [
-                _gradient(value, pass_index, graph, clock, glances)
+                _gradient(value, pass_index, graph, clock, previews)
                 for pass_index in sorted(passes.intersection(value.gradients))
             ],
         }
     return described
 
 
-def _gradient(value: Value, pass_index: int, graph: Graph, clock: Clock, glances: Glances) -> Json:
-    arrivals = list(_arrivals(value, pass_index, graph, clock, glances))
+def _gradient(value: Value, pass_index: int, graph: Graph, clock: Clock, previews: PreviewTable) -> Json:
+    arrivals = list(_arrivals(value, pass_index, graph, clock, previews))
     run, gradient = value.recording.passes[pass_index], value.gradients[pass_index]
     seeded = value in run.roots
     cut_short = gradient.partial or (run.error is not None and gradient.kept is None and bool(arrivals))
@@ -58,12 +58,14 @@ def _gradient(value: Value, pass_index: int, graph: Graph, clock: Clock, glances
         "seeded": seeded,
         "first": first,
         "last": clock.end + 1 if cut_short else max((arrival["at"] for arrival in arrivals), default=first),
-        "total": glances.add(gradient.kept, value),
+        "total": previews.add(gradient.kept, value),
         "arrivals": arrivals,
     }
 
 
-def _arrivals(value: Value, pass_index: int, graph: Graph, clock: Clock, glances: Glances) -> Iterator[Json]:
+def _arrivals(
+    value: Value, pass_index: int, graph: Graph, clock: Clock, previews: PreviewTable
+) -> Iterator[Json]:
     """Each contribution with the sum so far. Those from one sealed fold arrive as one, after the last."""
     contributions = value.gradients[pass_index].contributions
     total, count = None, 0
@@ -73,12 +75,14 @@ def _arrivals(value: Value, pass_index: int, graph: Graph, clock: Clock, glances
         parts = list(run)
         grad = reduce(add, (part.grad for part in parts))
         total = add(total, grad) if count else grad
-        glance = glances.add(parts[0].kept, value) if len(parts) == 1 else glances.add_temporary(grad, value)
+        preview = (
+            previews.add(parts[0].kept, value) if len(parts) == 1 else previews.add_temporary(grad, value)
+        )
         yield {
             "at": clock.backward(parts[-1].op, pass_index),
             "from": graph.places[parts[-1].op.index],
             "count": len(parts),
-            "glance": glance,
-            "sum": glances.add_temporary(total, value) if count else glance,
+            "glance": preview,
+            "sum": previews.add_temporary(total, value) if count else preview,
         }
         count += len(parts)

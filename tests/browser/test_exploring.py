@@ -106,7 +106,7 @@ def test_cards_are_coloured_with_their_figures_and_a_legend(lab, by, card, text)
     ids=["small, with the code", "large", "large and all open"],
 )
 def test_a_kernels_first_viewer_is_sent_under_a_megabyte(lab, cell, least):
-    lab.run("from nbtensor.jupyter.bundle import Bundle\nBundle._shared = None", viewers=0)
+    lab.run("from nbtensor.jupyter.viewer_code import ViewerCode\nBundle._shared = None", viewers=0)
     lab.received.clear()
     lab.run(cell)
     assert least < sum(lab.received) < 1_000_000

@@ -143,13 +143,13 @@ def test_a_double_click_opens_a_tape_file_and_saving_leaves_it_alone(lab, opened
 
 @pytest.mark.parametrize(("length", "cause"), [(0, "is empty"), (300, "is truncated")])
 def test_a_bad_tape_file_is_named_with_its_fault(lab, opened, length, cause):
-    fixture = Path(__file__).parents[1] / "recording" / "file" / "version-1.nbtape"
+    fixture = Path(__file__).parents[1] / "file" / "version-1.nbtape"
     (lab.folder / f"{length}.nbtape").write_bytes(fixture.read_bytes()[:length])
     expect(opened(f"{length}.nbtape").get_by_role("alert")).to_contain_text(f"{length}.nbtape {cause}")
 
 
 def test_the_tape_file_of_version_1_opens(lab, opened):
-    shutil.copy(Path(__file__).parents[1] / "recording" / "file" / "version-1.nbtape", lab.folder)
+    shutil.copy(Path(__file__).parents[1] / "file" / "version-1.nbtape", lab.folder)
     viewer = Viewer(opened("version-1.nbtape").locator(".nbtensor"))
     viewer.tab("Findings")
     expect(viewer.panel).to_contain_text("nan-backward")
@@ -194,7 +194,7 @@ def test_without_the_extension_the_widget_works_and_an_untrusted_notebook_shows_
 def test_the_extensions_viewer_serves_a_kernel_of_the_same_build_alone(lab):
     def unpacks():
         lab.page.evaluate("() => { window.unpacked = false }")
-        is_live(lab.run("from nbtensor.jupyter.bundle import Bundle\nBundle._shared = None", CELL))
+        is_live(lab.run("from nbtensor.jupyter.viewer_code import ViewerCode\nBundle._shared = None", CELL))
         return lab.page.evaluate("window.unpacked")
 
     lab.page.evaluate(

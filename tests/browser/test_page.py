@@ -13,8 +13,8 @@ from playwright.sync_api import expect
 from torch import nn
 
 import nbtensor as nt
+from nbtensor.common.assets import STATIC
 from nbtensor.view.saved import bundle
-from nbtensor.view.static import STATIC
 
 from .lab import Viewer
 

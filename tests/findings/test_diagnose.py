@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import nbtensor as nt
-from nbtensor.analysis import findings
+from nbtensor import findings
 from nbtensor.view.scene import build_scene
 
 from .programs import losses, nans, sizes

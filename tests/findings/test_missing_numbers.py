@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import nbtensor as nt
-from nbtensor.recording.sketch import Sketch
+from nbtensor.common.stats import Sketch
 
 from .programs import PROGRAMS, mlp
 from .test_programs import FAULTY, HEALTHY

@@ -1,6 +1,6 @@
 import pytest
 
-from nbtensor.analysis.findings import KINDS
+from nbtensor.findings import KINDS
 
 from .programs import (  # noqa: F401
     PROGRAMS,

@@ -9,7 +9,7 @@ import torch
 
 import nbtensor as nt
 from nbtensor.jupyter import widget as widget_module
-from nbtensor.jupyter.bundle import Bundle
+from nbtensor.jupyter.viewer_code import ViewerCode
 
 
 def record():
@@ -68,7 +68,7 @@ def test_viewers_share_one_bundle_and_a_closed_one_is_replaced():
     first, second = record().show(), record().show()
     assert first._bundle == second._bundle
     assert len(json.dumps(second.get_state())) < 20_000
-    Bundle.shared().close()
+    ViewerCode.shared().close()
     assert record().show()._bundle != first._bundle
 
 
@@ -79,16 +79,16 @@ def test_the_code_waits_to_be_asked_for_only_by_a_large_tape_with_a_page(
     monkeypatch, ops, is_attended, is_sent
 ):
     kernel = SimpleNamespace(get_parent=lambda: {"content": {"allow_stdin": is_attended}})
-    monkeypatch.setattr("nbtensor.jupyter.bundle.get_ipython", lambda: SimpleNamespace(kernel=kernel))
-    Bundle.shared().close()
+    monkeypatch.setattr("nbtensor.jupyter.viewer_code.get_ipython", lambda: SimpleNamespace(kernel=kernel))
+    ViewerCode.shared().close()
     x = torch.tensor(1.0)
     with nt.GradientTape() as tape:
         for _ in range(ops):
             x = x.sin()
     tape.show()
-    assert (Bundle.shared().gzipped is not None) == is_sent
-    Bundle.shared()._handle_custom_msg({}, [])
-    assert b"nbt-card" in gzip.decompress(Bundle.shared().gzipped)
+    assert (ViewerCode.shared().gzipped is not None) == is_sent
+    ViewerCode.shared()._handle_custom_msg({}, [])
+    assert b"nbt-card" in gzip.decompress(ViewerCode.shared().gzipped)
 
 
 def test_a_later_backward_pass_shows_when_the_same_widget_is_displayed_again():
@@ -153,6 +153,6 @@ def test_a_widget_with_neither_views_nor_a_recording_is_freed_in_time():
 
 @pytest.mark.usefixtures("in_kernel")
 def test_only_the_newest_widgets_keep_their_recordings(monkeypatch):
-    monkeypatch.setattr(widget_module, "MOST_KEPT", 2)
+    monkeypatch.setattr(widget_module, "MAX_KEPT", 2)
     widgets = [record().show() for _ in range(3)]
     assert [is_alive(widget._recording) for widget in widgets] == [False, True, True]

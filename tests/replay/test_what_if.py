@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import nbtensor as nt
-from nbtensor.cell_tape import CellTape
+from nbtensor.api.auto_backward import CellTape
 
 from ..test_properties import ARITHMETIC, ROUNDING, VIEWS, WRITES, generate, leaves, listing, run
 

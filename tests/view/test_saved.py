@@ -12,7 +12,7 @@ from nbconvert import HTMLExporter
 from torch import nn
 
 import nbtensor as nt
-from nbtensor.view.accounts import Explainer
+from nbtensor.view.explanations import Explainer
 from nbtensor.view.saved.bundle import MIME, Budget, bundle
 from nbtensor.view.scene import build_scene
 

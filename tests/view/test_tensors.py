@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nbtensor.view.detail import BINS, detail
-from nbtensor.view.glance import INFINITE, NAN, ZERO, glance
+from nbtensor.view.preview import INFINITE, NAN, ZERO, preview
 
 DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int64, torch.uint16, torch.uint64, torch.float8_e4m3fn]
 DTYPES += [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128]
@@ -25,7 +25,7 @@ def cells(thumbnail):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_dtype_and_rank_becomes_strict_json_with_torchs_statistics(dtype, shape):
     tensor = (random(*shape).abs() * 3).to(dtype)
-    shown = json.loads(json.dumps([glance(tensor), detail(tensor)], allow_nan=False))
+    shown = json.loads(json.dumps([preview(tensor), detail(tensor)], allow_nan=False))
     expected = tensor.abs().double() if dtype.is_complex else tensor.double()
     finite = shown[1]["statistics"]["finite"]
     assert (finite["min"], finite["max"]) == (expected.min().item(), expected.max().item())
@@ -35,10 +35,10 @@ def test_every_dtype_and_rank_becomes_strict_json_with_torchs_statistics(dtype, 
 
 def test_small_tensors_carry_their_exact_numbers():
     tensor = random(3, 4)
-    assert glance(tensor) == {"rows": 3, "columns": 4, "numbers": tensor.flatten().tolist()}
-    assert glance(torch.tensor(1 - 2j).conj())["numbers"] == [[1, 2]]
-    assert glance(torch.tensor([2**62 + 1, 7]))["numbers"] == [str(2**62 + 1), 7]
-    assert glance(torch.tensor([math.nan, -math.inf]))["numbers"] == ["NaN", "-inf"]
+    assert preview(tensor) == {"rows": 3, "columns": 4, "numbers": tensor.flatten().tolist()}
+    assert preview(torch.tensor(1 - 2j).conj())["numbers"] == [[1, 2]]
+    assert preview(torch.tensor([2**62 + 1, 7]))["numbers"] == [str(2**62 + 1), 7]
+    assert preview(torch.tensor([math.nan, -math.inf]))["numbers"] == ["NaN", "-inf"]
 
 
 @pytest.mark.parametrize(
@@ -46,13 +46,13 @@ def test_small_tensors_carry_their_exact_numbers():
     [(None, "not kept"), (torch.ones(0, 3), "empty"), (torch.ones(3, device="meta"), "no data")],
 )
 def test_a_tensor_without_elements_says_why(tensor, reason):
-    assert glance(tensor) == detail(tensor) == {"missing": reason}
+    assert preview(tensor) == detail(tensor) == {"missing": reason}
 
 
 def test_a_thumbnail_keeps_a_lone_spike_a_nan_and_an_infinity():
     tensor = torch.zeros(1000, 1000)
     tensor[0, 1], tensor[999, 999], tensor[0, 999], tensor[999, 0] = -4, 2, math.nan, -math.inf
-    thumbnail = glance(tensor)
+    thumbnail = preview(tensor)
     codes = cells(thumbnail)
     assert codes[[0, -1, 0, -1], [0, -1, -1, 0]].tolist() == [0, ZERO * 1.5, NAN, INFINITE]
     assert (codes != ZERO).sum() == 4
@@ -62,11 +62,11 @@ def test_a_thumbnail_keeps_a_lone_spike_a_nan_and_an_infinity():
 def test_a_nan_outside_the_thumbnails_slice_is_still_counted():
     tensor = torch.ones(3, 8, 8)
     tensor[2, 5, 5] = math.nan
-    assert glance(tensor)["nan"] == 1
+    assert preview(tensor)["nan"] == 1
 
 
 def test_a_sum_that_overflows_is_not_a_fault():
-    assert "inf" not in glance(torch.full((100,), 60000, dtype=torch.float16))
+    assert "inf" not in preview(torch.full((100,), 60000, dtype=torch.float16))
 
 
 def test_a_slice_is_the_matrix_at_its_index():
@@ -116,13 +116,13 @@ def test_a_sparse_tensor_looks_like_its_dense_form(sparsify, around):
     assert sparse == expected
     assert finite.pop("bins") == expected_finite.pop("bins")
     assert finite == pytest.approx(expected_finite)
-    assert glance(sparsify(dense)) == glance(dense)
+    assert preview(sparsify(dense)) == preview(dense)
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")
 def test_a_sparse_tensor_too_large_to_densify_is_shown():
     huge = torch.sparse_coo_tensor([[0, 1], [5, 10**6 - 1], [5, 0]], [3.0, -7.0], (2, 10**6, 10**6))
-    assert cells(glance(huge))[0, 0] == 2 * ZERO
+    assert cells(preview(huge))[0, 0] == 2 * ZERO
     second = detail(huge, [1])
     assert second["numbers"][-second["columns"]] == -7
     assert second["statistics"]["zeros"] == 2 * 10**12 - 2

@@ -7,7 +7,7 @@ export type Outcome<Answer> = { answer?: Answer; error?: string };
 
 /** Stepping or scrubbing past something is no reason to ask about it. */
 const SETTLE_MS = 120;
-const MOST_REMEMBERED = 48;
+const MAX_REMEMBERED = 48;
 /** The next scene may have other numbers under the same keys, so answers go when their scene does. */
 const remembered = new WeakMap<Scene, Map<string, unknown>>();
 
@@ -35,7 +35,7 @@ export function useRequest<Kind extends keyof Requests>(
     const timer = setTimeout(async () => {
       try {
         answers.set(key, await host.request(kind, request));
-        if (answers.size > MOST_REMEMBERED) answers.delete(answers.keys().next().value ?? "");
+        if (answers.size > MAX_REMEMBERED) answers.delete(answers.keys().next().value ?? "");
         if (wanted) setLatest({ key, scene });
       } catch (error) {
         if (wanted) setLatest({ key, scene, error: messageOf(error) });

@@ -9,7 +9,7 @@ from nbtensor.view.folds import ranges
 from nbtensor.view.folds.fold import Child, Fold, first_of, last_of
 from nbtensor.view.folds.leaves import Leaves
 
-MOST_NODES = 30
+MAX_NODES = 30
 #: How many cards fit across a notebook, after the inputs.
 _ACROSS = 6
 #: Groups beside the main one are opened while there are no more cards and boxes than this.
@@ -45,7 +45,7 @@ class FirstPicture:
         return sorted((child for row in rows for child in row if child not in opened), key=first_of)
 
     def _fits(self, *more: Fold) -> bool:
-        return self._leaves.nodes(self._cards(*more)) <= MOST_NODES
+        return self._leaves.nodes(self._cards(*more)) <= MAX_NODES
 
     def _columns(self, *more: Fold) -> int:
         """How many cards lie on the longest path."""
@@ -100,7 +100,7 @@ class FirstPicture:
     def _open_level(self) -> bool:
         level = [card for card in self._cards() if isinstance(card, Fold) and _opens_unasked(card)]
         if self._small and (helpers := [fold for fold in level if fold.kind == "helper"]):
-            return self._open_if_room(helpers, MOST_NODES)
+            return self._open_if_room(helpers, MAX_NODES)
         is_sparse = len(self._cards(*level)) + len(self.opened) - 1 + len(level) <= _SPARSE
         return bool(level) and is_sparse and self._open_if_room(level, _SPARSE)
 

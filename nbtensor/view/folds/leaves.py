@@ -7,9 +7,9 @@ from nbtensor.recording import Op, Recording, Value
 from nbtensor.view.folds.fold import Child, Fold, first_of, last_of
 
 #: So many leaves are drawn for one op. The rest are only counted.
-MOST_OF_ONE_OP = 12
+MAX_OF_ONE_OP = 12
 #: As in extension/src/viewer/model/picture.ts: past this many users, each has a copy of the leaf.
-_MOST_USERS = 6
+_MAX_USERS = 6
 
 
 class Leaves:
@@ -43,12 +43,12 @@ class Leaves:
         count = len(cards) + sum(not self.is_shared(value, op) for op in ops for value in drawn_for(op))
         for users in self.shared.values():
             using = sum(bisect_left(users, first_of(c)) < bisect_left(users, last_of(c) + 1) for c in cards)
-            count += using if using > _MOST_USERS else 1
+            count += using if using > _MAX_USERS else 1
         return count
 
 
 def drawn_for(op: Op) -> list[Value]:
-    return list(dict.fromkeys(value for value in op.inputs if value.op is None))[:MOST_OF_ONE_OP]
+    return list(dict.fromkeys(value for value in op.inputs if value.op is None))[:MAX_OF_ONE_OP]
 
 
 def _is_local(value: Value, op: Op) -> bool:

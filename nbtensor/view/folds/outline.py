@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 
 from nbtensor.recording import Op, Recording
 from nbtensor.view.folds import ranges
-from nbtensor.view.folds.first_picture import MOST_NODES, FirstPicture
+from nbtensor.view.folds.first_picture import MAX_NODES, FirstPicture
 from nbtensor.view.folds.fold import Child, Fold, around, first_of
 from nbtensor.view.folds.leaves import Leaves, drawn_for
 from nbtensor.view.folds.repeats import tidy
@@ -14,8 +14,8 @@ from nbtensor.view.folds.scopes import nest
 
 #: A tape of so few ops has its loops written out, if their leaves fit too.
 _SMALL = 24
-_MOST_SHARED_LEAVES = 8
-_MOST_CHILDREN, _MOST_RANGES = 60, 12
+_MAX_SHARED_LEAVES = 8
+_MAX_CHILDREN, _MAX_RANGES = 60, 12
 _ADDRESS = re.compile(r"op(?P<op>\d+)|fold(?P<inside>\d+)-(?P<level>\d+)(#(?P<turn>\d+))?")
 
 
@@ -28,15 +28,15 @@ class Outline:
 
     def __init__(self, recording: Recording, depth: int | None, opened: Collection[str] | None) -> None:
         self.root = root = nest(recording)
-        self.leaves = Leaves(recording, root, MOST_NODES)
-        small = len(recording.ops) <= _SMALL and self.leaves.nodes([*recording.ops]) <= MOST_NODES
+        self.leaves = Leaves(recording, root, MAX_NODES)
+        small = len(recording.ops) <= _SMALL and self.leaves.nodes([*recording.ops]) <= MAX_NODES
         tidy(root, fold_repeats=not small)
         if not small:
-            self.leaves = Leaves(recording, root, _MOST_SHARED_LEAVES)
+            self.leaves = Leaves(recording, root, _MAX_SHARED_LEAVES)
         wanted = FirstPicture(recording.ops, root, self.leaves, small=small).opened[1:]
         for fold in root.walk():
-            if len(fold.children) > _MOST_CHILDREN and not fold.count:
-                fold.children = ranges.by_position(fold.children, _MOST_RANGES)
+            if len(fold.children) > _MAX_CHILDREN and not fold.count:
+                fold.children = ranges.by_position(fold.children, _MAX_RANGES)
             for child in fold.folds:
                 child.parent, child.level = fold, fold.level + 1
         if opened is not None:

@@ -6,12 +6,12 @@ from nbtensor.recording import Op
 from nbtensor.view.folds.fold import Child, Fold, around, first_of, last_of
 
 #: Fewer repeats, or fewer ops in all, read better written out.
-_LEAST_COUNT, _LEAST_OPS = 3, 8
+_MIN_COUNT, _MIN_OPS = 3, 8
 #: Two turns of a loop fold too if they are this long.
 _LONG_TURN = 8
 #: How many periods are tried from each place, and how often repeats are sought among repeats.
 _PERIODS, _ROUNDS = 4, 3
-_MOST_LISTED = 12
+_MAX_LISTED = 12
 _UNNAMED = ("forward", "__call__", "<")
 
 
@@ -25,7 +25,7 @@ def tidy(root: Fold, *, fold_repeats: bool) -> None:
         if isinstance(only, Fold) and only.kind == "helper" and fold.kind not in ("turn", "helper"):
             fold.children = only.children
         for _ in range(_ROUNDS if fold_repeats else 0):
-            if len(fold.children) < _LEAST_COUNT or not _fold_runs(fold):
+            if len(fold.children) < _MIN_COUNT or not _fold_runs(fold):
                 break
 
 
@@ -49,11 +49,9 @@ def _loop(loop: Fold, fold_repeats: bool) -> list[Child]:
     inside = [child for turn in turns for child in turn]
     # A loop over a model's layers folds by what they are, which need not be all alike.
     over_layers = len(inside) == len(turns) and all(_is_module(child) for child in inside)
-    enough = len(turns) >= _LEAST_COUNT or (len(turns) > 1 and len(inside) >= 2 * _LONG_TURN)
+    enough = len(turns) >= _MIN_COUNT or (len(turns) > 1 and len(inside) >= 2 * _LONG_TURN)
     return (
-        [_repeat(turns)]
-        if fold_repeats and enough and loop.size >= _LEAST_OPS and not over_layers
-        else inside
+        [_repeat(turns)] if fold_repeats and enough and loop.size >= _MIN_OPS and not over_layers else inside
     )
 
 
@@ -87,7 +85,7 @@ def _repeat(turns: list[list[Child]], name: str = "loop") -> Fold:
         whole.turn = number
         children.append(whole)
     repeat = around(children, "repeat", f"{name} × {len(turns)}")
-    repeat.count, repeat.abridged = len(turns), len(turns) > _MOST_LISTED
+    repeat.count, repeat.abridged = len(turns), len(turns) > _MAX_LISTED
     return repeat
 
 
@@ -116,16 +114,16 @@ def _fold_runs(fold: Fold) -> bool:
         for _ in range(_PERIODS):
             other = following[other]
             step = other - start
-            if other == count or start + _LEAST_COUNT * step > count:
+            if other == count or start + _MIN_COUNT * step > count:
                 break
             end = max(start, broke.get(step, 0))
             while end + step < count and keys[end] == keys[end + step]:
                 end += 1
             broke[step] = end
             turns = (end - start) // step + 1
-            if turns >= _LEAST_COUNT and start + turns * step >= stop + (step if period else 0):
+            if turns >= _MIN_COUNT and start + turns * step >= stop + (step if period else 0):
                 stop, period = start + turns * step, step
-        if period and last_of(children[stop - 1]) - first_of(children[start]) + 1 >= _LEAST_OPS:
+        if period and last_of(children[stop - 1]) - first_of(children[start]) + 1 >= _MIN_OPS:
             name = head.name if period == 1 and isinstance(head := children[start], Op) else "loop"
             folded.append(_repeat([children[i : i + period] for i in range(start, stop, period)], name))
             start = stop

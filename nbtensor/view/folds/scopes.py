@@ -15,7 +15,7 @@ from nbtensor.view.folds.statements import Statement, callee, statements
 
 _CALL = re.compile(r"[\w.]+\(.*\)", re.DOTALL)
 _UNKNOWN = Statement(0)
-_LEAST_BOXED = 6
+_MIN_BOXED = 6
 
 
 class _Mark(NamedTuple):
@@ -72,7 +72,7 @@ def _call_into_torch(child: Child) -> Source | None:
 
 def _boxed(call: Source | None, run: list[Child]) -> list[Child]:
     """Torch's own code, as in `clip_grad_norm_` or a loader, shows no frames. One op many times is a loop."""
-    if call is None or len(run) < _LEAST_BOXED or len({child.name for child in run}) < 2:
+    if call is None or len(run) < _MIN_BOXED or len({child.name for child in run}) < 2:
         return run
     return [around(run, "helper", name)] if (name := callee(call.expression)) else run
 

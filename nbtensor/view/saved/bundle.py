@@ -10,21 +10,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbtensor.recording import Recording
-from nbtensor.view.accounts import Explainer, NoAccounts
 from nbtensor.view.elements import Json
+from nbtensor.view.explanations import Explainer, NoAccounts
 from nbtensor.view.options import viewer_options
-from nbtensor.view.panels import MOST_NUMBERS
+from nbtensor.view.panels import MAX_NUMBERS
 from nbtensor.view.requests import answer
-from nbtensor.view.saved import wishes
+from nbtensor.view.saved import prefetch
 from nbtensor.view.scene import build_scene
 
 MIME = "application/vnd.nbtensor.tape+json"
 #: Every later release must open this version. A change that an older viewer would misread gets a new one.
 VERSION = 1
 #: After so many answers of one kind have not fitted, the next kind gets its turn.
-_MOST_MISSES = 3
+_MAX_MISSES = 3
 #: An answer cannot be stopped half-way, and may take several times its tensors' memory.
-_MOST_ELEMENTS = 4_000_000
+_MAX_ELEMENTS = 4_000_000
 #: The most ops and elements to diagnose in a second.
 _OPS_A_SECOND, _ELEMENTS_A_SECOND = 15_000, 300_000_000
 
@@ -76,26 +76,26 @@ class _Packer:
         diagnosed = scenes[0]["findings"] is not None or (
             self._can_diagnose() and self._add_all("findings", [{}])
         )
-        self._add_accounts(wishes.drawn_ops(scenes))
-        self._open_folds(depth=wishes.ALL_LEVELS)
-        self._add_accounts(wishes.drawn_ops(scenes))
+        self._add_accounts(prefetch.drawn_ops(scenes))
+        self._open_folds(depth=prefetch.ALL_LEVELS)
+        self._add_accounts(prefetch.drawn_ops(scenes))
         self._add_all(
-            "dependencies", ({"op": op} for op in sorted(wishes.drawn_ops(scenes)) if self._is_tiny(op))
+            "dependencies", ({"op": op} for op in sorted(prefetch.drawn_ops(scenes)) if self._is_tiny(op))
         )
-        self._add_all("measure", wishes.measures(scenes))
-        self._add_all("tensor", (request for request, _ in wishes.tensors(scenes)))
+        self._add_all("measure", prefetch.measures(scenes))
+        self._add_all("tensor", (request for request, _ in prefetch.tensors(scenes)))
         # A scene holds one turn of each long repeat.
         while (hidden := self._first_hidden()) is not None:
             if not self._open_folds(opened=[*scenes[0]["open"], f"op{hidden}"]):
                 break
         explained = self._add_accounts(set(range(len(recording.ops))))
-        detailed = self._add_all("tensor", (request for request, _ in wishes.tensors(scenes)))
+        detailed = self._add_all("tensor", (request for request, _ in prefetch.tensors(scenes)))
         is_whole = {
             "the findings": diagnosed,
             "the inside of some groups": self._first_hidden() is None,
             "the chain rule of some steps": explained,
             "some tensors' numbers, but not their thumbnails": detailed
-            and self._add_all("tensor", wishes.slices(scenes)),
+            and self._add_all("tensor", prefetch.slices(scenes)),
         }
         return [part for part, whole in is_whole.items() if not whole]
 
@@ -111,14 +111,14 @@ class _Packer:
         if self._first_hidden() is None or self._is_late():
             return False
         scene = build_scene(self._recording, explainer=NoAccounts(), **which)
-        return not wishes.drawn_ops([scene]) <= wishes.drawn_ops(self._scenes) and self.add_scene(scene)
+        return not prefetch.drawn_ops([scene]) <= prefetch.drawn_ops(self._scenes) and self.add_scene(scene)
 
     def _first_hidden(self) -> int | None:
-        drawn = wishes.drawn_ops(self._scenes)
+        drawn = prefetch.drawn_ops(self._scenes)
         return next((op for op in range(len(self._recording.ops)) if op not in drawn), None)
 
     def _add_accounts(self, ops: set[int]) -> bool:
-        return self._add_all("account", map(wishes.account, wishes.steps(self._recording, ops)))
+        return self._add_all("account", map(prefetch.account, prefetch.steps(self._recording, ops)))
 
     def _add_all(self, kind: str, requests: Iterable[Json]) -> bool:
         """Whether every one is in."""
@@ -126,9 +126,9 @@ class _Packer:
         for request in requests:
             if (key := f"{kind} {request}") in self._packed:
                 continue
-            if misses == _MOST_MISSES or self._is_late():
+            if misses == _MAX_MISSES or self._is_late():
                 return False
-            if self._elements(kind, request) > _MOST_ELEMENTS:
+            if self._elements(kind, request) > _MAX_ELEMENTS:
                 is_whole = False
                 continue
             # One answer that fails must not cost the user the picture.
@@ -175,7 +175,7 @@ class _Packer:
 
     def _is_tiny(self, op: int) -> bool:
         """Whether the Chain rule tab draws its result element by element."""
-        return any(value.shape.numel() <= MOST_NUMBERS for value in self._recording.ops[op].outputs[:1])
+        return any(value.shape.numel() <= MAX_NUMBERS for value in self._recording.ops[op].outputs[:1])
 
     def _can_diagnose(self) -> bool:
         elements = sum(value.shape.numel() for value in self._recording.values if value.data is not None)

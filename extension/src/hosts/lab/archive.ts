@@ -3,10 +3,10 @@
 import { Unzip, UnzipInflate } from "fflate";
 
 const MEMBER = "viewer.json";
-const MOST_BYTES = 16 * 2 ** 20;
+const MAX_BYTES = 16 * 2 ** 20;
 /** A manifest comes first, and takes no more than this. */
-const MOST_FETCHED = 64 * 2 ** 20;
-/** A piece of this size cannot unpack to much more than `MOST_BYTES`. */
+const MAX_FETCHED = 64 * 2 ** 20;
+/** A piece of this size cannot unpack to much more than `MAX_BYTES`. */
 const PIECE = 2 ** 14;
 
 /** Rejects with words that follow the file's name. */
@@ -26,13 +26,13 @@ export async function bundleIn(stream: ReadableStream<Uint8Array>): Promise<unkn
   zip.register(UnzipInflate);
   const reader = stream.getReader();
   try {
-    while (!isWhole && fetched <= MOST_FETCHED) {
+    while (!isWhole && fetched <= MAX_FETCHED) {
       const { done, value } = await reader.read();
       if (done) break;
       fetched += value.length;
       for (let at = 0; at < value.length && !isWhole; at += PIECE) {
         zip.push(value.subarray(at, at + PIECE));
-        if (text.length > MOST_BYTES) throw new Error(`has a ${MEMBER} of more than ${MOST_BYTES} bytes`);
+        if (text.length > MAX_BYTES) throw new Error(`has a ${MEMBER} of more than ${MAX_BYTES} bytes`);
       }
     }
   } finally {

@@ -5,8 +5,8 @@ import type { Scene } from "../../viewer/model/scene.ts";
 
 export const MIME = "application/vnd.nbtensor.tape+json";
 const VERSION = 1;
-const MOST_BYTES = 64 * 2 ** 20;
-const MOST_STEPS = 20_000_000;
+const MAX_BYTES = 64 * 2 ** 20;
+const MAX_STEPS = 20_000_000;
 
 export type Entry = [kind: string, request: Record<string, unknown>, answer: unknown];
 
@@ -49,7 +49,7 @@ async function unzip(base64: string): Promise<string> {
   let text = "";
   for (let piece = await reader.read(); !piece.done; piece = await reader.read()) {
     text += piece.value;
-    if (text.length > MOST_BYTES) throw new Error(`it unpacks to more than ${MOST_BYTES} bytes`);
+    if (text.length > MAX_BYTES) throw new Error(`it unpacks to more than ${MAX_BYTES} bytes`);
   }
   return text;
 }
@@ -61,12 +61,12 @@ function check(scene: Scene): Scene {
   let steps = total([...runs.map((run) => run[3]), ...(packed?.opSites.map((copy) => copy[1]) ?? [])]);
   const lengths: number[] = [];
   for (const [back, copied, run] of packed?.runs ?? []) {
-    for (let i = 0; i <= copied && steps <= MOST_STEPS; i++) {
+    for (let i = 0; i <= copied && steps <= MAX_STEPS; i++) {
       lengths.push(i < copied ? (lengths.at(-back) ?? 0) : run[3]);
       steps += total(lengths.slice(-1));
     }
   }
-  if (!(steps <= MOST_STEPS)) throw new Error(`it has more than ${MOST_STEPS} steps`);
+  if (!(steps <= MAX_STEPS)) throw new Error(`it has more than ${MAX_STEPS} steps`);
   const outer = new Set<string | null>([null]);
   for (const { id, parent } of folds) {
     if (!outer.has(parent) || outer.has(id) || !id) throw new Error("its groups do not nest");

@@ -7,13 +7,13 @@ import { currentCard, foldInside, stepInto, stepOut, stepOver } from "./moves.ts
 import { Search } from "./Search.tsx";
 
 /** A tape with fewer of both needs no help to get around it. The keys work all the same. */
-const [LEAST_OPS, LEAST_FOLDS] = [16, 2];
-const MOST_CRUMBS = 4;
+const [MIN_OPS, MIN_FOLDS] = [16, 2];
+const MAX_CRUMBS = 4;
 
 export function ExploreBar() {
   const state = useViewer();
   const { folds, opSites } = state.tape.scene;
-  if (opSites.length < LEAST_OPS && folds.length < LEAST_FOLDS) return null;
+  if (opSites.length < MIN_OPS && folds.length < MIN_FOLDS) return null;
   const hasFolds = folds.length > 0;
   const going = (event?: MouseEvent) => (event?.shiftKey ? -1 : 1);
   return (
@@ -53,14 +53,14 @@ function Breadcrumbs() {
   const around = card ? tape.ancestors(card) : [];
   return (
     <nav class="nbt-crumbs" aria-label="Groups around the current card">
-      {[undefined, ...around.slice(-MOST_CRUMBS)].map((box, i) => (
+      {[undefined, ...around.slice(-MAX_CRUMBS)].map((box, i) => (
         <button
           key={box?.id}
           type="button"
           title={`Fold all inside ${box?.title ?? "the tape"}`}
           onClick={() => foldInside(state, box)}
         >
-          {i === 1 && around.length > MOST_CRUMBS ? "…" : (box?.title ?? "tape")}
+          {i === 1 && around.length > MAX_CRUMBS ? "…" : (box?.title ?? "tape")}
         </button>
       ))}
       {card && <b aria-current="location">{card.title}</b>}

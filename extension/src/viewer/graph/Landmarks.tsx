@@ -11,7 +11,7 @@ import { textWidth } from "./text.ts";
 const LEGIBLE = 0.5;
 const ROW = 20;
 /** So many rows may cover the top of a graph that leaves no room above it. */
-const LEAST_ROWS = 2;
+const MIN_ROWS = 2;
 /** What the overview bar and the zoom buttons take. */
 const FOOT = 26;
 const WIDEST_FLAG = 240;
@@ -29,7 +29,7 @@ export function Landmarks({ zoomTo }: { zoomTo: (rect: Rect) => void }) {
     .filter(({ at }) => at <= position)
     .map((box) => ({ ...box, depth: tape.ancestors(box.fold).length }));
   const above = -view.y * view.scale - 4;
-  const bands = bandsOf(spans, view, Math.max(LEAST_ROWS, Math.floor(above / ROW)));
+  const bands = bandsOf(spans, view, Math.max(MIN_ROWS, Math.floor(above / ROW)));
   const top = Math.max(2, above - ((bands.at(-1)?.row ?? 0) + 1) * ROW);
   const card = cards.get(current?.id ?? "");
   const goTo = (rect: Rect) => (event: MouseEvent) => {

@@ -4,7 +4,7 @@ import { useViewer } from "../state.ts";
 import { type Route, rise } from "./routes.ts";
 import { textWidth } from "./text.ts";
 
-const MOST_TERMS = 3;
+const MAX_TERMS = 3;
 
 /** By a card that has just been given a second contribution, or a later one: how they add up. */
 export function Sum({ route }: { route: Route }) {
@@ -19,7 +19,7 @@ export function Sum({ route }: { route: Route }) {
   const { arrived, gradient } = soFar;
   const digits = (index: number) => glanceText(tape.glance(index), precision);
   const terms =
-    arrived.length > MOST_TERMS ? [before.sum, newest.glance] : arrived.map(({ glance }) => glance);
+    arrived.length > MAX_TERMS ? [before.sum, newest.glance] : arrived.map(({ glance }) => glance);
   const count = (arrivals: typeof arrived) => arrivals.reduce((sum, arrival) => sum + arrival.count, 0);
   const text =
     digits(newest.sum) && !("missing" in tape.glance(newest.sum))

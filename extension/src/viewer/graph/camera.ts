@@ -14,10 +14,10 @@ export type View = Rect & { scale: number };
 
 export const MARGIN = 26;
 /** Below this scale, 13px labels are hard to read, so the view shows a part and follows the step. */
-const LEAST_READABLE = 0.68;
+const MIN_READABLE = 0.68;
 const FOLLOWING = 0.85;
 /** Below this scale a letter is a speck, and hundreds of cards may be in view. */
-const LEAST_LETTERED = 0.15;
+const MIN_LETTERED = 0.15;
 
 function fitScale(content: Size, view: Size): number {
   return Math.min((view.width - 2 * MARGIN) / content.width, (view.height - 2 * MARGIN) / content.height);
@@ -26,7 +26,7 @@ function fitScale(content: Size, view: Size): number {
 /** `magnify` is 1 in a notebook, and more on a projector. */
 export function readableScale(content: Size, view: Size, magnify: number): number {
   const fit = fitScale(content, view);
-  return fit >= LEAST_READABLE ? Math.min(fit, 1.1 * magnify) : FOLLOWING * Math.sqrt(magnify);
+  return fit >= MIN_READABLE ? Math.min(fit, 1.1 * magnify) : FOLLOWING * Math.sqrt(magnify);
 }
 
 export class Camera {
@@ -58,7 +58,7 @@ export class Camera {
       .on("zoom", ({ transform: { x, y, k }, sourceEvent }: D3ZoomEvent<SVGSVGElement, unknown>) => {
         this.isUsers ||= Boolean(sourceEvent);
         stage.classList.toggle("nbt-gliding", this.glide);
-        stage.classList.toggle("nbt-far", k < LEAST_LETTERED);
+        stage.classList.toggle("nbt-far", k < MIN_LETTERED);
         stage.style.transform = `translate(${x}px, ${y}px) scale(${k})`;
         moved({ x: -x / k, y: -y / k, width: this.view.width / k, height: this.view.height / k, scale: k });
       });

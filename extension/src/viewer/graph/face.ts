@@ -15,11 +15,11 @@ export const THUMBNAIL_GAP = 5;
 export const TABLE_ROW = 14;
 export const CELL_GAP = 7;
 export const PARTIAL = " + …";
-const MOST_SECTIONS = 3;
+const MAX_SECTIONS = 3;
 /** Past so many outputs, as from iterating over a tensor, the first stands for all. */
-const MOST_LISTED = 4;
+const MAX_LISTED = 4;
 const [WIDEST, WIDEST_NAMED] = [164, 220];
-const [MOST_ROWS, MOST_COLUMNS] = [4, 3];
+const [MAX_ROWS, MAX_COLUMNS] = [4, 3];
 
 /** How the numbers of a tiny tensor are written, in a table for each of `roles`. */
 export interface Table {
@@ -71,7 +71,7 @@ export function expects(value: Value, role: Role): boolean {
 /** A vector stands upright, which takes less width. */
 function tableOf(value: Value, roles: Role[]): Table | undefined {
   const [rows = 0, columns = 1, ...more] = value.shape;
-  if (more.length || !rows || !columns || rows > MOST_ROWS || columns > MOST_COLUMNS) return undefined;
+  if (more.length || !rows || !columns || rows > MAX_ROWS || columns > MAX_COLUMNS) return undefined;
   const expected = roles.filter((role) => expects(value, role));
   return { rows, columns, roles: expected, stacked: columns > 1, height: rows * TABLE_ROW + 4 };
 }
@@ -85,7 +85,7 @@ export function heightOf({ roles, stacked, height }: Table): number {
 export function footnote(value: Value): string {
   const [length = 0, ...more] = value.shape;
   // Under a column of numbers, a bare length would read as one more.
-  const isColumn = !more.length && length > 1 && length <= MOST_ROWS;
+  const isColumn = !more.length && length > 1 && length <= MAX_ROWS;
   const parts = isColumn
     ? [counted(length, "element")]
     : value.shape.length
@@ -151,7 +151,7 @@ function sectionsOf({ item }: Card, tape: Tape, small: boolean): Section[] {
   // Batch norm's running statistics would dwarf its result. The inspector has them.
   const beside = others
     .filter(({ kind }) => kind !== "buffer")
-    .slice(0, others.length > MOST_LISTED ? 0 : MOST_SECTIONS - 1);
+    .slice(0, others.length > MAX_LISTED ? 0 : MAX_SECTIONS - 1);
   const label = isFold(item)
     ? item.count || (item.turn && item.kind !== "range")
       ? ""

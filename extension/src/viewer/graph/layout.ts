@@ -31,7 +31,7 @@ const HANGING_GAP = 8;
 /** A hanging row may reach this far into the gaps on either side. */
 const OVERHANG = 6;
 /** Network simplex gives the straightest lines, but takes seconds on hundreds of nodes. */
-const MOST_FOR_SIMPLEX = 60;
+const MAX_FOR_SIMPLEX = 60;
 
 export async function layOut(
   tape: Tape,
@@ -47,7 +47,7 @@ export async function layOut(
   const standing = hanging.get(undefined) ?? [];
   const shared = {
     "elk.layered.nodePlacement.strategy":
-      cards.size <= MOST_FOR_SIMPLEX ? "NETWORK_SIMPLEX" : "LINEAR_SEGMENTS",
+      cards.size <= MAX_FOR_SIMPLEX ? "NETWORK_SIMPLEX" : "LINEAR_SEGMENTS",
     "elk.layered.spacing.nodeNodeBetweenLayers": tape.hasTensors ? "36" : "52",
     "elk.layered.spacing.edgeNodeBetweenLayers": "8",
     "elk.spacing.nodeNode": "26",

@@ -3,7 +3,7 @@ import { useLayoutEffect } from "preact/hooks";
 import { useViewer } from "../state.ts";
 
 /** A browser paints all of an SVG at every change, which past this many cards slows a step. */
-const MOST_CARDS = 120;
+const MAX_CARDS = 120;
 /** Panning redraws the graph only when it crosses a multiple of this. */
 const STRIDE = 200;
 /** About as far as a step pans. */
@@ -33,7 +33,7 @@ export function useNearby(): (left: number, right: number) => boolean {
     };
   }, [visible]);
 
-  if (drawing.value.cards.size <= MOST_CARDS) return () => true;
+  if (drawing.value.cards.size <= MAX_CARDS) return () => true;
   const [start, end] = [from.value, to.value];
   return (left, right) => right >= start && left <= end;
 }

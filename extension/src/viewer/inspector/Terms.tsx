@@ -8,7 +8,7 @@ export interface Term {
   glance: number | undefined;
 }
 
-const MOST_TERMS = 8;
+const MAX_TERMS = 8;
 
 /** A row of a node's neighbours, each with the number or thumbnail that passed between them. */
 export function Terms({
@@ -24,12 +24,12 @@ export function Terms({
 }) {
   const { tape, precision } = useViewer();
   if (!terms.length) return null;
-  const omitted = terms.length - MOST_TERMS;
+  const omitted = terms.length - MAX_TERMS;
   return (
     <p class="nbt-terms" data-role={of}>
       <span>{label}</span>
       {omitted > 0 && <span>{omitted} others</span>}
-      {terms.slice(-MOST_TERMS).map(({ item, glance: index }, i) => {
+      {terms.slice(-MAX_TERMS).map(({ item, glance: index }, i) => {
         const glance = index === undefined ? undefined : tape.glance(index);
         const text = glance && glanceText(glance, precision);
         return (

@@ -5,7 +5,7 @@ import { stopAt } from "./Program.ts";
 import { Sentence } from "./Sentence.tsx";
 import type { Session } from "./session.ts";
 
-const MOST_OFFERS = 3;
+const MAX_OFFERS = 3;
 const STATUS: Record<Session["status"], string> = {
   paused: "Paused",
   running: "Running",
@@ -81,7 +81,7 @@ function offers({ tape, end }: ViewerState, report: Session): { item: Node; valu
   return tape.scene.nodes
     .flatMap((item) => item.values.slice(0, 1).map((index) => ({ item, value: tape.value(index) })))
     .filter(({ value }) => isFresh(value))
-    .slice(0, MOST_OFFERS);
+    .slice(0, MAX_OFFERS);
 }
 
 function Breakpoints() {

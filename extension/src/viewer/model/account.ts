@@ -1,4 +1,4 @@
-/** What the Chain rule tab says of one step, from nbtensor/view/accounts.py. */
+/** What the Chain rule tab says of one step, from nbtensor/view/explanations.py. */
 
 import type { Glance, Phase } from "./scene.ts";
 

@@ -33,8 +33,8 @@ export interface Picture {
 }
 
 /** Past this many users, a leaf's edges would cross the whole picture. */
-const MOST_USERS = 6;
-const MOST_HANGING = 4;
+const MAX_USERS = 6;
+const MAX_HANGING = 4;
 
 export function drawPicture(tape: Tape, open: ReadonlySet<string>): Picture {
   const isOpen = (fold: Fold) => open.has(fold.id) && !fold.sealed;
@@ -81,7 +81,7 @@ function hangLeaves(cards: Map<string, Card>, links: Link[], ofTensors: boolean)
   const hangUnder = (user: Card) => {
     const count = (hanging.get(user.id) ?? 0) + 1;
     hanging.set(user.id, count);
-    return count <= MOST_HANGING ? user.id : undefined;
+    return count <= MAX_HANGING ? user.id : undefined;
   };
   for (const [id, outgoing] of Map.groupBy(links, (link) => link.source)) {
     const leaf = cards.get(id);
@@ -90,7 +90,7 @@ function hangLeaves(cards: Map<string, Card>, links: Link[], ofTensors: boolean)
     uses.forEach(([target, own], index) => {
       const user = cards.get(target);
       if (!user) return;
-      if (uses.length > MOST_USERS && index > 0) {
+      if (uses.length > MAX_USERS && index > 0) {
         const copy = `${id} at ${target}`;
         const at = Math.min(...own.map((link) => link.at));
         cards.set(copy, {

@@ -15,7 +15,7 @@ interface Props {
   shape: number[];
 }
 
-const MOST_IN_TABLE = 36;
+const MAX_IN_TABLE = 36;
 const WHY_MISSING: Record<string, string> = {
   "not kept": "This tensor was not kept.",
   "no data": "This tensor has a shape but no data.",
@@ -85,7 +85,7 @@ function Fetched({ tensor, glance, shape }: { tensor: TensorKey; glance: Glance;
   return (
     <div class="nbt-tensor">
       <div class="nbt-figure">
-        {isExact && detail.numbers.length <= MOST_IN_TABLE ? (
+        {isExact && detail.numbers.length <= MAX_IN_TABLE ? (
           <NumberTable {...detail} of={tensor.of} />
         ) : (
           <HeatMap

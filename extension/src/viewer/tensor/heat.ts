@@ -15,7 +15,7 @@ const HUES: Record<Role, { negative: Rgb; positive: Rgb }> = {
   tangent: { negative: [186, 120, 30], positive: [8, 150, 140] },
 };
 const WARNING: Rgb = [255, 214, 0];
-/** The byte codes of nbtensor/view/glance.py. */
+/** The byte codes of nbtensor/view/preview.py. */
 const [ZERO, INFINITE, NAN] = [126, 254, 255];
 
 /** Cells from -1 to 1, or not finite, and the magnitude that 1 stands for. */

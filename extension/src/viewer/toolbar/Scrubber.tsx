@@ -3,15 +3,15 @@ import type { Phase } from "../model/scene.ts";
 import type { Step } from "../model/timeline.ts";
 import { useViewer } from "../state.ts";
 
-const MOST_SEGMENTS = 48;
-const MOST_BANDS = 240;
+const MAX_SEGMENTS = 48;
+const MAX_BANDS = 240;
 
 /** A segment for each step or, on a long tape, for each stretch of one phase that is wide enough to see. */
 function segmentsOf(steps: Step[]): { phase: Phase; length: number }[] {
   const segments: { phase: Phase; length: number }[] = [];
   for (const { phase } of steps) {
-    const last = steps.length > MOST_SEGMENTS ? segments.at(-1) : undefined;
-    if (last && (last.phase === phase || last.length < steps.length / MOST_BANDS)) last.length++;
+    const last = steps.length > MAX_SEGMENTS ? segments.at(-1) : undefined;
+    if (last && (last.phase === phase || last.length < steps.length / MAX_BANDS)) last.length++;
     else segments.push({ phase, length: 1 });
   }
   return segments;
@@ -32,7 +32,7 @@ export function Scrubber({ caption }: { caption: string }) {
   return (
     <div
       class="nbt-timeline"
-      data-dense={steps.length > MOST_SEGMENTS}
+      data-dense={steps.length > MAX_SEGMENTS}
       style={{ "--slots": steps.length + 1, "--position": position }}
     >
       <div class="nbt-segments nbt-ahead">{ahead}</div>

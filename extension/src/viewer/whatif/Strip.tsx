@@ -4,7 +4,7 @@ import { useViewer } from "../state.ts";
 import { experiments } from "./experiment.ts";
 import { TAB } from "./WhatIfTab.tsx";
 
-const MOST_NAMED = 3;
+const MAX_NAMED = 3;
 
 /** Says whose numbers are on the graph. It is there with the tab too, so that no control moves under a click. */
 export function Strip() {
@@ -15,7 +15,7 @@ export function Strip() {
 
   const named = changed
     .flatMap((index) => tape.scene.values[index] ?? [])
-    .slice(0, MOST_NAMED)
+    .slice(0, MAX_NAMED)
     .map((value) => {
       const number = glanceText(tape.glance(value.data), precision);
       return number ? `${value.name} = ${number}` : value.name;

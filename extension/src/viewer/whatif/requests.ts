@@ -1,4 +1,4 @@
-/** What nbtensor/jupyter/copies.py answers. After a change, all of a view's requests are about its copy. */
+/** What nbtensor/jupyter/what_if.py answers. After a change, all of a view's requests are about its copy. */
 
 import type { StepKey } from "../model/account.ts";
 import type { Requests } from "../model/host.ts";

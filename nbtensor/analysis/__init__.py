@@ -1,1 +1,0 @@
-"""What can be worked out from a recording alone. Nothing here runs a recorded function."""

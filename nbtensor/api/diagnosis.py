@@ -1,0 +1,40 @@
+"""`tape.diagnose()`: the findings that the recording holds, and the one that takes running code again."""
+
+import warnings
+from collections.abc import Iterable
+
+from nbtensor.capture.copier import unobserved
+from nbtensor.checks.custom_backward import disagreements
+from nbtensor.findings import CUSTOM, Finding, custom_ops, find, kinds_in
+from nbtensor.recording import Recording
+from nbtensor.view.elements import Json
+from nbtensor.view.findings import html, report
+
+__all__ = ["Finding", "Findings", "check_custom_gradients", "diagnose"]
+
+
+class Findings(list[Finding]):
+    """A list that prints as paragraphs, and displays as cards in a notebook."""
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(str, self)) or "No findings."
+
+    def _repr_html_(self) -> str:
+        return html(self)
+
+
+def diagnose(recording: Recording, ignore: str | Iterable[str] = ()) -> Findings:
+    ignored = kinds_in(ignore)
+    slopes = [] if CUSTOM in ignored else disagreements(custom_ops(recording))
+    with unobserved():
+        findings, failures = find(recording, slopes)
+    for failure in failures:
+        warnings.warn(failure, RuntimeWarning, stacklevel=3)
+    return Findings(finding for finding in findings if finding.kind not in ignored)
+
+
+def check_custom_gradients(recording: Recording) -> Json:
+    """The viewer's report, once its button has been pressed."""
+    slopes = disagreements(custom_ops(recording))
+    with unobserved():
+        return report(recording, slopes)

@@ -1,0 +1,173 @@
+"""The tape that records a block of the user's code, with the methods of TensorFlow's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbtensor.api.arguments import Nest, or_zeros, wants_zeros
+from nbtensor.api.block_tape import MAX_BYTES, MAX_OPS, BlockTape
+from nbtensor.autodiff.gradient import Differentiator, hand_back
+from nbtensor.capture.functions import Function
+from nbtensor.capture.patches import as_one_op
+from nbtensor.capture.watch import is_variable
+from nbtensor.recording import lookup
+
+_JACOBIAN_NOTE = "A Jacobian takes one backward pass for each of its rows, all at once. They are not shown."
+
+
+class GradientTape(BlockTape):
+    """Records the torch code in its `with` block, and every backward pass through that code.
+
+    Only a `persistent` tape allows more than one call of `gradient`, `jacobian` or `batch_jacobian`.
+    Without `watch_accessed_variables`, those count only what was passed to `watch`. Recording stops
+    after `max_ops` ops, and large tensors are no longer kept once the tape holds `max_bytes`.
+    """
+
+    _used: bool
+
+    def __init__(
+        self,
+        persistent: bool = False,
+        watch_accessed_variables: bool = True,
+        *,
+        max_ops: int = MAX_OPS,
+        max_bytes: int = MAX_BYTES,
+    ) -> None:
+        self._persistent, self._watch_accessed = persistent, watch_accessed_variables
+        super().__init__(max_ops, max_bytes)
+
+    def watch(self, tensor: Any) -> None:
+        """Make a tensor, or a nest of them, require grad until the block ends."""
+        tensors = Nest("tensor", tensor).tensors
+        self._recorder.watched.add(tensors)
+
+    def watched_variables(self) -> tuple[Tensor, ...]:
+        """The watched leaves that require grad by themselves, such as a model's parameters."""
+        # Autograd's graph leads to a bias before its weight, so the order is taken from the ops' arguments.
+        met = {id(tensor): at for at, (tensor, _) in enumerate(self._recorder.ledger.tracker.live())}
+        borders = self._recorder.borders() if self._watch_accessed else []
+        accessed = sorted(borders, key=lambda tensor: met[id(tensor)])
+        tensors = {id(tensor): tensor for tensor in accessed} | self._recorder.watched.tensors
+        return tuple(filter(is_variable, tensors.values()))
+
+    @contextmanager
+    def stop_recording(self) -> Iterator[None]:
+        """Leave a part of the block off the tape. It runs under `torch.no_grad()`."""
+        if not self._recorder.is_recording:
+            raise ValueError("stop_recording works only inside the tape's block.")
+        self._recorder.note_pause()
+        with self._recorder.pause(), torch.no_grad():
+            yield
+
+    def reset(self) -> None:
+        """Forget all that was recorded and watched. Inside the block, recording goes on."""
+        old = self._recorder
+        self._start_afresh()
+        old.hand_over(self._recorder)
+
+    def gradient(
+        self, target: Any, sources: Any, output_gradients: Any = None, unconnected_gradients: str = "none"
+    ) -> Any:
+        """The gradient of `target` for each of `sources`, nested as they are. No `.grad` changes.
+
+        A target that is no scalar, or several of them, are summed, each weighted by its entry in
+        `output_gradients`. A source that is unwatched or unconnected gets None, or zeros with "zero".
+        """
+        zeros = wants_zeros(unconnected_gradients)
+        targets, wanted = Nest("target", target, differentiable=False), _sources("sources", sources)
+        seeds = targets.seeds("output_gradients", output_gradients)
+        grads = self._differentiator("gradient", wanted).gradient(targets.tensors, seeds)
+        return hand_back(wanted.mirror(or_zeros(grads, wanted.tensors, zeros)))
+
+    def jacobian(self, target: Tensor, sources: Any, unconnected_gradients: str = "none") -> Any:
+        """For each source, the derivative of each element of `target`: target's shape, then source's."""
+        zeros, wanted = wants_zeros(unconnected_gradients), _sources("sources", sources)
+        shape = _one_tensor("target", target).shape
+
+        def arrange(rows: Tensor, source: Tensor) -> Tensor:
+            return rows.reshape((*shape, *source.shape))
+
+        return self._jacobians("jacobian", target, wanted, zeros, arrange)
+
+    def batch_jacobian(self, target: Tensor, source: Tensor, unconnected_gradients: str = "none") -> Any:
+        """The Jacobian of each row of `target` by the same row of `source`. Rows must be independent."""
+        zeros = wants_zeros(unconnected_gradients)
+        shape, source_shape = _one_tensor("target", target).shape, _one_tensor("source", source).shape
+        if min(len(shape), len(source_shape)) < 2 or shape[0] != source_shape[0]:
+            raise ValueError(
+                "target and source must have the same first (batch) dimension and at least one more, "
+                f"but their shapes are {tuple(shape)} and {tuple(source_shape)}."
+            )
+
+        def arrange(rows: Tensor, source: Tensor) -> Tensor:
+            return rows.transpose(0, 1).reshape((*shape, *source_shape[1:]))
+
+        return self._jacobians("batch_jacobian", target, _sources("source", source), zeros, arrange)
+
+    def _jacobians(
+        self,
+        name: str,
+        target: Tensor,
+        wanted: Nest,
+        zeros: bool,
+        arrange: Callable[[Tensor, Tensor], Tensor],
+    ) -> Any:
+        differentiator, batched = self._differentiator(name, wanted), name == "batch_jacobian"
+
+        def run() -> Any:
+            with torch._C.DisableTorchFunction():
+                count = target.shape[batched:].numel()
+                pairs = zip(differentiator.jacobian(target, batched), wanted.tensors, strict=True)
+                filled = [
+                    (source.new_zeros((count, *source.shape)) if rows is None and zeros else rows, source)
+                    for rows, source in pairs
+                ]
+                return wanted.mirror(
+                    [None if rows is None else arrange(rows, source) for rows, source in filled]
+                )
+
+        if _JACOBIAN_NOTE not in self._recording.notes:
+            self._recording.notes.append(_JACOBIAN_NOTE)
+        function = Function(name, f"nbtensor.GradientTape.{name}", "opaque")
+        return as_one_op(function, (target, *wanted.tensors), {}, run)
+
+    def _differentiator(self, method: str, sources: Nest) -> Differentiator:
+        if self._used:
+            raise RuntimeError(
+                f"This tape has been differentiated once already, so {method} cannot be called. "
+                "Make it with GradientTape(persistent=True) to differentiate it several times."
+            )
+        self._used = not self._persistent
+        return Differentiator(self._recorder, sources.tensors, self._count(sources.tensors), self._persistent)
+
+    def _count(self, sources: list[Tensor]) -> list[bool]:
+        """Which sources are watched, or were computed on the tape from something that is."""
+        watched, state_of = self._recorder.watched.tensors, self._recorder.ledger.known_state
+        if self._watch_accessed:
+            return [id(source) in watched or state_of(source) is not None for source in sources]
+        reached = lookup.downstream(self._read(), filter(None, map(self._value_of, watched.values())))
+        return [id(source) in watched or self._value_of(source) in reached for source in sources]
+
+    def _prepare(self) -> None:
+        if self._used:
+            self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        super()._start_afresh()
+        self._used = False
+
+
+def _sources(argument: str, sources: Any) -> Nest:
+    """An integer source is no error: nothing is connected to it."""
+    return Nest(argument, sources, differentiable=False)
+
+
+def _one_tensor(argument: str, tensor: object) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{argument} must be one tensor, not {type(tensor).__name__}.")
+    return tensor

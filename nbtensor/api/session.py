@@ -1,0 +1,257 @@
+"""A live session: a program that is really stopped between two steps."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from nbtensor.api.block_tape import BlockTape
+from nbtensor.api.tape import Tape
+from nbtensor.capture.copier import unobserved
+from nbtensor.capture.names.frames import is_users_file
+from nbtensor.common.convert import as_tensor
+from nbtensor.recording import Step, Value
+from nbtensor.stepping.breakpoints import NON_FINITE, Condition, makes_non_finite
+from nbtensor.stepping.stepper import Conditions, Stepper
+from nbtensor.stepping.value_edits import Change
+from nbtensor.view.options import whole_number
+
+if TYPE_CHECKING:
+    from nbtensor.jupyter.live import SessionWidget
+
+Key = Tensor | str | Value
+#: The file that holds a program, and its own lines in that.
+Code = tuple[str, range]
+T = TypeVar("T")
+
+_PHASES = ("forward", "backward")
+
+
+def live(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Session:
+    """A session that will run `fn(*args, **kwargs)` a step at a time. Nothing of it has run yet."""
+    if not callable(fn):
+        raise TypeError(f"fn must be a function, not {type(fn).__name__}. Write live(f, x), not live(f(x)).")
+    if any(test(fn) for test in (inspect.iscoroutinefunction, inspect.isgeneratorfunction)):
+        raise TypeError("fn must be a plain function: calling a generator or async one runs none of it.")
+    block = BlockTape()
+    # Otherwise a tape inside the program would return gradients that require grad.
+    block._recorder.differentiates = False
+    return Session(block, partial(fn, *args, **kwargs), _code_of(fn))
+
+
+class Breakpoint:
+    """What `break_at` returns."""
+
+    def __init__(self, conditions: Conditions, condition: Condition, removed: Callable[[], None]) -> None:
+        self._conditions, self._condition, self._removed = conditions, condition, removed
+
+    def remove(self) -> None:
+        self._conditions[:] = [other for other in self._conditions if other is not self._condition]
+        self._removed()
+
+    def __repr__(self) -> str:
+        return f"<Breakpoint: {self._condition}>"
+
+
+class Session:
+    """Made by `nbtensor.live` or `%%tape --live`. It displays as a viewer whose buttons run the program."""
+
+    def __init__(self, block: BlockTape, program: Callable[[], Any], code: Code | None) -> None:
+        self._conditions = Conditions()
+        self._director = Stepper(block._recorder, block, program, self._conditions)
+        self._worker, self._code, self._ledger = self._director.worker, code, block._recorder.ledger
+        self._tape = _GrowingTape(block)
+        # This also runs as Python exits, where a thread left waiting inside the engine would abort it.
+        weakref.finalize(self, self._worker.close)
+        if sys.modules.get("IPython"):
+            from nbtensor.jupyter.kernel import adopt
+
+            adopt(self._worker)
+
+    @property
+    def tape(self) -> Tape:
+        """All that has happened so far."""
+        return self._tape
+
+    @property
+    def finished(self) -> bool:
+        """Whether the program has returned, raised or been closed."""
+        return self._worker.status == "finished"
+
+    @property
+    def result(self) -> Any:
+        """What the program returned; None until it has."""
+        return self._worker.result
+
+    def step(self) -> Step | None:
+        """Run one step, and return it with nothing after it run. None means that the program has ended."""
+        __tracebackhide__ = True
+        return self._advance(stepping=True)
+
+    def resume(self) -> Step | None:
+        """Run on to a breakpoint and return its step, or to the end and return None."""
+        __tracebackhide__ = True
+        return self._advance(stepping=False)
+
+    def break_at(
+        self,
+        op: str | None = None,
+        *,
+        phase: str | None = None,
+        line: int | None = None,
+        module: str | nn.Module | None = None,
+        when: Callable[[Step], object] | str | None = None,
+    ) -> Breakpoint:
+        """Pause after each step that matches all that is given.
+
+        `op` is an op's name, and `module` a module or its path, which takes in the modules inside it.
+        `when` is a function of the step, or "nonfinite" for a step that makes a NaN or an infinity.
+        """
+        if not isinstance(op, str | None):
+            raise TypeError(f'op must be the name of an op, such as "relu", not {type(op).__name__}.')
+        if not isinstance(module, str | nn.Module | None):
+            raise TypeError(f"module must be a module or its path, not {type(module).__name__}.")
+        if phase is not None and str(phase).lower() not in _PHASES:
+            raise ValueError(f'phase must be "forward" or "backward", not {phase!r}.')
+        if when == NON_FINITE:
+            when = makes_non_finite
+        if not (when is None or callable(when)):
+            raise TypeError(f'when must be a function of a step, or "{NON_FINITE}", not {when!r}.')
+        if all(given is None for given in (op, phase, line, module, when)):
+            raise TypeError("break_at needs at least one of op, phase, line, module and when.")
+        if isinstance(module, nn.Module):
+            when, module = partial(_is_in_module, self._ledger.paths.all_of, module, when), None
+        line = None if line is None else whole_number("line", line, 1)
+        file = self._code[0] if self._code and line in self._code[1] else None
+        return self._add(Condition(op, phase and phase.lower(), line, file, module, None, when))  # type: ignore[arg-type]
+
+    def set_value(self, key: Key, new: Any) -> None:
+        """Replace the result just made, before the program gets it. Its gradient passes straight through."""
+        value = self._find(key)
+        self._edit_value(value, _constant(f"The new value of `{value.name}`", new, value))
+
+    def set_grad(self, key: Key, new: Any) -> None:
+        """Replace a gradient that has not been passed on yet, as a hook on its tensor would, once."""
+        value = self._find(key)
+        self._edit_gradient(value, _constant(f"The new gradient of `{value.name}`", new, value))
+
+    def close(self) -> None:
+        """End the program where it is. Its `finally` blocks run, and the tape stays."""
+        self._worker.close()
+        self._worker.error = None
+
+    def show(
+        self, *, depth: int | None = None, tab: str | None = None, precision: int | None = None
+    ) -> SessionWidget:
+        """The viewer, as an ipywidgets widget. The options are those of `Tape.show`."""
+        from nbtensor.jupyter.live import SessionWidget
+
+        with unobserved():
+            return SessionWidget(self, depth=depth, tab=tab, precision=precision)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        step, status = self._director.step, self._worker.status
+        where = f"after {step.phase} {step.op.name}" if step else "before the first op"
+        return f"<Session, {status} {where}>" if status == "paused" else f"<Session, {status}>"
+
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        data, metadata = self.show()._repr_mimebundle_(**options) or ({}, {})
+        return {**data, "text/plain": repr(self)}, metadata
+
+    def _add(self, condition: Condition) -> Breakpoint:
+        self._conditions.append(condition)
+        self._worker.tell()
+        return Breakpoint(self._conditions, condition, self._worker.tell)
+
+    def _go(self, stepping: bool) -> int:
+        if self._worker.is_current:
+            raise RuntimeError("A session cannot be stepped from inside its own program or a breakpoint.")
+        with self._worker.lock:
+            self._director.stepping = stepping
+            return self._worker.go()
+
+    def _advance(self, stepping: bool) -> Step | None:
+        __tracebackhide__ = True
+        director, worker = self._director, self._worker
+        with worker.awaited():
+            worker.wait(self._go(stepping))
+        errors = [director.complaint or worker.error]
+        director.complaint = worker.error = None
+        if errors[0] is not None:
+            raise errors.pop()  # type: ignore[misc]  # a variable would tie it to this frame, in a cycle
+        return None if self.finished else director.step
+
+    def _find(self, key: Key) -> Value:
+        self._require_pause()
+        if not isinstance(key, Value):
+            return self._tape[key]
+        if key.recording is not self._director.recording:
+            raise ValueError(f"{key!r} is from another tape.")
+        return key
+
+    def _require_pause(self) -> None:
+        if self.finished or self._worker.closing:
+            raise RuntimeError("It is too late to edit: the session has ended.")
+        if self._worker.status != "paused":
+            raise RuntimeError("The program is running. Pause it before editing.")
+
+    def _while_paused(self, job: Callable[[], T]) -> T:
+        with self._worker.lock:
+            self._require_pause()
+            answer = self._worker.ask(job)
+        result = answer.result()
+        self._worker.tell()
+        return result
+
+    def _edit_value(self, value: Value, change: Change) -> None:
+        self._while_paused(partial(self._director.edit_value, value, change))
+
+    def _edit_gradient(self, value: Value, change: Change) -> None:
+        self._while_paused(partial(self._director.edit_gradient, value, change))
+
+
+class _GrowingTape(Tape):
+    """Any thread may read it, so unlike a block's own tape it never looks at the program's state."""
+
+    def __init__(self, block: BlockTape) -> None:
+        super().__init__(block._recording)
+        self._block = block
+
+    def _value_of(self, tensor: Tensor) -> Value | None:
+        return self._block._recorder.value_of(tensor, refresh=False)
+
+
+def _constant(label: str, new: Any, value: Value) -> Change:
+    with unobserved(), torch.no_grad():
+        like = torch.empty((), dtype=value.dtype, device=value.device).expand(value.shape)
+        numbers = as_tensor(label, new, like).detach().clone()
+    return lambda _: numbers.clone()
+
+
+def _is_in_module(
+    paths_of: Callable[[nn.Module], list[str]], module: nn.Module, when: Any, step: Step
+) -> bool:
+    return any(Condition(module=path, when=when)(step) for path in paths_of(module))
+
+
+def _code_of(fn: Callable[..., Any]) -> Code | None:
+    while isinstance(fn, partial):
+        fn = fn.func
+    code = getattr(inspect.unwrap(fn.forward if isinstance(fn, nn.Module) else fn), "__code__", None)
+    if code is None or not is_users_file(code.co_filename):
+        return None
+    last = max((end for _, end, _, _ in code.co_positions() if end), default=code.co_firstlineno)
+    return code.co_filename, range(code.co_firstlineno, last + 1)

@@ -1,0 +1,173 @@
+"""A tape: what was recorded, to read or to look at."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from nbtensor.api.checking import CheckReport, check
+from nbtensor.api.diagnosis import Findings, diagnose
+from nbtensor.capture.copier import unobserved
+from nbtensor.explain.explain import explain
+from nbtensor.explain.explanation import Explanation
+from nbtensor.file.places import FileTarget
+from nbtensor.recording import Op, Recording, Step, Value, lookup
+from nbtensor.replay.jacobian import local_jacobians
+from nbtensor.reports import text
+from nbtensor.view.explanations import Explainer
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from nbtensor.jupyter.widget import TapeWidget
+
+
+class Tape:
+    """A recording of torch code. It displays as the viewer in a notebook, and prints as a table."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+
+    @property
+    def ops(self) -> list[Op]:
+        """Each torch call that made or changed a tensor, in order."""
+        return list(self._read().ops)
+
+    @property
+    def values(self) -> list[Value]:
+        """Each state of each tensor, in the order the tape met them."""
+        return list(self._read().values)
+
+    @property
+    def steps(self) -> list[Step]:
+        """The timeline as it happened: each op going forward, and again in each pass that reached it."""
+        return list(self._read().steps)
+
+    def __getitem__(self, key: Tensor | str) -> Value:
+        """The newest value of a tensor or name; for a parameter, the newest that a forward pass used."""
+        if isinstance(key, str):
+            return lookup.by_name(self._read(), key)
+        if not isinstance(key, Tensor):
+            raise TypeError(f"Look a value up by its tensor or its name, not by {type(key).__name__}.")
+        value = self._value_of(key)
+        if value is None:
+            with unobserved():
+                names = lookup.names_like(self._recording, key)
+            raise KeyError(f"This tensor is not on the tape: no recorded op made it or used it. {names}")
+        return lookup.newest(self._recording, value)
+
+    def __contains__(self, key: Tensor | str) -> bool:
+        try:
+            self[key]
+        except KeyError:
+            return False
+        return True
+
+    # Without this, Python would iterate by looking up 0, 1, 2 and so on.
+    __iter__ = None
+
+    def explain(self, op: Op, pass_index: int = -1) -> Explanation:
+        """The chain rule at one op, with the numbers of one backward pass: by default its newest."""
+        if not isinstance(op, Op):
+            advice = " For the op that made a value, pass value.op." if isinstance(op, Value) else ""
+            raise TypeError(f"op must be one of tape.ops, not {type(op).__name__}.{advice}")
+        if self._read().ops[op.index : op.index + 1] != [op]:
+            raise ValueError(f"op must be one of this tape's ops, but {op!r} is from another.")
+        with unobserved():
+            explanation = explain(op, pass_index)
+            if all(term.closed_form for term in explanation.terms):
+                return explanation
+            return explain(op, pass_index, local_jacobians(op))
+
+    def diagnose(self, ignore: str | Iterable[str] = ()) -> Findings:
+        """What is wrong with the gradients, root cause first, leaving out the kinds in `ignore`."""
+        return diagnose(self._read(), ignore)
+
+    def check(
+        self, answers: Mapping[Any, Any], *, rtol: float | None = None, atol: float | None = None
+    ) -> CheckReport:
+        """Mark your own gradients, by name or tensor, as exact, close or wrong, with hints."""
+        return check(self._read(), self.__getitem__, answers, rtol, atol)
+
+    def what_if(self, changes: Mapping[Any, Any]) -> Tape:
+        """A new tape: the same ops and random draws, with new numbers for some names or tensors.
+
+        Raises `ReplayError` if a branch that the program took would now go the other way.
+        """
+        from nbtensor.api.replayed_tape import what_if
+
+        return what_if(self, changes)
+
+    def plot_gradients(self, ax: Axes | None = None) -> Axes:
+        """Draw the size of the gradients by depth, with matplotlib."""
+        from nbtensor.reports.plots import plot_gradients
+
+        with unobserved():
+            return plot_gradients(self._read(), ax)
+
+    def save(self, path: FileTarget) -> None:
+        """Write a `.nbtape` file, for `nt.load`, to a path, an fsspec URL or an open file."""
+        from nbtensor.api.loaded_tape import save
+
+        save(self._read(), path)
+
+    def export(
+        self,
+        path: FileTarget,
+        *,
+        step: int | str | Iterable[int] | None = None,
+        depth: int | None = None,
+        format: str | None = None,
+        quiz: bool = False,
+    ) -> list[str]:
+        """Draw the graph after `step` steps, as .svg, .png, .pdf or .dot, and return the files' names.
+
+        A .html file is the whole viewer, which opens at that step and works offline. It can be a `quiz`.
+
+        With `step="all"`, or a list of steps, each gets a numbered file or a page of a PDF, in one layout.
+        """
+        from nbtensor.export.files import export
+
+        with unobserved():
+            return export(self._read(), path, step, depth, format, Explainer(jacobians=local_jacobians), quiz)
+
+    def show(
+        self,
+        *,
+        step: int | None = None,
+        depth: int | None = None,
+        tab: str | None = None,
+        precision: int | None = None,
+        quiz: bool = False,
+    ) -> TapeWidget:
+        """The viewer, as an ipywidgets widget.
+
+        It opens after `step` steps (default: all), with `depth` levels of groups unfolded, the
+        inspector on `tab`, and numbers to `precision` significant digits. With `quiz`, each gradient
+        is hidden until you have predicted it.
+        """
+        from nbtensor.jupyter.widget import TapeWidget
+
+        with unobserved():
+            return TapeWidget(
+                self._read(), tape=self, step=step, depth=depth, tab=tab, precision=precision, quiz=quiz
+            )
+
+    def __str__(self) -> str:
+        with unobserved():
+            return text.table(self._read())
+
+    def __repr__(self) -> str:
+        return f"<{text.summary(self._read())}>"
+
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        return self.show()._repr_mimebundle_(**options)
+
+    def _read(self) -> Recording:
+        self._recording.update()
+        return self._recording
+
+    def _value_of(self, tensor: Tensor) -> Value | None:
+        return None

@@ -1,0 +1,129 @@
+"""The function mode that gives torch's own ops another backward."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import get_ignored_functions, get_testing_overrides
+
+from nbtensor.autodiff.returned_gradients import match_gradients
+from nbtensor.capture.functions import Function, describe
+from nbtensor.capture.patches import CheckpointSafeMode, as_one_op
+from nbtensor.common.nests import leaves, swap
+
+Rule = Callable[..., Any]
+
+
+@cache
+def op_names() -> frozenset[str]:
+    functions = (*get_testing_overrides(), *get_ignored_functions(), *vars(torch._C._nn).values())
+    described = [describe.__wrapped__(func) for func in functions if inspect.isroutine(func)]
+    return frozenset(function.name for function in described if function.role == "op")
+
+
+class Overrides(CheckpointSafeMode):
+    def __init__(self, rules: Mapping[str, Rule]) -> None:
+        self._rules = dict(rules)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        __tracebackhide__ = True
+        function, kwargs = describe(func), kwargs or {}
+        rule = self._rules.get(function.name) or self._rules.get(function.name.removesuffix("_"))
+        if rule is not None and function.role == "op" and torch.is_grad_enabled():
+            with torch._C.DisableTorchFunction():
+                needed = any(tensor.requires_grad for tensor in leaves((args, kwargs), Tensor))
+            if needed:
+                return _overridden(function, rule, args, kwargs)
+        return func(*args, **kwargs)
+
+
+def _overridden(function: Function, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    __tracebackhide__ = True
+    recorded = replace(function, call=partial(_again, function, rule))
+    return as_one_op(recorded, args, kwargs, partial(_run, function, rule, args, kwargs))
+
+
+def _again(function: Function, rule: Rule, /, *args: Any, **kwargs: Any) -> Any:
+    return _overridden(function, rule, args[::-1] if function.reflected else args, kwargs)
+
+
+def _run(function: Function, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    __tracebackhide__ = True
+    args = args[::-1] if function.reflected else args
+    in_place = (function.name.endswith("_") or kwargs.get("inplace") is True) and bool(args)
+    # An enclosing override must not see this call again.
+    with torch._C.DisableTorchFunction():
+        # The rule is given the input as it was, so the op writes to a copy.
+        given = (args[0].clone(), *args[1:]) if in_place else args
+        call = _Call(function, rule, (given, kwargs), in_place)
+        outputs = iter(_Overridden.apply(call, *leaves((given, kwargs), Tensor)))
+        result = swap(call.result, _Slot, lambda _: next(outputs))
+        return args[0].copy_(result) if in_place else result
+
+
+class _Slot:
+    """Stands for a tensor, which only autograd's node may hold."""
+
+
+class _Call:
+    def __init__(self, function: Function, rule: Rule, arguments: Any, in_place: bool) -> None:
+        self._function, self._rule, self._in_place = function, rule, in_place
+        self._arguments = swap(arguments, Tensor, lambda _: _Slot())
+        self._differentiable: list[bool] = []
+        self.result: Any = None
+
+    def forward(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        assert self._function.call is not None
+        args, kwargs = self._filled((tensors[0].clone(), *tensors[1:]) if self._in_place else tensors)
+        result = self._function.call(*args, **kwargs)
+        self.result, outputs = swap(result, Tensor, lambda _: _Slot()), leaves(result, Tensor)
+        self._differentiable = [output.is_floating_point() or output.is_complex() for output in outputs]
+        return tuple(outputs)
+
+    def backward(self, tensors: tuple[Tensor, ...], grads: tuple[Tensor, ...]) -> list[Tensor | None]:
+        upstream = tuple(grad for grad, smooth in zip(grads, self._differentiable, strict=True) if smooth)
+        args, kwargs = self._filled(tensors)
+        returned = _call_with_what_it_takes(
+            self._rule, (upstream[0] if len(upstream) == 1 else upstream, *args), kwargs
+        )
+        wanting = [tensor.requires_grad for tensor in tensors]
+        if not isinstance(returned, tuple | list) and sum(wanting) == 1:
+            returned = [returned if wants else None for wants in wanting]
+        return match_gradients(f"The rule for {self._function.name}", returned, (*args, *kwargs.values()))
+
+    def _filled(self, tensors: tuple[Tensor, ...]) -> Any:
+        rest = iter(tensors)
+        return swap(self._arguments, _Slot, lambda _: next(rest))
+
+
+def _call_with_what_it_takes(rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Torch's functions pass defaults on by keyword, as `relu` does `inplace`. A rule need not take them."""
+    try:
+        parameters = list(inspect.signature(rule).parameters.values())
+    except ValueError:  # a built-in function
+        return rule(*args)
+    kinds = {parameter.kind for parameter in parameters}
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names = {parameter.name for parameter in parameters[len(args) :]}
+    named = {
+        key: item for key, item in kwargs.items() if key in names or inspect.Parameter.VAR_KEYWORD in kinds
+    }
+    missing = [p.name for p in positional[len(args) :] if p.name not in named and p.default is p.empty]
+    named |= zip(missing, (item for key, item in kwargs.items() if key not in names), strict=False)
+    return rule(*(args if inspect.Parameter.VAR_POSITIONAL in kinds else args[: len(positional)]), **named)
+
+
+class _Overridden(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *tensors: Tensor) -> Any:
+        ctx.overriding_rule = call
+        ctx.save_for_backward(*tensors)
+        return call.forward(tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return None, *ctx.overriding_rule.backward(ctx.saved_tensors, grads)

@@ -1,0 +1,183 @@
+"""Gives each value the best name that the user's code has for it."""
+
+import ast
+from collections.abc import Callable, Iterable
+from enum import IntEnum
+from functools import partial
+from typing import Any
+
+from nbtensor.capture.log import Derived, Named, OpCall, Returned, State
+from nbtensor.capture.names.frames import Stack
+from nbtensor.capture.names.syntax import Places
+from nbtensor.capture.names.targets import Path, Targets, builtin_called, hands_result_on, spell_out
+from nbtensor.recording import Recording, Value
+
+
+class Rank(IntEnum):
+    """A name gives way only to one of a higher rank."""
+
+    OP = 0
+    MODULE = 1
+    CONTRIBUTION = 2
+    EXPRESSION = 3
+    GUESS = 4
+    VARIABLE = 5
+    PATH = 6
+
+
+class Namer:
+    def __init__(self, recording: Recording, places: Places) -> None:
+        self._names, self._places = recording.names, places
+        self._targets = Targets()
+        self._ranks: dict[Value, Rank] = {}
+        #: Names whose holder is a guess, or a variable of the block's own, which may have moved on.
+        self._replaceable: set[str] = set()
+        #: The latest result of torch's own Python code. If nothing follows it there, it is what the
+        #: user's call returned, as with `loss = distribution.log_prob(x)`.
+        self._candidate: tuple[Any, Path, Stack] | None = None
+        #: Whether the latest op is known not to be the last of the user's call.
+        self._followed = False
+        #: What undoes a guess made for a reader who could not wait.
+        self._undo: list[Callable[[], object]] | None = None
+
+    def new(self, value: Value, state: State) -> None:
+        previous, hint = value.previous, state.hint
+        if isinstance(hint, State):
+            hint = f"{hint.value.name}.grad" if hint.value else "grad"
+        if hint is not None:
+            self._give(value, hint, Rank.PATH if state.kind else Rank.VARIABLE)
+        elif previous is not None:
+            value.name, rank = previous.name, self._ranks.get(previous, Rank.OP)
+            if rank >= Rank.GUESS:
+                self._give(value, previous.name, rank)
+
+    def call(self, call: OpCall) -> None:
+        self._settle(call.stack)
+        self._followed = call.scope is not None and call.scope.followed
+        self._give_all(spell_out(f"{call.function.name}(…)", call.result), Rank.OP)
+        self._deliver(call.result, call.stack, call.function.name)
+        if call.function.kind != "torch":
+            self.settle()
+        for state in call.outputs:
+            if state.value is not None and not state.value.name:
+                self._give(state.value, f"{call.function.name}(…)", Rank.OP)
+
+    def returned(self, entry: Returned) -> None:
+        self._settle(entry.stack)
+        if entry.scope is not None:
+            self._give_all(spell_out(f"{entry.scope.name}(…)", entry.result), Rank.MODULE)
+        self._deliver(entry.result, entry.stack, entry.scope.name if entry.scope else "call")
+
+    def derived(self, entry: Derived, value: Value) -> None:
+        roots = [root.value.name for root in entry.run.roots if root.value]
+        top, bottom = roots[0] if len(roots) == 1 else "loss", entry.of.value.name if entry.of.value else "x"
+        name = f"∂{_wrapped(top)}/∂{_wrapped(bottom)}"
+        if entry.through is None:
+            self._give(value, name, Rank.EXPRESSION)
+        else:
+            self._give(value, f"{name} via {entry.through.function.name}", Rank.CONTRIBUTION)
+
+    def named(self, entry: Named) -> None:
+        self.settle()
+        value = entry.state.value
+        if entry.kind is not None:
+            entry.state.hint, entry.state.kind = entry.name, entry.kind
+            while value is not None:
+                value.kind = entry.kind
+                self._give(value, entry.name, Rank.PATH)
+                value = value.previous
+        elif value is not None:
+            # A function that the block called may have given this name to a newer value of its own.
+            holder = self._names.get(entry.name)
+            keep = holder is not None and holder.index > value.index and entry.name not in self._replaceable
+            self._give(value, entry.name, Rank.VARIABLE)
+            if keep and holder is not None:
+                self._names[entry.name] = holder
+            else:
+                self._replaceable.add(entry.name)
+
+    def guess(self) -> None:
+        """Name the latest result as if nothing will follow it. `take_back` must come before any more news."""
+        if self._candidate is not None and not self._followed:
+            candidate, targets = self._candidate, self._targets
+            self._targets, self._undo = targets.copy(), [partial(setattr, self, "_targets", targets)]
+            self.settle()
+            self._undo.append(partial(setattr, self, "_candidate", candidate))
+
+    def take_back(self) -> None:
+        undo, self._undo = self._undo or [], None
+        for action in reversed(undo):
+            action()
+
+    def _restore(
+        self, value: Value, own: str, rank: Rank, name: str, holder: Value | None, loose: bool
+    ) -> None:
+        value.name, self._ranks[value] = own, rank
+        self._names.pop(name, None) if holder is None else self._names.update({name: holder})
+        (self._replaceable.add if loose else self._replaceable.discard)(name)
+
+    def settle(self) -> None:
+        if self._candidate is not None:
+            (result, path, stack), self._candidate = self._candidate, None
+            self._deliver(result, ((*stack[0][:2], True), *stack[1:]), path=path, rank=Rank.GUESS)
+
+    def _settle(self, stack: Stack) -> None:
+        if self._candidate is not None:
+            waiting = self._candidate[2]
+            if [site[:2] for site in stack[-len(waiting) :]] == [site[:2] for site in waiting]:
+                self._candidate = None
+            self.settle()
+
+    def _deliver(
+        self, result: Any, stack: Stack, maker: str = "", path: Path = (), rank: Rank = Rank.VARIABLE
+    ) -> None:
+        """Follow a result out through the user's `return`s to the variable that gets it.
+
+        `maker` is the op or module that the innermost site called, if that is where `result` is from.
+        """
+        for depth, (code, instruction, direct) in enumerate(stack):
+            place = self._places.find(code, instruction)
+            builtin = builtin_called(place)
+            if not direct or (maker and builtin == "sum" != maker):
+                self._candidate = result, path, stack[depth:]
+                return
+            summed = builtin == "sum" and rank == Rank.GUESS and depth == 0
+            own = builtin in (None, maker) if maker else summed or hands_result_on(place)
+            if place.node is None or not own:
+                return
+            if depth == 0 and not path and isinstance(place.node, ast.expr) and not _is_target(place.node):
+                text = place.source.expression
+                self._give_all(
+                    spell_out(_wrapped(text) if isinstance(result, tuple) else text, result), Rank.EXPRESSION
+                )
+            names, returned = self._targets.follow(place, result, path)
+            self._give_all(names, rank)
+            if depth == len(stack) - 1:
+                self._replaceable.update(name for name, _ in names)
+            if returned is None:
+                return
+            (result, path), maker = returned, ""
+
+    def _give_all(self, names: Iterable[tuple[str, Any]], rank: Rank) -> None:
+        for name, state in names:
+            if isinstance(state, State) and state.value is not None:
+                self._give(state.value, name, rank)
+
+    def _give(self, value: Value, name: str, rank: Rank) -> None:
+        if self._undo is not None:
+            before = value.name, self._ranks.get(value, Rank.OP), name, self._names.get(name)
+            self._undo.append(partial(self._restore, value, *before, name in self._replaceable))
+        better = rank > self._ranks.get(value, -1)
+        if better:
+            value.name, self._ranks[value] = name, rank
+        if better or rank >= Rank.EXPRESSION:
+            self._names[name] = value
+            (self._replaceable.add if rank == Rank.GUESS else self._replaceable.discard)(name)
+
+
+def _is_target(node: ast.expr) -> bool:
+    return isinstance(getattr(node, "ctx", None), ast.Store)
+
+
+def _wrapped(name: str) -> str:
+    return name if name.endswith(")") or " " not in name else f"({name})"

@@ -1,0 +1,235 @@
+"""Walks two aligned recordings, and lists what differs in the order that it happened."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from nbtensor.checks.compare.alignment import Gap, align
+from nbtensor.checks.compare.closeness import (
+    Distance,
+    Tolerance,
+    distance,
+    identical,
+    noise,
+    noises,
+    rtols,
+)
+from nbtensor.checks.compare.leftovers import Leftovers
+from nbtensor.recording import Gradient, Kept, Op, Recording, Source, Value
+
+Kind = Literal["value", "gradient", "shape", "structure"]
+_MAX_NAMED = 3
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Difference:
+    """One place at which two tapes disagree.
+
+    `a` and `b` are its value on each tape, or None on a tape that has none. `op` is the op that made
+    the value, or that sent the gradient, and `source` is its line. `largest` is the largest difference
+    between elements and `relative` that between norms: both are None where there were no numbers to subtract.
+    """
+
+    kind: Kind
+    name: str
+    a: Value | None
+    b: Value | None
+    op: Op | None = None
+    pass_index: int | None = None
+    _distance: Distance | None = None
+    #: What differs, where it is not numbers.
+    _detail: str = ""
+
+    @property
+    def source(self) -> Source | None:
+        return self.op.source if self.op else None
+
+    @property
+    def largest(self) -> float | None:
+        return self._distance.largest if self._distance else None
+
+    @property
+    def relative(self) -> float | None:
+        return self._distance.relative if self._distance else None
+
+    def __repr__(self) -> str:
+        line = f" (line {self.source.line})" if self.source else ""
+        return (
+            f"<Difference in the {self.kind} of {self.name}{line}: {self._detail or f'{self.largest:.3g}'}>"
+        )
+
+
+@dataclass
+class Outcome:
+    differences: list[Difference] = field(default_factory=list)
+    #: Pairs that lack numbers on one side or both.
+    unchecked: list[Difference] = field(default_factory=list)
+    #: The pair that is furthest apart among those within tolerance.
+    nearest_miss: Difference | None = None
+    values: int = 0
+    gradients: int = 0
+    sketched: int = 0
+    #: How many are within tolerance without being equal.
+    rounded: int = 0
+    moves: int = 0
+
+
+def compare(a: Recording, b: Recording, rtol: float | None, atol: float | None) -> Outcome:
+    return _Walk(a, b, rtol, atol).run()
+
+
+class _Walk:
+    def __init__(self, a: Recording, b: Recording, rtol: float | None, atol: float | None) -> None:
+        self._a, self._b, self._rtol, self._atol = a, b, rtol, atol
+        self._alignment = align(a, b)
+        self._rtols = rtols(a) | rtols(b)
+        self._outcome = Outcome(moves=self._alignment.moves)
+        self._steps = {(s.op, s.pass_index): at for at, s in enumerate(a.steps) if s.phase != "tangent"}
+        self._first_use = {value: op for op in reversed(a.ops) for value in op.inputs}
+
+    def run(self) -> Outcome:
+        found = [*self._values(), *self._structure(), *self._gradients()]
+        self._outcome.differences = [difference for _, difference in sorted(found, key=lambda pair: pair[0])]
+        return self._outcome
+
+    def _forward(self, op: Op | None) -> int:
+        return self._steps.get((op, None), len(self._a.steps)) if op else len(self._a.steps)
+
+    def _values(self) -> Iterator[tuple[float, Difference]]:
+        floors, leftovers = noises(self._a, self._rtol_of), Leftovers()
+        for a, b in self._alignment.values.items():
+            tolerance = Tolerance(self._rtol_of(a, b), self._atol, floors.get(a, 0))
+            op = a.op or self._first_use.get(a)
+            when = self._forward(op) - (0.5 if a.op is None else 0)
+            if a.shape != b.shape:
+                detail = f"shape {list(a.shape)} in a, {list(b.shape)} in b"
+                yield when, Difference("shape", a.name, a, b, op, _detail=detail)
+            elif (kept := leftovers.without(a, b)) and (
+                apart := self._measure("value", a, b, *kept, tolerance)
+            ):
+                yield when, Difference("value", a.name, a, b, op, None, apart)
+
+    def _structure(self) -> Iterator[tuple[float, Difference]]:
+        ops = self._a.ops
+        for index, gap in self._alignment.gaps:
+            first = [next((v for op in side for v in op.outputs), None) for side in gap]
+            op = [*gap[0], *gap[1]][0]
+            name = op.outputs[0].name if op.outputs else op.name
+            when = self._forward(ops[index] if index < len(ops) else None) - 0.75
+            yield when, Difference("structure", name, first[0], first[1], op, _detail=_only(gap))
+        for ours, theirs in self._alignment.ops.items():
+            if ours.error != theirs.error:
+                detail = f"{ours.name} raised {_either(ours.error, theirs.error)}"
+                yield (
+                    self._forward(ours),
+                    Difference("structure", ours.name, None, None, ours, _detail=detail),
+                )
+
+    def _gradients(self) -> Iterator[tuple[float, Difference]]:
+        counts = len(self._a.passes), len(self._b.passes)
+        for ours, theirs in zip(self._a.passes, self._b.passes, strict=False):
+            index = ours.index
+            # A gradient has been through all the arithmetic that led to the loss, and back.
+            rtol = self._rtol_of(*ours.roots, *theirs.roots)
+            for a, b in self._alignment.values.items():
+                if a.shape == b.shape and (found := self._gradient(a, b, index, rtol)):
+                    parts = a.gradients[index].contributions if index in a.gradients else []
+                    senders = [part.op for part in parts] or [op for op in [self._first_use.get(a)] if op]
+                    when = max((self._steps.get((op, index), -1) for op in senders), default=-1)
+                    yield (when if when >= 0 else self._start_of(a, index)), found
+            if ours.error != theirs.error:
+                detail = f"backward raised {_either(ours.error, theirs.error)}"
+                failed = ours.failed or theirs.failed
+                yield (
+                    ours.position - 0.5,
+                    Difference("structure", "backward", None, None, failed, index, None, detail),
+                )
+        if counts[0] != counts[1]:
+            detail = f"tape a has {counts[0]} backward pass{'es' * (counts[0] != 1)}, and b has {counts[1]}"
+            yield len(self._a.steps), Difference("structure", "backward", None, None, _detail=detail)
+
+    def _start_of(self, value: Value, index: int) -> float:
+        """Where a gradient that no step of the first tape sent belongs: just before it would be passed on."""
+        run = self._a.passes[index]
+        if value in run.roots:
+            return run.position - 0.25
+        # Later values come first, as they would have in the pass.
+        return self._last_step(index) + 1 / (3 + value.index)
+
+    def _last_step(self, index: int) -> int:
+        following = self._a.passes[index + 1 : index + 2]
+        return (following[0].position if following else len(self._a.steps)) - 1
+
+    def _gradient(self, a: Value, b: Value, index: int, rtol: float) -> Difference | None:
+        ours, theirs = a.gradients.get(index), b.gradients.get(index)
+        if ours is None or theirs is None:
+            if (only := ours or theirs) is None:
+                return None
+            op = only.contributions[0].op if only.contributions else None
+            detail = f"only {'a' if ours else 'b'} gives it a gradient"
+            return Difference("gradient", a.name, a, b, op, index, None, detail)
+        rtol = max(rtol, self._rtol_of(a, b))
+        tolerance = Tolerance(rtol, self._atol)
+        if ours.kept is not None and theirs.kept is not None and not identical(ours.kept, theirs.kept):
+            tolerance = Tolerance(rtol, self._atol, noise(a, index, rtol))
+        apart = self._measure("gradient", a, b, ours.kept, theirs.kept, tolerance, index)
+        if apart is None:
+            return None
+        return Difference("gradient", a.name, a, b, self._sender(ours, theirs, tolerance), index, apart)
+
+    def _sender(self, ours: Gradient, theirs: Gradient, tolerance: Tolerance) -> Op | None:
+        """The first op whose contribution differs."""
+        parts = {(part.op, part.positions): part.kept for part in theirs.contributions}
+        for part in ours.contributions[:-1]:
+            other = parts.get((self._alignment.ops.get(part.op, part.op), part.positions))
+            if part.kept is None or other is None or distance(part.kept, other, tolerance).count:
+                return part.op
+        return ours.contributions[-1].op if ours.contributions else None
+
+    def _rtol_of(self, *values: Value) -> float:
+        return max(map(self._rtols.__getitem__, values), default=0) if self._rtol is None else self._rtol
+
+    def _measure(
+        self,
+        kind: Kind,
+        a: Value,
+        b: Value,
+        ours: Kept,
+        theirs: Kept,
+        tolerance: Tolerance,
+        index: int | None = None,
+    ) -> Distance | None:
+        """How far apart they are, if that is beyond the tolerance."""
+        outcome = self._outcome
+        if ours is None or theirs is None:
+            outcome.unchecked.append(Difference(kind, a.name, a, b, a.op, index, None, "not kept"))
+            return None
+        outcome.values, outcome.gradients = (
+            outcome.values + (index is None),
+            outcome.gradients + (index is not None),
+        )
+        if identical(ours, theirs):
+            return None
+        apart = distance(ours, theirs, tolerance)
+        outcome.sketched += bool(apart.figure)
+        if apart.count:
+            return apart
+        outcome.rounded += apart.largest > 0
+        nearest = outcome.nearest_miss
+        # Two tensors that are nothing but rounding are as far apart as can be, which says nothing.
+        if apart.largest > tolerance.noise and apart.relative > ((nearest and nearest.relative) or 0):
+            outcome.nearest_miss = Difference(kind, a.name, a, b, a.op, index, apart)
+        return None
+
+
+def _only(gap: Gap) -> str:
+    sides = []
+    for letter, ops in zip("ab", gap, strict=True):
+        more = f" and {len(ops) - _MAX_NAMED:,} more" * (len(ops) > _MAX_NAMED)
+        sides += [f"only {letter} runs {', '.join(op.name for op in ops[:_MAX_NAMED])}{more}"] if ops else []
+    return "; ".join(sides)
+
+
+def _either(ours: str | None, theirs: str | None) -> str:
+    errors = zip("ab", (ours, theirs), strict=True)
+    return " and ".join(f"{error.splitlines()[0]} in {letter}" for letter, error in errors if error)

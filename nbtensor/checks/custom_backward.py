@@ -1,0 +1,182 @@
+"""Checks a custom function's backward along a few random directions, however many elements it has."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from nbtensor.common.nests import leaves, swap
+from nbtensor.recording import Op, Value
+from nbtensor.sandbox.float64 import DoublePrecision, off_the_record, wide_copy
+
+_DIRECTIONS = 3
+#: As shares of each element's size. The longer ones serve a function that works in float32 within.
+_STEPS = (1e-6, 1e-5, 1e-3, 1e-2)
+#: How far two steps may differ and be trusted, and how far the backward may be from them.
+_STEADY, _TOLERANCE = 0.005, 0.02
+
+
+@dataclass(frozen=True, slots=True)
+class Disagreement:
+    """Two figures for the slope of `op` along one direction of `op.inputs[position]`."""
+
+    op: Op
+    position: int
+    claimed: float
+    measured: float
+    ignores_upstream: bool
+
+
+def disagreements(ops: list[Op]) -> list[Disagreement]:
+    # A function that talks to other processes would wait for them for ever.
+    if not ops or (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return []
+    found = []
+    # The viewer's requests are answered with function modes off, and double precision is one.
+    with (
+        torch._C._EnableTorchFunction(),
+        off_the_record(),
+        warnings.catch_warnings(action="ignore"),
+        np.errstate(all="ignore"),
+    ):
+        mode = DoublePrecision(own=())
+        for op in ops:
+            try:
+                found += _Check(op, mode).run()
+            except Exception:  # the user's code may refuse a second run, float64 or a nudged input
+                continue
+    return found
+
+
+class _Check:
+    def __init__(self, op: Op, mode: DoublePrecision) -> None:
+        self._op, self._mode = op, mode
+        self._random = np.random.default_rng(0)
+        given = leaves((op.args, op.kwargs), Value)
+        self._starts = {value: wide_copy(value.data) for value in given if value.data is not None}
+        wanted = {op.inputs[at] for at in op.differentiable}
+        self._varied = [value for value in self._starts if value in wanted and value.shape.numel()]
+
+    def run(self) -> list[Disagreement]:
+        with self._call({}) as (_, outputs):
+            results = [output.detach().clone() for output in outputs]
+        if not self._is_faithful(results) or self._is_identity(results):
+            return []
+        seeds = [self._noise(result) for result in results]
+        grads, doubled = self._backward(seeds), self._backward([2 * seed for seed in seeds])
+        found = []
+        for value, grad, twice in zip(self._varied, grads, doubled, strict=True):
+            slopes = self._compare(value, grad, seeds)
+            if slopes is not None:
+                if slopes[1] == 0 or any(_passes_on(grad, seed) for seed in seeds):
+                    return []  # an estimator, whose other gradients follow from the same pretence
+                deaf = bool(grad.any()) and torch.equal(grad, twice)
+                found.append(Disagreement(self._op, self._op.inputs.index(value), *slopes, deaf))
+        return found
+
+    @contextmanager
+    def _call(self, moved: dict[Value, Tensor]) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+        """Yields the varied inputs, and the results that autograd follows."""
+        assert self._op.call is not None
+        inputs = {value: start.clone() for value, start in (self._starts | moved).items()}
+        varied = [inputs[value].requires_grad_() for value in self._varied]
+        with self._mode.trial(()):
+            # Clones, because a function may not write to a leaf.
+            args, kwargs = swap((self._op.args, self._op.kwargs), Value, lambda value: inputs[value].clone())
+            yield (
+                varied,
+                [output for output in leaves(self._op.call(*args, **kwargs), Tensor) if output.requires_grad],
+            )
+
+    def _backward(self, seeds: list[Tensor]) -> list[Tensor]:
+        with self._call({}) as (varied, outputs):
+            # Given edges in place of tensors, `grad` leaves our mode on, for the user's backward.
+            roots, ends = ([get_gradient_edge(tensor) for tensor in side] for side in (outputs, varied))
+            grads = torch.autograd.grad(roots, ends, [seed.clone() for seed in seeds], allow_unused=True)
+        pairs = zip(grads, varied, strict=True)
+        return [torch.zeros_like(leaf) if grad is None else grad.detach().to_dense() for grad, leaf in pairs]
+
+    def _is_faithful(self, results: list[Tensor]) -> bool:
+        """Whether the results are finite, and the same each time."""
+        with self._call({}) as (_, outputs):
+            pairs = zip(outputs, results, strict=True)
+            return bool(results) and all(
+                a.isfinite().all() and torch.allclose(a, b, 1e-9, 0) for a, b in pairs
+            )
+
+    def _is_identity(self, results: list[Tensor]) -> bool:
+        """Such a function is there only for what its backward does: reverse, scale or clip."""
+        starts = [self._starts[value] for value in self._varied]
+        return any(
+            torch.equal(result, start)
+            for result in results[:1]
+            for start in starts
+            if start.dtype == result.dtype
+        )
+
+    def _compare(self, value: Value, grad: Tensor, seeds: list[Tensor]) -> tuple[float, float] | None:
+        """The claimed and the measured slope, if the measure is sure and they differ."""
+        start = self._starts[value]
+        directions = [self._direction(start) for _ in range(_DIRECTIONS)]
+        claimed = np.array([_dot(grad, direction) for direction in directions])
+        if not np.isfinite(claimed).all():
+            return None
+        earlier, verdict = None, None
+        for step in _STEPS:
+            measured = np.array([self._slope(value, step * d, seeds) / step for d in directions])
+            size = np.linalg.norm(measured)
+            if np.linalg.norm(claimed - measured) <= _TOLERANCE * size + 1e-9 * np.linalg.norm(claimed):
+                return None
+            if (
+                verdict is None
+                and earlier is not None
+                and np.linalg.norm(measured - earlier) <= _STEADY * size
+            ):
+                worst = int(np.argmax(abs(claimed - measured)))
+                verdict = float(claimed[worst]), float(measured[worst])
+            earlier = measured
+        return verdict
+
+    def _slope(self, value: Value, shift: Tensor, seeds: list[Tensor]) -> float:
+        sides = []
+        for moved in self._starts[value] + shift, self._starts[value] - shift:
+            with self._call({value: moved}) as (_, outputs):
+                sides.append([output.detach().clone() for output in outputs])
+        return sum(_dot(seed, up - down) for seed, up, down in zip(seeds, *sides, strict=True)) / 2
+
+    def _direction(self, start: Tensor) -> Tensor:
+        """Zeros stay put, since a kink or the edge of the domain is often there, and symmetry is kept."""
+        direction = self._noise(start)
+        if (
+            start.dim() > 1
+            and start.shape[-1] == start.shape[-2]
+            and torch.allclose(start, start.mT, 1e-4, 1e-6)
+        ):
+            direction = direction + direction.mT
+        size = start.abs()
+        return direction * (size + 0.1 * size.mean()) * (size > 0) if size.any() else direction
+
+    def _noise(self, like: Tensor) -> Tensor:
+        """From a generator of our own, and never near 0."""
+        shape = (*like.shape, 2) if like.is_complex() else like.shape
+        numbers = torch.as_tensor(self._random.uniform(0.5, 1.5, shape) * self._random.choice((-1, 1), shape))
+        return (torch.view_as_complex(numbers) if like.is_complex() else numbers).to(like.device, like.dtype)
+
+
+def _dot(left: Tensor, right: Tensor) -> float:
+    return float((left.conj() * right).sum().real)
+
+
+def _passes_on(grad: Tensor, seed: Tensor) -> bool:
+    """Whether each element is the one from above, or else its negative, except where it is 0."""
+    if grad.numel() != seed.numel() or not grad.any():
+        return False
+    ratios = (grad.reshape(-1) / seed.reshape(-1))[grad.reshape(-1) != 0]
+    return any(torch.allclose(ratios, torch.full_like(ratios, sign), 1e-6) for sign in (1, -1))

@@ -1,0 +1,1 @@
+"""What every layer needs. It knows torch, and nothing of tapes."""

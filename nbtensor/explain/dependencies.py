@@ -1,0 +1,71 @@
+"""Which elements of its inputs each element of a small result depends on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+import nbtensor.explain.rules  # noqa: F401 (importing the rules registers them)
+from nbtensor.explain.evaluation import Declined, Use, evaluate, plain_arithmetic, uses
+from nbtensor.recording import Op
+
+MAX_RESULT = 256
+MAX_INPUT = 4096
+
+
+def dependencies(op: Op, output: int = 0, jacobians: Mapping[int, Tensor] | None = None) -> dict[int, Tensor]:
+    """Return a boolean matrix for each input that can be traced, by its position in `op.inputs`.
+
+    Row i marks the elements of that input, flattened, that element i of `op.outputs[output]` is
+    computed from, even where the slope happens to be 0. No backward pass is needed. For an input
+    without a rule, the marks are those of its matrix in `jacobians` that are not 0.
+    """
+    if not 0 <= output < len(op.outputs):
+        raise IndexError(f"output is {output}, but {op.name} has {len(op.outputs)} outputs")
+    if not 0 < op.outputs[output].shape.numel() <= MAX_RESULT:
+        return {}
+    found = {}
+    with plain_arithmetic(op):
+        for position, value in enumerate(op.inputs):
+            marks = _by_rule(op, output, position) if value.shape.numel() <= MAX_INPUT else None
+            if marks is None and jacobians and position in jacobians:
+                marks = _by_jacobian(op, output, jacobians[position])
+            if marks is not None:
+                found[position] = marks
+    return found
+
+
+def _by_rule(op: Op, output: int, position: int) -> Tensor | None:
+    for use in uses(op, position):
+        try:
+            if not _reached(use, output, None).any():  # else the data's own NaNs would pass for marks
+                return torch.stack(
+                    [_reached(use, output, i) for i in range(op.outputs[output].shape.numel())]
+                )
+        except Declined:
+            continue
+    return None
+
+
+def _reached(use: Use, output: int, element: int | None) -> Tensor:
+    """Send a NaN back from one element. Unlike a number, it survives being multiplied by 0."""
+    result = use.op.outputs[output]
+    probe = torch.zeros(
+        result.shape, dtype=torch.promote_types(result.dtype, torch.float32), device=result.data_device
+    )
+    if element is not None:
+        probe.view(-1)[element] = math.nan if use.rule.structural else 1
+    outcome = evaluate(use, [probe if value is result else None for value in use.op.outputs])
+    by_position = use.rule.structural and outcome.slope is not None
+    reached = outcome.above.expand(outcome.product.shape) if by_position else outcome.product
+    return (reached != 0).sum_to_size(use.input.shape).flatten() > 0
+
+
+def _by_jacobian(op: Op, output: int, jacobian: Tensor) -> Tensor | None:
+    if not op.outputs[output].dtype.is_floating_point:
+        return None
+    start = sum(value.shape.numel() for value in op.outputs[:output] if value.dtype.is_floating_point)
+    return jacobian[start : start + op.outputs[output].shape.numel()] != 0

@@ -1,0 +1,179 @@
+"""Runs a rule on recorded values, and does what all rules share: conjugates, broadcasting and dtypes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nbtensor.explain.arguments import Slot, bind, call, replace, slots
+from nbtensor.explain.edits import as_seen_by
+from nbtensor.explain.registry import Rule, Worked, rules_for
+from nbtensor.recording import Op, Value
+
+#: The gradient of each of an op's outputs; None for one that the pass did not reach.
+Upstream = Sequence[Tensor | None]
+
+
+class Declined(Exception):
+    """A rule cannot account for a step. The message is the reason, as a clause."""
+
+
+class Unkept(Tensor):
+    """Stands for a value whose data was not kept: enough for the many rules that need only a shape."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        if name not in ("shape", "ndim", "dtype", "numel", "is_complex", "is_floating_point"):
+            raise Declined("its rule needs a value that was not kept")
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    """A rule that fits a call, and the input to differentiate by: item `nth` of the rule's `wrt`."""
+
+    rule: Rule
+    op: Op
+    arguments: dict[str, Any]
+    input: Value
+    nth: int
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """Each stage of a rule's arithmetic.
+
+    `above` is the gradient from above, `slope` what a slope or gate rule multiplies it by, `product`
+    the result before `summed_axes` are summed, and `kinks` a mask of where torch had to choose.
+    """
+
+    use: Use
+    worked: Worked
+    upstream: Upstream
+    above: Tensor
+    slope: Tensor | None
+    product: Tensor
+    summed_axes: tuple[int, ...]
+    grad: Tensor
+    kinks: Tensor | None
+
+
+def uses(op: Op, position: int) -> Iterator[Use]:
+    """The rules whose parameters fit the call, for the input at `position`."""
+    for rule in rules_for(op):
+        arguments = bind(rule, op)
+        for nth, slot in enumerate(slots(arguments[rule.wrt]) if arguments else ()):
+            if arguments and slot.position == position:
+                yield Use(rule, op, arguments, slot.value, nth)
+
+
+def evaluate(use: Use, upstream: Upstream) -> Outcome:
+    """Apply a rule to the gradients from above, or raise `Declined`."""
+    try:
+        return _evaluate(use, upstream)
+    except Declined:
+        raise
+    except Exception as error:
+        # A viewer must outlive a faulty rule, and the rule's author must learn of the fault.
+        raise Declined(f"its rule raised {type(error).__name__}: {error}".splitlines()[0]) from error
+
+
+@contextmanager
+def plain_arithmetic(op: Op) -> Iterator[None]:
+    """Set aside the caller's grad and autocast modes."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        for device in {value.data_device.type for value in op.inputs}:
+            if torch.amp.is_autocast_available(device):
+                stack.enter_context(torch.autocast(device, enabled=False))
+        yield
+
+
+def _evaluate(use: Use, upstream: Upstream) -> Outcome:
+    rule = use.rule
+    if "grads" not in rule.signature.parameters and any(grad is not None for grad in upstream[1:]):
+        raise Declined("its rule covers only its first result")
+    arguments = _tensors(use, upstream)
+    returned = call(rule.function, rule.signature, arguments)
+    if returned is None:
+        raise Declined("its rule does not cover these arguments")
+    worked = returned if isinstance(returned, Worked) else Worked(returned)
+    if not (worked.latex or rule.latex) or not (worked.text or rule.text):
+        raise Declined("its rule has no latex or no text")
+    above, slope, product = arguments["grad"], None, worked.value
+    if rule.form != "product":
+        above, slope = _factors(above, worked, use.input.shape)
+        product = torch.where(slope, above, 0) if rule.form == "gate" else above * slope
+        product = product.expand(np.broadcast_shapes(product.shape, use.input.shape))
+    if not isinstance(product, Tensor):
+        raise Declined(f"its rule returned a {type(product).__name__}, not a tensor")
+    grad = product.sum_to_size(use.input.shape)
+    grad = (grad if use.input.dtype.is_complex else grad.real).to(use.input.data_device, use.input.dtype)
+    kinks = call(rule.kink[0], inspect.signature(rule.kink[0]), arguments) if rule.kink else None
+    summed = _broadcast_axes(product.shape, use.input.shape)
+    return Outcome(use, worked, upstream, above, slope, product, summed, grad.resolve_conj(), kinks)
+
+
+def _factors(above: Tensor, worked: Worked, shape: torch.Size) -> tuple[Tensor, Tensor]:
+    """The gradient from above and the local slope, ready to be multiplied."""
+    if worked.reduced:
+        above = above.reshape([1 if axis in worked.reduced else size for axis, size in enumerate(shape)])
+    slope = worked.value if isinstance(worked.value, Tensor) else _constant(worked.value, above)
+    if worked.averaged != 1:
+        slope = slope / worked.averaged
+    # A real function's slope in a complex number is ∂/∂Re + i ∂/∂Im, which is the gradient as it stands.
+    return above, slope.conj().resolve_conj() if above.is_complex() else slope
+
+
+def _broadcast_axes(full: torch.Size, own: torch.Size) -> tuple[int, ...]:
+    padded = (1,) * (len(full) - len(own)) + tuple(own)
+    return tuple(axis for axis, size in enumerate(full) if size != padded[axis])
+
+
+def _tensors(use: Use, upstream: Upstream) -> dict[str, Any]:
+    """Everything that the rule can ask for, by name."""
+    op, parameters = use.op, use.rule.signature.parameters
+    widen = _widener(op, copy=not use.rule.built_in)
+
+    def data(value: Value) -> Tensor:
+        if (seen := as_seen_by(op, value)) is None:
+            return torch.empty(value.shape, dtype=value.dtype, device="meta").as_subclass(Unkept)
+        return widen(seen)
+
+    grads = [
+        widen(torch.zeros(value.shape, dtype=value.dtype, device=value.data_device) if grad is None else grad)
+        for value, grad in zip(op.outputs, upstream, strict=True)
+    ]
+    arguments: dict[str, Any] = replace(use.arguments, Slot, lambda slot: data(slot.value))
+    for name, item in arguments.items():
+        # `2 ** x` has a number where `pow` has a tensor.
+        if parameters[name].annotation in (Tensor, "Tensor") and isinstance(item, int | float | complex):
+            arguments[name] = _constant(item, grads[0])
+    outputs = [data(value) for value in op.outputs]
+    supplied = {"y": outputs[0], "outputs": outputs, "grad": grads[0], "grads": grads}
+    return arguments | supplied | {"nth": use.nth, "op": op}
+
+
+def _constant(number: complex, like: Tensor) -> Tensor:
+    dtype = like.dtype.to_complex() if isinstance(number, complex) else like.dtype.to_real()
+    return torch.tensor(number, dtype=dtype, device=like.device)
+
+
+def _widener(op: Op, copy: bool) -> Callable[[Tensor], Tensor]:
+    """Bring tensors to one precision, float32 at least, as torch's own kernels do inside."""
+    double = any(value.dtype in (torch.float64, torch.complex128) for value in (*op.inputs, *op.outputs))
+    real = torch.float64 if double else torch.float32
+
+    def widen(tensor: Tensor) -> Tensor:
+        dtype = real if tensor.is_floating_point() else real.to_complex() if tensor.is_complex() else None
+        return tensor.to_dense().to(dtype=dtype, copy=copy)
+
+    return widen

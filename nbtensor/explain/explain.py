@@ -1,0 +1,152 @@
+"""Explains one op's backward step with the chain rule."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from itertools import product
+
+import torch
+from torch import Tensor
+
+import nbtensor.explain.rules  # noqa: F401 (importing the rules registers them)
+from nbtensor.explain.agreement import agrees, precision
+from nbtensor.explain.closed_form import closed_form_term
+from nbtensor.explain.edits import remarks_on_edits
+from nbtensor.explain.evaluation import Declined, Outcome, Upstream, evaluate, plain_arithmetic, uses
+from nbtensor.explain.explanation import Explanation, Term
+from nbtensor.explain.general import general_term
+from nbtensor.explain.names import Names
+from nbtensor.explain.registry import rules_for
+from nbtensor.explain.sums import sum_of_uses
+from nbtensor.explain.views import ViewWrite, rewritten_base
+from nbtensor.recording import Contribution, Op, Value
+from nbtensor.recording.lookup import has_only_shapes, why_missing
+
+DISAGREES = "its rule gives another result than torch did"
+
+
+def explain(
+    op: Op, pass_index: int = -1, jacobians: Mapping[int, Tensor] | None = None, most: int | None = None
+) -> Explanation:
+    """Say what `op` passed back to each of its arguments in one backward pass, and why.
+
+    A negative `pass_index` counts back through the passes that reached the op. `jacobians`, from
+    `replay.jacobian.local_jacobians`, are shown for the arguments that no rule covers. Only the first `most`
+    terms are worked out.
+    """
+    if not isinstance(op, Op):
+        raise TypeError(f"op must be one of tape.ops, not {type(op).__name__}; a value's op is value.op")
+    index = _choose_pass(op, pass_index)
+    received = [] if index is None else list(_contributions(op, index))
+    if index is None or not received:
+        which = "No backward pass has gone" if pass_index < 0 else f"Pass {index} did not go"
+        if index is not None and (op.inputs or op.outputs)[0].recording.passes[index].failed is op:
+            which = f"Pass {index} failed on its way"
+        return Explanation(op, index, [], [], f"{which} through {op.name}, so it passed nothing back.")
+    names = Names(op, index)
+    with plain_arithmetic(op):
+        terms = [_term(value, part, names, jacobians or {}) for value, part in received[:most]]
+        inputs = dict.fromkeys(term.input for term in terms)
+        sums = [
+            sum_of_uses(value, names) for value in inputs if len(value.gradients[index].contributions) > 1
+        ]
+    notes = list(remarks_on_edits(names))
+    if received[len(terms) :]:
+        notes.append(f"These are the first {len(terms)} of {len(received):,} terms.")
+    return Explanation(op, index, terms, sums, " ".join(notes))
+
+
+def _choose_pass(op: Op, pass_index: int) -> int | None:
+    if not isinstance(pass_index, int) or isinstance(pass_index, bool):
+        raise TypeError(f"pass_index must be an integer, not {pass_index!r}")
+    if not op.inputs and not op.outputs:
+        return None
+    recording = (op.inputs or op.outputs)[0].recording
+    recording.update()
+    if pass_index >= len(recording.passes):
+        raise IndexError(f"pass_index is {pass_index}, but the tape has {_passes(len(recording.passes))}")
+    if pass_index >= 0:
+        return pass_index
+    candidates = sorted({index for output in op.outputs for index in output.gradients})
+    reached = [index for index in candidates if any(_contributions(op, index))]
+    if -pass_index > max(1, len(reached)):
+        raise IndexError(f"pass_index is {pass_index}, but {_passes(len(reached))} went through {op.name}")
+    return reached[pass_index] if reached else None
+
+
+def _passes(count: int) -> str:
+    return f"{count} backward pass{'' if count == 1 else 'es'}"
+
+
+def _contributions(op: Op, pass_index: int) -> Iterator[tuple[Value, Contribution]]:
+    """What `op` sent to its inputs, in the order of its arguments."""
+    found = [
+        (value, part)
+        for value in dict.fromkeys(op.inputs)
+        if pass_index in value.gradients
+        for part in value.gradients[pass_index].contributions
+        if part.op is op and part.positions
+    ]
+    yield from sorted(found, key=lambda pair: pair[1].positions)
+
+
+def _term(value: Value, part: Contribution, names: Names, jacobians: Mapping[int, Tensor]) -> Term:
+    op, base = names.op, rewritten_base(names.op)
+    # The other views of what an op wrote to are outputs too, but their gradients arrive through its own.
+    results = [base] if base else [v for v in op.outputs if v is op.outputs[0] or v.previous is None]
+    gradients = {v: v.gradients[names.pass_index].total for v in results if names.pass_index in v.gradients}
+    try:
+        if not gradients or any(total is None for total in gradients.values()):
+            is_shape = why_missing(value, has_only_shapes(value.recording)) == "no data"
+            raise Declined(f"the gradient from above {'has no data' if is_shape else 'was not kept'}")
+        if base and (above := gradients[base]) is not None:
+            return _through_view(value, part, ViewWrite.of(op, base, above), names)
+        outcomes, grad = _by_rule(op, part.positions, [gradients.get(v) for v in op.outputs], part.grad)
+        return closed_form_term(outcomes, part.positions, grad, names)
+    except Declined as declined:
+        known = [jacobians[at] for at in part.positions if at in jacobians]
+        jacobian = torch.stack(known).sum(0) if known else None
+        return general_term(value, part, gradients, jacobian, str(declined), names)
+
+
+def _through_view(value: Value, part: Contribution, write: ViewWrite, names: Names) -> Term:
+    op = names.op
+    upstream = [write.upstream, *(None for _ in op.outputs[1:])]
+    if value is not write.base.previous:
+        outcomes, grad = _by_rule(op, part.positions, upstream, part.grad)
+        return closed_form_term(outcomes, part.positions, grad, names)
+    outcomes, grad = _by_rule(op, (0,), upstream, recorded=None)
+    whole = write.whole(grad)
+    if not _matches(op, whole, part.grad, [write.above]):
+        raise Declined(DISAGREES)
+    return write.widened(closed_form_term(outcomes, (0,), grad, names), part.positions, whole, names)
+
+
+def _by_rule(
+    op: Op, positions: tuple[int, ...], upstream: Upstream, recorded: Tensor | None
+) -> tuple[list[Outcome], Tensor]:
+    """Apply the first rule that takes the call and reproduces what torch computed."""
+    if op.overridden:
+        raise Declined("its backward was replaced")
+    candidates = [list(uses(op, position)) for position in positions]
+    if recorded is not None:  # `x.view_as(x)` only looks at its second argument
+        candidates = list(filter(None, candidates)) or candidates
+    reasons = []
+    for choice in product(*candidates):
+        try:
+            outcomes = [evaluate(use, upstream) for use in choice]
+        except Declined as declined:
+            reasons.append(str(declined))
+            continue
+        grad = sum((outcome.grad for outcome in outcomes[1:]), outcomes[0].grad)
+        if _matches(op, grad, recorded, [*upstream, *(outcome.worked.cancelling for outcome in outcomes)]):
+            return outcomes, grad
+        reasons.insert(0, DISAGREES)
+    reasons.append("no rule covers these arguments" if rules_for(op) else f"there is no rule for {op.name}")
+    raise Declined(reasons[0])
+
+
+def _matches(op: Op, grad: Tensor, recorded: Tensor | None, summands: Upstream) -> bool:
+    return recorded is None or agrees(
+        grad, recorded, summands, precision([*op.inputs, *op.outputs], op.autocast)
+    )

@@ -1,0 +1,99 @@
+"""The account that holds for any op: a vector-Jacobian product."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from nbtensor.explain import notation
+from nbtensor.explain.agreement import agrees, precision
+from nbtensor.explain.explanation import Formula, Panel, Picture, Term
+from nbtensor.explain.names import Names
+from nbtensor.recording import Contribution, Op, Value
+
+#: The gradient of each output that the pass reached; None where it was not kept.
+Reached = dict[Value, Tensor | None]
+
+
+def general_term(
+    value: Value, part: Contribution, upstream: Reached, jacobian: Tensor | None, reason: str, names: Names
+) -> Term:
+    op = names.op
+    reached = list(upstream.items()) or [(op.outputs[0], None)]
+    vector = _vector(op, upstream) if jacobian is not None else None
+    if vector is None or not _reproduces(op, vector, jacobian, part.grad):
+        jacobian = None
+    passed = Panel("passed on", part.grad, "result")
+    picture: Picture = (*(Panel("from above", grad, "upstream") for _, grad in reached), "→", passed)
+    if jacobian is not None:
+        picture = (
+            Panel("from above", vector, "upstream"),
+            "@",
+            Panel("Jacobian", jacobian, "local"),
+            "=",
+            passed,
+        )
+    rule, numbers = zip(*(_product(*pair, value, jacobian, names) for pair in reached), strict=True)
+    formula = Formula(
+        names.equation(value, " + ".join(rule)),
+        " + ".join(numbers) + " = " + notation.figure(part.grad, value.shape),
+    )
+    text = _sentence(value, part.grad, reason, names)
+    return Term(value, part.positions, part.grad, False, text, formula, picture, (), jacobian, reason)
+
+
+def _sentence(value: Value, grad: Tensor | None, reason: str, names: Names) -> str:
+    op, number = names.op, notation.scalar(grad)
+    result = "" if number is None else f", which is {notation.number_in_words(number)}"
+    if op.kind == "derivative":
+        return (
+            f"{op.name} was a step of an earlier backward pass, and is now differentiated like any other op: "
+            f"{names.word(value)} gets the gradient from above times its Jacobian{result}."
+        )
+    what = (
+        f"what the rule that overrides {op.name} made of the gradient from above"
+        if op.overridden
+        else f"what the backward of {op.name} returned as its vector-Jacobian product"
+        if op.kind == "custom"
+        else f"the vector-Jacobian product of {op.name}, the gradient from above times its Jacobian"
+    )
+    return f"{names.word(value)} gets {what}{result}; no closed form is shown, since {reason}."
+
+
+def _product(
+    output: Value, grad: Tensor | None, value: Value, jacobian: Tensor | None, names: Names
+) -> tuple[str, str]:
+    """One output's part, in names and in numbers."""
+    local = notation.partial(names.symbol(output), names.symbol(value))
+    if output.dtype.is_complex or value.dtype.is_complex or names.op.overridden:
+        # Neither a map that is linear only over the reals nor a user's stand-in is a matrix of derivatives.
+        name = rf"\local{{\operatorname{{vjp}}_{{{notation.symbol(names.op.name)}}}}}"
+        above = (names.gradient(output), notation.figure(grad, output.shape))
+        rule, numbers = (rf"{name}\left(\upstream{{{side}}}\right)" for side in above)
+        return rule, numbers
+    rows, columns = output.shape.numel(), value.shape.numel()
+    sign = r"\cdot" if rows == 1 else r"\mathbin{@}"
+    matrix = notation.factor(notation.figure(jacobian, (rows, columns)))
+    if jacobian is None and rows == columns == 1:
+        matrix = local
+    return (
+        rf"\upstream{{{names.gradient(output)}}} {sign} \local{{{local}}}",
+        rf"\upstream{{{notation.figure(grad, (rows,))}}} {sign} \local{{{matrix}}}",
+    )
+
+
+def _vector(op: Op, upstream: Reached) -> Tensor:
+    """The gradients of the floating outputs in one row, as a Jacobian's rows are ordered."""
+    parts = [
+        torch.zeros(value.shape, dtype=value.dtype, device=value.data_device) if grad is None else grad
+        for value, grad in ((output, upstream.get(output)) for output in op.outputs)
+        if value.dtype.is_floating_point and (value is op.outputs[0] or value.previous is None)
+    ]
+    return torch.cat([part.to_dense().reshape(1, -1) for part in parts], dim=1)
+
+
+def _reproduces(op: Op, vector: Tensor, jacobian: Tensor | None, recorded: Tensor | None) -> bool:
+    if jacobian is None or recorded is None or jacobian.shape != (vector.numel(), recorded.numel()):
+        return False
+    product = (vector.to(jacobian) @ jacobian).reshape(recorded.shape)
+    return agrees(product, recorded, [vector], precision([*op.inputs, *op.outputs], op.autocast))

@@ -1,0 +1,55 @@
+"""What the values of one backward step are called in its formulas and sentences."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nbtensor.explain import notation
+from nbtensor.recording import Op, Value
+
+MAX_PATH = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Names:
+    """The names for `op` in pass `pass_index`."""
+
+    op: Op
+    pass_index: int
+
+    def word(self, value: Value) -> str:
+        return notation.shorten(self._name(value)) + ("′" if self._is_primed(value) else "")
+
+    def symbol(self, value: Value) -> str:
+        written = notation.symbol(self._name(value))
+        return f"{{{written}}}'" if self._is_primed(value) else written
+
+    def gradient(self, value: Value) -> str:
+        return notation.partial(self._target(), self.symbol(value))
+
+    def equation(self, value: Value, right: str) -> str:
+        """Equate a gradient to one contribution, or add the contribution if there are others."""
+        gradient = value.gradients.get(self.pass_index)
+        alone = gradient is None or (len(gradient.contributions) == 1 and not gradient.partial)
+        return " ".join((self.gradient(value), "=" if alone else r"\mathrel{+}=", right))
+
+    def _name(self, value: Value) -> str:
+        """Inside its own module, a parameter deep in a model needs no path."""
+        is_deep = value.kind in ("parameter", "buffer") and len(value.name) > MAX_PATH
+        return value.name.removeprefix(f"{self.op.module}.") if is_deep else value.name
+
+    def _is_primed(self, value: Value) -> bool:
+        """In `h = relu(h)`, two values go by one name."""
+        return value in self.op.outputs and any(value.name == old.name for old in self.op.inputs)
+
+    def _target(self) -> str:
+        """What the pass differentiated: its root if that is a scalar with a seed of 1, else some L."""
+        roots = self.op.outputs[0].recording.passes[self.pass_index].roots
+        seed = roots[0].gradients.get(self.pass_index) if len(roots) == 1 else None
+        if not seed or notation.scalar(seed.total) != 1:
+            return r"\mathcal{L}"
+        # A loop that ends in `h.backward()` has earlier values called h, and ∂h/∂h would read as 1.
+        own = (*self.op.inputs, *self.op.outputs)
+        has_namesake = roots[0] not in own and any(value.name == roots[0].name for value in own)
+        written = self.symbol(roots[0])
+        return rf"{{{written}}}_{{\mathrm{{last}}}}" if has_namesake else written

@@ -1,0 +1,162 @@
+"""Ops that choose, element by element, which input to use. The gradient follows the choice."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbtensor.explain.registry import Worked, elementwise, gate
+
+ON_BOUND = "exactly on a bound, torch gives all of it to {x}"
+TIE = (lambda x, other: x == other, "at a tie, torch gives half to each")
+
+
+@gate(
+    "where",
+    wrt="x",
+    latex=r"\mathbf{1}[{condition}]",
+    text="to {x} where {condition} was true",
+    structural=False,
+)
+def where(condition: Tensor, x: Tensor, other: Tensor) -> Tensor:
+    return condition.bool()
+
+
+@gate(
+    "where",
+    wrt="other",
+    latex=r"\mathbf{1}[\neg {condition}]",
+    text="to {other} where {condition} was false",
+    structural=False,
+)
+def where_other(condition: Tensor, x: Tensor, other: Tensor) -> Tensor:
+    return ~condition.bool()
+
+
+@gate("masked_fill", latex=r"\mathbf{1}[\neg {mask}]", text="to {x} where {mask} was false", structural=False)
+def masked_fill(x: Tensor, mask: Tensor, value: float) -> Tensor:
+    return ~mask
+
+
+@gate(
+    "masked_fill",
+    wrt="value",
+    latex=r"\mathbf{1}[{mask}]",
+    text="to {value} where {mask} was true",
+    structural=False,
+)
+def masked_fill_value(x: Tensor, mask: Tensor, value: Tensor) -> Tensor:
+    return mask
+
+
+@gate(
+    "tril",
+    latex=r"\mathbf{1}[\text{column} - \text{row} \le {diagonal}]",
+    text="to the lower triangle of {x}",
+    structural=False,
+)
+def tril(grad: Tensor, x: Tensor, diagonal: int = 0) -> Tensor:
+    return grad.new_ones(x.shape[-2:], dtype=torch.bool).tril(diagonal)
+
+
+@gate(
+    "triu",
+    latex=r"\mathbf{1}[\text{column} - \text{row} \ge {diagonal}]",
+    text="to the upper triangle of {x}",
+    structural=False,
+)
+def triu(grad: Tensor, x: Tensor, diagonal: int = 0) -> Tensor:
+    return grad.new_ones(x.shape[-2:], dtype=torch.bool).triu(diagonal)
+
+
+@gate("nan_to_num", latex=r"\mathbf{1}[\lvert {x} \rvert < \infty]", text="where {x} was finite")
+def nan_to_num(x: Tensor, nan: float = 0, posinf: float | None = None, neginf: float | None = None) -> Tensor:
+    return x.isfinite()
+
+
+def _on_bound(x: Tensor, min: Tensor | None, max: Tensor | None) -> Tensor | bool:
+    return (min is not None and x == min) | (max is not None and x == max)
+
+
+AT_LEAST: dict[str, Any] = {"latex": r"\mathbf{1}[{x} \ge {min}]", "text": "where {x} was at least {min}"}
+AT_MOST: dict[str, Any] = {"latex": r"\mathbf{1}[{x} \le {max}]", "text": "where {x} was at most {max}"}
+
+
+@gate(
+    "clamp clip",
+    latex=r"\mathbf{1}[{min} \le {x} \le {max}]",
+    text="where {x} was between {min} and {max}",
+    kink=(_on_bound, ON_BOUND),
+)
+def clamp(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor | Worked | None:
+    if min is None:
+        return None if max is None else Worked(x <= max, **AT_MOST)
+    return Worked(x >= min, **AT_LEAST) if max is None else (min <= x) & (x <= max)
+
+
+@gate("clamp_min", **AT_LEAST, kink=(lambda x, min: x == min, ON_BOUND))
+def clamp_min(x: Tensor, min: Tensor) -> Tensor:
+    return x >= min
+
+
+@gate("clamp_max", **AT_MOST, kink=(lambda x, max: x == max, ON_BOUND))
+def clamp_max(x: Tensor, max: Tensor) -> Tensor:
+    return x <= max
+
+
+@gate(
+    "clamp clip clamp_min", wrt="min", latex=r"\mathbf{1}[{x} < {min}]", text="to {min} where it raised {x}"
+)
+def lower_bound(x: Tensor, min: Tensor, max: Tensor | None = None) -> Tensor | Worked:
+    if max is None:
+        return x < min
+    return Worked((x < min) & (min < max), latex=r"\mathbf{1}[{x} < {min} < {max}]")
+
+
+@gate("clamp_max", wrt="max", latex=r"\mathbf{1}[{x} > {max}]", text="to {max} where it lowered {x}")
+def only_upper_bound(x: Tensor, max: Tensor) -> Tensor:
+    return x > max
+
+
+@gate("clamp clip", wrt="max", latex=r"\mathbf{1}[{x} > {max}]", text="to {max} where it set the result")
+def upper_bound(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor | Worked | None:
+    if max is None or min is None:
+        return None if max is None else x > max
+    return Worked((x > max) | (min > max), latex=r"\mathbf{1}[\max({x}, {min}) > {max}]")
+
+
+def _share(loses: Tensor, ties: Tensor) -> Tensor:
+    return torch.where(loses, 0.0, torch.where(ties, 0.5, 1.0))
+
+
+def _wins(relation: str) -> str:
+    return (
+        rf"\mathbf{{1}}[{{x}} {relation} {{other}}] + \frac{{1}}{{2}} \cdot \mathbf{{1}}[{{x}} = {{other}}]"
+    )
+
+
+# `other` may be an int here, because the 1 of `max(x, 1)` is an axis and not a rival.
+@elementwise("maximum max", latex=_wins(">"), text="1 where {x} was the larger, else 0", kink=TIE)
+def maximum(x: Tensor, other: Tensor | int) -> Tensor | None:
+    return _share(x < other, x == other) if isinstance(other, Tensor) else None
+
+
+@elementwise(
+    "maximum max", wrt="other", latex=_wins("<"), text="1 where {other} was the larger, else 0", kink=TIE
+)
+def maximum_other(x: Tensor, other: Tensor) -> Tensor:
+    return _share(other < x, x == other)
+
+
+@elementwise("minimum min", latex=_wins("<"), text="1 where {x} was the smaller, else 0", kink=TIE)
+def minimum(x: Tensor, other: Tensor | int) -> Tensor | None:
+    return _share(x > other, x == other) if isinstance(other, Tensor) else None
+
+
+@elementwise(
+    "minimum min", wrt="other", latex=_wins(">"), text="1 where {other} was the smaller, else 0", kink=TIE
+)
+def minimum_other(x: Tensor, other: Tensor) -> Tensor:
+    return _share(other > x, x == other)

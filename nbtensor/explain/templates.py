@@ -1,0 +1,158 @@
+r"""Fills a rule's placeholders, three ways: with names, with numbers or shapes, and in words.
+
+Besides `{parameter}`, a formula may use `\conj{…}` and `^\adjoint`, which are a conjugate and a
+conjugate transpose only for complex tensors, and `@` for a matrix product. A factor such as
+`{alpha} \cdot ` is left out when the argument is 1 or None.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Size, Tensor
+
+from nbtensor.explain import notation
+from nbtensor.explain.arguments import Slot, replace
+from nbtensor.explain.edits import as_seen_by
+from nbtensor.explain.evaluation import Outcome
+from nbtensor.explain.names import Names
+from nbtensor.recording import Value
+
+_PLACEHOLDER = re.compile(r"(?<!\\text)(?<!\\mathrm)(?<!\\operatorname)\{(\w+)\}")
+_FACTOR = re.compile(r"\{(\w+)\} \\[co]dot ")
+MAX_LISTED = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Above:
+    """The gradient of one of the op's outputs."""
+
+    value: Value
+    tensor: Tensor | None
+
+
+class Templates:
+    """The placeholders of one application of a rule."""
+
+    def __init__(self, outcome: Outcome, names: Names) -> None:
+        op = outcome.use.op
+        above = [Above(*pair) for pair in zip(op.outputs, outcome.upstream, strict=True)]
+        self.names = names
+        # A rule's own symbol, such as Z, gives way to a value of the user's that is called the same.
+        self._taken = {notation.symbol(value.name).strip() for value in (*op.inputs, *op.outputs)}
+        self.complex = any(value.dtype.is_complex for value in (*op.inputs, *op.outputs))
+        self.scalar = all(value.shape.numel() == 1 for value in (outcome.use.input, *op.outputs))
+        self.entries: dict[str, Any] = {
+            **replace(outcome.use.arguments, Slot, lambda slot: slot.value),
+            "y": op.outputs[0],
+            "grad": above[0],
+            "grads": above,
+            "op": op.name,
+            "wrt": outcome.use.input,
+            "shape": outcome.use.input.shape,
+            **outcome.worked.facts,
+        }
+
+    def symbols(self, template: str, colour: bool = True) -> str:
+        return self._latex(template, self._symbol, colour)
+
+    def figures(self, template: str) -> str:
+        return self._latex(template, self._figure, colour=True)
+
+    def words(self, template: str, numbers: bool = True) -> str:
+        def fill(match: re.Match[str]) -> str:
+            return self.word(self.entries[match[1]], numbers) if match[1] in self.entries else match[0]
+
+        return _PLACEHOLDER.sub(fill, template)
+
+    def opening(self, template: str) -> str:
+        """Words that begin a sentence. A user's name keeps its case even there."""
+        words = self.words(template)
+        named = template.startswith("{") and not template.startswith("{grad}")
+        return words if named else words[:1].upper() + words[1:]
+
+    def _latex(self, template: str, write: Callable[[str, Any], str], colour: bool) -> str:
+        def coloured(key: str, item: Any) -> str:
+            if isinstance(item, list | tuple) and not isinstance(item, Size):
+                parts = [coloured(key, part) for part in item]
+                return ", ".join(parts if len(parts) <= MAX_LISTED else [parts[0], r"\ldots", parts[-1]])
+            macro = r"\upstream" if isinstance(item, Above) else r"\local"
+            marked = colour and isinstance(item, Above | Value | Tensor)
+            return f"{macro}{{{write(key, item)}}}" if marked else write(key, item)
+
+        def fill(match: re.Match[str]) -> str:
+            # The braces stay, so that a placeholder can be the argument of `\frac` or `\sqrt`.
+            return (
+                f"{{{coloured(match[1], self.entries[match[1]])}}}" if match[1] in self.entries else match[0]
+            )
+
+        template = _FACTOR.sub(lambda match: "" if self._is_one(match[1]) else match[0], template)
+        for short, written in {
+            r"\conj": r"\overline" if self.complex else "",
+            r"\adjoint": r"{\mathsf H}" if self.complex else r"\top ",
+            r"\odot": r"\cdot" if self.scalar else r"\odot",
+            "@": r"\mathbin{@}",
+        }.items():
+            template = template.replace(short, written)
+        return _PLACEHOLDER.sub(fill, template)
+
+    def _is_one(self, key: str) -> bool:
+        item = self.entries.get(key, key)
+        return item is None or (isinstance(item, int | float) and item == 1)
+
+    def _symbol(self, key: str, item: Any) -> str:
+        match item:
+            case Above():
+                return self.names.gradient(item.value)
+            case Value():
+                return self.names.symbol(item)
+            case Tensor():
+                written = rf"\{key}" if key in notation.GREEK.values() else key
+                return rf"\tilde{{{written}}}" if written in self._taken else written
+            case Size():
+                return notation.shape(item)
+            case int() | float() | complex():
+                return _operand(notation.number(item, digits=6))
+        return notation.text(str(item))
+
+    def _figure(self, key: str, item: Any) -> str:
+        match item:
+            case Above(tensor=None):
+                return "0"
+            case Above():
+                return _operand(notation.figure(item.tensor, item.value.shape))
+            case Value():
+                return _operand(notation.figure(as_seen_by(self.names.op, item), item.shape))
+            case Tensor():
+                return _operand(notation.figure(item, item.shape))
+        return self._symbol(key, item)
+
+    def word(self, item: Any, numbers: bool = True) -> str:
+        match item:
+            case Above():
+                value = notation.scalar(item.tensor) if numbers else None
+                return "the gradient from above" + _unless_none(value, " ({})")
+            case Value():
+                value = notation.scalar(as_seen_by(self.names.op, item)) if numbers else None
+                return self.names.word(item) + _unless_none(value, " = {}")
+            case Tensor():
+                return _unless_none(notation.scalar(item), "{}") or notation.shape_in_words(item.shape)
+            case int() | float() | complex():
+                return notation.number_in_words(item, digits=6)
+            case Size():
+                return notation.shape_in_words(item)
+            case list() | tuple():
+                return ", ".join(self.word(part, numbers) for part in item)
+        return str(item)
+
+
+def _operand(figure: str) -> str:
+    """Bracket a number that would be misread after a minus sign or under an exponent."""
+    return f"({figure})" if "times 10^" in figure or notation.has_operator(figure, "+-") else figure
+
+
+def _unless_none(value: complex | None, form: str) -> str:
+    return "" if value is None else form.format(notation.number_in_words(value))

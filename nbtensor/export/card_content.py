@@ -1,0 +1,152 @@
+"""What is written on a card and how large it is. Neither depends on the step, so layout happens once."""
+
+import math
+from dataclasses import dataclass
+
+from nbtensor.export.moment import PARTIAL
+from nbtensor.export.picture import Card, Picture
+from nbtensor.export.text_metrics import (
+    CELL,
+    LABEL,
+    NUMBER,
+    SMALL,
+    TITLE,
+    glance_text,
+    table_rows,
+    width_of,
+)
+from nbtensor.view.elements import Json
+from nbtensor.view.labels import shape_text
+
+PADDING, HEADER, ROW, THUMBNAIL_GAP, TABLE_ROW = 10, 24, 18, 5, 14
+#: How far the card behind a fold sticks out.
+STACK = 5
+_MAX_SECTIONS = 3
+_WIDEST = 200
+_MAX_ROWS, _MAX_COLUMNS = 4, 3
+
+
+@dataclass(frozen=True)
+class Section:
+    """A header, and one value under it."""
+
+    title: str
+    label: str
+    constants: str
+    value: Json | None
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.value is not None and self.value["shape"] in ([], [1], [1, 1])
+
+    @property
+    def rows(self) -> int:
+        """How many rows its numbers take, if they are few enough to write. A picture has no inspector."""
+        shape = self.value["shape"] if self.value else []
+        rows, columns = (shape[-1], 1) if shape[:-1] in ([], [1]) and shape else [*shape, 0, 0][:2]
+        return int(rows) if len(shape) <= 2 and rows <= _MAX_ROWS and 0 < columns <= _MAX_COLUMNS else 0
+
+    @property
+    def footnote(self) -> str:
+        """The shape, and which in-place write to its tensor left this state."""
+        shape, state = (self.value["shape"], self.value["state"]) if self.value else ([], 1)
+        return " · ".join([shape_text(tuple(shape))] * bool(shape) + [f"write {state - 1}"] * (state > 1))
+
+    @property
+    def aside(self) -> str:
+        return " · ".join(filter(None, (self.footnote, self.constants)))
+
+
+class Face:
+    def __init__(self, card: Card, picture: Picture, phases: list[str]) -> None:
+        small = card.under is not None or card.is_copy
+        #: A scalar has a row for each of these, and a tensor a thumbnail.
+        self.phases = phases
+        self.sections = _sections(card, picture.values(card), small)
+        #: Small lines at the bottom.
+        self.remarks = _remarks(card, len(self.sections))
+        thumbnail_width, self._thumbnail_height = (36, 26) if small else (50, 40)
+        needed: list[float] = [56 if small else 80]
+        wished = [width_of(remark, SMALL) for remark in self.remarks]
+        for section in self.sections:
+            wished.append(width_of(section.title, TITLE) + width_of(section.label, LABEL) + 10)
+            if section.value and section.is_scalar:
+                data, derivative = _number_widths(section.value, picture.scene["glances"])
+                needed += data, derivative + 17
+                wished.append(data + min(width_of(section.aside, SMALL), 90) + 8)
+            elif section.value:
+                table = _table_width(section.value, picture.scene["glances"]) if section.rows else 0
+                needed.append(len(phases) * (max(thumbnail_width, table) + THUMBNAIL_GAP) - THUMBNAIL_GAP)
+                wished += width_of(section.footnote, SMALL), min(width_of(section.aside, SMALL) + 6, 140)
+        self.width = math.ceil(max(*needed, min(max(wished), _WIDEST))) + 2 * PADDING
+        self.height = sum(map(self.height_of, self.sections)) + len(self.remarks) * ROW + 5
+
+    def height_of(self, section: Section) -> int:
+        if section.value is None:
+            return HEADER
+        return HEADER + (
+            len(self.phases) * ROW if section.is_scalar else self.thumbnail_height(section) + ROW
+        )
+
+    def thumbnail_height(self, section: Section) -> int:
+        return section.rows * TABLE_ROW + 6 if section.rows else self._thumbnail_height
+
+
+def faces_of(picture: Picture) -> dict[Card, Face]:
+    tangents = any(value["tangent"] for value in picture.scene["values"].values())
+    phases = ["forward", *["tangent"] * tangents, *["backward"] * bool(picture.scene["passes"])]
+    return {card: Face(card, picture, phases) for card in picture.cards}
+
+
+def _sections(card: Card, values: list[Json], small: bool) -> list[Section]:
+    item, first = card.item, values[0] if values else None
+    if card.is_fold:
+        label, constants = item["type"], _op_count(item) if first and item["kind"] != "range" else ""
+    else:
+        label, constants = "" if small else item["label"], item["constants"]
+    said = item["title"] == label or item["title"].startswith(f"{label}.")
+    # Batch norm's running statistics would dwarf its result.
+    beside = [value for value in values[1:] if value["kind"] != "buffer"][: _MAX_SECTIONS - 1]
+    return [
+        Section(item["title"], "" if said else label, constants, first),
+        *(Section(value["name"], "", "", value) for value in beside),
+    ]
+
+
+def _remarks(card: Card, drawn: int) -> list[str]:
+    item = card.item
+    remarks = [_op_count(item)] if card.is_fold and not item["values"] else []
+    if item.get("outputs", 0) > drawn:
+        remarks.append(f"and {_counted(item['outputs'] - drawn, 'more output')}")
+    if "undrawn" in item:
+        remarks.append(f"{_counted(item['undrawn'], 'input')} not drawn")
+    if "failure" in item and not item["values"]:
+        failure = item["failure"]
+        remarks += failure["error"].partition(":")[0], ", ".join(f"({shape})" for shape in failure["shapes"])
+    return list(filter(None, [*remarks, item.get("transfer")]))
+
+
+def _op_count(fold: Json) -> str:
+    return _counted(fold["last"] - fold["first"] + 1, "op")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _table_width(value: Json, glances: list[Json]) -> float:
+    shown = [value["data"], *([value["tangent"]["glance"]] if value["tangent"] else [])]
+    for gradient in value["gradients"]:
+        shown += gradient["total"], *(part["sum"] for part in gradient["arrivals"])
+    return max((width_of(row, CELL) + 8 for index in shown for row in table_rows(glances[index])), default=0)
+
+
+def _number_widths(value: Json, glances: list[Json]) -> tuple[float, float]:
+    def width(index: int, suffix: str = "") -> float:
+        return width_of((glance_text(glances[index]) or "…") + suffix, NUMBER)
+
+    derivatives = [width(value["tangent"]["glance"])] if value["tangent"] else []
+    for gradient in value["gradients"]:
+        early = (part for part in gradient["arrivals"] if part["at"] < gradient["last"])
+        derivatives += width(gradient["total"]), *(width(part["sum"], PARTIAL) for part in early)
+    return width(value["data"]), max(derivatives, default=0)

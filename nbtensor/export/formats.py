@@ -1,0 +1,80 @@
+"""The formats that a tape exports to. A new one is a function and a line in `FORMATS`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import IO
+
+from nbtensor.export.dot import dot_text
+from nbtensor.export.page import page_text
+from nbtensor.export.painter import Painter
+from nbtensor.export.svg import svg_text
+from nbtensor.recording import Recording
+from nbtensor.reports.text import summary
+from nbtensor.view.elements import Json
+from nbtensor.view.explanations import Explainer, NoAccounts
+from nbtensor.view.options import viewer_options
+from nbtensor.view.quiz import as_quiz
+from nbtensor.view.saved.bundle import for_file
+from nbtensor.view.scene import build_scene
+
+
+@dataclass
+class ExportJob:
+    """What one call exports. All its files share one painter, and so one layout."""
+
+    recording: Recording
+    depth: int | None = None
+    explainer: Explainer = field(default_factory=Explainer)
+    quiz: bool = False
+
+    @cached_property
+    def bundle(self) -> Json:
+        return for_file(self.recording, self.explainer, self.depth)
+
+    @cached_property
+    def painter(self) -> Painter:
+        return Painter(self.recording, build_scene(self.recording, depth=self.depth, explainer=NoAccounts()))
+
+
+@dataclass(frozen=True)
+class Format:
+    #: Writes the subject as it is after each of so many steps. It is given just one, unless it `has_pages`.
+    write: Callable[[ExportJob, Sequence[int], IO[bytes]], object]
+    has_pages: bool = False
+
+
+def _svg(subject: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
+    file.write(svg_text(subject.painter.draw(steps[0])).encode())
+
+
+def _dot(subject: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
+    file.write(dot_text(subject.painter, steps[0]).encode())
+
+
+def _html(subject: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
+    options = viewer_options(len(subject.recording.steps), step=steps[0], tab=None, precision=None)
+    if subject.quiz:
+        options = as_quiz(options, subject.recording, subject.depth, subject.explainer)
+    file.write(page_text(summary(subject.recording), {**subject.bundle, "options": options}).encode())
+
+
+def _png(subject: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
+    from nbtensor.export.figure import write_png
+
+    write_png(subject.painter.draw(steps[0]), file)
+
+
+def _pdf(subject: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
+    from nbtensor.export.figure import write_pdf
+
+    write_pdf(map(subject.painter.draw, steps), file)
+
+
+FORMATS = {
+    "html": Format(_html),
+    "svg": Format(_svg),
+    "png": Format(_png),
+    "pdf": Format(_pdf, has_pages=True),
+    "dot": Format(_dot),
+}

@@ -1,0 +1,222 @@
+"""Where everything is on the page. A strip too long for a slide is broken into lines, as text is."""
+
+import math
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from nbtensor.export.card_content import STACK, Face
+from nbtensor.export.grid import DROP, Grid
+from nbtensor.export.picture import Card, Link, Picture
+from nbtensor.export.routes import ARROW, SPREAD, Route, ends_of
+from nbtensor.export.shapes import Area
+from nbtensor.export.slots import BOX_PADDING, Extent, boxes_around, overlap
+from nbtensor.export.text_metrics import PARCEL, glance_text, width_of
+
+MARGIN, CAPTION_HEIGHT = 24, 36
+#: Room for any caption.
+_NARROWEST = 520
+_GAP, _HANGING_GAP, _OVERHANG, _GUTTER, _LANE, _BREAK = 50, 8, 4, 22, 7, 26
+#: A picture is broken once it is longer than this, into as many lines as make it largest on a slide.
+_LONGEST, _PROPORTIONS = 1500, 16 / 9
+#: One line is easier to follow, so it stays unless breaking makes the picture so many times larger.
+_WORTH_BREAKING = 1.4
+
+
+@dataclass
+class Line:
+    """Some columns of the strip, and how far they are moved."""
+
+    columns: range
+    dx: float
+    dy: float
+    left: float
+    right: float
+    bottom: float
+    #: The links that go on to the next line, from the highest.
+    leaving: list[Link]
+
+
+class Layout:
+    def __init__(self, picture: Picture, faces: dict[Card, Face]) -> None:
+        self._faces, self._grid = faces, Grid(picture, faces)
+        self._ends = ends_of(self._grid, faces)
+        self._measure_columns(picture)
+        self._lines = self._place_lines(self._breaks())
+        self._starts = [line.columns.start for line in self._lines]
+        self.cards: dict[Card, Area] = {}
+        for card in self._grid.column:
+            self._place(card)
+        self._depths = {fold: depth for card in picture.cards for depth, fold in enumerate(card.boxes)}
+        #: A box has a piece on each line that it reaches.
+        self.boxes = [piece for line in self._lines for piece in self._pieces(line)]
+        self.routes = {link: self._route(link) for link in self._grid.links}
+        for card in self._grid.column:
+            self._route_up(
+                [link for link in picture.links if link.source.under is card] if card.hanging else []
+            )
+        rights = (line.right + _LANE * len(line.leaving) for line in self._lines)
+        self.width = math.ceil(max([_NARROWEST, *rights]) + MARGIN)
+        self.height = math.ceil((self._lines[-1].bottom if self._lines else CAPTION_HEIGHT) + MARGIN + 6)
+
+    def _measure_columns(self, picture: Picture) -> None:
+        """Each column's left and right, with room between for boxes' sides and for what is sent back."""
+        grid, glances = self._grid, picture.scene["glances"]
+        #: How far each box reaches past its first column and its last.
+        self._insets: defaultdict[str, list[float]] = defaultdict(lambda: [0, 0])
+        before, after = [0.0] * len(grid.columns), [0.0] * len(grid.columns)
+        gaps = [float(_GAP)] * len(grid.columns)
+        for card, column in grid.column.items():
+            for side, room in enumerate((before, after)):
+                flush = [f for f in card.boxes if grid.boxes[f][-side] == column]
+                for depth, fold in enumerate(reversed(flush), 1):
+                    self._insets[fold][side] = max(self._insets[fold][side], depth * BOX_PADDING)
+                room[column] = max(room[column], len(flush) * BOX_PADDING)
+        for link in grid.links:
+            start, lane, end = self._ends[link]
+            first, last = grid.column[link.source] + 1, grid.column[link.target]
+            texts = (glance_text(glances[flow["glance"]]) for flow in link.flows if "glance" in flow)
+            gaps[last] = max([gaps[last], *(width_of(text or "", PARCEL) + 22 for text in texts)])
+            for column, rise in (first, lane - start), (last, end - lane):
+                gaps[column] = max(gaps[column], min(_GAP + abs(rise) / 6, 2 * _GAP))
+        self._lefts, self._rights, self._before, self._after = [], [], before, after
+        x = 0.0
+        for column, cards in enumerate(grid.columns):
+            self._lefts.append(x + before[column] + gaps[column] * bool(column))
+            self._rights.append(self._lefts[-1] + max(map(self._width, cards)))
+            x = self._rights[-1] + after[column]
+
+    def _width(self, card: Card) -> float:
+        return max(self._faces[card].width, self._hanging_width(card) - 2 * _OVERHANG)
+
+    def _hanging_width(self, card: Card) -> float:
+        return sum(self._faces[small].width + _HANGING_GAP for small in card.hanging) - _HANGING_GAP
+
+    def _breaks(self) -> list[range]:
+        """Lines of about equal length, broken where few links and boxes cross."""
+        grid, count = self._grid, len(self._grid.columns)
+        if not count:
+            return []
+        length, (top, bottom) = self._rights[-1], self._span(range(count))
+        choices = range(1, max(1, min(math.ceil(length / _LONGEST), count // 3)) + 1)
+        height = (bottom - top + _GUTTER) * _PROPORTIONS
+        lines = min(choices, key=lambda n: max(length / n, n * height) * (_WORTH_BREAKING if n > 1 else 1))
+        changes = [0] * (count + 1)
+        spans = [(grid.column[link.source], grid.column[link.target]) for link in grid.links]
+        for first, last in [*spans, *((box[0], box[-1]) for box in grid.boxes.values())]:
+            changes[first + 1] += 1
+            changes[last + 1] -= 1
+        crossing, starts = list(accumulate(changes)), [0]
+        for line in range(1, lines):
+            costs = {
+                column: abs(self._lefts[column] - length * line / lines) + 110 * crossing[column]
+                for column in range(starts[-1] + 1, count - (lines - line) + 1)
+            }
+            starts.append(min(costs, key=costs.__getitem__))
+        return [range(*pair) for pair in pairwise([*starts, count])]
+
+    def _boxes_in(self, columns: range) -> dict[str, Extent]:
+        boxes = boxes_around(one for one in self._grid.occupants.values() if overlap(one.columns, columns))
+        return {fold: box for fold, box in boxes.items() if overlap(self._grid.boxes[fold], columns)}
+
+    def _span(self, columns: range) -> tuple[float, float]:
+        grid = self._grid
+        cards = [grid.occupants[card] for column in columns for card in grid.columns[column]]
+        ys = [y for card in cards for y in (card.height - card.above, card.height + card.below)]
+        ys += [y for box in self._boxes_in(columns).values() for y in (box.top, box.bottom)]
+        for link, (start, lane, _) in self._ends.items():
+            first, last = grid.column[link.source], grid.column[link.target]
+            ys += [lane] * (first + 1 < columns.stop and last >= columns.start)
+            ys += [start] * (first == columns.start - 1)
+        return min(ys), max(ys)
+
+    def _place_lines(self, breaks: list[range]) -> list[Line]:
+        grid = self._grid
+        lines: list[Line] = []
+        leaving = [
+            [
+                link
+                for link in grid.links
+                if grid.column[link.source] < columns.stop <= grid.column[link.target]
+            ]
+            for columns in breaks
+        ]
+        left, y = MARGIN + _LANE * max(map(len, leaving), default=0), float(MARGIN + CAPTION_HEIGHT)
+        for columns, links in zip(breaks, leaving, strict=True):
+            top, bottom = self._span(columns)
+            last, previous = columns[-1], columns.start - 1
+            dx = left - self._rights[previous] - self._after[previous] if lines else MARGIN
+            links.sort(key=lambda link: self._height_after(link, last))
+            right = self._rights[last] + self._after[last] + dx + _BREAK * (columns is not breaks[-1])
+            lines.append(Line(columns, dx, y - top, left, right, y + bottom - top, links))
+            y = lines[-1].bottom + 2 * _GUTTER + _LANE * (len(links) - 1)
+        return lines
+
+    def _height_after(self, link: Link, column: int) -> float:
+        return self._ends[link][column != self._grid.column[link.source]]
+
+    def _line_of(self, column: int) -> Line:
+        return self._lines[bisect_right(self._starts, column) - 1]
+
+    def _place(self, card: Card) -> None:
+        column, face = self._grid.column[card], self._faces[card]
+        line = self._line_of(column)
+        centre = (self._lefts[column] + self._rights[column]) / 2 + line.dx
+        top = self._grid.height(card) - face.height / 2 + line.dy
+        self.cards[card] = Area(centre - face.width / 2, top, face.width, face.height)
+        x = centre - self._hanging_width(card) / 2
+        for small in card.hanging:
+            self.cards[small] = Area(
+                x, top + face.height + DROP, self._faces[small].width, self._faces[small].height
+            )
+            x += self._faces[small].width + _HANGING_GAP
+
+    def _pieces(self, line: Line) -> Iterator[tuple[str, Area]]:
+        """Where a box goes on from one line to the next, it reaches just past the boxes inside it."""
+        for fold, box in self._boxes_in(line.columns).items():
+            first, last, (before, after) = (
+                self._grid.boxes[fold][0],
+                self._grid.boxes[fold][-1],
+                self._insets[fold],
+            )
+            inset = min(4 * self._depths[fold], _BREAK - 14)
+            left = (
+                self._lefts[first] - before + line.dx if first in line.columns else line.left + ARROW + inset
+            )
+            right = self._rights[last] + after + line.dx if last in line.columns else line.right - inset
+            yield fold, Area(left, box.top + line.dy, right - left, box.bottom - box.top)
+
+    def _route(self, link: Link) -> Route:
+        first, last = self._grid.column[link.source], self._grid.column[link.target]
+        start, lane, end = self._ends[link]
+        source, line = self.cards[link.source], self._line_of(first)
+        route = Route((source.x + source.width + STACK * link.source.is_fold, start + line.dy))
+        for column in range(first + 1, last + 1):
+            if column not in line.columns:
+                outer, inner = len(line.leaving) - line.leaving.index(link), line.leaving.index(link) + 1
+                gutter, height = line.bottom + _GUTTER + _LANE * (outer - 1), route.points[-1][1] - line.dy
+                route.turn(line.right + _LANE * outer, gutter)
+                line = self._line_of(column)
+                route.turn(line.left - _LANE * inner, height + line.dy)
+            if column in (first + 1, last):
+                left = max(self._rights[column - 1] + line.dx, route.points[-1][0] - ARROW) + ARROW + 2
+                route.sway(
+                    left,
+                    self._lefts[column] + line.dx - ARROW - 2,
+                    (end if column == last else lane) + line.dy,
+                )
+        route.go((self.cards[link.target].x, end + line.dy))
+        route.is_lower = end > self._grid.height(link.target)
+        return route
+
+    def _route_up(self, links: list[Link]) -> None:
+        """From hanging cards to the one that they hang under."""
+        for link in links:
+            source, target = self.cards[link.source], self.cards[link.target]
+            twins = [other for other in links if other.source is link.source]
+            x = source.x + source.width / 2 + (twins.index(link) - (len(twins) - 1) / 2) * SPREAD
+            inside = min(max(x, target.x + 12), target.x + target.width - 12)
+            below = min(max(inside, source.x + 15), source.x + source.width - 15)
+            self.routes[link] = Route.upward((below, source.y), (inside, target.y + target.height))

@@ -1,0 +1,117 @@
+"""What the timeline has reached at one position, as in extension/src/viewer/model/moment.ts."""
+
+from dataclasses import dataclass
+
+from nbtensor.export.picture import Card, Link, Picture
+from nbtensor.export.text_metrics import fault_of, glance_text
+from nbtensor.recording import Recording
+from nbtensor.view.elements import Json
+
+PARTIAL = " + …"
+_MAX_TERMS = 3
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A value's data, tangent or gradient, by the phase that gives it."""
+
+    phase: str
+    #: Whether the value can have one at all.
+    expected: bool
+    #: There is none until the timeline gets there.
+    glance: Json | None = None
+    partial: bool = False
+    #: From an earlier pass, the current one never reaching this value.
+    stale: bool = False
+
+    @property
+    def text(self) -> str:
+        digits = (glance_text(self.glance) or "…") if self.glance else "seed" * self.partial
+        return digits + PARTIAL * self.partial
+
+
+class Moment:
+    def __init__(self, recording: Recording, picture: Picture, position: int) -> None:
+        self.position, self._picture, self._glances = position, picture, picture.scene["glances"]
+        done = recording.steps[:position]
+        self._pass = next((step.pass_index for step in reversed(done) if step.phase == "backward"), None)
+        #: The phase of the step just done, the card where it was done, and its line of code or its error.
+        self.phase, self.card, self.code, self.caption = "", None, "", "Start"
+        if done:
+            step = done[-1]
+            self.phase, self.card = step.phase, picture.card_of(step.op.index)
+            self.code = " ".join(step.op.source.text.split()) if step.op.source else ""
+            self.code = step.op.error or self.code
+            sweep = step.pass_index if step.phase == "backward" else None
+            alike = [s.phase == step.phase and sweep in (None, s.pass_index) for s in recording.steps]
+            self.caption = f"{step.phase.title()} {sum(alike[:position])} of {sum(alike)} · {step.op.name}"
+            if sweep is not None and len(recording.passes) > 1:
+                self.caption += f" · pass {sweep + 1} of {len(recording.passes)}"
+
+    def reading(self, value: Json, phase: str) -> Reading:
+        if phase == "forward":
+            return Reading(
+                phase, True, self._glances[value["data"]] if value["at"] <= self.position else None
+            )
+        if phase == "tangent":
+            found = value["tangent"]
+            reached = found and found["at"] <= self.position
+            return Reading(phase, bool(found), self._glances[found["glance"]] if reached else None)
+        gradient = self._gradient(value)
+        if gradient is None:
+            return Reading(phase, value["requiresGrad"] or bool(value["gradients"]))
+        complete, sums = self.position >= gradient["last"], [part["sum"] for part in self._arrived(gradient)]
+        index = gradient["total"] if complete else sums[-1] if sums else None
+        stale = self._pass is not None and gradient["pass"] < self._pass
+        return Reading(phase, True, None if index is None else self._glances[index], not complete, stale)
+
+    def alarm(self, card: Card) -> str | None:
+        if "failure" in card.item and card.item["failure"]["at"] <= self.position:
+            return "failed"
+        phases = ("forward", "tangent", "backward")
+        faults = {
+            fault_of(self.reading(value, p).glance) for value in self._picture.values(card) for p in phases
+        }
+        return next((fault for fault in ("NaN", "inf") if fault in faults), None)
+
+    def is_lit(self, link: Link) -> bool:
+        """Whether the step just done went along this link."""
+        if link.target is not self.card:
+            return False
+        if self.phase == "backward":
+            return any(flow["last"] >= self.position for flow in self._flows(link))
+        return self.phase == "forward" or link.carries
+
+    def is_reversed(self, link: Link) -> bool:
+        """A link points back at its source once a gradient has gone along it."""
+        return bool(self._flows(link)) and (self.phase == "backward" or not self.is_lit(link))
+
+    def contribution(self, link: Link) -> Json | None:
+        """What the current pass has sent back along a link, if that is one thing."""
+        flows = self._flows(link) if self.is_reversed(link) else []
+        return self._glances[flows[0]["glance"]] if len(flows) == 1 and "glance" in flows[0] else None
+
+    def addition(self, card: Card) -> str | None:
+        """How a card's contributions add up, if this step has given it a second or a later one."""
+        for gradient in filter(None, map(self._gradient, self._picture.values(card))):
+            arrived = self._arrived(gradient)
+            if len(arrived) > 1 and arrived[-1]["at"] == self.position:
+                terms = [part["glance"] for part in arrived]
+                terms = terms if len(terms) <= _MAX_TERMS else [arrived[-2]["sum"], terms[-1]]
+                *digits, total = (glance_text(self._glances[i]) or "" for i in (*terms, arrived[-1]["sum"]))
+                if not total:
+                    return f"sum of {sum(part['count'] for part in arrived)}"
+                return f"{' + '.join(digits)} = {total}".replace("+ -", "+ -" if "j" in total else "− ")
+        return None
+
+    def _gradient(self, value: Json) -> Json | None:
+        gradients: list[Json] = value["gradients"]
+        begun = [gradient for gradient in gradients if gradient["first"] <= self.position]
+        awaited = any(gradient["pass"] == self._pass for gradient in gradients[len(begun) :])
+        return begun[-1] if begun and not awaited else None
+
+    def _arrived(self, gradient: Json) -> list[Json]:
+        return [arrival for arrival in gradient["arrivals"] if arrival["at"] <= self.position]
+
+    def _flows(self, link: Link) -> list[Json]:
+        return [flow for flow in link.flows if flow["pass"] == self._pass and flow["first"] <= self.position]

@@ -1,0 +1,123 @@
+"""Paints a scene at any step, always in the same layout."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
+
+from nbtensor.export.card_content import faces_of
+from nbtensor.export.cards import heading, paint_card, pill
+from nbtensor.export.heat import heat_map
+from nbtensor.export.layout import MARGIN, Layout
+from nbtensor.export.moment import Moment
+from nbtensor.export.picture import Link, Picture
+from nbtensor.export.shapes import (
+    ALARM,
+    BOX,
+    EDGE,
+    HUES,
+    INK,
+    MUTED,
+    PAPER,
+    RULE,
+    TRAIL,
+    Area,
+    Bitmap,
+    Curve,
+    Drawing,
+    Paint,
+    Polygon,
+    Rectangle,
+    Shape,
+    Text,
+)
+from nbtensor.export.text_metrics import CAPTION, PARCEL, fault_of, glance_text, width_of
+from nbtensor.recording import Recording
+from nbtensor.view.elements import Json
+
+_BACKWARD = HUES["backward"]
+
+
+def link_paint(link: Link, moment: Moment) -> Paint:
+    if moment.is_lit(link):
+        return Paint(None, HUES[moment.phase].line, 2.75, not link.carries)
+    return Paint(None, TRAIL, 2) if moment.is_reversed(link) else Paint(None, EDGE, 1.4, not link.carries)
+
+
+class Painter:
+    def __init__(self, recording: Recording, scene: Json) -> None:
+        self.recording, self.picture = recording, Picture(scene)
+        self.faces = faces_of(self.picture)
+        self._uses = Counter(link.source.item["id"] for link in self.picture.links if link.flows)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.picture, self.faces)
+
+    def moment(self, position: int) -> Moment:
+        return Moment(self.recording, self.picture, position)
+
+    def draw(self, position: int) -> Drawing:
+        moment, layout = self.moment(position), self.layout
+        return Drawing(layout.width, layout.height, moment.caption, list(self._shapes(moment)))
+
+    def _shapes(self, moment: Moment) -> Iterator[Shape]:
+        layout = self.layout
+        cards = [card for card in self.picture.cards if card.at <= moment.position]
+        links = [link for link in self.picture.links if link.at <= moment.position]
+        yield from self._caption(moment)
+        reached = {fold for card in cards for fold in card.boxes}
+        begun = set()
+        for fold, area in layout.boxes:
+            if fold in reached:
+                box = self.picture.boxes[fold]
+                yield Rectangle(area, 12, Paint(BOX, RULE))
+                label = "continued" if fold in begun else box["type"] * (box["type"] != box["title"])
+                yield from heading(box["title"], label, area.x + 13, area.x + area.width - 13, area.y + 21)
+                begun.add(fold)
+        for link in sorted(links, key=moment.is_lit):
+            paint = link_paint(link, moment)
+            line, head = layout.routes[link].arrow(moment.is_reversed(link))
+            yield Curve(line, paint)
+            yield Polygon(
+                head, Paint(PAPER if paint.dashed else paint.stroke, paint.stroke, paint.width - 0.4)
+            )
+        for card in cards:
+            yield from paint_card(card, self.faces[card], layout.cards[card], moment)
+        for link in sorted(links, key=moment.is_lit):
+            yield from self._contribution(link, moment)
+        for card in dict.fromkeys(link.source for link in links if moment.is_lit(link)):
+            if addition := moment.addition(card):
+                area, half = layout.cards[card], width_of(addition, PARCEL) / 2 + 10
+                centre = max(area.x + area.width / 2, half), area.y + area.height + 13
+                yield from pill(centre, addition, Paint(PAPER, _BACKWARD.line), _BACKWARD.text)
+
+    def _caption(self, moment: Moment) -> Iterator[Shape]:
+        y, right = MARGIN + 8, self.layout.width - MARGIN
+        yield Text(
+            MARGIN,
+            y,
+            moment.caption,
+            CAPTION,
+            HUES[moment.phase].text if moment.phase else INK,
+            room=right - MARGIN,
+        )
+        left = MARGIN + width_of(moment.caption, CAPTION) + 20
+        yield Text(left, y, moment.code, PARCEL, MUTED, room=right - left)
+
+    def _contribution(self, link: Link, moment: Moment) -> Iterator[Shape]:
+        """That of the current step stands out. An earlier number stays where it is one term of a sum."""
+        glance, lit, route = moment.contribution(link), moment.is_lit(link), self.layout.routes[link]
+        text = glance and glance_text(glance)
+        if glance is None or not (lit or (text and self._uses[link.source.item["id"]] > 1)):
+            return
+        (x, y), width = route.middle, width_of(text, PARCEL) + 12 if text else 26
+        if route.is_upward:
+            x += width / 2 + 7
+        elif route.is_level:
+            y += 15 if route.is_lower else -15
+        colour = ALARM if fault_of(glance) else _BACKWARD.text
+        if text:
+            yield from pill((x, y), text, Paint(colour if lit else _BACKWARD.wash), PAPER if lit else colour)
+        else:
+            yield Rectangle(Area(x - 13, y - 10, 26, 20), 3, Paint(PAPER, _BACKWARD.line, 1.5))
+            yield Bitmap(Area(x - 11, y - 8, 22, 16), heat_map(glance, "backward"))

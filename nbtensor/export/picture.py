@@ -1,0 +1,133 @@
+"""A scene's graph with its folds as they open: cards, the links between them, and boxes around them.
+
+extension/src/viewer/model/picture.ts makes the same picture for the viewer.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from nbtensor.view.elements import Json
+
+#: Past this many users, a leaf's links would cross the whole picture.
+_MAX_USERS = 6
+_MAX_HANGING = 4
+
+
+@dataclass(eq=False)
+class Card:
+    """A node of the scene, or a shut fold."""
+
+    item: Json
+    #: The ids of the open folds around it, outermost first.
+    boxes: tuple[str, ...]
+    at: int
+    #: The card that this small one hangs under, which is its only user.
+    under: Card | None = None
+    hanging: list[Card] = field(default_factory=list)
+    #: Whether it repeats a much-used leaf beside one of its users.
+    is_copy: bool = False
+
+    @property
+    def is_fold(self) -> bool:
+        return "sealed" in self.item
+
+    @property
+    def is_leaf(self) -> bool:
+        return self.item["kind"] in ("leaf", "parameter")
+
+
+@dataclass(eq=False)
+class Link:
+    source: Card
+    target: Card
+    at: int
+    carries: bool = False
+    flows: list[Json] = field(default_factory=list)
+
+
+class Picture:
+    def __init__(self, scene: Json) -> None:
+        self.scene = scene
+        self.cards: list[Card] = []
+        #: The open folds, by id.
+        self.boxes: dict[str, Json] = {}
+        #: For each node and fold of the scene that is not a box, its card or that of the fold that hides it.
+        self._owners: dict[str, Card] = {}
+        self._add_cards()
+        self.links = self._merged_edges()
+        self._hang_leaves()
+
+    def card_of(self, op: int) -> Card:
+        return next(
+            card
+            for card in self.cards
+            if card.item.get("op") == op or (card.is_fold and card.item["first"] <= op <= card.item["last"])
+        )
+
+    def values(self, card: Card) -> list[Json]:
+        return [self.scene["values"][str(index)] for index in card.item["values"]]
+
+    def orderings(self) -> list[tuple[Card, Card]]:
+        """An optimiser reads `.grad`, not the loss, so no link says that it came after the loss."""
+        steps = (fold for fold in self.scene["folds"] if fold["kind"] == "optimizer" and fold["first"])
+        pairs = [(self.card_of(fold["first"] - 1), self.card_of(fold["first"])) for fold in steps]
+        return [
+            (before.under or before, after.under or after) for before, after in pairs if before is not after
+        ]
+
+    def _add_cards(self) -> None:
+        opened = set(self.scene["open"])
+        around: dict[str | None, tuple[str, ...]] = {None: ()}
+        for item in [*self.scene["folds"], *self.scene["nodes"]]:
+            parent = item["parent"]
+            if parent in self._owners:
+                self._owners[item["id"]] = self._owners[parent]
+            elif item["id"] in opened and not item["sealed"]:
+                self.boxes[item["id"]], around[item["id"]] = item, (*around[parent], item["id"])
+            else:
+                self.cards.append(Card(item, around[parent], item["at"]))
+                self._owners[item["id"]] = self.cards[-1]
+        self.cards.sort(key=lambda card: card.at)
+
+    def _merged_edges(self) -> list[Link]:
+        links: dict[object, Link] = {}
+        for index, edge in enumerate(self.scene["edges"]):
+            source, target = self._owners[edge["source"]], self._owners[edge["target"]]
+            if source is not target:
+                in_view = (source.item["id"], target.item["id"]) == (edge["source"], edge["target"])
+                link = links.setdefault(
+                    index if in_view else (source, target), Link(source, target, edge["at"])
+                )
+                link.at, link.carries = min(link.at, edge["at"]), link.carries or edge["carries"]
+                link.flows += edge["flows"]
+        return list(links.values())
+
+    def _hang_leaves(self) -> None:
+        """Hangs a parameter under the op that uses it, and a copy of a much-used leaf under each user."""
+        of_tensors = any(size > 1 for value in self.scene["values"].values() for size in value["shape"])
+        in_line = {link.target for link in self.links if not link.source.is_leaf}
+        uses: defaultdict[Card, dict[Card, list[Link]]] = defaultdict(dict)
+        for link in self.links:
+            if link.source.is_leaf:
+                uses[link.source].setdefault(link.target, []).append(link)
+        for leaf, users in uses.items():
+            first, *others = users
+            # Among tensors, a bias or a loss's labels joins the main line from below, as a parameter does.
+            hangs = leaf.item["kind"] == "parameter" or (of_tensors and first in in_line)
+            if len(users) > _MAX_USERS:
+                for user in others:
+                    copy = Card(leaf.item, user.boxes, min(link.at for link in users[user]), is_copy=True)
+                    self.cards.append(copy)
+                    _hang(copy, user)
+                    for link in users[user]:
+                        link.source = copy
+            elif not others and first.boxes == leaf.boxes and hangs:
+                _hang(leaf, first)
+
+
+def _hang(leaf: Card, user: Card) -> None:
+    if len(user.hanging) < _MAX_HANGING:
+        leaf.under = user
+        user.hanging.append(leaf)

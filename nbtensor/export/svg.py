@@ -1,0 +1,85 @@
+"""A drawing as SVG. It uses attributes and no style sheet, which slide programs and editors read best."""
+
+import base64
+import io
+from xml.etree.ElementTree import Element, SubElement, tostring
+
+from nbtensor.export.shapes import (
+    PAPER,
+    Area,
+    Bitmap,
+    Curve,
+    Drawing,
+    Paint,
+    Point,
+    Polygon,
+    Rectangle,
+    Shape,
+    Text,
+)
+from nbtensor.export.text_metrics import fitted, printable
+
+_SANS = "Inter,Segoe UI,Helvetica,Arial,DejaVu Sans,sans-serif"
+_FACES = {
+    "DejaVuSans-Bold": {"font-weight": "600"},
+    "DejaVuSansMono": {"font-family": "Menlo,Consolas,monospace"},
+}
+
+
+def svg_text(drawing: Drawing) -> str:
+    size = {"width": str(drawing.width), "height": str(drawing.height)}
+    root = Element(
+        "svg", size, xmlns="http://www.w3.org/2000/svg", viewBox=f"0 0 {drawing.width} {drawing.height}"
+    )
+    root.attrib |= {"role": "img", "font-family": _SANS, "stroke-linejoin": "round", "xml:space": "preserve"}
+    SubElement(root, "title").text = printable(drawing.title)
+    SubElement(root, "rect", size, fill=PAPER)
+    for shape in drawing.shapes:
+        _add(root, shape)
+    return tostring(root, encoding="unicode")
+
+
+def _add(root: Element, shape: Shape) -> None:
+    match shape:
+        case Rectangle(area, radius, paint):
+            SubElement(root, "rect", _area(area) | _paint(paint), rx=_number(radius))
+        case Curve([start, *rest], paint):
+            pieces = zip(rest[::3], rest[1::3], rest[2::3], strict=True)
+            path = "".join(f"L{_points(b)}" if a != c == b else f"C{_points(a, b, c)}" for a, b, c in pieces)
+            SubElement(root, "path", _paint(paint), d=f"M{_points(start)}{path}")
+        case Polygon(points, paint):
+            SubElement(root, "polygon", _paint(paint), points=_points(*points))
+        case Bitmap(area, image):
+            image.save(png := io.BytesIO(), "png", optimize=True)
+            address = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+            sharp = {"preserveAspectRatio": "none", "style": "image-rendering:pixelated"}
+            SubElement(root, "image", _area(area) | sharp, href=address)
+        case Text(x, y, text, font, colour, anchor, room) if shown := fitted(text, font, room):
+            style = {"font-size": _number(font.size), **_FACES.get(font.face, {})}
+            style |= {} if anchor == "start" else {"text-anchor": anchor}
+            if shown != printable(text):
+                root = SubElement(root, "g")
+                SubElement(root, "title").text = printable(text)
+            SubElement(root, "text", style, x=_number(x), y=_number(y), fill=colour).text = shown
+
+
+def _number(number: float) -> str:
+    return f"{number:.1f}".removesuffix(".0")
+
+
+def _points(*points: Point) -> str:
+    return " ".join(f"{_number(x)},{_number(y)}" for x, y in points)
+
+
+def _area(area: Area) -> dict[str, str]:
+    return {name: _number(length) for name, length in vars(area).items()}
+
+
+def _paint(paint: Paint) -> dict[str, str]:
+    attributes = {
+        "fill": paint.fill or "none",
+        "stroke": paint.stroke,
+        "stroke-width": paint.width != 1 and _number(paint.width),
+        "stroke-dasharray": paint.dashed and "3 3",
+    }
+    return {name: setting for name, setting in attributes.items() if isinstance(setting, str)}

@@ -1,0 +1,189 @@
+"""A manifest and its tensors as a recording."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Generic, TypeVar, overload
+
+import torch
+from msgspec.structs import astuple
+from torch import Tensor
+
+from nbtensor.common.stats import Sketch
+from nbtensor.file import schema
+from nbtensor.file.arguments import decode
+from nbtensor.file.constants import named
+from nbtensor.recording.graph import Contribution, Gradient, Group, Member, Op, Saved, Source, Value
+from nbtensor.recording.timeline import Branch, Event, Pass, Recording, Request, Step
+
+T = TypeVar("T")
+
+
+class Table(Generic[T]):
+    """Follows references into one of the manifest's lists."""
+
+    def __init__(self, noun: str, items: Sequence[T]) -> None:
+        self.noun, self.items = noun, items
+
+    @overload
+    def __call__(self, index: int) -> T: ...
+    @overload
+    def __call__(self, index: int | None) -> T | None: ...
+    def __call__(self, index: int | None) -> T | None:
+        if index is None:
+            return None
+        if index >= len(self.items):
+            raise ValueError(f"it refers to {self.noun} {index}, which is not there")
+        return self.items[index]
+
+    def each(self, indices: Iterable[int]) -> list[T]:
+        return [self(index) for index in indices]
+
+
+class Reader:
+    """Makes each kind of record after those that it refers to. Values and ops refer to each other."""
+
+    def __init__(self, manifest: schema.Manifest, tensors: list[Tensor]) -> None:
+        recording = self.recording = Recording(files=manifest.files, notes=manifest.notes, loaded=True)
+        self._tensor = Table("tensor", tensors)
+        self._source = Table("source", [Source(*astuple(record)) for record in manifest.sources])
+        self._sketch = Table("sketch", [self._new_sketch(record) for record in manifest.sketches])
+        self._value, self._op = Table("value", recording.values), Table("op", recording.ops)
+        self._group, self._event = Table("group", recording.groups), Table("event", recording.events)
+
+        recording.values += [self._new_value(*pair) for pair in enumerate(manifest.values)]
+        # One at a time, so that a group can be inside an earlier one, and never inside itself.
+        for index, group in enumerate(manifest.groups):
+            recording.groups.append(self._new_group(index, group))
+        recording.ops += [self._new_op(*pair) for pair in enumerate(manifest.ops)]
+        self._request = Table("request", [self._new_request(record) for record in manifest.requests])
+        recording.passes = [self._new_pass(*pair) for pair in enumerate(manifest.passes)]
+        recording.events += [self._new_event(record) for record in manifest.events]
+        recording.steps = [Step(step.phase, self._op(step.op), step.pass_index) for step in manifest.steps]
+        recording.modules = {path: Member(*astuple(record)) for path, record in manifest.modules.items()}
+        recording.names = {name: self._value(index) for name, index in manifest.names.items()}
+        for value, record in zip(recording.values, manifest.values, strict=True):
+            self._connect(value, record)
+
+    def _new_sketch(self, record: schema.Sketch) -> Sketch:
+        numbers, thumbnail = self._tensor(record.numbers), self._tensor(record.thumbnail)
+        return Sketch(torch.Size(record.shape), _dtype(record.dtype), numbers, thumbnail, record.block)
+
+    def _new_value(self, index: int, record: schema.Value) -> Value:
+        return Value(
+            recording=self.recording,
+            index=index,
+            name=record.name,
+            kind=record.kind,
+            shape=torch.Size(record.shape),
+            dtype=_dtype(record.dtype),
+            device=torch.device(record.device),
+            data=self._tensor(record.data),
+            requires_grad=record.requires_grad,
+            storage=record.storage,
+            memory=record.memory,
+            hooked=record.hooked,
+            tangent=self._tensor(record.tangent),
+            edited=record.edited,
+            computed=self._tensor(record.computed),
+            sketch=self._sketch(record.sketch),
+        )
+
+    def _connect(self, value: Value, record: schema.Value) -> None:
+        value.op, value.grad_of = self._op(record.op), self._value(record.grad_of)
+        value.previous, value.next = self._value(record.previous), self._value(record.next)
+        match record.origin:
+            case (event,):
+                value.origin = self._event(event)
+            case (run, place):
+                value.origin = run, place
+        value.gradients = {index: self._new_gradient(found) for index, found in record.gradients.items()}
+
+    def _new_gradient(self, record: schema.Gradient) -> Gradient:
+        return Gradient(
+            total=self._tensor(record.total),
+            contributions=[
+                Contribution(
+                    self._op(part.op), self._tensor(part.grad), part.positions, self._sketch(part.sketch)
+                )
+                for part in record.contributions
+            ],
+            edited=record.edited,
+            partial=record.partial,
+            sketch=self._sketch(record.sketch),
+        )
+
+    def _new_group(self, index: int, record: schema.Group) -> Group:
+        parent, source = self._group(record.parent), self._source(record.source)
+        outputs = self._value.each(record.outputs)
+        return Group(index, record.kind, record.name, record.type, parent, source, outputs)
+
+    def _new_op(self, index: int, record: schema.Op) -> Op:
+        return Op(
+            index=index,
+            name=record.name,
+            kind=record.kind,
+            function=record.function,
+            args=tuple(map(self._argument, record.args)),
+            kwargs=self._kwargs(record.kwargs),
+            inputs=self._value.each(record.inputs),
+            outputs=self._value.each(record.outputs),
+            source=self._source(record.source),
+            callers=tuple(self._source.each(record.callers)),
+            module=record.module,
+            group=self._group(record.group),
+            grad_enabled=record.grad_enabled,
+            autocast=None if record.autocast is None else _dtype(record.autocast),
+            differentiable=frozenset(record.differentiable),
+            saved=tuple(
+                Saved(kept.name, kept.shape, _dtype(kept.dtype), kept.nbytes, self._value(kept.value))
+                for kept in record.saved
+            ),
+            random_state=self._tensor(record.random_state),
+            error=record.error,
+            overridden=record.overridden,
+            seconds=record.seconds,
+            jacobians={at: self._tensor(matrix) for at, matrix in record.jacobians.items()} or None,
+        )
+
+    def _new_request(self, record: schema.Request) -> Request:
+        seeds = [(self._value(index), self._argument(seed)) for index, seed in record.seeds]
+        asked = None if record.asked is None else [self._value(index) for index in record.asked]
+        return Request(seeds, asked, record.accumulates, record.create_graph, record.retain_graph)
+
+    def _new_pass(self, index: int, record: schema.Pass) -> Pass:
+        return Pass(
+            index=index,
+            source=self._source(record.source),
+            roots=self._value.each(record.roots),
+            error=record.error,
+            failed=self._op(record.failed),
+            request=self._request(record.request),
+            position=record.position,
+            planned=record.planned,
+        )
+
+    def _new_event(self, record: schema.Event) -> Event:
+        return Event(
+            kind=record.kind,
+            position=record.position,
+            source=self._source(record.source),
+            value=self._value(record.value),
+            detail=record.detail,
+            branch=self._new_branch(record.branch) if record.branch else None,
+            request=self._request(record.request),
+            assigned=self._value(record.assigned),
+        )
+
+    def _new_branch(self, record: schema.Branch) -> Branch:
+        return Branch(
+            tuple(map(self._argument, record.args)), self._kwargs(record.kwargs), record.answer, None
+        )
+
+    def _argument(self, argument: schema.Argument) -> Any:
+        return decode(argument, self._value.items, self._tensor.items)
+
+    def _kwargs(self, kwargs: dict[str, schema.Argument]) -> dict[str, Any]:
+        return {name: self._argument(argument) for name, argument in kwargs.items()}
+
+
+def _dtype(name: str) -> torch.dtype:
+    return named(torch.dtype, name)

@@ -1,0 +1,189 @@
+"""A recording as a manifest, and the tensors that it refers to."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import astuple
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from nbtensor.common.stats import Sketch
+from nbtensor.file import schema
+from nbtensor.file.arguments import encode
+from nbtensor.file.constants import name_of
+from nbtensor.file.tensors import TensorTable
+from nbtensor.recording.graph import Gradient, Group, Op, Source, Value
+from nbtensor.recording.timeline import Branch, Event, Pass, Recording, Request
+
+
+class Indexed(Protocol):
+    @property
+    def index(self) -> int: ...
+
+
+def _index(item: Indexed | None) -> int | None:
+    return None if item is None else item.index
+
+
+def _indices(items: Iterable[Indexed]) -> tuple[int, ...]:
+    return tuple([item.index for item in items])
+
+
+class Writer:
+    def __init__(self, recording: Recording, jacobians: Mapping[Op, Mapping[int, Tensor]]) -> None:
+        self.tensors = TensorTable()
+        self._recording, self._jacobians = recording, jacobians
+        self._sources: dict[Source, int] = {}
+        self._sketches: dict[Sketch, int] = {}
+        self._requests: dict[int, tuple[int, schema.Request]] = {}
+        self._events = {id(event): index for index, event in enumerate(recording.events)}
+
+    def manifest(self) -> schema.Manifest:
+        recording = self._recording
+        return schema.Manifest(
+            format=schema.FORMAT,
+            version=schema.VERSION,
+            shards=0,
+            ops=[self._op(op) for op in recording.ops],
+            values=[self._value(value) for value in recording.values],
+            steps=[schema.Step(step.phase, step.op.index, step.pass_index) for step in recording.steps],
+            passes=[self._pass(run) for run in recording.passes],
+            groups=[self._group(group) for group in recording.groups],
+            events=[self._event(event) for event in recording.events],
+            modules={path: schema.Member(*astuple(member)) for path, member in recording.modules.items()},
+            files=recording.files,
+            names={name: value.index for name, value in recording.names.items()},
+            notes=recording.notes,
+            # These come last, since writing the rest is what fills them.
+            requests=[record for _, record in self._requests.values()],
+            sources=[schema.Source(*astuple(source)) for source in self._sources],
+            sketches=[self._sketch_record(sketch) for sketch in self._sketches],
+            tensors=self.tensors.records,
+        )
+
+    def _op(self, op: Op) -> schema.Op:
+        return schema.Op(
+            name=op.name,
+            function=op.function,
+            kind=op.kind,
+            args=self._args(op.args),
+            kwargs=self._kwargs(op.kwargs),
+            inputs=_indices(op.inputs),
+            outputs=_indices(op.outputs),
+            source=self._source(op.source),
+            callers=tuple(self._sources.setdefault(caller, len(self._sources)) for caller in op.callers),
+            module=op.module,
+            group=_index(op.group),
+            grad_enabled=op.grad_enabled,
+            autocast=None if op.autocast is None else name_of(op.autocast),
+            differentiable=tuple(sorted(op.differentiable)),
+            saved=tuple(
+                schema.Saved(
+                    kept.name, tuple(kept.shape), name_of(kept.dtype), kept.nbytes, _index(kept.value)
+                )
+                for kept in op.saved
+            ),
+            random_state=self._tensor(op.random_state),
+            error=op.error,
+            overridden=op.overridden,
+            seconds=op.seconds,
+            jacobians={at: self.tensors.add(matrix) for at, matrix in self._jacobians.get(op, {}).items()},
+        )
+
+    def _value(self, value: Value) -> schema.Value:
+        return schema.Value(
+            name=value.name,
+            shape=tuple(value.shape),
+            dtype=name_of(value.dtype),
+            requires_grad=value.requires_grad,
+            kind=value.kind,
+            device=str(value.device),
+            data=self._tensor(value.data),
+            op=_index(value.op),
+            previous=_index(value.previous),
+            next=_index(value.next),
+            storage=value.storage,
+            memory=value.memory,
+            origin=(self._events[id(value.origin)],)
+            if isinstance(value.origin, Event)
+            else value.origin or (),
+            grad_of=_index(value.grad_of),
+            hooked=value.hooked,
+            tangent=self._tensor(value.tangent),
+            edited=value.edited,
+            computed=self._tensor(value.computed),
+            gradients={index: self._gradient(gradient) for index, gradient in value.gradients.items()},
+            sketch=self._sketch(value.sketch),
+        )
+
+    def _gradient(self, gradient: Gradient) -> schema.Gradient:
+        return schema.Gradient(
+            total=self._tensor(gradient.total),
+            contributions=tuple(
+                schema.Contribution(
+                    part.op.index, self._tensor(part.grad), part.positions, self._sketch(part.sketch)
+                )
+                for part in gradient.contributions
+            ),
+            edited=gradient.edited,
+            partial=gradient.partial,
+            sketch=self._sketch(gradient.sketch),
+        )
+
+    def _group(self, group: Group) -> schema.Group:
+        source, outputs = self._source(group.source), _indices(group.outputs)
+        return schema.Group(group.kind, group.name, group.type, _index(group.parent), source, outputs)
+
+    def _pass(self, run: Pass) -> schema.Pass:
+        return schema.Pass(
+            position=run.position,
+            source=self._source(run.source),
+            roots=_indices(run.roots),
+            error=run.error,
+            failed=_index(run.failed),
+            request=self._request(run.request),
+            planned=run.planned,
+        )
+
+    def _event(self, event: Event) -> schema.Event:
+        return schema.Event(
+            kind=event.kind,
+            position=event.position,
+            source=self._source(event.source),
+            value=_index(event.value),
+            detail=event.detail,
+            branch=self._branch(event.branch) if event.branch else None,
+            request=self._request(event.request),
+            assigned=_index(event.assigned),
+        )
+
+    def _branch(self, branch: Branch) -> schema.Branch:
+        return schema.Branch(self._args(branch.args), self._kwargs(branch.kwargs), branch.answer)
+
+    def _request(self, request: Request | None) -> int | None:
+        if request is None:
+            return None
+        if id(request) not in self._requests:
+            seeds: Any = tuple((value.index, encode(seed, self.tensors)) for value, seed in request.seeds)
+            asked = None if request.asked is None else tuple(map(_index, request.asked))
+            flags = request.accumulates, request.create_graph, request.retain_graph
+            self._requests[id(request)] = len(self._requests), schema.Request(seeds, asked, *map(bool, flags))
+        return self._requests[id(request)][0]
+
+    def _sketch_record(self, sketch: Sketch) -> schema.Sketch:
+        numbers, thumbnail = self.tensors.add(sketch.numbers), self.tensors.add(sketch.thumbnail)
+        return schema.Sketch(tuple(sketch.shape), name_of(sketch.dtype), numbers, thumbnail, sketch.block)
+
+    def _args(self, args: tuple[Any, ...]) -> list[schema.Argument]:
+        return [encode(argument, self.tensors) for argument in args]
+
+    def _kwargs(self, kwargs: dict[str, Any]) -> dict[str, schema.Argument]:
+        return {name: encode(argument, self.tensors) for name, argument in kwargs.items()}
+
+    def _tensor(self, tensor: Tensor | None) -> int | None:
+        return None if tensor is None else self.tensors.add(tensor)
+
+    def _source(self, source: Source | None) -> int | None:
+        return None if source is None else self._sources.setdefault(source, len(self._sources))
+
+    def _sketch(self, sketch: Sketch | None) -> int | None:
+        return None if sketch is None else self._sketches.setdefault(sketch, len(self._sketches))

@@ -1,0 +1,113 @@
+"""Matches numbers that left torch with where they came back, since the tape sees nothing between."""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from itertools import filterfalse
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from nbtensor.findings import measures
+from nbtensor.recording import Event, Op, Value
+
+T = TypeVar("T")
+
+#: How many numbers of one tensor or call are compared, and how many of the calls that follow an escape.
+_MAX_NUMBERS = 256
+_NEAREST = 8
+_FACTORIES = ("tensor", "as_tensor", "asarray", "from_numpy", "new_tensor", "scalar_tensor")
+
+
+class Returns(Generic[T]):
+    """Is told of ops latest first, each with a tag, so that an escape meets only what came after it."""
+
+    def __init__(self, escapes: list[Event]) -> None:
+        self._by_number: dict[float, T] = {}
+        self._nearest: deque[tuple[float, T]] = deque(maxlen=_NEAREST)
+        self._typed: deque[tuple[float, T]] = deque(maxlen=_MAX_NUMBERS)
+        self._sums: dict[object, float] = defaultdict(float)
+        for event in escapes:
+            if event.detail == "item" and event.value is not None:
+                self._sums[event.source] += sum(_elements(event.value))
+
+    def note_op(self, op: Op, tag: T) -> None:
+        if op.name in _FACTORIES and not op.inputs:
+            self.note_value(op.outputs[0], tag)
+        else:
+            self._note(list(_numbers((op.args, list(op.kwargs.values())))), tag)
+
+    def note_value(self, value: Value, tag: T) -> None:
+        numbers = _elements(value)
+        if measures.is_inexact(value):
+            self._note(numbers, tag)
+        elif numbers:  # whole numbers are too alike to tell apart, but may be a guess
+            self._nearest.appendleft((math.pi, tag))
+
+    def match(self, event: Event) -> tuple[T, bool] | None:
+        """The tag of where these numbers came back, and whether that is certain or only the nearest place."""
+        assert event.value is not None
+        elements = _elements(event.value)
+        numbers = [number for number in elements if not _is_round(number, 4)]
+        if numbers and abs(numbers[0]) in self._by_number and not _is_typed(numbers[0]):
+            return self._by_number[abs(numbers[0])], True
+        if event.detail == "item" and numbers:
+            for constant, tag in self._nearest:
+                if _is_multiple(constant, numbers[0]) or _is_multiple(constant, self._sums[event.source]):
+                    return tag, True
+        if len(elements) == 1 and event.value.requires_grad and math.isfinite(elements[0]):
+            # A parameter often starts round, and `int` makes any number so.
+            echoes = (elements[0], 1 - elements[0], *[whole for whole in [int(elements[0])] if whole > 1])
+            for constant, tag in self._typed:
+                if any(math.isclose(abs(constant), abs(echo), rel_tol=1e-6) for echo in echoes):
+                    return tag, False
+        return (self._nearest[0][1], False) if self._nearest else None
+
+    def _note(self, numbers: list[float], tag: T) -> None:
+        """A number that somebody typed is round. One that was computed is not."""
+        self._by_number.update(dict.fromkeys(map(abs, numbers), tag))
+        if (computed := next(filterfalse(_is_typed, numbers), None)) is not None:
+            self._nearest.appendleft((computed, tag))
+        else:
+            self._typed.extendleft((number, tag) for number in numbers[:_NEAREST])
+
+
+def _elements(value: Value) -> list[float]:
+    data = value.sketch.thumbnail if value.sketch else value.data
+    if data is None or data.is_complex() or (flat := measures.dense(data)) is None:
+        return []
+    while flat.numel() > _MAX_NUMBERS and flat.dim() > 1 and flat[0].numel() >= _MAX_NUMBERS:
+        flat = flat[0]
+    return list(flat.reshape(-1)[:_MAX_NUMBERS].tolist())
+
+
+def _numbers(arguments: Any) -> Iterator[float]:
+    if isinstance(arguments, float | np.floating):
+        yield float(arguments)
+    elif isinstance(arguments, int) and 1 < abs(arguments) < 10_000:
+        yield arguments
+    elif isinstance(arguments, slice):
+        yield from _numbers((arguments.start, arguments.stop))
+    elif isinstance(arguments, np.ndarray) and arguments.dtype.kind == "f":
+        yield from arguments.flat[:_MAX_NUMBERS].tolist()
+    elif isinstance(arguments, list | tuple):
+        for item in arguments[:_NEAREST]:
+            yield from _numbers(item)
+
+
+def _is_round(number: float, digits: int, tolerance: float = 1e-7) -> bool:
+    return not math.isfinite(number) or math.isclose(number, float(f"{number:.{digits}g}"), rel_tol=tolerance)
+
+
+def _is_typed(number: float) -> bool:
+    """As `0.1`, `1 / 3`, `math.sqrt(8)` and `2 * math.pi` are."""
+    if _is_round(number, 4) or not 1e-100 < abs(number) < 1e100:
+        return True
+    return any(_is_round(form, 4, 1e-13) for form in (1 / number, number**2, number**-2, number / math.pi))
+
+
+def _is_multiple(constant: float, number: float) -> bool:
+    """As in `0.01 * x.item()` or `x.item() / 32`, which Python works out in double precision."""
+    if not (number and math.isfinite(number)):
+        return False
+    return _is_round(constant / number, 4, 1e-13) or _is_round(number / constant, 4, 1e-13)

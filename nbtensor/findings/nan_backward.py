@@ -1,0 +1,134 @@
+"""A finite loss whose gradient is NaN or infinite."""
+
+from collections.abc import Iterator
+
+import torch
+
+from nbtensor.common.stats import Kept
+from nbtensor.findings import measures, words
+from nbtensor.findings.finding import Finding
+from nbtensor.findings.nan_forward import at_element
+from nbtensor.findings.survey import Survey
+from nbtensor.findings.vocabulary import base_name, chain, named
+from nbtensor.recording import Contribution, Op, Pass, Value
+
+_UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
+_FIXES = {
+    named(
+        "sqrt rsqrt pow"
+    ): "Add a small constant under the root, or use `torch.cdist` or `torch.linalg.norm`.",
+    named("acos asin arccos arcsin acosh atanh"): "Clamp the argument to just inside its range, as by 1e-6.",
+    named("log log2 log10 xlogy"): "Keep the argument above 0 with `clamp(min=1e-12)` before the logarithm.",
+    named("atan2 angle hypot div"): "Keep the arguments away from 0 by adding a small constant.",
+    named("std var"): "Take the root yourself, with a small constant under it: `(x.var() + 1e-8).sqrt()`.",
+    named("svd linalg_svd linalg_eigh linalg_eig"): (
+        "The vectors have no derivative where two values are equal. Use only the values, or add noise."
+    ),
+    named("softmax log_softmax logsumexp"): (
+        "Leave each row one element that is not masked, or mask with a large finite number."
+    ),
+}
+_MASK_FIRST = (
+    "Mask before the op, not after it: give it safe arguments, as in `f(torch.where(ok, x, 1.0))`, "
+    "or pick out the elements first, as in `f(x[ok])`."
+)
+
+
+def nan_backward(survey: Survey) -> Iterator[Finding]:
+    """An op's backward turns a finite gradient into a NaN or infinity, which reaches a leaf.
+
+    One that a later mask removes does no harm, and one that `GradScaler` checks for is its way of
+    finding a scale. Only the first spoiled pass counts, since an update spreads its NaNs.
+    """
+    scaled = any(op.name == _UNSCALE for op in survey.recording.ops)
+    for run in survey.recording.passes:
+        if any(measures.is_nonfinite(root.kept) for root in run.roots):
+            return
+        ends = [v for v in survey.ends[run.index] if measures.is_nonfinite(measures.gradient(v, run.index))]
+        if run.failed is not None and "returned nan values" in (run.error or ""):  # anomaly detection
+            ends = run.failed.inputs
+        found = _origin(survey, run, ends)
+        if found is not None and not (scaled and _overflowed(found[0], run)):
+            yield _explain(survey, run, *found, ends)
+            return
+
+
+def _origin(survey: Survey, run: Pass, ends: list[Value]) -> tuple[Contribution, list[Value]] | None:
+    """The first spoiled contribution that was made from a sound gradient, and its way to an end."""
+    onward: dict[Value, Value] = {}
+    origins, seen, waiting = [], set(ends), list(ends)
+    while waiting:
+        value = waiting.pop()
+        parts = value.gradients[run.index].contributions if run.index in value.gradients else []
+        for part in [part for part in parts if part.kept is None or measures.is_nonfinite(part.kept)]:
+            above = [(v, v.gradients[run.index].kept) for v in part.op.outputs if run.index in v.gradients]
+            if part.kept is not None and not any(measures.is_nonfinite(total) for _, total in above):
+                origins.append((part, value))
+            for result, total in above:
+                if result not in seen and (total is None or measures.is_nonfinite(total)):
+                    seen.add(result)
+                    onward[result] = value
+                    waiting.append(result)
+    if not origins:
+        return None
+    part, value = min(origins, key=lambda origin: survey.steps(run).get(origin[0].op, 0))
+    return part, chain(value, onward)
+
+
+def _overflowed(part: Contribution, run: Pass) -> bool:
+    """Whether a smaller scale may help: the op works in half precision, on sound numbers."""
+    values = (*part.op.inputs, *part.op.outputs)
+    narrow = any(value.dtype == torch.float16 for value in values)
+    return narrow and not any(measures.has_nan(value.kept) for value in values)
+
+
+def _explain(
+    survey: Survey, run: Pass, part: Contribution, values: list[Value], ends: list[Value]
+) -> Finding:
+    op, given, end = part.op, values[0], values[-1]
+    word, count = measures.spoilage(part.kept)
+    share = words.share(count, given.shape.numel())
+    at = at_element(op, op.outputs[0], measures.dense(part.kept)) if op.kind == "torch" else ""
+    hidden = next((v for v in (*op.inputs, *op.outputs) if measures.has_nan(v.kept)), None)
+    hidden = hidden or next((v for v in op.outputs if measures.is_nonfinite(v.kept)), None)
+    outcome = measures.spoilage(measures.gradient(end, run.index))[0] if run.error is None else "NaN"
+    effect = f"the gradient of {words.name(end)} is {outcome}"
+    if len(ends) > 1 and run.error is None:
+        effect += f", and {len(ends) - 1:,} more {'is' if len(ends) == 2 else 'are'} spoiled too"
+    fix = next((text for ops, text in _FIXES.items() if base_name(op) in ops), None)
+    if hidden is not None or _is_masked(op, run, part.kept):
+        held = (
+            f"{words.name(hidden)} holds {measures.spoilage(hidden.kept)[0]}"
+            if hidden
+            else "its slope is infinite"
+        )
+        message = (
+            f"The backward of {words.call(op)} gives {word}{share}: {held}{f' where {at}' if at else ''}. "
+            f"A later `where` or mask keeps those elements out of the loss, but only by sending them a "
+            f"gradient of 0, and 0 × ∞ and 0 × NaN are both NaN. So {effect}."
+        )
+        fix = fix if fix and "softmax" in op.name else _MASK_FIRST
+    elif at and given.dtype.itemsize > 2:
+        message = f"{words.call(op)} has no finite slope where {at}{share}, so {effect}."
+    else:
+        above = max(measures.size(measures.gradient(v, run.index)) or 0 for v in op.outputs)
+        message = (
+            f"The backward of {words.call(op)} turns a gradient of size {words.number(above)} into "
+            f"{word} for {words.name(given)}{share}, so {effect}."
+        )
+        if given.dtype == torch.float16:
+            fix = "`torch.float16` ends at 65504: scale the loss less, or do this step in `torch.float32`."
+    path = [op, *(item for value in values for item in (value, value.op) if item and item is not end.op)]
+    fix = fix or "Keep its arguments away from the points where its slope is not finite."
+    return survey.finding("nan-backward", op, message, fix, path, step=survey.steps(run)[op] + 1)
+
+
+def _is_masked(op: Op, run: Pass, given: Kept) -> bool:
+    """Whether the gradient from above is 0 at each spoiled element, because something picked others."""
+    result, spoiled = op.outputs[0], measures.dense(given)
+    above = measures.dense(measures.gradient(result, run.index))
+    if above is None or spoiled is None or above.shape != spoiled.shape:
+        return False
+    pickers = ("where", "masked_fill", "getitem", "masked_select", "setitem", "triu", "tril")
+    picked = any(base_name(part.op) in pickers for part in result.gradients[run.index].contributions)
+    return picked and not above[~spoiled.isfinite()].any()

@@ -1,0 +1,101 @@
+"""Probabilities where logits belong."""
+
+from collections.abc import Iterator
+
+from nbtensor.findings import measures, words
+from nbtensor.findings.finding import Finding
+from nbtensor.findings.survey import Survey
+from nbtensor.findings.vocabulary import MOVES, argument, base_name, chain, line_of, named, with_ops
+from nbtensor.recording import Op, Value
+
+_SOFTMAX, _EITHER = named("softmax"), named("softmax sigmoid")
+_PASS_THE_SCORES = "Pass the raw scores, and compute probabilities only to show them."
+#: For each op that takes logits: the ops whose results it must not be given, what it does, and the fix.
+_TAKERS = {
+    "cross_entropy": (_EITHER, "applies a softmax of its own", _PASS_THE_SCORES),
+    "binary_cross_entropy_with_logits": (_EITHER, "applies a sigmoid of its own", _PASS_THE_SCORES),
+    "multilabel_soft_margin_loss": (_EITHER, "applies a sigmoid of its own", _PASS_THE_SCORES),
+    "log_softmax": (_SOFTMAX, "applies a softmax again", _PASS_THE_SCORES),
+    "softmax": (_SOFTMAX, "applies a softmax again", _PASS_THE_SCORES),
+    "logsumexp": (
+        _SOFTMAX,
+        "takes them for logits",
+        "Pass the raw scores as `logits=`, or these as `probs=`.",
+    ),
+    "nll_loss": (_SOFTMAX, "takes them for logarithms", "Use `log_softmax` in place of `softmax`."),
+    "kl_div": (_SOFTMAX, "takes them for logarithms", "Use `log_softmax` for the first argument."),
+    "ctc_loss": (_SOFTMAX, "takes them for logarithms", "Use `log_softmax` in place of `softmax`."),
+}
+_BETWEEN = MOVES | named("dropout cat stack")
+#: Given no other tensor, these may leave probabilities as good as they were.
+_GENTLE = named("mean amax clamp clip clamp_min add div interpolate adaptive_avg_pool2d avg_pool2d")
+
+
+def double_softmax(survey: Survey) -> Iterator[Finding]:
+    """The result of a softmax or sigmoid, at most rearranged or averaged, goes into a loss that takes logits.
+
+    `log_softmax` twice changes nothing, and probabilities are welcome as a target. A softmax written by
+    hand is known by its numbers: none negative, and each row summing to 1.
+    """
+    lines = set()
+    for op in survey.recording.ops:
+        if (
+            op.name not in _TAKERS
+            or 0 not in op.differentiable
+            or not op.outputs
+            or line_of(op.source) in lines
+        ):
+            continue
+        (makers, does, fix), given = _TAKERS[op.name], op.inputs[0]
+        values = _rearranged(given)
+        maker = values[0].op
+        known = maker is not None and base_name(maker) in makers and _is_misuse(survey, op, maker)
+        if (known or (op.name == "cross_entropy" and _sums_to_one(given))) and survey.reaches_loss(
+            op.outputs[0]
+        ):
+            lines.add(line_of(op.source))
+            span = measures.span(given.kept)
+            numbers = f", all between {' and '.join(map(words.number, span))}," if span else ""
+            message = (
+                f"{words.name(given)} holds probabilities{numbers} from {words.call(maker or op)}, and "
+                f"{words.call(op)} {does}. However sure the model is, the loss cannot tell, and its "
+                "gradient is weak."
+            )
+            path = [*filter(None, [maker]), *with_ops(values + chain(op.outputs[0], survey.toward_loss))]
+            yield survey.finding("double-softmax", op, message, fix, path)
+
+
+def _rearranged(value: Value) -> list[Value]:
+    """The values that hold much the same numbers, from the first to this one."""
+    values = [value]
+    while (op := values[-1].op) is not None and op.inputs and len(values) < 32:
+        if base_name(op) not in _BETWEEN and not (base_name(op) in _GENTLE and _stays_within_one(op)):
+            break
+        values.append(op.inputs[0])
+    return values[::-1]
+
+
+def _stays_within_one(op: Op) -> bool:
+    span = measures.span(op.outputs[0].kept) if len(op.inputs) == 1 else None
+    return span is not None and span[0] >= 0 and span[1] <= 1.01
+
+
+def _is_misuse(survey: Survey, op: Op, maker: Op) -> bool:
+    if op.name in ("nll_loss", "kl_div"):  # without a reduction, `nll_loss` is a way to gather
+        return op.kwargs.get("reduction") != "none" or op.name == "kl_div"
+    if op.name == "logsumexp":  # as `Categorical(logits=...)` normalises
+        return any(use.name == "sub" and use.inputs[0] is op.inputs[0] for use in survey.uses[op.outputs[0]])
+    if op.name == "softmax":  # a router weighs its top few again; attention may normalise along both axes
+        same = op.inputs[0] is maker.outputs[0] and argument(op, 1, "dim") == argument(maker, 1, "dim")
+        return same and any(use.name in ("log", "binary_cross_entropy") for use in survey.uses[op.outputs[0]])
+    return True
+
+
+def _sums_to_one(value: Value) -> bool:
+    if value.op is None or value.data is None or len(value.shape) < 2 or value.shape.numel() < 4:
+        return False
+    for rows in value.data[:1], value.data:  # the first row alone tells nearly all logits apart
+        data = measures.dense(rows)
+        if data is None or not (data.min() >= 0 and (data.sum(1) - 1).abs().max() < 1e-5):
+            return False
+    return bool(value.data.min() < value.data.max())

@@ -1,0 +1,73 @@
+"""The user's names, lines and numbers, as they stand in a finding's sentences."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import PurePath
+
+from nbtensor.explain.notation import number_in_words
+from nbtensor.findings.finding import in_library
+from nbtensor.recording import Op, Source, Value
+
+_LONGEST = 60
+_MAX_NAMES = 3
+#: Their expression is only what stands left of the `=`.
+_ASSIGNMENTS = ("setitem", "set_data")
+
+
+def code(text: str) -> str:
+    text = " ".join(text.replace("`", "'").split())
+    return f"`{text if len(text) <= _LONGEST else text[: _LONGEST - 1] + '…'}`"
+
+
+def name(value: Value) -> str:
+    return code(value.name)
+
+
+def names(items: Iterable[Value | str]) -> str:
+    words = list(dict.fromkeys(code(item) if isinstance(item, str) else name(item) for item in items))
+    if len(words) > _MAX_NAMES:
+        words[_MAX_NAMES - 1 :] = [f"{len(words) - _MAX_NAMES + 1:,} more"]
+    return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
+
+
+def line(source: Source) -> str:
+    file = f" of {PurePath(source.file).name}" if in_library(source.file) else ""
+    return f"line {source.line}{file}"
+
+
+def quote(source: Source | None, otherwise: str) -> str:
+    """An expression and its line. `otherwise` stands in where Python kept no source."""
+    if source is None:
+        return code(otherwise)
+    return f"{code(source.expression or source.text or otherwise)} ({line(source)})"
+
+
+def call(op: Op) -> str:
+    """An op as the user wrote it. One deep inside a module of torch's own goes by its layer too."""
+    source, group = op.source, op.group
+    if source is not None and op.name in _ASSIGNMENTS:
+        source = replace(source, expression=source.text)
+    quoted = quote(source, op.name)
+    if group is not None and group.kind == "module" and group.source == op.source:
+        if not (group.parent and group.parent.source == op.source) and set(op.outputs) & set(group.outputs):
+            return quoted
+        return f"the {code(op.name)} of {code(op.module)} in {quoted}"
+    if op.kind == "derivative":
+        return f"the {code(op.name)} in {quoted}"
+    return quoted
+
+
+def number(value: float) -> str:
+    return number_in_words(value)
+
+
+def share(count: int, total: int) -> str:
+    return "" if total == 1 else f" ({count:,} of {total:,} elements)"
+
+
+def shape(value: Value) -> str:
+    return str(tuple(value.shape))
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]

@@ -1,0 +1,22 @@
+"""A request from the browser, with what it takes to answer it."""
+
+from dataclasses import dataclass
+
+from nbtensor.api.tape import Tape
+from nbtensor.recording import Recording
+from nbtensor.view.elements import Json
+from nbtensor.view.explanations import Explainer
+
+
+@dataclass(frozen=True)
+class ViewerRequest:
+    request: Json
+    #: What the view that asks is showing: the widget's tape, or that view's what-if copy of it.
+    tape: Tape
+    explainer: Explainer
+    #: Tells apart the views of one widget.
+    view: str
+
+    @property
+    def recording(self) -> Recording:
+        return self.tape._recording

@@ -1,0 +1,135 @@
+"""The kernel's side of the what-if controls: each view of a widget changes a copy of its own.
+
+`extension/src/viewer/whatif/requests.ts` gives the fields of each request and its answer.
+"""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from nbtensor.api.replayed_tape import ReplayedTape, scenario_of
+from nbtensor.api.tape import Tape
+from nbtensor.jupyter.request import ViewerRequest
+from nbtensor.recording import Recording, Value
+from nbtensor.replay.errors import ReplayError, not_kept
+from nbtensor.replay.program import is_users
+from nbtensor.replay.scenario import Scenario
+from nbtensor.view.elements import Json, encode
+from nbtensor.view.explanations import Explainer
+from nbtensor.view.preview import MAX_NUMBERS
+from nbtensor.view.requests import answer
+
+#: A browser that is reloaded does not say that its views are gone.
+MAX_COPIES = 4
+#: A larger tape is swept only on request, since each point runs all of it.
+_LIGHT_OPS, _LIGHT_ELEMENTS = 1000, 1_000_000
+#: A sweep halves its spacing until it has this many intervals, or has taken this long.
+_INTERVALS, _SWEEP_SECONDS = 64, 0.5
+
+
+class WhatIfViews:
+    def __init__(self) -> None:
+        #: Oldest first. None stands for a copy that was let go while its view may still show it.
+        self._by_view: dict[str, Tape | None] = {}
+
+    def shown(self, view: str, original: Tape) -> Tape:
+        tape = self._by_view.get(view, original)
+        if tape is None:
+            raise ReplayError("These what-if numbers are no longer in memory. Press Reset.")
+        return tape
+
+    def drop(self, view: str) -> None:
+        self._by_view.pop(view, None)
+
+    def let_go(self, keeping: int = 0) -> None:
+        for view in list(self._by_view)[::-1][keeping:]:
+            self._by_view[view] = None
+
+    def change(self, question: ViewerRequest) -> Json:
+        scenario = scenario_of(question.tape)
+        for index, elements in question.request["changes"].items():
+            value = question.recording.values[int(index)]
+            try:
+                scenario = scenario.changed({value: _with_elements(value, elements)})
+            except TypeError as error:  # a fraction was typed for a whole number
+                raise ReplayError(str(error)) from None
+        return self._adopt(question, scenario)
+
+    def descend(self, question: ViewerRequest) -> Json:
+        scenario = scenario_of(question.tape)
+        stepped = scenario.descended(question.request["rate"])
+        return {**self._adopt(question, stepped), "before": _standing(scenario)["loss"]}
+
+    def _adopt(self, question: ViewerRequest, scenario: Scenario) -> Json:
+        """A change that is refused leaves the view's copy as it was."""
+        tape = ReplayedTape(scenario)
+        explainer = _Hurried(
+            question.explainer.digits, question.explainer.jacobians, question.request["steps"]
+        )
+        scene = answer(scenario.recording, "scene", question.request["scene"], explainer)
+        self.drop(question.view)
+        self._by_view[question.view] = tape
+        self.let_go(keeping=MAX_COPIES)
+        return {"scene": scene, "changed": list(scenario.changes), "standing": _standing(scenario)}
+
+
+@dataclass(frozen=True)
+class _Hurried(Explainer):
+    """A scene's accounts take several times as long as its replay, so it gets only those on screen."""
+
+    steps: dict[str, Json] = field(default_factory=dict)
+
+    def for_scene(self, recording: Recording) -> dict[str, Json]:
+        accounts = {}
+        for key, step in self.steps.items():
+            # The viewer will ask for this account, and show the error.
+            with suppress(Exception):
+                accounts[key] = answer(recording, "account", step, self)
+        return accounts
+
+
+def sweep(question: ViewerRequest) -> Json:
+    """The output against one scalar. Merely opening a tab runs nothing slow, and nothing of the user's."""
+    request, recording = question.request, question.recording
+    if not request["asked"] and not _is_light(recording):
+        return {"withheld": True}
+    scenario, value = scenario_of(question.tape), recording.values[request["value"]]
+    standing = _standing(scenario)
+    deadline = time.monotonic() + _SWEEP_SECONDS
+    points: dict[float, float | None] = {}
+    (low, high), intervals = request["range"], 8
+    while scenario.output and intervals <= _INTERVALS and (not points or time.monotonic() < deadline):
+        new = [x for x in np.linspace(low, high, intervals + 1).tolist() if x not in points]
+        points.update(zip(new, scenario.sweep(value, new), strict=True))
+        intervals *= 2
+    return {"points": sorted(points.items()), "standing": standing}
+
+
+def _is_light(recording: Recording) -> bool:
+    small = len(recording.ops) <= _LIGHT_OPS
+    small = small and sum(value.shape.numel() for value in recording.values) <= _LIGHT_ELEMENTS
+    return small and not any(map(is_users, recording.ops))
+
+
+def _standing(scenario: Scenario) -> Json:
+    output, loss = scenario.output, scenario.loss
+    scalars = [leaf for leaf in scenario.leaves if leaf.shape.numel() == 1 and leaf.dtype.is_floating_point]
+    slopes = {str(leaf.index): scenario.slope(leaf) for leaf in scalars}
+    return {
+        "output": output and output.name,
+        "loss": None if loss is None else encode(loss),
+        "slopes": {index: encode(slope) for index, slope in slopes.items() if slope is not None},
+    }
+
+
+def _with_elements(value: Value, elements: dict[str, float]) -> object:
+    if value.data is None:
+        raise not_kept(value)
+    if value.shape.numel() > MAX_NUMBERS:
+        raise ReplayError(f"{value.name} is too large to change element by element. Use tape.what_if.")
+    numbers = value.data.to_dense().flatten().tolist()
+    for element, number in elements.items():
+        numbers[int(element)] = number
+    return np.reshape(numbers, value.shape)

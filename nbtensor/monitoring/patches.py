@@ -1,0 +1,167 @@
+"""Tells listeners of module calls, backward passes, optimiser steps and loss scaling.
+
+Nothing is put on the model, so it pickles and copies as usual. The taps are process-wide and counted, and
+share no attribute with a tape's shadows, so monitors and tapes may end in any order.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial, wraps
+from types import FrameType
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._C._dynamo import eval_frame
+from torch.amp.grad_scaler import GradScaler
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from nbtensor.capture import engine
+from nbtensor.capture.copier import unobserved
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+#: The key under which the node of a scaled loss holds its `GradScaler`.
+SCALER = "nbtensor.scaler"
+_STEP_CODE = Optimizer.profile_hook_step(print).__code__
+
+
+class Listener(Protocol):
+    def on_module(self, module: nn.Module, args: Sequence[Any], run: Callable[[], Any]) -> Any: ...
+
+    def on_pass(self, roots: Sequence[Any], asked: Sequence[Any] | None, run: Callable[[], Any]) -> Any:
+        """`asked` is what `autograd.grad` differentiates by, and None for `backward`."""
+
+    def on_optimizer(self, optimizer: Optimizer, has_closure: bool) -> None: ...
+
+    def on_scaler_update(self, scaler: GradScaler) -> None: ...
+
+
+_listeners: tuple[Listener, ...] = ()
+_lock = threading.Lock()
+_undo = ExitStack()
+
+
+def add(listener: Listener) -> None:
+    global _listeners
+    with _lock:
+        if not _listeners:
+            _undo.callback(register_optimizer_step_pre_hook(_optimizer_hook).remove)
+            for owner, name, tap in _TAPS:
+                _undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, tap(getattr(owner, name)))
+        _listeners += (listener,)
+
+
+def remove(listener: Listener) -> None:
+    global _listeners
+    with _lock:
+        _listeners = tuple(other for other in _listeners if other is not listener)
+        if not _listeners:
+            _undo.close()
+
+
+def optimizers_running() -> int:
+    """Read from the stack, since torch skips its closing hook when a step raises."""
+    frame: FrameType | None = sys._getframe(1)
+    count = 0
+    while frame is not None:
+        count += frame.f_code is _STEP_CODE
+        frame = frame.f_back
+    return count
+
+
+def _uncompiled(*, callees: bool) -> Callable[[Function], Function]:
+    """Inside `torch.compile`, Python that runs between two graphs is compiled too, unless it is marked."""
+
+    def mark(function: Function) -> Function:
+        actions = eval_frame._FrameAction
+        strategy = eval_frame._FrameExecStrategy(actions.SKIP, actions.SKIP if callees else actions.DEFAULT)
+        eval_frame.set_code_exec_strategy(function.__code__, strategy)
+        return function
+
+    return mark
+
+
+@_uncompiled(callees=False)
+def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    # The compiler goes straight to `forward`, so it builds the same graphs with this tap as without.
+    __tracebackhide__ = True
+    if torch.compiler.is_dynamo_compiling() or eval_frame.get_eval_frame_callback():
+        return module._call_impl(*args, **kwargs)
+    run = partial(module._call_impl, *args, **kwargs)
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        for listener in _listeners:
+            run = partial(listener.on_module, module, args, run)
+    return run()
+
+
+def _run_backward(original: Callable[..., Any]) -> Any:
+    @_uncompiled(callees=True)
+    def run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        run = partial(original, roots, *args, **kwargs)
+        nested = torch._C._current_graph_task_id() != -1  # a reentrant checkpoint's pass, say
+        if not (nested or engine.local.muted or torch.compiler.is_compiling() or is_transforming()):
+            for listener in _listeners:
+                run = partial(listener.on_pass, roots, None if kwargs["accumulate_grad"] else args[3], run)
+        return run()
+
+    return run_backward
+
+
+@_uncompiled(callees=True)
+def _optimizer_hook(optimizer: Optimizer, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    __tracebackhide__ = True
+    if not torch.compiler.is_compiling():
+        for listener in _listeners:
+            listener.on_optimizer(optimizer, any(map(callable, (*args[1:], *kwargs.values()))))
+
+
+def _scale(original: Callable[..., Any]) -> Any:
+    @wraps(original)
+    @_uncompiled(callees=False)
+    def scale(scaler: GradScaler, outputs: Any) -> Any:
+        scaled = original(scaler, outputs)
+        if not torch.compiler.is_dynamo_compiling():
+            _mark_scaled(scaler, scaled)
+        return scaled
+
+    return scale
+
+
+@_uncompiled(callees=True)
+def _mark_scaled(scaler: GradScaler, scaled: Any) -> None:
+    with unobserved():
+        for loss in scaled if isinstance(scaled, list | tuple) else [scaled]:
+            if scaler.is_enabled() and isinstance(loss, Tensor) and loss.grad_fn is not None:
+                node: Any = loss.grad_fn
+                node.metadata[SCALER] = scaler
+
+
+def _update(original: Callable[..., None]) -> Any:
+    @wraps(original)
+    @_uncompiled(callees=True)
+    def update(scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
+        original(scaler, *args, **kwargs)
+        if not torch.compiler.is_dynamo_compiling():
+            for listener in _listeners:
+                listener.on_scaler_update(scaler)
+
+    return update
+
+
+def is_transforming() -> bool:
+    """`torch.func` runs on tensors of its own, and `torch.jit.trace` would trace the measuring."""
+    return torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+
+
+_TAPS: list[tuple[Any, str, Callable[[Any], Any]]] = [
+    # A module's call goes here if this is set. Module hooks would be compiled, and would be pickled.
+    (nn.Module, "_compiled_call_impl", lambda _: _call_module),
+    (torch.autograd, "_engine_run_backward", _run_backward),
+    (GradScaler, "scale", _scale),
+    (GradScaler, "update", _update),
+]

@@ -1,0 +1,112 @@
+"""Sizes of many tensors, brought to the host together. Call all of this `unobserved`."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, _dispatch_keys
+from torch._C._functorch import is_legacy_batchedtensor
+from torch.nn.parameter import is_lazy
+
+#: To measure the update of a model with more elements than the first, only evenly spaced rows of each
+#: parameter are copied: about as many elements as the second.
+_MAX_WHOLE, _MAX_COPIED = 1 << 18, 1 << 13
+_FEWEST_ROWS = 64
+
+
+def has_numbers(tensor: object) -> bool:
+    if not isinstance(tensor, Tensor) or is_lazy(tensor):
+        return False
+    if type(tensor) not in (Tensor, torch.nn.Parameter) and _dispatch_keys(tensor).has(DispatchKey.Python):
+        return False
+    absent = tensor.is_meta or tensor.is_nested or tensor.is_mkldnn or is_legacy_batchedtensor(tensor)
+    return not absent and (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() > 0
+
+
+def elements(tensor: Tensor) -> Tensor:
+    """Real numbers with the same norm as the tensor."""
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if tensor.layout is not torch.strided:
+        tensor = tensor.coalesce().values() if tensor.is_sparse else tensor.values()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def fetch(scalars: Sequence[Tensor]) -> list[float]:
+    """Waits for each device once."""
+    numbers = [0.0] * len(scalars)
+    for places in _by_device(scalars):
+        for place, number in zip(places, torch.stack([scalars[at] for at in places]).tolist(), strict=True):
+            numbers[place] = number
+    return numbers
+
+
+def norms(tensors: Sequence[Tensor]) -> list[float]:
+    found = _norms([tensor.float() if tensor.element_size() < 4 else tensor for tensor in tensors], None)
+    # Squares leave float32's range just where gradients vanish or explode. Double precision is slow.
+    again = [at for at, norm in enumerate(found) if not (1e-15 < norm < math.inf or tensors[at].is_mps)]
+    for at, norm in zip(again, _norms([tensors[at] for at in again], torch.float64), strict=True):
+        found[at] = norm
+    return found
+
+
+def _norms(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> list[float]:
+    found = list(tensors)
+    for places in _by_device(tensors):
+        together = torch._foreach_norm([tensors[at] for at in places], 2, dtype=dtype)
+        for place, norm in zip(places, together, strict=True):
+            found[place] = norm
+    return fetch(found)
+
+
+def by_layer(parts: Iterable[tuple[str, float]]) -> dict[str, float]:
+    """The norm of each layer's tensors together, from the norm of each. NaN becomes infinity."""
+    totals: dict[str, float] = {}
+    for layer, norm in parts:
+        totals[layer] = math.inf if math.isnan(norm) else math.hypot(totals.get(layer, 0.0), norm)
+    return totals
+
+
+def _by_device(tensors: Sequence[Tensor]) -> Iterable[list[int]]:
+    places = defaultdict(list)
+    for place, tensor in enumerate(tensors):
+        places[tensor.device].append(place)
+    return places.values()
+
+
+class Weights:
+    """A copy of the trainable parameters. Only their numbers show every update: see `p.data -= ...`."""
+
+    def __init__(self, parameters: Mapping[int, tuple[Tensor, str]]) -> None:
+        trainable = [pair for pair in parameters.values() if pair[0].requires_grad and has_numbers(pair[0])]
+        self._most = _MAX_WHOLE if sum(pair[0].numel() for pair in trainable) <= _MAX_WHOLE else _MAX_COPIED
+        self._copies = [(tensor, layer, _sample(tensor, self._most).clone()) for tensor, layer in trainable]
+
+    def update_ratios(self) -> dict[str, float]:
+        """How far each layer has moved since the copy, as a share of its size."""
+        layers, olds, news = [], [], []
+        for tensor, layer, old in self._copies:
+            new = _sample(tensor, self._most)
+            if new.shape == old.shape and new.device == old.device:
+                layers.append(layer)
+                olds.append(old)
+                news.append(new)
+        found = norms([*torch._foreach_sub(news, olds), *olds]) if olds else []
+        moved, sizes = (by_layer(zip(layers, found[at:], strict=False)) for at in (0, len(layers)))
+        return {layer: _ratio(moved[layer], sizes[layer]) for layer in moved}
+
+
+def _ratio(moved: float, size: float) -> float:
+    if math.isinf(moved):
+        return math.inf
+    # Weights that start at zero have no size to compare with, but have changed entirely.
+    return moved / size if size else float(moved > 0)
+
+
+def _sample(parameter: Tensor, most: int) -> Tensor:
+    numbers = elements(parameter)
+    # Rows differ in size, as an embedding's do, so a sample needs many of them.
+    stride = min(math.ceil(numbers.numel() / most), len(numbers) // _FEWEST_ROWS) if numbers.ndim else 1
+    return numbers[::stride] if stride > 1 else numbers

@@ -1,0 +1,189 @@
+"""The differences between two tapes, in words, as a table, and with the first of them drawn."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from nbtensor.checks.compare.closeness import Distance, plain
+from nbtensor.checks.compare.differences import Difference, Outcome
+from nbtensor.recording import Op, Source
+from nbtensor.reports.gradcheck import heat_map, number, picture_size
+from nbtensor.reports.table import Cell, TableReport
+from nbtensor.view.labels import shorten
+
+_HEADINGS = ("what", "name", "op", "line", "elements", "largest", "relative")
+_FIRST_ROWS, _LAST_ROWS, _MAX_NAMED = 12, 4, 3
+#: A bar spans this many powers of ten, up to a relative difference of 1.
+_DECADES = 8
+
+
+def summarize(outcome: Outcome) -> TableReport:
+    found, notes = outcome.differences, list(_notes(outcome))
+    if not found:
+        return TableReport(not outcome.unchecked, *_agreement(outcome), notes=notes)
+    hidden = len(found) - _FIRST_ROWS - _LAST_ROWS
+    rows = list(map(_row, found if hidden < 2 else found[:_FIRST_ROWS] + found[-_LAST_ROWS:]))
+    if hidden >= 2:
+        rows.insert(_FIRST_ROWS, [Cell(f"… {hidden:,} more …", "note")])
+    first = found[0]
+    headline = f"The tapes first differ at {_subject(first)}"
+    return TableReport(False, headline, _account(first), _HEADINGS, rows, notes, _quotes(first))
+
+
+def pictures(difference: Difference | None) -> dict[str, Any] | None:
+    """Both tensors and their difference, with all leading axes down the page."""
+    if difference is None or difference._distance is None or not (difference.a and difference.b):
+        return None
+    index, values = difference.pass_index, (difference.a, difference.b)
+    sides = [value.data if index is None else value.gradients[index].total for value in values]
+    matrices = [_matrix(side) for side in sides if side is not None and side.numel() > 1]
+    if len(matrices) < 2:
+        return None
+    with np.errstate(all="ignore"):
+        same = (matrices[0] == matrices[1]) | (np.isnan(matrices[0]) & np.isnan(matrices[1]))
+        gap = np.where(same, 0, matrices[1] - matrices[0])
+    shared, own = (max(abs(m[np.isfinite(m)]).max(initial=0) for m in group) for group in (matrices, [gap]))
+    panels = ("a", matrices[0], shared), ("b", matrices[1], shared), ("b − a", gap, own)
+    return {
+        "name": _subject(difference),
+        "panels": [(title, heat_map(matrix, limit), number(limit, 3)) for title, matrix, limit in panels],
+        **picture_size(gap),
+    }
+
+
+def _matrix(tensor: Tensor) -> Any:
+    tensor = plain(tensor)
+    return (
+        (tensor.abs() if tensor.is_complex() else tensor).cpu().double().reshape(-1, tensor.shape[-1]).numpy()
+    )
+
+
+def _agreement(outcome: Outcome) -> tuple[str, str]:
+    counted = f"{_count(outcome.values, 'value')} and {_count(outcome.gradients, 'gradient')}"
+    if outcome.unchecked:
+        return "The tapes could not be compared in full", "Their ops and shapes match."
+    if (miss := outcome.nearest_miss) is None or miss.relative is None:
+        return (
+            "The tapes agree",
+            f"{counted} {'match' if outcome.sketched or outcome.rounded else 'are equal'}.",
+        )
+    return "The tapes agree", (
+        f"{counted} are within tolerance. The furthest apart is {_subject(miss)}, "
+        f"with a relative difference of {number(miss.relative, 2)}."
+    )
+
+
+def _subject(difference: Difference) -> str:
+    name = shorten(difference.name, 60)
+    later = f" in backward pass {difference.pass_index + 1}" if difference.pass_index else ""
+    return f"the gradient of {name}{later}" if difference.kind == "gradient" else name
+
+
+def _account(difference: Difference) -> str:
+    apart, value = difference._distance, difference.a
+    if apart is None or value is None:
+        return f"{difference._detail[:1].upper()}{difference._detail[1:]}."
+    ours, theirs = _told_apart(apart)
+    sides = f"{ours} in a, and {theirs} in b"
+    if apart.figure:
+        return f"Its {apart.figure} is {sides}."
+    if value.shape.numel() == 1:
+        return f"It is {sides}."
+    differ = f"{apart.count:,} of {value.shape.numel():,} elements differ{'s' * (apart.count == 1)}"
+    return f"{differ}. At {list(apart.index)} it is {sides}."
+
+
+def _told_apart(apart: Distance) -> list[str]:
+    for digits in 4, 8, 17:
+        texts = [
+            number(side, digits) if isinstance(side, float) else f"{side:.{digits}g}"
+            for side in apart.numbers
+        ]
+        if texts[0] != texts[1]:
+            return texts
+    return list(map(str, apart.numbers))
+
+
+def _quotes(difference: Difference) -> list[tuple[str, str]]:
+    """The code behind the difference: once, or from each tape where it is not the same."""
+    ops: list[Op | None] = [difference.op]
+    if (
+        difference.kind != "gradient"
+        and difference.a
+        and difference.b
+        and difference.a.op
+        and difference.b.op
+    ):
+        ops = [difference.a.op, difference.b.op]
+    quoted = [(op, op.source) for op in ops if op and op.source and op.source.text]
+    if len({source.text for _, source in quoted}) == 2:
+        return [(f"{tape}, {_place(*pair)}", _code(pair[1])) for tape, pair in zip("ab", quoted, strict=True)]
+    if not quoted:
+        return []
+    op, source = quoted[0]
+    role = "sent by " if difference.kind == "gradient" else "first used on " if _is_input(difference) else ""
+    outer = [
+        (f"called from line {s.line}", _code(s)) for s in op.callers[-1:] if s.file != source.file and s.text
+    ]
+    return [(role + _place(op, source), _code(source)), *outer]
+
+
+def _place(op: Op, source: Source) -> str:
+    elsewhere = op.callers and op.callers[-1].file != source.file and not PurePath(source.file).stem.isdigit()
+    file = f" of {PurePath(source.file).name}" if elsewhere else ""
+    return f"line {source.line}{file}" + (f", in {op.module}" if op.module else "")
+
+
+def _is_input(difference: Difference) -> bool:
+    return difference.a is not None and difference.a.op is None
+
+
+def _code(source: Source) -> str:
+    return shorten(" ".join(source.text.split()), 120)
+
+
+def _row(difference: Difference) -> list[Cell]:
+    op, apart, value = difference.op, difference._distance, difference.a
+    made_by = op.name if op else ""
+    if value is not None and difference.kind != "gradient" and _is_input(difference):
+        made_by = value.kind
+    place = [
+        Cell(difference.kind + (f" {difference.pass_index + 1}" if difference.pass_index else ""), "note"),
+        Cell(shorten(difference.name, 40), "name"),
+        Cell(made_by, "code"),
+        Cell(str(difference.source.line) if difference.source else "", "number"),
+    ]
+    if apart is None or value is None:
+        return [*place, Cell(shorten(difference._detail), "fault")]
+    return [
+        *place,
+        Cell("by statistics" if apart.figure else f"{apart.count:,} of {value.shape.numel():,}", "number"),
+        Cell(number(apart.largest, 3), "number"),
+        Cell(number(apart.relative, 2), "number", min(1, max(0.02, 1 + _log(apart.relative) / _DECADES))),
+    ]
+
+
+def _log(size: float) -> float:
+    return math.log10(size) if size > 0 else -math.inf
+
+
+def _notes(outcome: Outcome) -> Iterator[str]:
+    if kinds := Counter(difference.kind for difference in outcome.differences):
+        yield "Differences: " + ", ".join(f"{count:,} of {kind}" for kind, count in kinds.items()) + "."
+    if outcome.moves:
+        yield f"Passed over: {_count(outcome.moves, 'cast, transfer or copy', 'casts, transfers or copies')}."
+    if outcome.sketched:
+        yield f"Past max_bytes, so compared by statistics alone: {_count(outcome.sketched, 'tensor')}."
+    if unchecked := outcome.unchecked:
+        names = ", ".join(map(_subject, unchecked[:_MAX_NAMED]))
+        more = f" and {len(unchecked) - _MAX_NAMED:,} more" * (len(unchecked) > _MAX_NAMED)
+        yield f"Not compared, since their numbers were not kept: {names}{more}."
+
+
+def _count(count: int, one: str, several: str = "") -> str:
+    return f"{count:,} {one if count == 1 else several or one + 's'}"

@@ -1,0 +1,242 @@
+"""Runs a program under a recorder, and stops it after the steps that somebody wants to see."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch._C import DisableTorchFunction, _current_graph_task_id
+
+from nbtensor.capture.gradient_hooks import Grads
+from nbtensor.capture.log import Edited, EnginePass, Node, OpCall, State
+from nbtensor.capture.recorder import Recorder
+from nbtensor.recording import Step, Value
+from nbtensor.stepping.gradient_edits import GradientEdits
+from nbtensor.stepping.plan import Plan, keep_order
+from nbtensor.stepping.thread_settings import ThreadSettings
+from nbtensor.stepping.value_edits import Change, PendingResult
+from nbtensor.stepping.worker import Closed, Worker
+
+_CLOSED = "The session was closed before its program had ended."
+
+
+class Conditions(list[Any]):
+    """The breakpoints. Unlike a plain list it takes a weak reference, and one may refer to the session."""
+
+
+class Stepper:
+    """`block` is the recorder's tape. Nothing here keeps the session alive, so that it can be dropped."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        block: AbstractContextManager[Any],
+        program: Callable[[], Any],
+        conditions: Conditions,
+    ) -> None:
+        self._ledger, self.recording = recorder.ledger, recorder.recording
+        self._surroundings = ThreadSettings()
+        self.worker = Worker(partial(self._run, recorder, block, program))
+        #: Whether to pause after the next step, whatever it is.
+        self.stepping = False
+        self._conditions = weakref.ref(conditions)
+        #: The step after which the program is paused.
+        self.step: Step | None = None
+        #: The breakpoint that this step matched.
+        self.hit: object = None
+        #: What a breakpoint's condition raised. The program is paused, and unharmed.
+        self.complaint: Exception | None = None
+        #: How many of the recording's steps have been considered. None after some went by unread.
+        self._seen: int | None = 0
+        self._handover: PendingResult | None = None
+        self._plans: dict[int, Plan] = {}
+        self._edits = GradientEdits(self._ledger)
+
+    def _run(self, recorder: Recorder, block: AbstractContextManager[Any], program: Callable[[], Any]) -> Any:
+        __tracebackhide__ = True
+        recorder.director = self._ledger.listener.director = self
+        try:
+            with self._surroundings.applied(), block:
+                try:
+                    self.worker.allow_interruption(True)
+                    return program()
+                finally:
+                    self.worker.allow_interruption(False)
+        finally:
+            recorder.director = self._ledger.listener.director = self._handover = None
+            self.step = self.hit = None
+            self._edits.clear()
+            self._plans.clear()
+            self._ledger.tracker.let_go()
+            if self.worker.closing:
+                self._note_closed()
+
+    def _note_closed(self) -> None:
+        self.recording.update()
+        self.recording.notes.append(_CLOSED)
+        for run in self.recording.passes:
+            if run.error and run.error.startswith(Closed.__name__):
+                run.error = None
+
+    # The recorder calls these.
+
+    def before_call(self, tape_is_full: bool = False) -> None:
+        __tracebackhide__ = True
+        # The program's own `finally` blocks may still use torch as it unwinds.
+        if self.worker.closing and self.worker.is_current and not _is_unwinding():
+            raise Closed
+        if tape_is_full and self.stepping:  # it makes no more steps, but can still be paused
+            self._seen = None
+            self.after_steps()
+
+    def before_backward(self, outputs: list[Tensor]) -> None:
+        keep_order(self._ledger.wiring, outputs)
+
+    def after_op(self, call: OpCall, result: Any, arguments: Any) -> Any:
+        self._handover = handover = PendingResult(self._ledger, call, result, arguments)
+        try:
+            self.after_steps()
+        finally:
+            self._handover = None
+        return handover.result
+
+    def listen(self, grad_fn: Any, node: Node) -> Any:
+        return grad_fn.register_prehook(partial(_before_node, weakref.ref(self), node.number))
+
+    def before_node(self, number: int, grads: Grads) -> Grads | None:
+        listening = self._ledger.listener.listening(number, grads)
+        task = _current_graph_task_id()
+        if task not in self._plans and listening is not None:
+            plan = self._plans[task] = Plan(self._ledger.wiring)
+            plan.run, run = listening.run, listening.run
+            run.awaited, run.planned = plan.awaited, run.planned + plan.steps
+        if task in self._plans:
+            self._plans[task].go_on()
+        return self._edits.before(self._ledger.nodes[number], grads) if listening else None
+
+    def after_node(self, number: int) -> None:
+        node, plan = self._ledger.nodes[number], self._plans.get(_current_graph_task_id())
+        if plan is None or plan.run is None:
+            return
+        plan.ran(node)
+        request = plan.run.request
+        if not plan.is_midway(node.call):
+            try:
+                self.after_steps()
+            finally:
+                self._edits.end_step()
+        elif (self.stepping or self._conditions()) and request and request.accumulates:
+            self._edits.watch_leaves(node)
+
+    def after_run(self, run: EnginePass) -> None:
+        self._plans = {task: plan for task, plan in self._plans.items() if plan.run is not run}
+
+    def after_steps(self) -> None:
+        if not self.worker.is_current or self.worker.status != "running":
+            return
+        self.before_call()
+        if self.worker.closing or not (self.stepping or self._conditions()):
+            self._seen = None
+            return
+        self.recording.update()
+        steps = self.recording.steps
+        first, self._seen = max(0, len(steps) - 1) if self._seen is None else self._seen, len(steps)
+        for step in steps[first:]:
+            if self._matches(step) or self.stepping:
+                self.step = step
+                with self._surroundings.lifted():
+                    self.worker.rest()
+                self.before_call()
+                # Other cells have run, and may have written to any tensor.
+                self._ledger.tracker.mark_all_unverified()
+
+    def _matches(self, step: Step) -> bool:
+        self.hit = None
+        try:
+            with DisableTorchFunction():
+                self.hit = next((stop for stop in list(self._conditions() or ()) if stop(step)), None)
+        except Exception as error:
+            self.complaint = None if self.stepping else error
+            return True
+        return self.hit is not None
+
+    # The session calls these, through `worker.ask`.
+
+    def editable_values(self) -> list[Value]:
+        step, handover = self.step, self._handover
+        return list(step.op.outputs) if step and handover and handover.call.op is step.op else []
+
+    def edit_value(self, value: Value, change: Change) -> None:
+        if self._handover is None or value not in self.editable_values():
+            made = " and ".join(f"`{other.name}`" for other in self.editable_values())
+            raise RuntimeError(
+                f"It is too late to edit `{value.name}`: the program has it already. "
+                f"Only the result of a forward step just done can be replaced{made and ', here '}{made}."
+            )
+        with DisableTorchFunction():
+            self._handover.edit(value, change)
+
+    def edit_gradient(self, value: Value, change: Change) -> None:
+        state = self._state_of(value)
+        if state is None or not (value.requires_grad or state.requires_grad):
+            raise RuntimeError(f"`{value.name}` does not require grad, so it has no gradient to edit.")
+        if self._is_passed_on(value, state):
+            where = "passed it on" if value.op and value.op.differentiable else "delivered it"
+            raise RuntimeError(
+                f"It is too late to edit the gradient of `{value.name}`: the backward pass has {where}. "
+                "Pause a step earlier, and edit it there."
+            )
+        with DisableTorchFunction():
+            self._edits.add(state, change)
+        listening = self._ledger.listener.current()
+        if listening is not None and state in self._edits.pending:
+            self._ledger.log.append(Edited(listening.run, state, None, self._edits.pending[state].change))
+
+    def waiting_edits(self) -> list[Value]:
+        return [state.value for state in self._edits.pending if state.value is not None]
+
+    def _is_passed_on(self, value: Value, state: State) -> bool:
+        if not self._plans:
+            return bool(value.gradients) and not _is_used_since_its_pass(value)
+        return not self._edits.has_landed(state) and any(
+            state in plan.passed for plan in self._plans.values()
+        )
+
+    def _state_of(self, value: Value) -> State | None:
+        """Only the states that autograd can reach are looked for."""
+        for node in reversed(self._ledger.nodes):
+            for state in (*node.results.values(), *(state for _, state, _ in node.uses)):
+                if state.value is value:
+                    return state
+        return next((t.state for _, t in self._ledger.tracker.live() if t.state.value is value), None)
+
+
+def _before_node(director: Callable[[], Stepper | None], number: int, grads: Grads) -> Grads | None:
+    alive = director()
+    if alive is None or not alive.worker.is_current:
+        return None
+    with DisableTorchFunction():
+        return alive.before_node(number, grads)
+
+
+def _is_unwinding() -> bool:
+    error: BaseException | None = sys.exception()
+    while error is not None and not isinstance(error, Closed):
+        error = error.__context__
+    return error is not None
+
+
+def _is_used_since_its_pass(value: Value) -> bool:
+    recording = value.recording
+    since = recording.steps[recording.passes[max(value.gradients)].position :]
+    return any(
+        step.op.inputs[position] is value
+        for step in since
+        if step.phase == "forward"
+        for position in step.op.differentiable
+    )

@@ -1,0 +1,88 @@
+"""Replaces the result that an op has just made, so that its gradient passes straight through."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from nbtensor.capture.call_log import CallLog
+from nbtensor.capture.log import OpCall, State
+from nbtensor.capture.node_map import saved_tensors
+from nbtensor.common.nests import leaves
+from nbtensor.recording import Value
+
+#: Makes new numbers from the present ones, with their shape, dtype and device.
+Change = Callable[[Tensor], Tensor]
+
+
+class PendingResult:
+    """A call that has returned, and whose result the program has not been given yet."""
+
+    def __init__(self, ledger: CallLog, call: OpCall, result: Any, arguments: Any) -> None:
+        self._ledger, self.call, self.result, self._arguments = ledger, call, result, arguments
+
+    def edit(self, value: Value, change: Change) -> None:
+        ledger, tensors = self._ledger, self._tensors()
+        state, tensor = next(((s, t) for s, t in tensors.items() if s.value is value), (None, None))
+        if state is None or tensor is None or tensor.layout is not torch.strided or state.storage == 0:
+            raise RuntimeError(f"`{value.name}` cannot be edited: it is no plain, dense tensor.")
+        if _is_run_again():
+            raise RuntimeError(
+                f"`{value.name}` is made inside a checkpoint, which computes it again for the backward "
+                "pass and would lose the edit. Edit it without checkpointing."
+            )
+        with torch.no_grad():
+            new = change(tensor.detach().clone())
+        if state.previous is not None:
+            self._overwrite(tensor, new)
+        elif tensor._is_view() and tensor.grad_fn is not None:
+            tensors = {state: self._copy_of_view(state, tensor, new)}
+        else:
+            # What the op saved for its backward keeps the old memory, and so the old numbers.
+            tensor.data = torch.empty_like(tensor, requires_grad=False).copy_(new)
+            tensors = {state: tensor}
+        for state, tensor in tensors.items():
+            ledger.tracker.recopy(tensor, state)
+            assert state.value is not None
+            if not state.value.edited:
+                state.value.edited, state.value.computed = state.value is value, state.value.data
+            state.value.data, state.value.storage = state.data, state.storage
+
+    def _tensors(self) -> dict[State, Tensor]:
+        near = leaves((self.result, self._arguments), Tensor)
+        near += [tensor._base for tensor in near if tensor._base is not None]
+        found = {self._ledger.known_state(tensor): tensor for tensor in near}
+        return {state: found[state] for state in self.call.outputs if state in found}
+
+    def _overwrite(self, tensor: Tensor, new: Tensor) -> None:
+        """The program holds this tensor already, and perhaps views of it."""
+        owner = tensor if tensor._base is None else tensor._base
+        node = owner.grad_fn and self._ledger.wiring.find(owner.grad_fn)
+        if node and node.call is self.call:
+            if owner is not tensor and self.call.saved:
+                raise RuntimeError(
+                    f"{self.call.function.name} wrote to a view, and needs what it wrote for its backward "
+                    "pass, so that cannot be edited. Edit the result of the next op."
+                )
+            for saved in saved_tensors(owner.grad_fn):
+                if saved.unpack_hook is None:
+                    saved.register_hooks(lambda kept: kept.detach().clone(), lambda copy: copy)
+        tensor.data.copy_(new)
+        self._ledger.tracker.note_write(tensor, self.call)
+
+    def _copy_of_view(self, state: State, view: Tensor, new: Tensor) -> Tensor:
+        """Writing to a view would change the tensor that it is a view of."""
+        with torch.enable_grad():
+            copy = view.clone()
+        copy.data.copy_(new)
+        self._ledger.wiring.prolong(self.call, state, copy.grad_fn)
+        self._ledger.tracker.substitute(view, copy)
+        self.result = pytree.tree_map(lambda item: copy if item is view else item, self.result)
+        return copy
+
+
+def _is_run_again() -> bool:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"

@@ -1,0 +1,181 @@
+"""What the Chain rule tab says of a step. `extension/src/viewer/model/account.ts` describes each field."""
+
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from nbtensor.explain.dependencies import dependencies
+from nbtensor.explain.edits import remarks_on_edits
+from nbtensor.explain.explain import explain
+from nbtensor.explain.explanation import Explanation, Formula, Panel, Picture, Sum, Term, equations
+from nbtensor.explain.names import Names
+from nbtensor.explain.notation import significant_digits
+from nbtensor.explain.tangents import explain_tangent
+from nbtensor.recording import Op, Recording, Step, Value
+from nbtensor.view.elements import Json
+from nbtensor.view.labels import call_text
+from nbtensor.view.panels import drawn
+
+#: A scene holds accounts if its tape is this small, and then until they fill so many bytes.
+_MAX_STEPS, _MAX_ELEMENTS, _MAX_BYTES = 160, 100_000, 48_000
+#: A rule's arithmetic can take several times an op's memory, which merely looking at a tape must not risk.
+_LARGEST_OP = 50_000_000
+#: `cat` may have thousands of arguments.
+_MAX_PARTS, _MAX_INPUTS, _MAX_ITEMS = 12, 4, 15
+_HUES = {"upstream": "gradient", "local": "data", "result": "gradient"}
+_TANGENT_HUES = {"upstream": "tangent", "local": "data", "result": "tangent"}
+
+
+@dataclass(frozen=True)
+class Explainer:
+    """Gives accounts to so many `digits`. This layer runs no op again, so a host supplies `jacobians`."""
+
+    digits: int = 3
+    jacobians: Callable[[Op], Mapping[int, Tensor]] | None = None
+
+    def for_scene(self, recording: Recording) -> dict[str, Json]:
+        """The accounts of a small tape's steps, from the last one, at which a viewer opens."""
+        elements = (value.shape.numel() for value in recording.values)
+        if len(recording.steps) > _MAX_STEPS or sum(elements) > _MAX_ELEMENTS:
+            return {}
+        accounts, room = {}, _MAX_BYTES
+        for step in reversed(recording.steps):
+            # The graph must still be drawn. The viewer will ask for this account, and show the error.
+            with suppress(Exception):
+                account = self.account(step)
+                room -= len(json.dumps(account))
+                if room < 0:
+                    break
+                pass_index = step.pass_index if step.phase == "backward" else ""
+                accounts[f"{step.phase}{pass_index} {step.op.index}"] = account
+        return accounts
+
+    def account(self, step: Step) -> Json:
+        op = step.op
+        if sum(value.shape.numel() for value in {*op.inputs, *op.outputs}) > _LARGEST_OP:
+            note = (
+                f"This {op.name} is too large to work through here. Use tape.explain(tape.ops[{op.index}])."
+            )
+            return {"parts": [], "note": note, "saved": Explanation(op, None, [], []).saved_text}
+        with significant_digits(self.digits):
+            match step.phase, step.pass_index:
+                case "backward", int(pass_index):
+                    return self._backward(op, pass_index)
+                case "tangent", _:
+                    return self._tangent(op)
+            return self._forward(op)
+
+    def dependencies(self, op: Op) -> Json:
+        """By input, the elements of it that each element of the op's first result depends on."""
+        if len(op.inputs) > _MAX_PARTS:
+            return {}
+        found = dependencies(op)
+        if self.jacobians and not op.differentiable <= found.keys():
+            found = dependencies(op, jacobians=self.jacobians(op))
+        merged: dict[Value, Tensor] = {}
+        for position, marks in found.items():
+            merged[op.inputs[position]] = marks | merged.get(op.inputs[position], marks)
+        return {
+            str(value.index): [row.nonzero().flatten().tolist() for row in marks.cpu()]
+            for value, marks in merged.items()
+        }
+
+    def _backward(self, op: Op, pass_index: int) -> Json:
+        explanation = explain(op, pass_index, most=_MAX_PARTS)
+        if self.jacobians and not all(term.closed_form for term in explanation.terms):
+            explanation = explain(op, pass_index, self.jacobians(op), _MAX_PARTS)
+        # Until its last contribution arrives, a sum would show numbers that the timeline has not reached.
+        sums = [s for s in explanation.sums if s.value.gradients[pass_index].contributions[-1].op is op]
+        parts: list[Term | Sum] = [*explanation.terms, *sums]
+        return {
+            "parts": [self._part(part, op) for part in parts],
+            "note": explanation.note,
+            "saved": explanation.saved_text,
+            "latex": equations([part.formula for part in parts]),
+        }
+
+    def _part(self, part: Term | Sum, op: Op) -> Json:
+        value = part.input if isinstance(part, Term) else part.value
+        stands_for: dict[Panel | str, Value] = {}
+        if isinstance(part, Term):
+            above = [item for item in part.picture if isinstance(item, Panel) and item.label == "from above"]
+            stands_for = {part.picture[-1]: value} | dict.fromkeys(
+                above * (len(op.outputs) == 1), op.outputs[0]
+            )
+        name = Names(op, pass_index=-1).word(value)
+        return {
+            "title": f"To {name}" if isinstance(part, Term) else f"Sum for {name}",
+            "value": value.index,
+            "text": part.text,
+            **_formula(part.formula),
+            "picture": self._picture(part.picture, _HUES, stands_for),
+        }
+
+    def _tangent(self, op: Op) -> Json:
+        tangent = explain_tangent(op)
+        if tangent is None:
+            return {"parts": [], "note": f"No tangent went through {op.name}."}
+        picture = self._picture(tangent.picture, _TANGENT_HUES, {})
+        part = {"text": tangent.text, **_formula(tangent.formula), "picture": picture}
+        return {"parts": [part], "latex": equations([tangent.formula])}
+
+    def _forward(self, op: Op) -> Json:
+        """What the op made and saved, and the rule that a pass will use, without that pass's numbers."""
+        if not op.outputs:
+            return {"parts": [], "note": f"{op.name} {'failed' if op.error else 'returned no tensor'}."}
+        names, result = Names(op, pass_index=-1), op.outputs[0]
+        shown = [*list(dict.fromkeys(op.inputs))[:_MAX_INPUTS], result]
+        panels: dict[Panel | str, Value] = {
+            Panel(names.word(value), value.data, "local"): value for value in shown
+        }
+        *inputs, made = panels
+        picture = self._picture((*inputs, "→", made) if inputs else (made,), _HUES, panels)
+        passes = [index for output in op.outputs for index in output.gradients]
+        explanation = explain(op, min(passes), most=_MAX_INPUTS) if passes else Explanation(op, None, [], [])
+        return {
+            "parts": [{"call": call_text(op), "picture": picture}],
+            "ahead": [_formula(term.formula) | {"numbers": ""} for term in explanation.terms],
+            "note": " ".join(remarks_on_edits(names)) or ("" if explanation.terms else _why_no_rule(op)),
+            "saved": explanation.saved_text,
+        }
+
+    def _picture(
+        self, picture: Picture, hues: Mapping[str, str], stands_for: Mapping[Panel | str, Value]
+    ) -> list[Json | str]:
+        """Empty if it would show only scalars, which the formula has."""
+        tensors = [item.tensor for item in picture if isinstance(item, Panel)]
+        if all(tensor is None or tensor.numel() == 1 for tensor in tensors):
+            return []
+        if len(picture) > _MAX_ITEMS:
+            picture = (*picture[: _MAX_ITEMS - 3], "…", *picture[-2:])
+
+        def panel(item: Panel) -> Json:
+            found = drawn(item.tensor, digits=self.digits, crop="⊙" in picture)
+            value = stands_for.get(item)
+            if value is not None and found["shape"] == list(value.shape):
+                found["value"] = value.index
+            return {"label": item.label, "of": hues[item.role], **found}
+
+        return [item if isinstance(item, str) else panel(item) for item in picture]
+
+
+class NoAccounts(Explainer):
+    """For a scene whose accounts nobody will read."""
+
+    def for_scene(self, recording: Recording) -> dict[str, Json]:
+        return {}
+
+
+def _formula(formula: Formula) -> Json:
+    return {"rule": formula.rule, "numbers": formula.numbers, "where": list(formula.where)}
+
+
+def _why_no_rule(op: Op) -> str:
+    if not op.inputs:
+        return f"{op.name} has no tensor for an input, so the chain rule ends here."
+    if not op.differentiable:
+        return f"No gradient can go back through this {op.name}."
+    return f"No backward pass has gone through this {op.name}."
