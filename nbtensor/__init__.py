@@ -4,19 +4,20 @@ import typing as _typing
 
 from nbtensor.api.comparison import compare
 from nbtensor.api.custom_gradients import custom_gradient, override_gradient
-from nbtensor.api.diagnosis import Finding
 from nbtensor.api.forward_accumulator import ForwardAccumulator
 from nbtensor.api.gradient_check import check_gradients
 from nbtensor.api.gradient_tape import GradientTape
 from nbtensor.api.interact import interact
-from nbtensor.api.loaded_tape import TapeFileError, load
+from nbtensor.api.loaded_tape import load
 from nbtensor.api.monitor import monitor
-from nbtensor.api.replayed_tape import ReplayError
 from nbtensor.api.session import Session, live
 from nbtensor.api.tape import Tape
 from nbtensor.api.trace import trace
 from nbtensor.explain.rules import chain_rule, elementwise
+from nbtensor.file.archive import TapeFileError
+from nbtensor.findings import Finding
 from nbtensor.recording import Contribution, Op, Source, Step, Value
+from nbtensor.replay.errors import ReplayError
 
 __all__ = [
     "Contribution",

@@ -1,18 +1,22 @@
 """The `nbtensor` command."""
 
 import argparse
+import builtins
 import os
 import signal
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import CodeType, ModuleType
 from typing import NoReturn
 
-from nbtensor.api.block_tape import MAX_BYTES, MAX_OPS
+from nbtensor.api.arguments import limit
 from nbtensor.api.loaded_tape import load
-from nbtensor.api.script_tape import ScriptTape
+from nbtensor.api.tape import Tape
+from nbtensor.capture import MAX_BYTES, MAX_OPS, Recorder
 from nbtensor.export.formats import FORMATS
 from nbtensor.file import archive
 from nbtensor.file.places import local_path
@@ -90,18 +94,39 @@ def _record(options: argparse.Namespace) -> int:
         if not os.access(path.resolve().parent, os.W_OK):
             raise ValueError(f"Cannot write {output}: its folder is missing or read-only.")
         path = path.absolute()
-    tape, process = ScriptTape(options.max_ops, options.max_bytes), os.getpid()
+    limits = limit("max_ops", options.max_ops, 1), limit("max_bytes", options.max_bytes, 0)
+    recorder, process = Recorder(*limits, passive=True), os.getpid()
     try:
         code = compile(source, str(script.absolute()), "exec", dont_inherit=True)
     except SyntaxError as error:
         return _status_after(error.with_traceback(None))
-    raised = tape.run(code, [options.script, *arguments, *options.after_dashes])
+    raised = _run_script(recorder, code, [options.script, *arguments, *options.after_dashes])
     status = _status_after(raised)
     # A process that the script forked comes here too.
     if os.getpid() == process:
-        tape.save(path or output)
-        _say(f"saved {output} ({summary(tape._read())})")
+        Tape(recorder.recording).save(path or output)
+        _say(f"saved {output} ({summary(recorder.recording)})")
     return status
+
+
+def _run_script(recorder: Recorder, code: CodeType, argv: list[str]) -> BaseException | None:
+    """Make this process the script's, as Python would, and record it. Returns whatever it raised."""
+    # Unlike runpy's, this module outlives the run, and no frame of a library's comes between.
+    main, file = ModuleType("__main__"), code.co_filename
+    loader = SourceFileLoader("__main__", file)
+    vars(main).update(__file__=file, __cached__=None, __loader__=loader, __builtins__=builtins)
+    sys.modules["__main__"], sys.argv = main, argv
+    if not sys.flags.safe_path:
+        sys.path[0] = os.path.dirname(os.path.realpath(file))
+    raised = None
+    recorder.start(sys._getframe())
+    try:
+        exec(code, vars(main))
+    except BaseException as error:
+        raised = error
+    recorder.stop(raised)
+    recorder.name_variables(vars(main))
+    return raised and raised.with_traceback(raised.__traceback__ and raised.__traceback__.tb_next)
 
 
 def _take_output(arguments: list[str]) -> str | None:

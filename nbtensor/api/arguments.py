@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from nbtensor.capture.copier import unobserved
 from nbtensor.common.convert import as_tensor
+from nbtensor.common.elements import is_inexact
+from nbtensor.common.torch_state import unobserved
+from nbtensor.common.words import counted
 
 _UNCONNECTED = ("none", "zero")
 
@@ -31,7 +33,7 @@ class Nest:
                 )
             with unobserved():
                 dtype = tensor.dtype
-            if differentiable and not (dtype.is_floating_point or dtype.is_complex):
+            if differentiable and not is_inexact(dtype):
                 raise TypeError(
                     f"{label} has dtype {dtype}, and integer and boolean tensors have no gradient. "
                     "Expected a floating point or complex tensor: convert it with .float()."
@@ -72,7 +74,7 @@ class Nest:
         found = len(given) if isinstance(given, list | tuple | dict) else 1
         raise ValueError(
             f"{argument} must be nested like {self._argument}, with one entry for each of its "
-            f"{count} tensor{'s' * (count != 1)}. It has {found}."
+            f"{counted(count, 'tensor')}. It has {found}."
         )
 
 

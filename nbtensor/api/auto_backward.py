@@ -1,56 +1,67 @@
-"""The tape behind `%%tape`, which finds the gradients that a cell did not ask for."""
+"""The block of `%%tape` and `nt.interact`, which finds the gradients that its code did not ask for."""
 
-from __future__ import annotations
-
+import sys
 from collections.abc import Mapping
 from types import TracebackType
-from typing import Any
+from typing import Any, Self
 
-import torch
 from torch import Tensor
 
 from nbtensor.api.gradient_tape import GradientTape
 from nbtensor.autodiff.gradient import differentiate_all
-from nbtensor.capture.log import State
+from nbtensor.capture import State
+from nbtensor.common.torch_state import keep_rng
 
 
-class CellTape(GradientTape):
-    def __init__(self, namespace: Mapping[str, Any]) -> None:
-        super().__init__(persistent=True)
-        self._namespace = namespace
-        self._last_scalar: list[Tensor] = []
-        last_scalar = self._last_scalar
+class AutoBackward:
+    """Records a `with` block on `tape`. If the block calls no backward, it differentiates the last scalar.
 
-        def note(state: State, tensor: Tensor) -> None:
-            if tensor.is_floating_point() and not tensor.is_nested and tensor.numel() == 1:
-                last_scalar[:] = [tensor]
+    Tensors are named after the variables in `namespace`. Notes call the block `subject`, such as "cell".
+    """
 
-        self._recorder.ledger.on_result = note
-        # Otherwise a tape inside the cell would return gradients that require grad.
-        self._recorder.differentiates = False
+    def __init__(self, namespace: Mapping[str, Any], subject: str) -> None:
+        self.tape = GradientTape(persistent=True)
+        self.tape._start_afresh(passive=True)
+        self.recorder = self.tape._recorder
+        self._namespace, self._subject = namespace, subject
+        #: The tensor to differentiate. The block may set it last, to choose another.
+        self.scalar: Tensor | None = None
+
+    def __enter__(self) -> Self:
+        self.recorder.on_each_result(self._note_result)
+        self.recorder.start(sys._getframe(1))
+        return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        super().__exit__(kind, error, trace)
-        self._recorder.name_variables(self._namespace)
-        self._recorder.ledger.on_result = None
-        recording = self._read()
+        self.recorder.stop(error)
+        self.recorder.on_each_result(None)
+        self.recorder.name_variables(self._namespace)
+        recording = self.tape._read()
         called = recording.passes or any(event.kind == "backward" for event in recording.events)
         if error is None and not called and (note := self._differentiate()):
-            recording.notes.append(note)
-        self._last_scalar.clear()
+            recording.add_note(note)
+        self.scalar = None
+
+    def _note_result(self, _: State, tensor: Tensor) -> None:
+        if tensor.numel() == 1 and tensor.is_floating_point() and not tensor.is_nested:
+            self.scalar = tensor
 
     def _differentiate(self) -> str | None:
-        if not self._last_scalar:
-            if any(op.differentiable for op in self._recording.ops):
+        """Returns a note that says what was done."""
+        scalar, subject = self.scalar, self._subject
+        if scalar is None:
+            if any(op.differentiable for op in self.recorder.recording.ops):
                 return "No scalar here requires grad. To see gradients, end with one, such as y.sum()."
             return None
-        (scalar,) = self._last_scalar
-        name = self[scalar].name
+        name = self.tape[scalar].name
+        if scalar.is_leaf:  # no op leads to it, so it is not among the graph's inputs
+            self.tape.gradient(scalar, scalar)
+            return f"This {subject} returns {name} itself, so its gradient is 1."
         try:
-            with torch.random.fork_rng(devices=[]):
-                differentiate_all(self._recorder, scalar)
-        except Exception as error:  # the cell itself ran well, so it must not fail
-            return f"This cell calls no backward, and differentiating {name} failed: {error}"
-        return f"This cell calls no backward, so the tape differentiated {name}. No .grad was changed."
+            with keep_rng(python_too=False):
+                differentiate_all(self.recorder, scalar)
+        except Exception as error:  # the user's code itself ran well, so it must not fail
+            return f"This {subject} calls no backward, and differentiating {name} failed: {error}"
+        return f"This {subject} calls no backward, so the tape differentiated {name}. No .grad was changed."

@@ -1,26 +1,19 @@
 """What tapes that record a `with` block have in common."""
 
-from __future__ import annotations
-
 import sys
 from types import TracebackType
 from typing import Self
 
-from torch import Tensor
-
 from nbtensor.api.arguments import limit
 from nbtensor.api.tape import Tape
-from nbtensor.capture.recorder import Recorder
-from nbtensor.recording import Recording, Value
-
-MAX_OPS = 100_000
-MAX_BYTES = 2**30
+from nbtensor.capture import MAX_BYTES, MAX_OPS, Recorder
+from nbtensor.recording import Recording
 
 
 class BlockTape(Tape):
-    def __init__(self, max_ops: int = MAX_OPS, max_bytes: int = MAX_BYTES) -> None:
+    def __init__(self, max_ops: int = MAX_OPS, max_bytes: int = MAX_BYTES, *, passive: bool = False) -> None:
         self._limits = limit("max_ops", max_ops, 1), limit("max_bytes", max_bytes, 0)
-        self._start_afresh()
+        self._start_afresh(passive)
 
     def __enter__(self) -> Self:
         if self._recorder.is_recording:
@@ -37,13 +30,10 @@ class BlockTape(Tape):
     def _prepare(self) -> None:
         """Runs just before each block."""
 
-    def _start_afresh(self) -> None:
-        self._recorder = Recorder(*self._limits)
-        self._recording = self._recorder.recording
+    def _start_afresh(self, passive: bool = False) -> None:
+        self._recorder = Recorder(*self._limits, passive=passive)
+        super().__init__(self._recorder.recording, find_value=self._recorder.value_of)
 
     def _read(self) -> Recording:
         self._recorder.name_variables()
         return super()._read()
-
-    def _value_of(self, tensor: Tensor) -> Value | None:
-        return self._recorder.value_of(tensor)

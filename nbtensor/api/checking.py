@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from nbtensor.api.arguments import tolerance
-from nbtensor.capture.copier import unobserved
 from nbtensor.checks.answers import Mark, marks
 from nbtensor.common.convert import to_tensor
+from nbtensor.common.torch_state import unobserved
 from nbtensor.recording import Recording, Value
 from nbtensor.reports.answers import summarize
 

@@ -4,9 +4,9 @@ from os import PathLike
 
 from nbtensor.api.arguments import tolerance
 from nbtensor.api.tape import Tape
-from nbtensor.capture.copier import unobserved
 from nbtensor.checks.compare import differences
 from nbtensor.checks.compare.differences import Difference, Outcome
+from nbtensor.common.torch_state import unobserved
 from nbtensor.reports.comparison import pictures, summarize
 
 

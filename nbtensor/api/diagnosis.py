@@ -3,14 +3,12 @@
 import warnings
 from collections.abc import Iterable
 
-from nbtensor.capture.copier import unobserved
 from nbtensor.checks.custom_backward import disagreements
+from nbtensor.common.torch_state import unobserved
 from nbtensor.findings import CUSTOM, Finding, custom_ops, find, kinds_in
 from nbtensor.recording import Recording
 from nbtensor.view.elements import Json
 from nbtensor.view.findings import html, report
-
-__all__ = ["Finding", "Findings", "check_custom_gradients", "diagnose"]
 
 
 class Findings(list[Finding]):

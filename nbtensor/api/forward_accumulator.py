@@ -14,11 +14,8 @@ from nbtensor.api.arguments import Nest, or_zeros, wants_zeros
 from nbtensor.api.block_tape import BlockTape
 from nbtensor.autodiff.gradient import Grads, differentiating_recorders
 from nbtensor.autodiff.jvp import push_forward
-from nbtensor.capture.copier import unobserved
-from nbtensor.capture.functions import Function
-from nbtensor.capture.log import State
-from nbtensor.capture.patches import as_one_op
-from nbtensor.capture.watch import Watched
+from nbtensor.capture import Function, State, Watched, as_one_op
+from nbtensor.common.torch_state import torch_function_off, unobserved
 from nbtensor.recording import Step
 
 _JVP = Function("jvp", "nbtensor.ForwardAccumulator.jvp", "opaque")
@@ -45,8 +42,8 @@ class ForwardAccumulator(BlockTape):
         #: The tensors are held so that their hooks can be found.
         self._edges: list[tuple[State, GradientEdge, Tensor]] = []
         edges = self._edges
-        self._recorder.ledger.on_result = lambda state, tensor: edges.append(
-            (state, get_gradient_edge(tensor), tensor)
+        self._recorder.on_each_result(
+            lambda state, tensor: edges.append((state, get_gradient_edge(tensor), tensor))
         )
 
     def jvp(self, primals: Any, unconnected_gradients: str = "none") -> Any:
@@ -67,7 +64,7 @@ class ForwardAccumulator(BlockTape):
             try:
                 self._sweep()
             except Exception as failure:  # only `jvp` may raise it: the tensor asked for may be fine
-                self._recording.notes.append(f"There are no tangents to show. {failure}")
+                self._recording.add_note(f"There are no tangents to show. {failure}")
 
     def _prepare(self) -> None:
         self._enclosing = [recorder.watched for recorder in differentiating_recorders()]
@@ -80,15 +77,15 @@ class ForwardAccumulator(BlockTape):
             return [tangent.clone() for tangent in tangents] if len(tangents) == len(tensors) else None
 
     def _compute(self, tensors: list[Tensor], create_graph: bool) -> Grads:
-        with ExitStack() as stack, torch._C.DisableTorchFunction():
+        with ExitStack() as stack, torch_function_off():
             for watched in self._recorder.watched, *self._enclosing:
                 stack.enter_context(watched)
-            wiring = self._recorder.ledger.wiring
+            node_map = self._recorder.node_map
             primals = {id(primal) for primal in self._primals}
             live = [
                 t
                 for t in tensors
-                if id(t) in primals or (t.requires_grad and not wiring.is_earlier(t.grad_fn))
+                if id(t) in primals or (t.requires_grad and not node_map.is_earlier(t.grad_fn))
             ]
             seeds = [torch.ones_like(tensor) for tensor in live]
             found = push_forward(self._recorder, self._primals, self._tangents, live, seeds, create_graph)
@@ -99,7 +96,7 @@ class ForwardAccumulator(BlockTape):
         """Put every value's tangent on the recording, with a step for each op that passes one on."""
         recording = self._read()
         values = [state.value for state, *_ in self._edges if state.value is not None]
-        with torch._C.DisableTorchFunction():
+        with torch_function_off():
             seeds = [torch.ones(value.shape, dtype=value.dtype, device=value.device) for value in values]
             edges = [edge for state, edge, _ in self._edges if state.value is not None]
             found = push_forward(self._recorder, self._primals, self._tangents, edges, seeds, False)
@@ -110,3 +107,4 @@ class ForwardAccumulator(BlockTape):
         recording.steps[:] = [step for step in recording.steps if step.phase != "tangent"]
         moved = (op for op in recording.ops if any(value.tangent is not None for value in op.outputs))
         recording.steps += [Step("tangent", op) for op in moved if op.differentiable]
+        recording.mark_changed()

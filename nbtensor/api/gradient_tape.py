@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,12 +11,12 @@ import torch
 from torch import Tensor
 
 from nbtensor.api.arguments import Nest, or_zeros, wants_zeros
-from nbtensor.api.block_tape import MAX_BYTES, MAX_OPS, BlockTape
+from nbtensor.api.block_tape import BlockTape
 from nbtensor.autodiff.gradient import Differentiator, hand_back
-from nbtensor.capture.functions import Function
-from nbtensor.capture.patches import as_one_op
-from nbtensor.capture.watch import is_variable
+from nbtensor.capture import MAX_BYTES, MAX_OPS, Function, as_one_op, is_variable
+from nbtensor.common.torch_state import torch_function_off
 from nbtensor.recording import lookup
+from nbtensor.recording.release import release
 
 _JACOBIAN_NOTE = "A Jacobian takes one backward pass for each of its rows, all at once. They are not shown."
 
@@ -49,9 +50,8 @@ class GradientTape(BlockTape):
     def watched_variables(self) -> tuple[Tensor, ...]:
         """The watched leaves that require grad by themselves, such as a model's parameters."""
         # Autograd's graph leads to a bias before its weight, so the order is taken from the ops' arguments.
-        met = {id(tensor): at for at, (tensor, _) in enumerate(self._recorder.ledger.tracker.live())}
-        borders = self._recorder.borders() if self._watch_accessed else []
-        accessed = sorted(borders, key=lambda tensor: met[id(tensor)])
+        inputs = set(map(id, self._recorder.graph_inputs() if self._watch_accessed else ()))
+        accessed = [tensor for tensor in self._recorder.live_tensors() if id(tensor) in inputs]
         tensors = {id(tensor): tensor for tensor in accessed} | self._recorder.watched.tensors
         return tuple(filter(is_variable, tensors.values()))
 
@@ -60,15 +60,16 @@ class GradientTape(BlockTape):
         """Leave a part of the block off the tape. It runs under `torch.no_grad()`."""
         if not self._recorder.is_recording:
             raise ValueError("stop_recording works only inside the tape's block.")
-        self._recorder.note_pause()
-        with self._recorder.pause(), torch.no_grad():
+        with self._recorder.pause(as_event=True), torch.no_grad():
             yield
 
     def reset(self) -> None:
         """Forget all that was recorded and watched. Inside the block, recording goes on."""
-        old = self._recorder
+        old, recording = self._recorder, weakref.ref(self._recording)
         self._start_afresh()
         old.hand_over(self._recorder)
+        del old
+        release(recording)
 
     def gradient(
         self, target: Any, sources: Any, output_gradients: Any = None, unconnected_gradients: str = "none"
@@ -120,7 +121,7 @@ class GradientTape(BlockTape):
         differentiator, batched = self._differentiator(name, wanted), name == "batch_jacobian"
 
         def run() -> Any:
-            with torch._C.DisableTorchFunction():
+            with torch_function_off():
                 count = target.shape[batched:].numel()
                 pairs = zip(differentiator.jacobian(target, batched), wanted.tensors, strict=True)
                 filled = [
@@ -131,8 +132,7 @@ class GradientTape(BlockTape):
                     [None if rows is None else arrange(rows, source) for rows, source in filled]
                 )
 
-        if _JACOBIAN_NOTE not in self._recording.notes:
-            self._recording.notes.append(_JACOBIAN_NOTE)
+        self._recording.add_note(_JACOBIAN_NOTE)
         function = Function(name, f"nbtensor.GradientTape.{name}", "opaque")
         return as_one_op(function, (target, *wanted.tensors), {}, run)
 
@@ -147,7 +147,7 @@ class GradientTape(BlockTape):
 
     def _count(self, sources: list[Tensor]) -> list[bool]:
         """Which sources are watched, or were computed on the tape from something that is."""
-        watched, state_of = self._recorder.watched.tensors, self._recorder.ledger.known_state
+        watched, state_of = self._recorder.watched.tensors, self._recorder.tracker.known_state
         if self._watch_accessed:
             return [id(source) in watched or state_of(source) is not None for source in sources]
         reached = lookup.downstream(self._read(), filter(None, map(self._value_of, watched.values())))
@@ -155,10 +155,10 @@ class GradientTape(BlockTape):
 
     def _prepare(self) -> None:
         if self._used:
-            self._start_afresh()
+            self.reset()
 
-    def _start_afresh(self) -> None:
-        super()._start_afresh()
+    def _start_afresh(self, passive: bool = False) -> None:
+        super()._start_afresh(passive)
         self._used = False
 
 

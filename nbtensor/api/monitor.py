@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any, Self
 
 from torch import nn
 
-from nbtensor.capture.names.frames import user_depth
+from nbtensor.api.notebook import jupyter
+from nbtensor.capture import user_depth
+from nbtensor.common.words import counted
 from nbtensor.monitoring import patches
 from nbtensor.monitoring.history import Alarm, History
 from nbtensor.monitoring.steps import Steps
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-    from nbtensor.jupyter.charts import LiveCharts
 
 
 class NonFiniteGradientError(FloatingPointError, RuntimeError):
@@ -45,7 +45,7 @@ class MonitorRun:
         self._model, self._stop = model, stop_on_nonfinite
         self._history = History()
         self._steps: Steps | None = None
-        self._charts: LiveCharts | None = None
+        self._charts: Any = None
 
     @property
     def history(self) -> dict[str, Any]:
@@ -68,9 +68,7 @@ class MonitorRun:
             raise RuntimeError("This monitor is already running. Call nt.monitor again for a second one.")
         steps = Steps(self._model, self._history, self._on_step, self._on_alarm, thorough=self._stop)
         if sys.modules.get("IPython") is not None:
-            from nbtensor.jupyter.charts import live_charts
-
-            self._charts = live_charts(self._history)
+            self._charts = jupyter().live_charts(self._history)
         self._steps = steps
         patches.add(steps)
         return self
@@ -88,7 +86,7 @@ class MonitorRun:
         history = self._so_far()
         alarm = history.alarm
         note = f", {alarm.kind} gradient at step {alarm.step} in layer `{alarm.layer}`" if alarm else ""
-        return f"<Run of {history.count:,} step{'s' * (history.count != 1)}{note}>"
+        return f"<Run of {counted(history.count, 'step')}{note}>"
 
     def _so_far(self) -> History:
         row = self._steps.unfinished() if self._steps else None

@@ -4,32 +4,30 @@ from __future__ import annotations
 
 import inspect
 import sys
-import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from nbtensor.api.block_tape import BlockTape
+from nbtensor.api.notebook import jupyter
 from nbtensor.api.tape import Tape
-from nbtensor.capture.copier import unobserved
-from nbtensor.capture.names.frames import is_users_file
+from nbtensor.capture import is_users_file
 from nbtensor.common.convert import as_tensor
+from nbtensor.common.torch_state import unobserved
 from nbtensor.recording import Step, Value
 from nbtensor.stepping.breakpoints import NON_FINITE, Condition, makes_non_finite
-from nbtensor.stepping.stepper import Conditions, Stepper
+from nbtensor.stepping.program import Code, LiveProgram
+from nbtensor.stepping.stepper import Conditions
 from nbtensor.stepping.value_edits import Change
 from nbtensor.view.options import whole_number
 
 if TYPE_CHECKING:
-    from nbtensor.jupyter.live import SessionWidget
+    from ipywidgets import DOMWidget  # type: ignore[import-untyped]
 
 Key = Tensor | str | Value
-#: The file that holds a program, and its own lines in that.
-Code = tuple[str, range]
-T = TypeVar("T")
 
 _PHASES = ("forward", "backward")
 
@@ -40,10 +38,8 @@ def live(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Session:
         raise TypeError(f"fn must be a function, not {type(fn).__name__}. Write live(f, x), not live(f(x)).")
     if any(test(fn) for test in (inspect.iscoroutinefunction, inspect.isgeneratorfunction)):
         raise TypeError("fn must be a plain function: calling a generator or async one runs none of it.")
-    block = BlockTape()
-    # Otherwise a tape inside the program would return gradients that require grad.
-    block._recorder.differentiates = False
-    return Session(block, partial(fn, *args, **kwargs), _code_of(fn))
+    block = BlockTape(passive=True)
+    return Session(LiveProgram(block._recorder, block, partial(fn, *args, **kwargs), _code_of(fn)))
 
 
 class Breakpoint:
@@ -63,17 +59,12 @@ class Breakpoint:
 class Session:
     """Made by `nbtensor.live` or `%%tape --live`. It displays as a viewer whose buttons run the program."""
 
-    def __init__(self, block: BlockTape, program: Callable[[], Any], code: Code | None) -> None:
-        self._conditions = Conditions()
-        self._director = Stepper(block._recorder, block, program, self._conditions)
-        self._worker, self._code, self._ledger = self._director.worker, code, block._recorder.ledger
-        self._tape = _GrowingTape(block)
-        # This also runs as Python exits, where a thread left waiting inside the engine would abort it.
-        weakref.finalize(self, self._worker.close)
+    def __init__(self, program: LiveProgram) -> None:
+        self._program, self._worker = program, program.worker
+        # Any thread may read this tape, so unlike a block's own it never looks at the program's tensors.
+        self._tape = Tape(program.recording, find_value=partial(program.recorder.value_of, refresh=False))
         if sys.modules.get("IPython"):
-            from nbtensor.jupyter.kernel import adopt
-
-            adopt(self._worker)
+            jupyter().adopt(program.worker)
 
     @property
     def tape(self) -> Tape:
@@ -83,7 +74,7 @@ class Session:
     @property
     def finished(self) -> bool:
         """Whether the program has returned, raised or been closed."""
-        return self._worker.status == "finished"
+        return self._program.finished
 
     @property
     def result(self) -> Any:
@@ -93,12 +84,12 @@ class Session:
     def step(self) -> Step | None:
         """Run one step, and return it with nothing after it run. None means that the program has ended."""
         __tracebackhide__ = True
-        return self._advance(stepping=True)
+        return self._program.advance(stepping=True)
 
     def resume(self) -> Step | None:
         """Run on to a breakpoint and return its step, or to the end and return None."""
         __tracebackhide__ = True
-        return self._advance(stepping=False)
+        return self._program.advance(stepping=False)
 
     def break_at(
         self,
@@ -127,34 +118,39 @@ class Session:
         if all(given is None for given in (op, phase, line, module, when)):
             raise TypeError("break_at needs at least one of op, phase, line, module and when.")
         if isinstance(module, nn.Module):
-            when, module = partial(_is_in_module, self._ledger.paths.all_of, module, when), None
+            when, module = (
+                partial(_is_in_module, self._program.recorder.calls.paths.all_of, module, when),
+                None,
+            )
         line = None if line is None else whole_number("line", line, 1)
-        file = self._code[0] if self._code and line in self._code[1] else None
-        return self._add(Condition(op, phase and phase.lower(), line, file, module, None, when))  # type: ignore[arg-type]
+        code = self._program.code
+        file = code[0] if code and line in code[1] else None
+        condition = Condition(op, phase and phase.lower(), line, file, module, None, when)  # type: ignore[arg-type]
+        self._program.add_breakpoint(condition)
+        return Breakpoint(self._program.breakpoints, condition, self._worker.notify)
 
     def set_value(self, key: Key, new: Any) -> None:
         """Replace the result just made, before the program gets it. Its gradient passes straight through."""
         value = self._find(key)
-        self._edit_value(value, _constant(f"The new value of `{value.name}`", new, value))
+        self._program.edit_value(value, _constant(f"The new value of `{value.name}`", new, value))
 
     def set_grad(self, key: Key, new: Any) -> None:
         """Replace a gradient that has not been passed on yet, as a hook on its tensor would, once."""
         value = self._find(key)
-        self._edit_gradient(value, _constant(f"The new gradient of `{value.name}`", new, value))
+        self._program.edit_gradient(value, _constant(f"The new gradient of `{value.name}`", new, value))
 
     def close(self) -> None:
         """End the program where it is. Its `finally` blocks run, and the tape stays."""
-        self._worker.close()
-        self._worker.error = None
+        self._program.close()
 
     def show(
         self, *, depth: int | None = None, tab: str | None = None, precision: int | None = None
-    ) -> SessionWidget:
+    ) -> DOMWidget:
         """The viewer, as an ipywidgets widget. The options are those of `Tape.show`."""
-        from nbtensor.jupyter.live import SessionWidget
-
         with unobserved():
-            return SessionWidget(self, depth=depth, tab=tab, precision=precision)
+            return jupyter().SessionWidget(
+                self._program, self._tape, depth=depth, tab=tab, precision=precision
+            )
 
     def __enter__(self) -> Self:
         return self
@@ -163,7 +159,7 @@ class Session:
         self.close()
 
     def __repr__(self) -> str:
-        step, status = self._director.step, self._worker.status
+        step, status = self._program.stepper.step, self._worker.status
         where = f"after {step.phase} {step.op.name}" if step else "before the first op"
         return f"<Session, {status} {where}>" if status == "paused" else f"<Session, {status}>"
 
@@ -171,67 +167,16 @@ class Session:
         data, metadata = self.show()._repr_mimebundle_(**options) or ({}, {})
         return {**data, "text/plain": repr(self)}, metadata
 
-    def _add(self, condition: Condition) -> Breakpoint:
-        self._conditions.append(condition)
-        self._worker.tell()
-        return Breakpoint(self._conditions, condition, self._worker.tell)
-
-    def _go(self, stepping: bool) -> int:
-        if self._worker.is_current:
-            raise RuntimeError("A session cannot be stepped from inside its own program or a breakpoint.")
-        with self._worker.lock:
-            self._director.stepping = stepping
-            return self._worker.go()
-
-    def _advance(self, stepping: bool) -> Step | None:
-        __tracebackhide__ = True
-        director, worker = self._director, self._worker
-        with worker.awaited():
-            worker.wait(self._go(stepping))
-        errors = [director.complaint or worker.error]
-        director.complaint = worker.error = None
-        if errors[0] is not None:
-            raise errors.pop()  # type: ignore[misc]  # a variable would tie it to this frame, in a cycle
-        return None if self.finished else director.step
+    def _ipython_display_(self) -> None:
+        jupyter().show(self.show(), text=repr(self))
 
     def _find(self, key: Key) -> Value:
-        self._require_pause()
+        self._program.require_pause()
         if not isinstance(key, Value):
             return self._tape[key]
-        if key.recording is not self._director.recording:
+        if key.recording is not self._program.recording:
             raise ValueError(f"{key!r} is from another tape.")
         return key
-
-    def _require_pause(self) -> None:
-        if self.finished or self._worker.closing:
-            raise RuntimeError("It is too late to edit: the session has ended.")
-        if self._worker.status != "paused":
-            raise RuntimeError("The program is running. Pause it before editing.")
-
-    def _while_paused(self, job: Callable[[], T]) -> T:
-        with self._worker.lock:
-            self._require_pause()
-            answer = self._worker.ask(job)
-        result = answer.result()
-        self._worker.tell()
-        return result
-
-    def _edit_value(self, value: Value, change: Change) -> None:
-        self._while_paused(partial(self._director.edit_value, value, change))
-
-    def _edit_gradient(self, value: Value, change: Change) -> None:
-        self._while_paused(partial(self._director.edit_gradient, value, change))
-
-
-class _GrowingTape(Tape):
-    """Any thread may read it, so unlike a block's own tape it never looks at the program's state."""
-
-    def __init__(self, block: BlockTape) -> None:
-        super().__init__(block._recording)
-        self._block = block
-
-    def _value_of(self, tensor: Tensor) -> Value | None:
-        return self._block._recorder.value_of(tensor, refresh=False)
 
 
 def _constant(label: str, new: Any, value: Value) -> Change:

@@ -2,33 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from nbtensor.api.checking import CheckReport, check
 from nbtensor.api.diagnosis import Findings, diagnose
-from nbtensor.capture.copier import unobserved
+from nbtensor.api.notebook import jupyter
+from nbtensor.api.saving import save
+from nbtensor.common.torch_state import unobserved
 from nbtensor.explain.explain import explain
 from nbtensor.explain.explanation import Explanation
 from nbtensor.file.places import FileTarget
 from nbtensor.recording import Op, Recording, Step, Value, lookup
+from nbtensor.recording.index import starting_state
+from nbtensor.recording.release import release
+from nbtensor.replay.errors import ReplayError
 from nbtensor.replay.jacobian import local_jacobians
+from nbtensor.replay.program import Program
+from nbtensor.replay.scenario import Scenario
 from nbtensor.reports import text
 from nbtensor.view.explanations import Explainer
 
 if TYPE_CHECKING:
+    from ipywidgets import DOMWidget  # type: ignore[import-untyped]
     from matplotlib.axes import Axes
-
-    from nbtensor.jupyter.widget import TapeWidget
 
 
 class Tape:
     """A recording of torch code. It displays as the viewer in a notebook, and prints as a table."""
 
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
+    def __init__(
+        self,
+        recording: Recording,
+        *,
+        find_value: Callable[[Tensor], Value | None] = lambda _: None,
+        scenario: Scenario | None = None,
+        rerun: Callable[[Tape, Mapping[Any, Any]], Tape] | None = None,
+    ) -> None:
+        """`find_value` looks up one of the user's tensors. `scenario` is the replay that made the recording,
+        if one did. `rerun` answers `what_if` for a recording that cannot be replayed.
+        """
+        self._recording, self._value_of = recording, find_value
+        self._scenario, self._rerun = scenario, rerun
 
     @property
     def ops(self) -> list[Op]:
@@ -96,9 +115,21 @@ class Tape:
 
         Raises `ReplayError` if a branch that the program took would now go the other way.
         """
-        from nbtensor.api.replayed_tape import what_if
-
-        return what_if(self, changes)
+        __tracebackhide__ = True
+        if not isinstance(changes, Mapping):
+            raise TypeError(
+                f'changes must be a dict from names or tensors to new values, such as {{"x": 3.0}}, '
+                f"not {type(changes).__name__}."
+            )
+        if self._rerun is not None:
+            return self._rerun(self, changes)
+        wanted: dict[Value, Any] = {}
+        for key, numbers in changes.items():
+            value = self._value_to_change(key)
+            if value in wanted:
+                raise ValueError(f"changes gives {value.name} two new values.")
+            wanted[value] = numbers
+        return tape_of(scenario_of(self).changed(wanted))
 
     def plot_gradients(self, ax: Axes | None = None) -> Axes:
         """Draw the size of the gradients by depth, with matplotlib."""
@@ -109,8 +140,6 @@ class Tape:
 
     def save(self, path: FileTarget) -> None:
         """Write a `.nbtape` file, for `nt.load`, to a path, an fsspec URL or an open file."""
-        from nbtensor.api.loaded_tape import save
-
         save(self._read(), path)
 
     def export(
@@ -141,19 +170,15 @@ class Tape:
         tab: str | None = None,
         precision: int | None = None,
         quiz: bool = False,
-    ) -> TapeWidget:
+    ) -> DOMWidget:
         """The viewer, as an ipywidgets widget.
 
         It opens after `step` steps (default: all), with `depth` levels of groups unfolded, the
         inspector on `tab`, and numbers to `precision` significant digits. With `quiz`, each gradient
         is hidden until you have predicted it.
         """
-        from nbtensor.jupyter.widget import TapeWidget
-
         with unobserved():
-            return TapeWidget(
-                self._read(), tape=self, step=step, depth=depth, tab=tab, precision=precision, quiz=quiz
-            )
+            return jupyter().TapeWidget(self, step=step, depth=depth, tab=tab, precision=precision, quiz=quiz)
 
     def __str__(self) -> str:
         with unobserved():
@@ -165,9 +190,55 @@ class Tape:
     def _repr_mimebundle_(self, **options: Any) -> Any:
         return self.show()._repr_mimebundle_(**options)
 
+    def _ipython_display_(self) -> None:
+        self.show()._ipython_display_()
+
+    def __del__(self) -> None:
+        if "_recording" in vars(self) and not sys.is_finalizing():
+            recording = weakref.ref(self._recording)
+            vars(self).clear()  # a recorder refers to values too, so it must go first
+            release(recording)
+
     def _read(self) -> Recording:
         self._recording.update()
         return self._recording
 
-    def _value_of(self, tensor: Tensor) -> Value | None:
-        return None
+    def _value_to_change(self, key: Any) -> Value:
+        if not isinstance(key, Value):
+            return starting_state(self[key])
+        if self._read().values[key.index : key.index + 1] != [key]:
+            raise ValueError(f"changes names {key!r}, which is from another tape.")
+        return key
+
+
+def recording_of(tape: Tape) -> Recording:
+    """A tape's recording, brought up to date."""
+    return tape._read()
+
+
+def scenario_of(tape: Tape) -> Scenario:
+    """The tape as it is now, ready to be changed. It is prepared once, and again only if the tape grows."""
+    if tape._scenario is not None:
+        return tape._scenario
+    recording = tape._read()
+    if recording.loaded:
+        raise ReplayError("A replay needs the original program, and this tape was loaded from a file.")
+    program = recording.cached(Program)
+
+    def find_value(tensor: Tensor) -> Value | None:
+        value, values = tape._value_of(tensor), program.recording.values
+        while value is not None and value.index >= len(values):
+            value = value.previous
+        return values[value.index] if value is not None and value.recording is tape._recording else None
+
+    return Scenario(program, find_value, {})
+
+
+def tape_of(scenario: Scenario) -> Tape:
+    """A tape of the scenario's replay. The user's tensors find their counterparts on it."""
+
+    def find_value(tensor: Tensor) -> Value | None:
+        value = scenario.lookup(tensor)
+        return value and scenario.recording.values[value.index]
+
+    return Tape(scenario.recording, find_value=find_value, scenario=scenario)

@@ -14,17 +14,16 @@ from torch.utils import _pytree as pytree
 
 from nbtensor.api.block_tape import BlockTape
 from nbtensor.api.tape import Tape
-from nbtensor.capture.copier import unobserved
-from nbtensor.capture.names.operands import name_model
-from nbtensor.capture.names.syntax import Places
+from nbtensor.capture import Places, name_model
 from nbtensor.checks.gradcheck.flat_function import argument_names
 from nbtensor.common.convert import as_tensor, to_tensor
+from nbtensor.common.torch_state import unobserved
+from nbtensor.common.words import shape_text
 from nbtensor.recording import Value
+from nbtensor.recording.index import starting_state
 from nbtensor.replay.errors import ReplayError, line_of
-from nbtensor.replay.program import starting_state
 from nbtensor.sandbox.fake import NEEDS_NUMBER, NEEDS_SHAPE, FakeSubstitution, RealSubstitution, users_frames
 from nbtensor.sandbox.substitution import TensorSubstitution
-from nbtensor.view.labels import shape_text
 
 _NOTE = "Traced: shapes and dtypes only. tape.what_if({...}) runs it on real numbers."
 _MAX_NAMED = 4
@@ -43,7 +42,7 @@ def trace(fn: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Tape:
         )
     if inspect.iscoroutinefunction(fn) or inspect.isgeneratorfunction(fn):
         raise TypeError("fn must be a plain function: calling a generator or async one runs none of it.")
-    return TracedTape(_Invocation(fn, inputs, keywords))
+    return _Trace(_Invocation(fn, inputs, keywords)).run()
 
 
 class _Invocation:
@@ -109,35 +108,38 @@ def _name_at(names: Any, path: Any) -> str:
     return f"{argument.get(side.get(names))}{pytree.keystr(tuple(inner))}"
 
 
-class _UnderstudiedTape(Tape):
-    """A run on understudies. The user's tensors stand for theirs."""
+def _run(call: _Invocation, block: BlockTape, cast: TensorSubstitution, rerun: Any = None) -> Tape:
+    """Record the call on substitutes. The user's tensors find those on the tape."""
+    __tracebackhide__ = True
+    with cast.performing(), call.settings():
+        inputs, keywords = call.arguments(cast)
+        with block, cast:
+            call.fn(*inputs, **keywords)
+        cast.name_members()
+    recording = block._read()
+    # A model made of torch's own layers runs no line of the user's but this one.
+    source = call.place.source
+    for op in recording.ops:
+        if op.source is None:
+            op.source = source
+            recording.files.setdefault(source.file, call.place.file.lines)
 
-    def __init__(self, call: _Invocation, block: BlockTape, cast: TensorSubstitution) -> None:
-        __tracebackhide__ = True
-        self._block, self._cast = block, cast
-        with cast.performing(), call.settings():
-            inputs, keywords = call.arguments(cast)
-            with block, cast:
-                call.fn(*inputs, **keywords)
-            cast.name_members()
-        super().__init__(block._read())
-        # A model made of torch's own layers runs no line of the user's but this one.
-        source = call.place.source
-        for op in self._recording.ops:
-            if op.source is None:
-                op.source = source
-                self._recording.files.setdefault(source.file, call.place.file.lines)
+    def find_value(tensor: Tensor) -> Value | None:
+        return block._value_of(cast.cast.get(id(tensor), (tensor, tensor))[1])
 
-    def _value_of(self, tensor: Tensor) -> Value | None:
-        return self._block._value_of(self._cast.cast.get(id(tensor), (tensor, tensor))[1])
+    return Tape(recording, find_value=find_value, rerun=rerun)
 
 
-class TracedTape(_UnderstudiedTape):
+class _Trace:
     def __init__(self, call: _Invocation) -> None:
+        self._call = call
+
+    def run(self) -> Tape:
         __tracebackhide__ = True
-        self._call, block = call, BlockTape()
+        call, block = self._call, BlockTape()
+        cast = FakeSubstitution(block._recorder, call.home)
         try:
-            super().__init__(call, block, FakeSubstitution(block._recorder, call.home))
+            tape = _run(call, block, cast, self._rerun)
         except (NEEDS_NUMBER, NEEDS_SHAPE) as error:
             raise _needs_numbers(error, call) from None
         except Exception as error:
@@ -148,22 +150,21 @@ class TracedTape(_UnderstudiedTape):
                 error.add_note(f"While tracing, {op.name} on {line_of(source)}{file} was given {given}.")
             raise
         with unobserved():
-            found = ((self._value_of(tensor), tensor) for tensor, _ in self._cast.cast.values())
+            found = ((tape._value_of(tensor), tensor) for tensor, _ in cast.cast.values())
             self._originals = {starting_state(value): tensor for value, tensor in found if value}
             if {tensor.is_meta for tensor in self._originals.values()} == {True}:
-                for value in self._recording.values:
+                for value in tape.values:
                     value.device = torch.device("meta") if value.device == call.home else value.device
-        self._recording.notes.append(_NOTE if self.ops else "No op ran. Give the function tensors.")
+        tape._read().add_note(_NOTE if tape.ops else "No op ran. Give the function tensors.")
+        return tape
 
-    def what_if(self, changes: Mapping[Any, Any]) -> Tape:
+    def _rerun(self, traced: Tape, changes: Mapping[Any, Any]) -> Tape:
         """Run the function for real, on copies. `changes` must give numbers to each meta tensor."""
         __tracebackhide__ = True
-        if not isinstance(changes, Mapping):
-            return super().what_if(changes)
         numbers: dict[int, Tensor] = {}
         later = {}
         for key, given in changes.items():
-            tensor, name = self._original(key)
+            tensor, name = self._original(traced, key)
             if tensor is None:
                 later[key.name if isinstance(key, Value) else key] = given
             elif id(tensor) in numbers and not _shares_memory(numbers[id(tensor)], given):
@@ -177,16 +178,14 @@ class TracedTape(_UnderstudiedTape):
         if missing:
             raise _lacks_numbers(missing)
         block = BlockTape()
-        tape = _UnderstudiedTape(
-            self._call, block, RealSubstitution(block._recorder, self._call.home, numbers)
-        )
+        tape = _run(self._call, block, RealSubstitution(block._recorder, self._call.home, numbers))
         return tape.what_if(later) if later else tape
 
-    def _original(self, key: Any) -> tuple[Tensor | None, str]:
+    def _original(self, traced: Tape, key: Any) -> tuple[Tensor | None, str]:
         """An input's name comes first, since the function may have gone on to give it to a result."""
         if isinstance(key, str) and key in self._call.tensors:
             return self._call.tensors[key], key
-        value = key if isinstance(key, Value) else starting_state(self[key])
+        value = key if isinstance(key, Value) else starting_state(traced[key])
         return self._originals.get(value), value.name
 
     @unobserved()

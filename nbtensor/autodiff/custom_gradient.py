@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from nbtensor.autodiff.returned_gradients import match_gradients
-from nbtensor.capture.functions import Function, describe
-from nbtensor.capture.patches import as_one_op
+from nbtensor.capture import Function, as_one_op, describe
 from nbtensor.common.nests import leaves
+from nbtensor.common.torch_state import torch_function_off
 
 
 def call_custom(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -88,7 +88,7 @@ class _Audit(TorchFunctionMode):
             or function.name.startswith("new_")
         ):
             return result
-        with torch._C.DisableTorchFunction():
+        with torch_function_off():
             given, made = leaves((args, kwargs), Tensor), leaves(result, Tensor)
             severed = any(id(tensor) in self._severed for tensor in given)
             varies = severed or any(tensor.requires_grad for tensor in given)

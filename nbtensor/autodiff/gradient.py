@@ -7,13 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
 
-from nbtensor.capture import modes
-from nbtensor.capture.backward_calls import note_unconnected, record_backward
-from nbtensor.capture.engine import Output, cut_at, grads_kept, nodes_below
-from nbtensor.capture.log import Returned
-from nbtensor.capture.recorder import Recorder
+from nbtensor.capture import (
+    Output,
+    Recorder,
+    active_modes,
+    nodes_below,
+    record_backward,
+    record_unconnected,
+)
+from nbtensor.common.torch_state import torch_function_off
 
 Grads = list[Tensor | None]
 
@@ -24,36 +27,56 @@ _MAX_SEEDS = 2**24
 def differentiating_recorders() -> list[Recorder]:
     """The tapes now recording that may be asked for a derivative of whatever is computed next."""
     with_grad = torch.is_grad_enabled()
-    recorders = modes.active(Recorder)
-    return [
-        recorder for recorder in recorders if with_grad and recorder.differentiates and not recorder.paused
-    ]
+    recorders = active_modes(Recorder)
+    return [recorder for recorder in recorders if with_grad and not (recorder.passive or recorder.paused)]
 
 
 def hand_back(grads: Any) -> Any:
     """Tell the tapes that recorded these gradients how the user's code gets them, so that it names them."""
-    for ledger in (recorder.ledger for recorder in differentiating_recorders()):
-        ledger.log.append(Returned(ledger.known_states(grads), ledger.stack()))
+    for recorder in differentiating_recorders():
+        recorder.calls.log_returned(grads, recorder.calls.stack())
     return grads
 
 
 @contextmanager
 def through(recorder: Recorder, outputs: Sequence[Output]) -> Iterator[None]:
     """Set up for passes from `outputs` that stop where the tape's graph begins, and touch no `.grad`."""
-    wiring = recorder.ledger.wiring
+    node_map = recorder.node_map
     with ExitStack() as stack:
         stack.enter_context(recorder.watched)
-        stack.enter_context(grads_kept([tensor for tensor, _ in recorder.ledger.tracker.live()]))
-        if wiring.has_borders:
+        stack.enter_context(_keep_grads(recorder.live_tensors()))
+        if node_map.has_outside_nodes:
             stack.enter_context(
-                cut_at(list(filter(wiring.is_border, nodes_below(outputs, wiring.is_border))))
+                _cut_at(list(filter(node_map.is_outside, nodes_below(outputs, node_map.is_outside))))
             )
         yield
 
 
+@contextmanager
+def _cut_at(nodes: list[Any]) -> Iterator[None]:
+    """Let no gradient through these nodes."""
+    with ExitStack() as stack:
+        for node in nodes:
+            stack.callback(node.register_prehook(lambda grads: (None,) * len(grads)).remove)
+        yield
+
+
+@contextmanager
+def _keep_grads(tensors: list[Tensor]) -> Iterator[None]:
+    """Even `autograd.grad` fills the `.grad` of a tensor that was told to `retain_grad`."""
+    with torch_function_off():
+        before = [(tensor, tensor.grad) for tensor in tensors if tensor.retains_grad]
+    try:
+        yield
+    finally:
+        with torch_function_off():
+            for tensor, grad in before:
+                tensor.grad = grad
+
+
 def differentiate_all(recorder: Recorder, scalar: Tensor) -> None:
     """A whole backward pass from `scalar`, for the tape alone."""
-    sources = recorder.borders()
+    sources = recorder.graph_inputs()
     Differentiator(recorder, sources, [True] * len(sources), persistent=False).gradient([scalar], [None])
 
 
@@ -74,7 +97,7 @@ class Differentiator:
     def jacobian(self, target: Tensor, batched: bool) -> Grads:
         """For each source, the gradient of each element of `target`, or of each element of a row."""
         with through(self._recorder, [target]):
-            with DisableTorchFunction():
+            with torch_function_off():
                 count = math.prod(target.shape[batched:])
                 rows = max(1, _MAX_SEEDS // max(1, target.numel()))
             chunks = [self._rows(target, batched, range(count)[i : i + rows]) for i in range(0, count, rows)]
@@ -83,7 +106,7 @@ class Differentiator:
         return _joined(torch.cat, chunks)
 
     def _rows(self, target: Tensor, batched: bool, rows: range) -> Grads:
-        with DisableTorchFunction():
+        with torch_function_off():
             shape = target.shape[batched:]
             seeds = torch.zeros(len(rows), shape.numel(), dtype=target.dtype, device=target.device)
             seeds.diagonal(rows.start).fill_(1)
@@ -95,12 +118,12 @@ class Differentiator:
             return _joined(torch.stack, [self._pull([target], [seed]) for seed in seeds])
 
     def _pull(self, targets: list[Tensor], seeds: Grads, is_grads_batched: bool = False) -> Grads:
-        wiring = self._recorder.ledger.wiring
-        with DisableTorchFunction():
+        node_map = self._recorder.node_map
+        with torch_function_off():
             pairs = [
                 (target, torch.ones_like(target) if seed is None else seed)
                 for target, seed in zip(targets, seeds, strict=True)
-                if target.requires_grad and not wiring.is_earlier(target.grad_fn)
+                if target.requires_grad and not node_map.is_earlier(target.grad_fn)
             ]
             counts = [
                 count and source.requires_grad
@@ -108,9 +131,9 @@ class Differentiator:
             ]
         sources = [source for source, count in zip(self._sources, counts, strict=True) if count]
         if not pairs or not sources:
-            note_unconnected(self._recorder.ledger, targets, self._sources)
+            record_unconnected(self._recorder.calls, targets, self._sources)
             return [None] * len(counts)
-        self._recorder.own_pass = True
+        self._recorder.records_derivatives = False
         try:
             grads = iter(
                 self._grad(
@@ -125,16 +148,17 @@ class Differentiator:
                 )
             )
         finally:
-            self._recorder.own_pass = False
+            self._recorder.records_derivatives = True
         return [next(grads) if count else None for count in counts]
 
     def _grad(self, *args: Any, **kwargs: Any) -> Any:
-        ledger = self._recorder.ledger
         # A target made after the block is no op of the tape's, so its pass is one from outside.
-        outside = not all(map(ledger.known_state, args[0]))
+        outside = not all(map(self._recorder.tracker.known_state, args[0]))
         if self._recorder.is_recording or kwargs["is_grads_batched"] or outside:
             return torch.autograd.grad(*args, **kwargs)
-        return record_backward(ledger, torch.autograd.grad, args, kwargs, with_derivatives=False)
+        return record_backward(
+            self._recorder.calls, torch.autograd.grad, args, kwargs, with_derivatives=False
+        )
 
 
 def _joined(join: Callable[[list[Tensor]], Tensor], pieces: list[Grads]) -> Grads:

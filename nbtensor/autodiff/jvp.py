@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from nbtensor.autodiff.gradient import Grads, through
-from nbtensor.capture.engine import Output, hooks_lifted, muted, nodes_below
-from nbtensor.capture.recorder import Recorder
+from nbtensor.capture import Output, Recorder, muted, nodes_below
+from nbtensor.common.torch_state import torch_function_off
 
 _ADVICE = {
     "scaled_dot_product_attention": " Run it under torch.nn.attention.sdpa_kernel(SDPBackend.MATH).",
@@ -32,12 +32,12 @@ def push_forward(
     create_graph: bool,
 ) -> Grads:
     """The tangent of each output; None for one that no primal leads to. `seeds` are ones like them."""
-    below = nodes_below(outputs, recorder.ledger.wiring.is_border)
+    below = nodes_below(outputs, recorder.node_map.is_outside)
     # What its function closes over is not in the graph, so the tangent would be silently short.
     if any(node.name() == "CheckpointFunctionBackward" for node in below):
         raise _refusal("checkpoint")
-    hooked = [*primals, *(tensor for tensor, _ in recorder.ledger.tracker.live())]
-    with hooks_lifted(hooked, below), through(recorder, outputs), muted(), torch.enable_grad():
+    hooked = [*primals, *recorder.live_tensors()]
+    with _without_hooks(hooked, below), through(recorder, outputs), muted(), torch.enable_grad():
         connected = _connected(outputs, below, primals)
         if not any(connected):
             return [None] * len(outputs)
@@ -76,6 +76,26 @@ def push_forward(
         return [next(found) if ok else None for ok in connected]
 
 
+@contextmanager
+def _without_hooks(tensors: list[Tensor], nodes: list[Any]) -> Iterator[None]:
+    """Keep the user's backward hooks out of a pass whose numbers are no gradients of theirs."""
+    with torch_function_off():
+        tables = [tensor._backward_hooks for tensor in tensors]
+    for node in nodes:
+        # A node's table of hooks can be reached only through the handle of a new hook.
+        for handle in node.register_prehook(print), node.register_hook(print):
+            tables.append(handle.hooks_dict_ref())
+            handle.remove()
+    removed = [(table, dict(table)) for table in {id(table): table for table in tables if table}.values()]
+    for table, _ in removed:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in removed:
+            table.update(hooks)
+
+
 def _connected(outputs: Sequence[Output], nodes: list[Any], primals: list[Tensor]) -> list[bool]:
     """A tangent of zero is not a missing one, so this is read from the graph and not from the numbers."""
     consumers: dict[Any, list[Any]] = {}
@@ -104,7 +124,7 @@ class _Blame:
     """Names the op whose backward cannot itself be differentiated."""
 
     def __init__(self, recorder: Recorder) -> None:
-        self._wiring = recorder.ledger.wiring
+        self._node_map = recorder.node_map
         self._original: set[Any] = set()
         #: For each node that the first pass made, the op whose backward made it.
         self._makers: dict[Any, str] = {}
@@ -115,7 +135,7 @@ class _Blame:
         started: list[str] = []
         with ExitStack() as stack:
             for grad_fn in nodes:
-                node = self._wiring.find(grad_fn)
+                node = self._node_map.find(grad_fn)
                 name = node.call.function.name if node and node.call else grad_fn.name()
                 in_python = isinstance(grad_fn, torch._C._FunctionBase)
                 stack.callback(grad_fn.register_hook(partial(self._ran, name, in_python)).remove)

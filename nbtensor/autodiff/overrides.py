@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.overrides import get_ignored_functions, get_testing_overrides
 
 from nbtensor.autodiff.returned_gradients import match_gradients
-from nbtensor.capture.functions import Function, describe
-from nbtensor.capture.patches import CheckpointSafeMode, as_one_op
-from nbtensor.common.nests import leaves, swap
+from nbtensor.capture import CheckpointSafeMode, Function, as_one_op, describe
+from nbtensor.common.nests import leaves, map_leaves
+from nbtensor.common.torch_state import torch_function_off
 
 Rule = Callable[..., Any]
 
@@ -34,7 +34,7 @@ class Overrides(CheckpointSafeMode):
         function, kwargs = describe(func), kwargs or {}
         rule = self._rules.get(function.name) or self._rules.get(function.name.removesuffix("_"))
         if rule is not None and function.role == "op" and torch.is_grad_enabled():
-            with torch._C.DisableTorchFunction():
+            with torch_function_off():
                 needed = any(tensor.requires_grad for tensor in leaves((args, kwargs), Tensor))
             if needed:
                 return _overridden(function, rule, args, kwargs)
@@ -56,12 +56,12 @@ def _run(function: Function, rule: Rule, args: tuple[Any, ...], kwargs: dict[str
     args = args[::-1] if function.reflected else args
     in_place = (function.name.endswith("_") or kwargs.get("inplace") is True) and bool(args)
     # An enclosing override must not see this call again.
-    with torch._C.DisableTorchFunction():
+    with torch_function_off():
         # The rule is given the input as it was, so the op writes to a copy.
         given = (args[0].clone(), *args[1:]) if in_place else args
         call = _Call(function, rule, (given, kwargs), in_place)
         outputs = iter(_Overridden.apply(call, *leaves((given, kwargs), Tensor)))
-        result = swap(call.result, _Slot, lambda _: next(outputs))
+        result = map_leaves(call.result, _Slot, lambda _: next(outputs))
         return args[0].copy_(result) if in_place else result
 
 
@@ -72,7 +72,7 @@ class _Slot:
 class _Call:
     def __init__(self, function: Function, rule: Rule, arguments: Any, in_place: bool) -> None:
         self._function, self._rule, self._in_place = function, rule, in_place
-        self._arguments = swap(arguments, Tensor, lambda _: _Slot())
+        self._arguments = map_leaves(arguments, Tensor, lambda _: _Slot())
         self._differentiable: list[bool] = []
         self.result: Any = None
 
@@ -80,7 +80,7 @@ class _Call:
         assert self._function.call is not None
         args, kwargs = self._filled((tensors[0].clone(), *tensors[1:]) if self._in_place else tensors)
         result = self._function.call(*args, **kwargs)
-        self.result, outputs = swap(result, Tensor, lambda _: _Slot()), leaves(result, Tensor)
+        self.result, outputs = map_leaves(result, Tensor, lambda _: _Slot()), leaves(result, Tensor)
         self._differentiable = [output.is_floating_point() or output.is_complex() for output in outputs]
         return tuple(outputs)
 
@@ -97,7 +97,7 @@ class _Call:
 
     def _filled(self, tensors: tuple[Tensor, ...]) -> Any:
         rest = iter(tensors)
-        return swap(self._arguments, _Slot, lambda _: next(rest))
+        return map_leaves(self._arguments, _Slot, lambda _: next(rest))
 
 
 def _call_with_what_it_takes(rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,41 +1,44 @@
-"""Runs autograd's engine for the tape's own methods, leaving `.grad` and the graph as they were."""
+"""What tapes and monitors share about autograd's engine: which passes to ignore, and a walk of its graph."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
 from torch.autograd.graph import GradientEdge
+
+from nbtensor.common.torch_state import torch_function_off
 
 Output = Tensor | GradientEdge
 
 
-class _Local(threading.local):
+class _ThisThread(threading.local):
+    #: Whether backward passes on this thread are to stay off all tapes and monitors.
     muted = False
-    #: On a live session's thread, how many nodes its caller's had made. Numbers below that may be either's.
+    #: On a live session's thread, how many nodes the thread that started it had made. Each thread numbers
+    #: its nodes from 0, so a lower sequence number may belong to either.
     inherited_nodes = 0
 
 
-local = _Local()
+this_thread = _ThisThread()
 
 
 @contextmanager
 def muted() -> Iterator[None]:
     """Keep the backward passes of this block, which only serve to compute something else, off all tapes."""
-    before, local.muted = local.muted, True
+    before, this_thread.muted = this_thread.muted, True
     try:
-        with torch.autograd.set_multithreading_enabled(False), DisableTorchFunction():
+        with torch.autograd.set_multithreading_enabled(False), torch_function_off():
             yield
     finally:
-        local.muted = before
+        this_thread.muted = before
 
 
 def nodes_below(outputs: Sequence[Output], stop: Callable[[Any], bool] = lambda _: False) -> list[Any]:
     """Each node that a pass from `outputs` can reach, going no further than one at which `stop` holds."""
-    with DisableTorchFunction():
+    with torch_function_off():
         pending = [output.grad_fn if isinstance(output, Tensor) else output.node for output in outputs]
     found: dict[Any, None] = {}
     while pending:
@@ -45,45 +48,3 @@ def nodes_below(outputs: Sequence[Output], stop: Callable[[Any], bool] = lambda 
             if not stop(node):
                 pending += [below for below, _ in node.next_functions]
     return list(found)
-
-
-@contextmanager
-def cut_at(nodes: list[Any]) -> Iterator[None]:
-    """Let no gradient through these nodes."""
-    with ExitStack() as stack:
-        for node in nodes:
-            stack.callback(node.register_prehook(lambda grads: (None,) * len(grads)).remove)
-        yield
-
-
-@contextmanager
-def hooks_lifted(tensors: list[Tensor], nodes: list[Any]) -> Iterator[None]:
-    """Keep the user's backward hooks out of a pass whose numbers are no gradients of theirs."""
-    with DisableTorchFunction():
-        tables = [tensor._backward_hooks for tensor in tensors]
-    for node in nodes:
-        # A node shows its table of hooks only to the handle of a new one.
-        for handle in node.register_prehook(print), node.register_hook(print):
-            tables.append(handle.hooks_dict_ref())
-            handle.remove()
-    lifted = [(table, dict(table)) for table in {id(table): table for table in tables if table}.values()]
-    for table, _ in lifted:
-        table.clear()
-    try:
-        yield
-    finally:
-        for table, hooks in lifted:
-            table.update(hooks)
-
-
-@contextmanager
-def grads_kept(tensors: list[Tensor]) -> Iterator[None]:
-    """Even `autograd.grad` fills the `.grad` of a tensor that was told to `retain_grad`."""
-    with DisableTorchFunction():
-        before = [(tensor, tensor.grad) for tensor in tensors if tensor.retains_grad]
-    try:
-        yield
-    finally:
-        with DisableTorchFunction():
-            for tensor, grad in before:
-                tensor.grad = grad

@@ -1,217 +1,220 @@
-"""Listens to autograd's engine, and logs each gradient that it computes on the tape's nodes."""
-
-from __future__ import annotations
+"""Hooks on autograd's nodes and leaves, which copy each gradient into the log as the engine computes it."""
 
 import sys
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from msgspec import Struct
 from torch import Tensor
-from torch._C import DisableTorchFunction, _current_graph_task_id, _functorch
+from torch._C import _current_graph_task_id, _FunctionBase, _functorch
 
-from nbtensor.capture import engine
-from nbtensor.capture.copier import Copier, ViewBase, version_of
-from nbtensor.capture.log import Ended, EnginePass, Entered, LeafGradient, Log, Node, NodeGradients, State
+from nbtensor.capture.copier import Copier, ViewBase
+from nbtensor.capture.engine import this_thread
+from nbtensor.capture.log import (
+    EnginePass,
+    GradCopies,
+    LeafGradient,
+    Log,
+    Node,
+    NodeGradients,
+    NodeStarted,
+    PassEnded,
+    State,
+)
 from nbtensor.capture.names.frames import user_stack
 from nbtensor.capture.small_copies import Copy
+from nbtensor.capture.step_listener import StepListener
 from nbtensor.capture.tracker import Tracked, Tracker
-
-if TYPE_CHECKING:
-    from nbtensor.stepping.stepper import Stepper
+from nbtensor.common.torch_state import torch_function_off, version_of
 
 Grads = Sequence[Tensor | None]
 
 
 class ActivePass(Struct, eq=False):
-    """A run of the engine, while it lasts."""
+    """What the hooks need while a pass runs."""
 
     run: EnginePass
-    #: The tensors whose gradients were asked for, where the recorder saw the call.
+    #: The `inputs` of the call that started it. None if the recorder did not see that call.
     asked: list[Tensor] | None = None
-    #: With `create_graph`, the engine's own tensors, from which the recorder makes ops afterwards.
-    trail: list[tuple[Node | State, Grads, Grads]] | None = None
+    #: With `create_graph`, each node or leaf that ran, with the engine's own tensors into and out of it.
+    history: list[tuple[Node | State, Grads, Grads]] | None = None
     thread: int | None = None
-    #: For a muted run, and a batched one, whose gradients are tensors that mean nothing outside it.
+    #: True for a muted pass, and for a batched one, whose gradients mean nothing outside it.
     ignored: bool = False
+    #: By the `id` of a gradient: that gradient, its version, and its copy.
     copies: dict[int, tuple[weakref.ref[Tensor], int | None, Copy]] = {}
-    taps: list[dict[Any, Any]] = []
-
-
-class Handles(list[Any]):
-    """Their hooks go when the list does."""
-
-    def __del__(self) -> None:
-        for handle in self:
-            handle.remove()
+    #: The hook tables of the tensors that have a `_LeafHook` for this pass.
+    hooked: list[dict[Any, Any]] = []
 
 
 class GradientHooks:
-    """Nodes refer to the listener weakly, and a leaf has a hook of ours only while a run lasts."""
+    """Hooks refer to this object weakly, so that a live graph does not keep a dropped tape alive.
+
+    A leaf has a hook only while a pass runs, so that nothing stays on the user's parameters.
+    """
 
     def __init__(self, log: Log, nodes: list[Node], tracker: Tracker, copier: Copier) -> None:
-        self.log, self.nodes, self._tracker, self.copier = log, nodes, tracker, copier
+        self._log, self._nodes, self._tracker, self._copier = log, nodes, tracker, copier
         self._self = weakref.ref(self)
-        self.tasks: dict[int, ActivePass] = {}
-        self._before, self.after = _hooks(self._self)
-        self.hooked = Handles()
-        #: Tensors at which the tape's graph ends.
-        self.borders: dict[Tracked, None] = {}
-        #: The run that the recorder has started, until it reaches a node of ours.
-        self.expected: ActivePass | None = None
-        #: The run in which a reentrant checkpoint last ran its function again.
+        self._handles = _Handles()
+        #: By the id of the engine's graph task.
+        self._active: dict[int, ActivePass] = {}
+        #: The pass that the recorder has just started, until it reaches a hooked node.
+        self._expected: ActivePass | None = None
+        #: The pass in which a reentrant checkpoint last ran its function again.
         self._recomputing: ActivePass | None = None
-        self.director: Stepper | None = None
+        #: The tensors at which the tape's graph ends: leaves, and results from before the block.
+        self.graph_inputs: dict[Tracked, None] = {}
+        self.listener: StepListener | None = None
 
-    def listen(self, grad_fn: Any, node: Node) -> None:
-        node.is_heard = True
-        if self.director is not None:
-            self.hooked.append(self.director.listen(grad_fn, node))
-        if isinstance(grad_fn, torch._C._FunctionBase):
-            # A backward written in Python may change the gradient that it is given.
+    def add(self, grad_fn: Any, node: Node) -> None:
+        node.has_hook = True
+        if self.listener is not None:
+            self._handles.append(self.listener.hook_node(grad_fn, node))
+        if isinstance(grad_fn, _FunctionBase):
+            # A backward written in Python may write to the gradient that it is given, so copy that first.
             node.exposed = True
-            self.hooked.append(grad_fn.register_prehook(partial(self._before, node.number)))
-        self.hooked.append(grad_fn.register_hook(partial(self.after, node.number)))
+            self._handles.append(grad_fn.register_prehook(partial(_before_node, self._self, node.number)))
+        self._handles.append(grad_fn.register_hook(partial(_after_node, self._self, node.number)))
 
-    def expect(self, listening: ActivePass, roots: list[Tensor]) -> None:
-        self.expected = listening
-        self._tap(listening, filter(None, (self._tracker.find(root) for root in roots if root.is_leaf)))
+    def expect(self, active: ActivePass, roots: list[Tensor]) -> None:
+        """The recorder is about to start this pass. One that starts at a leaf will reach no node."""
+        self._expected = active
+        self._hook_leaves(active, filter(None, (self._tracker.find(root) for root in roots if root.is_leaf)))
 
     def current(self) -> ActivePass | None:
-        return self.tasks.get(_current_graph_task_id()) or self.expected
+        return self._active.get(_current_graph_task_id()) or self._expected
 
-    def note_recompute(self, leaves: Iterable[Tracked]) -> None:
-        """A checkpoint has just made new nodes, and will run them as a part of the current run."""
-        self._recomputing = listening = self.tasks.get(_current_graph_task_id())
-        if listening is not None:
-            self._tap(listening, leaves)
-
-    def end(self, listening: ActivePass) -> None:
-        if self.expected is listening:
-            self.expected = None
-        for hooks in listening.taps:
-            hooks.pop(listening, None)
-        listening.taps.clear()
-        listening.copies.clear()
-        self.tasks = {task: other for task, other in self.tasks.items() if other is not listening}
-        self._tracker.mark_all_unverified()
-        if self.director is not None:
-            self.director.after_run(listening.run)
-
-    def given(self, number: int, grads: Any) -> None:
-        node = self.nodes[number]
-        listening = self.listening(number, grads)
-        if listening is not None:
-            totals = [... if grads[i] is None else self.copier.keep(grads[i]) for i in node.results]
-            self.log.append(Entered(listening.run, node, totals))
-
-    def sent(self, number: int, grads: Any, given: Any) -> None:
-        listening = self.tasks.get(_current_graph_task_id())
-        if listening is None or listening.ignored or given[0] is None:
-            listening = self.listening(number, given)
-            if listening is None:
-                return
-        node = self.nodes[number]
-        fired: list[Any] = []
-        above: Any = None
-        total: Copy = None
-        for output in node.results:
-            if (grad := given[output]) is None or (node.exposed and _is_in_python()):
-                fired.append(...)
-            else:
-                above, total = grad, self.copier.keep(grad) if node.exposed else self._keep(listening, grad)
-                fired.append(total)
-        for slot, _, _ in node.uses:
-            if (grad := grads[slot]) is None or not (listening.run.whole or _is_wanted(slot)):
-                fired.append(...)
-            else:
-                fired.append(total if grad is above else self._keep(listening, grad, (above, total)))
-        self.log.append(
-            NodeGradients(listening.run, node, fired[: len(node.results)], fired[len(node.results) :])
-        )
-        if listening.trail is not None:
-            listening.trail.append((self.nodes[number], given, grads))
-
-    def arrived(self, listening: ActivePass, tracked: Tracked, hooks: Any, grad: Tensor | None) -> None:
-        owner = self.tasks.get(_current_graph_task_id())
-        # A backward that a node starts, as a reentrant checkpoint does, adds to this run's gradients.
-        nested = owner is None and listening.thread == threading.get_ident() and _is_accumulating()
-        if grad is not None and (listening is owner or listening is self.expected or nested):
-            with DisableTorchFunction():
-                exposed = len(hooks) > 1 and has_users_hook(tracked.tensor())
-                total = self.copier.keep(grad) if exposed else self._keep(listening, grad)
-                self.log.append(LeafGradient(listening.run, tracked.state, total))
-            if listening.trail is not None:
-                listening.trail.append((tracked.state, (grad,), ()))
-
-    def _keep(self, listening: ActivePass, grad: Tensor, above: ViewBase | None = None) -> Copy:
-        """`grad` may be a view of the gradient from `above`."""
-        # The engine's own tensor is never held: that would stop `.grad` from taking it over, and the
-        # user's hooks may write to it. Most are handed on unchanged, so one copy serves several times.
-        known, version = listening.copies.get(id(grad)), version_of(grad)
-        if known is not None and known[0]() is grad and known[1] == version:
-            return known[2]
-        copy = self.copier.keep(grad, above)
-        listening.copies[id(grad)] = weakref.ref(grad), version, copy
-        return copy
-
-    def listening(self, number: int, grads: Grads) -> ActivePass | None:
+    def pass_at(self, number: int, grads: Grads) -> ActivePass | None:
+        """The pass that is bringing these gradients to a node. None if there are none, or it is ignored."""
         for grad in grads:
             if grad is not None:
-                listening = self.tasks.get(_current_graph_task_id()) or self._begin(number, grad)
-                return None if listening.ignored else listening
+                active = self._active.get(_current_graph_task_id()) or self._begin(number, grad)
+                return None if active.ignored else active
         return None
 
+    def note_recompute(self, new_inputs: Iterable[Tracked]) -> None:
+        """A checkpoint has just made new nodes, and will run them as a part of the current pass."""
+        self._recomputing = active = self._active.get(_current_graph_task_id())
+        if active is not None:
+            self._hook_leaves(active, new_inputs)
+
+    def end(self, active: ActivePass) -> None:
+        if self._expected is active:
+            self._expected = None
+        for hooks in active.hooked:
+            hooks.pop(active, None)
+        active.hooked.clear()
+        active.copies.clear()
+        self._active = {task: other for task, other in self._active.items() if other is not active}
+        self._tracker.mark_all_unverified()
+        if self.listener is not None:
+            self.listener.after_pass(active.run)
+
+    def before_python_node(self, number: int, given: Grads) -> None:
+        if (active := self.pass_at(number, given)) is not None:
+            node = self._nodes[number]
+            totals = [... if (grad := given[i]) is None else self._copier.keep(grad) for i in node.results]
+            self._log.append(NodeStarted(active.run, node, totals))
+
+    def on_node(self, number: int, sent: Grads, given: Grads) -> None:
+        """Log the total gradients that a node was given, and the contributions that it sent on."""
+        if (active := self.pass_at(number, given)) is None:
+            return
+        node = self._nodes[number]
+        totals: GradCopies = []
+        above: ViewBase | None = None
+        for output in node.results:
+            if (grad := given[output]) is None or (node.exposed and _is_python_node()):
+                totals.append(...)
+            else:
+                above = grad, self._copier.keep(grad) if node.exposed else self._keep(active, grad)
+                totals.append(above[1])
+        parts: GradCopies = []
+        for slot, _, _ in node.uses:
+            if (grad := sent[slot]) is None or not (active.run.whole or _is_wanted(slot)):
+                parts.append(...)
+            else:
+                parts.append(above[1] if above and grad is above[0] else self._keep(active, grad, above))
+        self._log.append(NodeGradients(active.run, node, totals, parts))
+        if active.history is not None:
+            active.history.append((node, given, sent))
+
+    def on_leaf(self, active: ActivePass, tracked: Tracked, grad: Tensor) -> None:
+        """Log a leaf's total gradient, unless it comes from some other pass through the same leaf."""
+        running = self._active.get(_current_graph_task_id())
+        # A backward that a node starts, as a reentrant checkpoint does, adds to this pass's gradients.
+        is_nested = running is None and active.thread == threading.get_ident() and _is_accumulating()
+        if active is running or active is self._expected or is_nested:
+            exposed = has_users_hook(tracked.tensor())
+            total = self._copier.keep(grad) if exposed else self._keep(active, grad)
+            self._log.append(LeafGradient(active.run, tracked.state, total))
+            if active.history is not None:
+                active.history.append((tracked.state, (grad,), ()))
+
+    def on_pass_end(self, active: ActivePass, error: str | None) -> None:
+        self.end(active)
+        if active.asked is None and not active.ignored:  # else `record_backward` logs how it ended
+            self._log.append(PassEnded(active.run, error))
+
+    def _keep(self, active: ActivePass, grad: Tensor, above: ViewBase | None = None) -> Copy:
+        """Copy a gradient once in a pass. Most are seen twice: as a contribution, and then as a total.
+
+        The engine's own tensor is not held, since `.grad` could then not take it over.
+        """
+        known, version = active.copies.get(id(grad)), version_of(grad)
+        if known is not None and known[0]() is grad and known[1] == version:
+            return known[2]
+        copy = self._copier.keep(grad, above)
+        active.copies[id(grad)] = weakref.ref(grad), version, copy
+        return copy
+
     def _begin(self, number: int, grad: Tensor) -> ActivePass:
-        task = _current_graph_task_id()
-        if self._recomputing in self.tasks.values() and _is_recomputed(self.nodes[number]):
-            assert self._recomputing is not None
-            listening = self.tasks[task] = self._recomputing
-            return listening
-        listening, self.expected = self.expected or ActivePass(EnginePass(user_stack(None)[:1])), None
-        self.tasks[task] = listening
-        listening.thread = threading.get_ident()
-        listening.run.whole = torch.autograd._is_checkpoint_valid()
-        listening.ignored = (
-            engine.local.muted
-            or _functorch.is_legacy_batchedtensor(grad)
-            or (_functorch.is_functorch_wrapped_tensor(grad))
-        )
-        if not listening.ignored:
-            self._tap(listening, self._tapped(listening))
-        torch.autograd.Variable._execution_engine.queue_callback(_Ending(self._self, listening))
-        return listening
+        """A pass has reached its first hooked node."""
+        task, outer = _current_graph_task_id(), self._recomputing
+        if outer is not None and outer in self._active.values() and _is_recomputed(self._nodes[number]):
+            self._active[task] = outer
+            return outer
+        active, self._expected = self._expected or ActivePass(EnginePass(user_stack(None)[:1])), None
+        self._active[task] = active
+        active.thread = threading.get_ident()
+        active.run.whole = torch.autograd._is_checkpoint_valid()
+        is_batched = _functorch.is_legacy_batchedtensor(grad) or _functorch.is_functorch_wrapped_tensor(grad)
+        active.ignored = this_thread.muted or is_batched
+        if not active.ignored:
+            self._hook_leaves(active, self._leaves_of(active))
+        torch.autograd.Variable._execution_engine.queue_callback(_PassCallback(self._self, active))
+        return active
 
-    def _tapped(self, listening: ActivePass) -> list[Tracked]:
-        """The tensors whose gradients may show on no node of ours."""
-        self.borders = {tracked: None for tracked in self.borders if tracked.tensor() is not None}
-        if listening.asked is not None:
-            return [*self.borders, *filter(None, map(self._tracker.find, listening.asked))]
-        if listening.run.whole:
-            return list(self.borders)
-        return [*self.borders, *(tracked for _, tracked in self._tracker.live() if tracked.state.edge)]
+    def _leaves_of(self, active: ActivePass) -> list[Tracked]:
+        """The tensors that need a hook of their own during this pass.
 
-    def _tap(self, listening: ActivePass, tapped: Iterable[Tracked]) -> None:
-        with DisableTorchFunction():
-            for tracked in tapped:
+        Node hooks miss the total gradient of leaves, of tensors made before the block, and of the `inputs` of
+        `autograd.grad`, where the engine stops. If those `inputs` are unknown, any tensor may be one.
+        """
+        self.graph_inputs = {tracked: None for tracked in self.graph_inputs if tracked.tensor() is not None}
+        if active.asked is not None:
+            return [*self.graph_inputs, *filter(None, map(self._tracker.find, active.asked))]
+        if active.run.whole:
+            return list(self.graph_inputs)
+        return [*self.graph_inputs, *(tracked for _, tracked in self._tracker.live() if tracked.state.edge)]
+
+    def _hook_leaves(self, active: ActivePass, leaves: Iterable[Tracked]) -> None:
+        with torch_function_off():
+            for tracked in leaves:
                 if (tensor := tracked.tensor()) is not None:
-                    listening.taps.append(hooks := hooks_of(tensor))
-                    hooks[listening] = _Tap(self._self, listening, tracked, hooks)
-
-    def _finish(self, listening: ActivePass, error: str | None) -> None:
-        self.end(listening)
-        if listening.asked is None and not listening.ignored:  # else the recorder logs how it ended
-            self.log.append(Ended(listening.run, error))
+                    active.hooked.append(hooks := hooks_of(tensor))
+                    hooks[active] = _LeafHook(self._self, active, tracked)
 
 
 def hooks_of(tensor: Tensor) -> dict[Any, Any]:
-    """The table that `register_hook` adds to. That would refuse a leaf whose flag `watch` has restored."""
+    """The table that `register_hook` adds to. That method would refuse a tensor that is no longer watched."""
     hooks: Any = tensor._backward_hooks
     if hooks is None:
         grad_fn = grad_fn_of(tensor)
@@ -222,11 +225,8 @@ def hooks_of(tensor: Tensor) -> dict[Any, Any]:
 
 
 def has_users_hook(tensor: Tensor | None) -> bool:
-    if hooks := getattr(tensor, "_backward_hooks", None):
-        for hook in hooks.values():
-            if not hasattr(hook, "is_ours"):
-                return True
-    return False
+    hooks = getattr(tensor, "_backward_hooks", None)
+    return not all(hasattr(hook, "is_ours") for hook in hooks.values()) if hooks else False
 
 
 def grad_fn_of(tensor: Tensor) -> Any:
@@ -237,50 +237,57 @@ def grad_fn_of(tensor: Tensor) -> Any:
         return None
 
 
-class _Tap(Struct, eq=False):
-    listener: Callable[[], GradientHooks | None]
-    listening: ActivePass
+class _Handles(list[Any]):
+    """Removes its hooks when it is freed, which is when the tape is."""
+
+    def __del__(self) -> None:
+        for handle in self:
+            handle.remove()
+
+
+def _before_node(owner: weakref.ref[GradientHooks], number: int, given: Grads) -> None:
+    if (hooks := owner()) is not None:
+        with torch_function_off():
+            hooks.before_python_node(number, given)
+
+
+def _after_node(owner: weakref.ref[GradientHooks], number: int, sent: Grads, given: Grads) -> None:
+    if (hooks := owner()) is not None:
+        with torch_function_off():
+            hooks.on_node(number, sent, given)
+            if hooks.listener is not None:
+                hooks.listener.after_node(number)
+
+
+class _LeafHook(Struct, eq=False):
+    owner: weakref.ref[GradientHooks]
+    active: ActivePass
     tracked: Tracked
-    hooks: Any
+
+    # The first keeps `torch.save` from warning that the hook is lost.
     __torch_unserializable__ = is_ours = True
 
     def __call__(self, grad: Tensor | None) -> None:
-        if (listener := self.listener()) is not None:
-            listener.arrived(self.listening, self.tracked, self.hooks, grad)
+        if grad is not None and (hooks := self.owner()) is not None:
+            with torch_function_off():
+                hooks.on_leaf(self.active, self.tracked, grad)
 
 
 @dataclass(slots=True)
-class _Ending:
-    """The engine calls this after a run, and drops it uncalled after one that raised."""
+class _PassCallback:
+    """The engine calls this after a pass. After one that raised, it drops this uncalled, hence `__del__`."""
 
-    listener: Callable[[], GradientHooks | None]
-    listening: ActivePass | None
+    owner: weakref.ref[GradientHooks]
+    active: ActivePass | None
 
     def __call__(self, error: str | None = None) -> None:
-        listening, self.listening = self.listening, None
-        if listening is not None and (listener := self.listener()) is not None:
-            listener._finish(listening, error)
+        active, self.active = self.active, None
+        if active is not None and (hooks := self.owner()) is not None:
+            hooks.on_pass_end(active, error)
 
     def __del__(self) -> None:
         if not sys.is_finalizing():
             self("The backward pass raised an exception.")
-
-
-def _hooks(listener: Callable[[], GradientHooks | None]) -> tuple[Callable[..., None], Callable[..., None]]:
-
-    def before(number: int, grads: Grads) -> None:
-        if (alive := listener()) is not None:
-            with DisableTorchFunction():
-                alive.given(number, grads)
-
-    def after(number: int, grads: Grads, given: Grads) -> None:
-        if (alive := listener()) is not None:
-            with DisableTorchFunction():
-                alive.sent(number, grads, given)
-                if alive.director is not None:
-                    alive.director.after_node(number)
-
-    return before, after
 
 
 def _is_recomputed(node: Node) -> bool:
@@ -290,12 +297,12 @@ def _is_recomputed(node: Node) -> bool:
     return scope is not None
 
 
-def _is_in_python() -> bool:
-    return isinstance(torch._C._current_autograd_node(), torch._C._FunctionBase)
+def _is_python_node() -> bool:
+    return isinstance(torch._C._current_autograd_node(), _FunctionBase)
 
 
 def _is_wanted(slot: int) -> bool:
-    """Some nodes return gradients that `autograd.grad` did not ask for, and the engine drops."""
+    """Some nodes return gradients that `autograd.grad` did not ask for, and the engine drops them."""
     try:
         below: Any = torch._C._current_autograd_node().next_functions[slot][0]
         return torch._C._will_engine_execute_node(below)
@@ -304,6 +311,7 @@ def _is_wanted(slot: int) -> bool:
 
 
 def _is_accumulating() -> bool:
+    """Whether the running pass adds to `.grad`, as `backward` does and `autograd.grad` does not."""
     try:
         return torch._C._will_engine_execute_node(torch._C._current_autograd_node())
     except RuntimeError:

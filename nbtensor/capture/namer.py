@@ -6,23 +6,23 @@ from enum import IntEnum
 from functools import partial
 from typing import Any
 
-from nbtensor.capture.log import Derived, Named, OpCall, Returned, State
+from nbtensor.capture.log import GradientOf, Named, OpCall, Returned, State
 from nbtensor.capture.names.frames import Stack
 from nbtensor.capture.names.syntax import Places
-from nbtensor.capture.names.targets import Path, Targets, builtin_called, hands_result_on, spell_out
+from nbtensor.capture.names.targets import Path, Targets, name_parts, returns_result
 from nbtensor.recording import Recording, Value
 
 
 class Rank(IntEnum):
     """A name gives way only to one of a higher rank."""
 
-    OP = 0
-    MODULE = 1
-    CONTRIBUTION = 2
-    EXPRESSION = 3
-    GUESS = 4
+    OP = 0  # add(…)
+    MODULE = 1  # model.fc(…)
+    CONTRIBUTION = 2  # ∂loss/∂x via mul
+    EXPRESSION = 3  # w * x
+    GUESS = 4  # a variable, given to the last op inside a call of torch's own Python code
     VARIABLE = 5
-    PATH = 6
+    PATH = 6  # model.fc.weight
 
 
 class Namer:
@@ -30,14 +30,14 @@ class Namer:
         self._names, self._places = recording.names, places
         self._targets = Targets()
         self._ranks: dict[Value, Rank] = {}
-        #: Names whose holder is a guess, or a variable of the block's own, which may have moved on.
+        #: Names that `named` may give to an older value: guesses, and the block's own variables.
         self._replaceable: set[str] = set()
         #: The latest result of torch's own Python code. If nothing follows it there, it is what the
         #: user's call returned, as with `loss = distribution.log_prob(x)`.
         self._candidate: tuple[Any, Path, Stack] | None = None
         #: Whether the latest op is known not to be the last of the user's call.
         self._followed = False
-        #: What undoes a guess made for a reader who could not wait.
+        #: What undoes the names that `guess` gave.
         self._undo: list[Callable[[], object]] | None = None
 
     def new(self, value: Value, state: State) -> None:
@@ -52,23 +52,23 @@ class Namer:
                 self._give(value, previous.name, rank)
 
     def call(self, call: OpCall) -> None:
-        self._settle(call.stack)
+        self._confirm_unless_continued(call.stack)
         self._followed = call.scope is not None and call.scope.followed
-        self._give_all(spell_out(f"{call.function.name}(…)", call.result), Rank.OP)
-        self._deliver(call.result, call.stack, call.function.name)
+        self._give_all(name_parts(f"{call.function.name}(…)", call.result), Rank.OP)
+        self._assign(call.result, call.stack, call.function.name)
         if call.function.kind != "torch":
-            self.settle()
+            self._confirm()
         for state in call.outputs:
             if state.value is not None and not state.value.name:
                 self._give(state.value, f"{call.function.name}(…)", Rank.OP)
 
     def returned(self, entry: Returned) -> None:
-        self._settle(entry.stack)
+        self._confirm_unless_continued(entry.stack)
         if entry.scope is not None:
-            self._give_all(spell_out(f"{entry.scope.name}(…)", entry.result), Rank.MODULE)
-        self._deliver(entry.result, entry.stack, entry.scope.name if entry.scope else "call")
+            self._give_all(name_parts(f"{entry.scope.name}(…)", entry.result), Rank.MODULE)
+        self._assign(entry.result, entry.stack, entry.scope.name if entry.scope else "call")
 
-    def derived(self, entry: Derived, value: Value) -> None:
+    def gradient_of(self, entry: GradientOf, value: Value) -> None:
         roots = [root.value.name for root in entry.run.roots if root.value]
         top, bottom = roots[0] if len(roots) == 1 else "loss", entry.of.value.name if entry.of.value else "x"
         name = f"∂{_wrapped(top)}/∂{_wrapped(bottom)}"
@@ -78,7 +78,7 @@ class Namer:
             self._give(value, f"{name} via {entry.through.function.name}", Rank.CONTRIBUTION)
 
     def named(self, entry: Named) -> None:
-        self.settle()
+        self._confirm()
         value = entry.state.value
         if entry.kind is not None:
             entry.state.hint, entry.state.kind = entry.name, entry.kind
@@ -97,11 +97,15 @@ class Namer:
                 self._replaceable.add(entry.name)
 
     def guess(self) -> None:
-        """Name the latest result as if nothing will follow it. `take_back` must come before any more news."""
+        """Provisionally name the last op's result, for a read in the middle of the block.
+
+        In `y = dist.log_prob(x)` only the last op is `y`, and more may come. Call `take_back` before building
+        further entries.
+        """
         if self._candidate is not None and not self._followed:
             candidate, targets = self._candidate, self._targets
             self._targets, self._undo = targets.copy(), [partial(setattr, self, "_targets", targets)]
-            self.settle()
+            self._confirm()
             self._undo.append(partial(setattr, self, "_candidate", candidate))
 
     def take_back(self) -> None:
@@ -110,25 +114,27 @@ class Namer:
             action()
 
     def _restore(
-        self, value: Value, own: str, rank: Rank, name: str, holder: Value | None, loose: bool
+        self, value: Value, own: str, rank: Rank, name: str, holder: Value | None, replaceable: bool
     ) -> None:
         value.name, self._ranks[value] = own, rank
         self._names.pop(name, None) if holder is None else self._names.update({name: holder})
-        (self._replaceable.add if loose else self._replaceable.discard)(name)
+        (self._replaceable.add if replaceable else self._replaceable.discard)(name)
 
-    def settle(self) -> None:
+    def _confirm(self) -> None:
+        """Name the candidate after the variable to which the user's call is assigned."""
         if self._candidate is not None:
             (result, path, stack), self._candidate = self._candidate, None
-            self._deliver(result, ((*stack[0][:2], True), *stack[1:]), path=path, rank=Rank.GUESS)
+            self._assign(result, ((*stack[0][:2], True), *stack[1:]), path=path, rank=Rank.GUESS)
 
-    def _settle(self, stack: Stack) -> None:
+    def _confirm_unless_continued(self, stack: Stack) -> None:
+        """A later op from the same call of the user's shows that the candidate was not that call's result."""
         if self._candidate is not None:
             waiting = self._candidate[2]
             if [site[:2] for site in stack[-len(waiting) :]] == [site[:2] for site in waiting]:
                 self._candidate = None
-            self.settle()
+            self._confirm()
 
-    def _deliver(
+    def _assign(
         self, result: Any, stack: Stack, maker: str = "", path: Path = (), rank: Rank = Rank.VARIABLE
     ) -> None:
         """Follow a result out through the user's `return`s to the variable that gets it.
@@ -137,18 +143,18 @@ class Namer:
         """
         for depth, (code, instruction, direct) in enumerate(stack):
             place = self._places.find(code, instruction)
-            builtin = builtin_called(place)
+            builtin = place.builtin
             if not direct or (maker and builtin == "sum" != maker):
                 self._candidate = result, path, stack[depth:]
                 return
             summed = builtin == "sum" and rank == Rank.GUESS and depth == 0
-            own = builtin in (None, maker) if maker else summed or hands_result_on(place)
+            own = builtin in (None, maker) if maker else summed or returns_result(place)
             if place.node is None or not own:
                 return
             if depth == 0 and not path and isinstance(place.node, ast.expr) and not _is_target(place.node):
                 text = place.source.expression
                 self._give_all(
-                    spell_out(_wrapped(text) if isinstance(result, tuple) else text, result), Rank.EXPRESSION
+                    name_parts(_wrapped(text) if isinstance(result, tuple) else text, result), Rank.EXPRESSION
                 )
             names, returned = self._targets.follow(place, result, path)
             self._give_all(names, rank)

@@ -2,13 +2,25 @@
 
 from collections.abc import Callable
 from functools import reduce
-from types import EllipsisType
 
 from torch import Tensor
 
-from nbtensor.capture.log import Edited, Ended, EnginePass, LeafGradient, Node, OpCall, State
-from nbtensor.capture.small_copies import Copy, from_bytes
-from nbtensor.recording import Contribution, Gradient, Kept, Op, Pass, Recording, Sketch, Step, Value
+from nbtensor.capture.log import (
+    EnginePass,
+    GradCopies,
+    GradientEdited,
+    LeafGradient,
+    Node,
+    NodeGradients,
+    OpCall,
+    PassEnded,
+    State,
+)
+from nbtensor.capture.small_copies import from_bytes
+from nbtensor.common.elements import add
+from nbtensor.common.stats import Kept
+from nbtensor.recording import Contribution, Gradient, Op, Pass, Recording, Step, Value
+from nbtensor.recording.op_facts import is_recomputed
 
 
 class PassBuilder:
@@ -17,37 +29,45 @@ class PassBuilder:
         self._gradients: dict[Value, Gradient] = {}
         self._contributions: dict[tuple[Op, Value, tuple[int, ...]], Contribution] = {}
         self._stepped: dict[Op, Step] = {}
-        self._feeders: dict[int, OpCall] = {}
-        #: Values whose total the engine gave, as opposed to one that must be added up here.
-        self._given: set[Value] = set()
+        #: By the number of a cached autocast cast, the call that sent it a gradient in this pass.
+        self._cast_users: dict[int, OpCall] = {}
+        #: Values whose total came from the engine. The totals of the rest are added up here.
+        self._has_total: set[Value] = set()
+        #: What has reached each leaf so far. A nested pass, as of a checkpoint, reaches it again.
         self._leaves: dict[Value, Kept] = {}
-        self._entered: Op | None = None
-        #: The index of the first value with a gradient here whose tensor has been written to since.
+        #: The op whose Python backward has started and not returned.
+        self._running: Op | None = None
+        #: The index of the oldest value that has a gradient here and a later state.
         self._oldest = len(recording.values)
-        #: For a pass that pauses: values with news, running sums and their lengths, and edits in waiting.
+        # The rest is for a live session, which reads a pass while it is paused.
+        #: Values that got a contribution or an edit since the last `add_up`.
         self._touched: dict[Value, State] = {}
-        self._sums: dict[Value, tuple[Tensor | None, int]] = {}
+        #: Each value's sum so far, and how many contributions are in it.
+        self._sums: dict[Value, tuple[Kept, int]] = {}
+        #: Edits that apply once the gradient is complete.
         self._changes: dict[Value, Callable[[Tensor], Tensor]] = {}
 
-    def entered(self, node: Node, totals: list[Copy | EllipsisType]) -> Op:
-        # Autocast's cached cast belongs to the first op that needed it, which this pass may not reach.
+    def start_node(self, node: Node, totals: GradCopies) -> Op:
+        """Give the node's results their totals, and return the op to which the node belongs in this pass."""
+        # Autocast's cached cast was made by the first op that needed it, which this pass may not reach.
         reached = node.results or (node.call and node.call.op in self._stepped)
-        call = node.call if reached else self._feeders.get(node.number, node.call)
+        call = node.call if reached else self._cast_users.get(node.number, node.call)
         assert call is not None and call.op is not None
-        self._feeders.update(dict.fromkeys(node.links, call))
-        self._entered = op = call.op
+        for number in node.links:
+            self._cast_users[number] = call
+        self._running = op = call.op
         for state, total in zip(node.results.values(), totals, strict=False):
             if total is not ...:
                 value = self._value_of(state)
-                gradient = self._gradient(value)
-                if not gradient.contributions and value not in self._pass.roots and not _is_recomputed(op):
+                gradient = self._set_total(value, from_bytes(total))
+                if not gradient.contributions and value not in self._pass.roots and not is_recomputed(op):
                     self._pass.roots.append(value)
-                self._give(value, from_bytes(total))
         return op
 
-    def fired(self, node: Node, totals: list[Copy | EllipsisType], parts: list[Copy | EllipsisType]) -> None:
-        op, self._entered = self.entered(node, totals), None
-        for (_, state, positions), part in zip(node.uses, parts, strict=True):
+    def finish_node(self, entry: NodeGradients) -> None:
+        node = entry.node
+        op, self._running = self.start_node(node, entry.totals), None
+        for (_, state, positions), part in zip(node.uses, entry.parts, strict=True):
             if part is ...:
                 continue
             value, grad = self._value_of(state), from_bytes(part)
@@ -55,71 +75,71 @@ class PassBuilder:
                 positions = tuple(i for i, other in enumerate(op.inputs) if other is value)
             self._contribute(op, value, positions, grad)
             self._touched[value] = state
-            if (origin := _origin(state)) is not state:
-                self._contribute(op, self._value_of(origin), (), grad)
+            if state.previous is not None and (known := _known_to_autograd(state)) is not state:
+                self._contribute(op, self._value_of(known), (), grad)
         self._step(op)
 
-    def arrived(self, entry: LeafGradient) -> None:
+    def leaf_gradient(self, entry: LeafGradient) -> None:
         value, grad = self._value_of(entry.state), from_bytes(entry.grad)
         if entry.state.edge is not None:
-            self._give(value, grad)
+            self._set_total(value, grad)
             return
-        total = _add(self._leaves[value], grad) if value in self._leaves else grad
-        self._leaves[value] = total
-        # Every state of a leaf shares one gradient. It belongs to the state that the pass used.
-        states = [state for state in _history(value, self._oldest) if state in self._gradients] or [value]
+        total = self._leaves[value] = add(self._leaves[value], grad) if value in self._leaves else grad
+        # Autograd has one gradient for all the states of a leaf. It belongs to the state that the pass used.
+        states = [state for state in _states_since(value, self._oldest) if state in self._gradients] or [
+            value
+        ]
         if len(states) == 1:
-            self._give(states[0], total)
+            self._set_total(states[0], total)
         else:
-            self._given.difference_update(states)
+            self._has_total.difference_update(states)
 
-    def edited(self, entry: Edited) -> None:
+    def edit(self, entry: GradientEdited) -> None:
         value = self._value_of(entry.state)
         if entry.change is None:
-            self._give(value, entry.grad)
-            self._gradient(value).edited = True
+            self._set_total(value, entry.grad).edited = True
         else:
             self._changes[value], self._touched[value] = entry.change, entry.state
 
     def add_up(self, run: EnginePass) -> None:
-        """Give a paused pass the totals that the engine is holding."""
+        """While a live session is paused in the pass, give each value the sum that the engine holds."""
         if run.awaited is None:
             return
         self._pass.planned = run.planned
         for value, state in self._touched.items():
-            if value in self._gradients and value not in self._given:
+            if value in self._gradients and value not in self._has_total:
                 gradient = self._gradients[value]
                 total, count = self._sums.get(value, (None, 0))
-                parts = [part.grad for part in gradient.contributions[count:]]
-                total = reduce(_add, [total, *parts] if count else parts)
+                parts: list[Kept] = [part.grad for part in gradient.contributions[count:]]
+                total = gradient.kept = reduce(add, [total, *parts] if count else parts)
                 self._sums[value] = total, count + len(parts)
                 gradient.partial = run.awaited[state] > 0
-                gradient.edited = value in self._changes and total is not None and not gradient.partial
-                gradient.total = (
-                    self._changes[value](total) if total is not None and gradient.edited else total
-                )
+                gradient.edited = False
+                if value in self._changes and isinstance(total, Tensor) and not gradient.partial:
+                    gradient.kept, gradient.edited = self._changes[value](total), True
         self._touched.clear()
 
-    def ended(self, entry: Ended) -> None:
+    def end(self, entry: PassEnded) -> None:
         self._pass.planned = None
-        pending = [value for value in self._gradients if value not in self._given]
+        pending = [value for value in self._gradients if value not in self._has_total]
         if entry.error is not None:
             self._pass.error = entry.error
-            failed = self._pass.failed = self._entered or (
-                self._blamed(entry.error, entry.run.whole) if entry.in_torch else None
+            failed = self._pass.failed = self._running or (
+                self._failed_op(entry.error, entry.run.whole) if entry.in_torch else None
             )
-            # The other sums may be short of contributions that never came.
+            # The other sums may lack contributions that never came.
             pending = [value for value in pending if failed is not None and value.op is failed]
             if failed is not None:
                 self._step(failed)
         for value in pending:
-            gradient = self._gradients[value]
-            total = reduce(_add, (part.kept for part in gradient.contributions))
-            gradient.total, gradient.sketch = _split(total)
-            gradient.partial = False
+            self._set_total(value, reduce(add, (part.kept for part in self._gradients[value].contributions)))
 
-    def _blamed(self, error: str, whole: bool) -> Op | None:
-        """The engine runs the newest op that has a gradient waiting. Anomaly detection raises after it."""
+    def _failed_op(self, error: str, whole: bool) -> Op | None:
+        """No hook says which built-in backward raised, so this works out which was due to run.
+
+        That is the last op if it has more nodes to run, or if anomaly detection raised after it. Otherwise
+        the engine runs the newest op that has a gradient waiting.
+        """
         if self._stepped:
             last = self._steps[-1].op
             sent = {
@@ -128,30 +148,30 @@ class PassBuilder:
             unfinished = last.kind == "torch" and (sent < last.differentiable if whole else not sent)
             if unfinished or "returned nan values" in error:
                 return last
-        waiting = [value for value in (*self._pass.roots, *self._gradients) if value not in self._given]
+        waiting = [value for value in (*self._pass.roots, *self._gradients) if value not in self._has_total]
         ops = [value.op for value in waiting if value.op is not None and value.op.differentiable]
         return max(ops, key=lambda op: op.index, default=None)
 
-    def _give(self, value: Value, total: Kept) -> None:
+    def _set_total(self, value: Value, total: Kept) -> Gradient:
         gradient = self._gradient(value)
-        (gradient.total, gradient.sketch), gradient.partial = _split(total), False
-        self._given.add(value)
+        gradient.kept, gradient.partial = total, False
+        self._has_total.add(value)
+        return gradient
 
     def _gradient(self, value: Value) -> Gradient:
-        if value not in self._gradients:
-            self._gradients[value] = value.gradients[self._pass.index] = Gradient()
+        if (gradient := self._gradients.get(value)) is None:
+            gradient = self._gradients[value] = value.gradients[self._pass.index] = Gradient()
             if value.next is not None:
                 self._oldest = min(self._oldest, value.index)
-        return self._gradients[value]
+        return gradient
 
     def _contribute(self, op: Op, value: Value, positions: tuple[int, ...], kept: Kept) -> None:
-        known = self._contributions.get((op, value, positions))
-        if known is None:
-            grad, sketch = _split(kept)
-            part = self._contributions[op, value, positions] = Contribution(op, grad, positions, sketch)
-            self._gradient(value).contributions.append(part)
-        else:  # a composite op reaches one argument along several paths
-            known.grad, known.sketch = _add(known.grad, kept), None
+        new = Contribution(op, kept, positions)
+        known = self._contributions.setdefault((op, value, positions), new)
+        if known is new:
+            self._gradient(value).contributions.append(new)
+        else:  # an op with several nodes reaches one argument along several paths
+            known.kept = add(known.kept, kept)
             self._sums.pop(value, None)
 
     def _step(self, op: Op) -> None:
@@ -159,39 +179,23 @@ class PassBuilder:
         step = self._stepped.get(op)
         if step is None:
             step = self._stepped[op] = Step("backward", op, self._pass.index)
+        elif self._steps[-1] is step:
+            return
         else:
-            at = next(i for i in reversed(range(len(self._steps))) if self._steps[i] is step)
-            del self._steps[at]
+            del self._steps[next(i for i in reversed(range(len(self._steps))) if self._steps[i] is step)]
         self._steps.append(step)
 
 
-def _split(kept: Kept) -> tuple[Tensor | None, Sketch | None]:
-    return (None, kept) if isinstance(kept, Sketch) else (kept, None)
-
-
-def _add(left: Kept, right: Kept) -> Tensor | None:
-    if not isinstance(left, Tensor) or not isinstance(right, Tensor):
-        return None
-    return right + left if left.is_sparse else left + right
-
-
-def _origin(state: State) -> State:
+def _known_to_autograd(state: State) -> State:
     """Autograd knows nothing of a write under `no_grad`, and sends gradients to the state before it."""
     while state.edge is not None and state.previous is not None and state.previous.edge == state.edge:
         state = state.previous
     return state
 
 
-def _history(newest: Value, oldest: int) -> list[Value]:
-    """A parameter has a state for each step of training, and most are of no concern to one pass."""
+def _states_since(newest: Value, oldest: int) -> list[Value]:
+    """A leaf's states back to that index. A parameter has one for each training step, too many to search."""
     states = [newest]
     while (value := states[-1].previous) is not None and value.index >= oldest and value.kind != "result":
         states.append(value)
     return states
-
-
-def _is_recomputed(op: Op) -> bool:
-    group = op.group
-    while group is not None and group.kind != "recompute":
-        group = group.parent
-    return group is not None

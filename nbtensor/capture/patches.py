@@ -1,13 +1,14 @@
-"""Stand-ins for the few calls that torch hides from a function mode, in place while any of ours is active.
+"""Patches on torch for the calls that a function mode does not see, applied while any of our modes is active.
 
-They are process-wide, so they are counted, and they do nothing on a thread whose modes include no tape.
+Those are modules, `autograd.Function`, TorchScript, `torch.func` and `nn.Parameter`. A patch passes the call
+to each `Observer` among the calling thread's modes, and so does nothing on a thread that has no tape.
 """
 
 import inspect
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any, Self
 
@@ -19,15 +20,16 @@ from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
-from nbtensor.capture import modes
 from nbtensor.capture.functions import Function
+from nbtensor.capture.modes import active_modes, push_mode, replace_mode, under_modes
+from nbtensor.common.patching import Patch, Patches
+from nbtensor.common.torch_state import torch_function_off
 
-_ABSENT = object()
-_SPOKEN = {"CheckpointFunction": "checkpoint", "BackwardHookFunction": "backward_hook"}
+_OP_NAMES = {"CheckpointFunction": "checkpoint", "BackwardHookFunction": "backward_hook"}
 
 
 class Observer:
-    """A function mode that is also told of the calls below. It must call `run` once, and return that."""
+    """A function mode that is also given the patched calls. It calls `run` once, and returns its result."""
 
     def on_module(self, module: nn.Module, run: Callable[[], Any]) -> Any:
         raise NotImplementedError
@@ -45,28 +47,29 @@ class CheckpointSafeMode(TorchFunctionMode):
 
     def __enter__(self) -> Self:
         acquire()
-        modes.push(self)
+        push_mode(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        modes.replace(self, None)
+        replace_mode(self, None)
         release()
 
 
 def as_one_op(function: Function, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
+    """Call `run`, which the active tapes record as one op with these arguments."""
     __tracebackhide__ = True
-    for observer in modes.active(Observer):
+    for observer in active_modes(Observer):
         run = partial(observer.on_opaque, function, args, kwargs, run)
     return run()
 
 
 def _module_call(original: Callable[..., Any]) -> Any:
-    # Torch's global module hooks miss KeyboardInterrupt, leave residue, and make compiled modules warn.
+    # Torch's global module hooks miss KeyboardInterrupt, leave state behind, and make compiled modules warn.
     @wraps(original)
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         run = partial(original, module, *args, **kwargs)
-        for observer in modes.active(Observer):
+        for observer in active_modes(Observer):
             run = partial(observer.on_module, module, run)
         return run()
 
@@ -76,7 +79,7 @@ def _module_call(original: Callable[..., Any]) -> Any:
 def _function_apply(_: object) -> Any:
     def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        name = _SPOKEN.get(cls.__name__, cls.__name__)
+        name = _OP_NAMES.get(cls.__name__, cls.__name__)
         function = Function(name, f"{cls.__module__}.{cls.__qualname__}", "custom", cls.apply, random=True)
         run = partial(super(_SingleLevelFunction, cls).apply, *args, **kwargs)
         return as_one_op(function, args, kwargs, run)
@@ -116,14 +119,14 @@ def _transform(name: str, original: Callable[..., Any]) -> Any:
 def _reentrant_checkpoint(original: Any) -> Any:
     def forward(ctx: Any, function: Callable[..., Any], *args: Any) -> Any:
         __tracebackhide__ = True
-        return original(ctx, modes.under(modes.active(CheckpointSafeMode), function), *args)
+        return original(ctx, under_modes(active_modes(CheckpointSafeMode), function), *args)
 
     return staticmethod(forward)
 
 
 def _plain_checkpoint(original: Callable[..., Any]) -> Any:
     def generator(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return original(modes.under(modes.active(CheckpointSafeMode), function), *args, **kwargs)
+        return original(under_modes(active_modes(CheckpointSafeMode), function), *args, **kwargs)
 
     return generator
 
@@ -131,10 +134,10 @@ def _plain_checkpoint(original: Callable[..., Any]) -> Any:
 def _swap_tensors(original: Callable[..., None]) -> Any:
     @wraps(original)
     def swap(t1: torch.Tensor, t2: torch.Tensor) -> None:
-        for observer in modes.active(Observer):
+        for observer in active_modes(Observer):
             observer.on_swap(t1)
             observer.on_swap(t2)
-        with torch._C.DisableTorchFunction():
+        with torch_function_off():
             original(t1, t2)
 
     return swap
@@ -151,7 +154,7 @@ def _compiler_init(original: Callable[..., None]) -> Any:
 
 # Up to torch 2.13, `Function.apply` ends in `super().apply`, where even an alias of it is seen.
 _APPLY_OWNER = _SingleLevelFunction if inspect.ismethod(AutogradFunction.apply) else AutogradFunction
-_SHADOWS: list[tuple[Any, str, Callable[[Any], Any]]] = [
+_TABLE: list[Patch] = [
     (nn.Module, "_call_impl", _module_call),
     (_APPLY_OWNER, "apply", _function_apply),
     (nn.Parameter, "__new__", _parameter_new),
@@ -170,70 +173,45 @@ _SHADOWS: list[tuple[Any, str, Callable[[Any], Any]]] = [
     (torch._TorchCompileWrapper, "__init__", _compiler_init),
 ]
 
-_lock = threading.RLock()
-_users = 0
-_eager = ExitStack()
-_OWNERS, _NAMES, _MAKERS = zip(*_SHADOWS, strict=True)
-_PLACES = [(vars(owner), name) for owner, name, _ in _SHADOWS]
-#: What was last found in each shadow's place, and the stand-ins made for those.
-_originals: list[Any] = []
-_stand_ins: list[Any] = []
+_patches = Patches(_TABLE)
 
 
-class _Held(threading.local):
-    count = 0
+class _ThisThread(threading.local):
+    acquired = 0
 
 
-_held = _Held()
+_this_thread = _ThisThread()
 
 
 def acquire() -> None:
-    global _users
-    with _lock:
-        _users += 1
-        _held.count += 1
-        if "torch._dynamo" in sys.modules:
-            _force_eager()
-        if _users == 1:
-            found = [namespace.get(name, _ABSENT) for namespace, name in _PLACES]
-            if found != _originals:
-                _stand_ins[:] = [make(original) for make, original in zip(_MAKERS, found, strict=True)]
-                _originals[:] = found
-            list(map(setattr, _OWNERS, _NAMES, _stand_ins))
+    _this_thread.acquired += 1
+    _patches.acquire()
+    if "torch._dynamo" in sys.modules:
+        _force_eager()
 
 
 def release() -> None:
-    global _users
-    with _lock:
-        _users -= 1
-        _held.count -= 1
-        if _users == 0:
-            for owner, name, original in zip(_OWNERS, _NAMES, _originals, strict=True):
-                if original is _ABSENT:
-                    delattr(owner, name)
-                else:
-                    setattr(owner, name, original)
-            if "torch._dynamo" in sys.modules:
-                _eager.close()
+    _this_thread.acquired -= 1
+    _patches.release()
 
 
-def set_aside() -> int:
-    """Release all that this thread has acquired, and say how much that was."""
-    count = _held.count
+@contextmanager
+def patches_suspended() -> Iterator[None]:
+    """Release all that this thread has acquired, until the block ends."""
+    count = _this_thread.acquired
     for _ in range(count):
         release()
-    return count
-
-
-def take_up(count: int) -> None:
-    for _ in range(count):
-        acquire()
+    try:
+        yield
+    finally:
+        for _ in range(count):
+            acquire()
 
 
 def _force_eager() -> None:
-    """Otherwise the compiler would trace the recorder along with the user's code."""
-    with _lock, torch._C.DisableTorchFunction():
+    """Otherwise `torch.compile` would trace the recorder along with the user's code."""
+    with _patches.lock, torch_function_off():
         from torch._dynamo import eval_frame
 
-        if _users and eval_frame._stance.stance != "force_eager":
-            _eager.enter_context(torch.compiler.set_stance("force_eager"))
+        if _patches.users and eval_frame._stance.stance != "force_eager":
+            _patches.undo.enter_context(torch.compiler.set_stance("force_eager"))

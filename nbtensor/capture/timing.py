@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-class CudaWatch:
+class CudaTimer:
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.current_stream(device)
         self._start, self._end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -21,14 +21,14 @@ class CudaWatch:
 
 
 #: `float` gives its seconds.
-Timing = float | CudaWatch
+Timing = float | CudaTimer
 
 
 def start(tensors: list[Tensor]) -> Timing:
     if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
         for tensor in tensors:
             if tensor.is_cuda:
-                return CudaWatch(tensor.device)
+                return CudaTimer(tensor.device)
     return perf_counter()
 
 

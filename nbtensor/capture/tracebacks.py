@@ -8,7 +8,7 @@ from nbtensor.capture.names.frames import is_ours
 
 
 def drop_our_frames(error: BaseException) -> None:
-    """Frames that only pass a call along say so with `__tracebackhide__`, as pytest and IPython know it."""
+    """Drop our frames that only pass a call along. They set `__tracebackhide__`, as for pytest."""
     kept: list[TracebackType] = []
     entry = error.__traceback__
     while entry is not None:
@@ -16,7 +16,8 @@ def drop_our_frames(error: BaseException) -> None:
         if not (kept and is_ours(code) and "__tracebackhide__" in code.co_varnames):
             kept.append(entry)
         elif kept[-1].tb_frame.f_code is handle_torch_function.__code__:
-            # The function before it went looking for a mode, and the mode calls it a second time.
+            # A torch function written in Python is in the traceback twice: it called the mode, which called
+            # it.
             del kept[max(1, len(kept) - 2) :]
         entry = entry.tb_next
     for entry, following in zip(kept, [*kept[1:], None], strict=False):

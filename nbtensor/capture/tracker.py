@@ -1,152 +1,163 @@
 """Which state each live tensor is in, and whether it has changed since the tape copied it."""
 
 from collections.abc import Callable
-from itertools import repeat
 from weakref import ref
 
 import torch
 from msgspec import Struct
 from torch import Tensor
+from torch.nn import Parameter
 
-from nbtensor.capture.copier import (
-    Copier,
-    ViewBase,
-    is_freed,
-    is_parameter,
-    same_bits,
-    shape_of,
-    storage_of,
-    version_of,
-)
+from nbtensor.capture.copier import Copier, ViewBase, is_freed, same_bits, shape_of
 from nbtensor.capture.log import OpCall, State
-from nbtensor.capture.small_copies import TensorBytes
+from nbtensor.common.stats import Sketch
+from nbtensor.common.torch_state import storage_of, version_of
 
-_ALWAYS_CHECK = -1
+#: A time before every other on the tracker's clock, so that the tensor is compared at each use.
+_NEVER = -1
 
 
 class Tracked(Struct, eq=False):
+    """A live tensor that the tape has met."""
+
+    #: A weak reference to it, or a function that keeps it alive.
     tensor: Callable[[], Tensor | None]
     state: State
     version: int | None
     #: The tracker's clock when `state` was last known to be current.
-    checked: int
+    verified: int
 
 
 class Tracker:
     """Torch's version counter misses writes through `.data` and NumPy, and those of fused kernels.
 
-    So the tracker also notes each write that the recorder sees, by the memory that it went to, and
-    compares numbers where the program may have written out of sight.
+    So the tracker also notes each write that the recorder sees, by the storage that it went to. Where the
+    program may have written unseen, it compares the tensor with its copy. A clock advances at each such
+    event, so that a tensor which was verified since the last one needs no more work.
     """
 
     def __init__(self, copier: Copier) -> None:
         self._copier = copier
-        self.by_id: dict[int, Tracked] = {}
-        self.clock = 0
-        self._blind_until = 0
+        self._by_id: dict[int, Tracked] = {}
+        self._clock = 0
+        #: When code that the recorder could not see last ran.
+        self._unseen_at = 0
+        #: By storage, when it was last written to, and by which call.
         self._writes: dict[int, tuple[int, OpCall]] = {}
-        #: Storages that code outside torch may write to.
-        self.shared: set[int] = set()
+        #: Storages that code outside torch may write to at any time.
+        self._shared: set[int] = set()
+        # Keyed by weak reference, since the address of a freed storage is used again.
+        self._storage_numbers: dict[ref[torch.UntypedStorage], int] = {}
 
     def find(self, tensor: Tensor) -> Tracked | None:
-        tracked = self.by_id.get(id(tensor))
+        tracked = self._by_id.get(id(tensor))
         return tracked if tracked is not None and tracked.tensor() is tensor else None
 
+    def known_state(self, tensor: Tensor) -> State | None:
+        """The state in which the tape last saw the tensor, with no check that it is still current."""
+        tracked = self.find(tensor)
+        return tracked.state if tracked else None
+
     def live(self) -> list[tuple[Tensor, Tracked]]:
+        """The tracked tensors that are still alive, in the order the tape met them."""
         found = []
-        for key, tracked in self.by_id.copy().items():
+        for key, tracked in self._by_id.copy().items():
             if (tensor := tracked.tensor()) is not None:
                 found.append((tensor, tracked))
-            elif self.by_id.get(key) is tracked:
-                del self.by_id[key]
+            elif self._by_id.get(key) is tracked:
+                del self._by_id[key]
         return found
-
-    def add(self, tensor: Tensor, tracked: Tracked | None, source: ViewBase | None = None) -> State:
-        """Copy the tensor as it is now. `tracked` is what `find` gave for it."""
-        copy, storage = None if is_freed(tensor) else self._copier.keep(tensor, source), storage_of(tensor)
-        state = State(copy, None, tensor.requires_grad, storage, tracked.state if tracked else None)
-        if not isinstance(copy, Tensor | TensorBytes):
-            state.form = shape_of(tensor), tensor.dtype, tensor.device
-        checked = _ALWAYS_CHECK if storage in self.shared else self.clock
-        if tracked is None:
-            held = strong(tensor) if is_parameter(tensor) else ref(tensor)
-            self.by_id[id(tensor)] = Tracked(held, state, version_of(tensor), checked)
-        else:
-            tracked.state, tracked.version, tracked.checked = state, version_of(tensor), checked
-        return state
-
-    def hold(self, tensor: Tensor) -> None:
-        """Modules may swap their tensors' contents, which torch refuses for one with a weak reference."""
-        if (tracked := self.find(tensor)) is not None:
-            tracked.tensor = strong(tensor)
-
-    def let_go(self) -> None:
-        """Stop keeping alive the tensors that are no module's own."""
-        for tensor, tracked in self.live():
-            if tracked.state.kind is None and not isinstance(tensor, torch.nn.Parameter):
-                tracked.tensor = ref(tensor)
 
     def tensor_in(self, state: State) -> Tensor | None:
         return next((tensor for tensor, tracked in self.live() if tracked.state is state), None)
 
+    def add(self, tensor: Tensor, tracked: Tracked | None, base: ViewBase | None = None) -> State:
+        """Copy the tensor as it is now, as its new state. `tracked` is what `find` gave for it."""
+        copy, storage = None if is_freed(tensor) else self._copier.keep(tensor, base), storage_of(tensor)
+        state = State(copy, tensor.requires_grad, storage, tracked.state if tracked else None)
+        if copy is None or type(copy) is Sketch:
+            state.form = shape_of(tensor), tensor.dtype, tensor.device
+        verified = _NEVER if storage in self._shared else self._clock
+        if tracked is None:
+            held = _strong_ref(tensor) if is_parameter(tensor) else ref(tensor)
+            self._by_id[id(tensor)] = Tracked(held, state, version_of(tensor), verified)
+        else:
+            tracked.state, tracked.version, tracked.verified = state, version_of(tensor), verified
+        return state
+
+    def storage_number(self, tensor: Tensor) -> int:
+        """Like `storage_of`, but never given to another storage, even after this one is freed."""
+        return self._storage_numbers.setdefault(ref(tensor.untyped_storage()), len(self._storage_numbers) + 1)
+
+    def hold(self, tensor: Tensor) -> None:
+        """Drop the weak reference, with which `torch.utils.swap_tensors` would refuse the tensor."""
+        if (tracked := self.find(tensor)) is not None:
+            tracked.tensor = _strong_ref(tensor)
+
+    def release_held(self) -> None:
+        """Stop keeping alive the tensors that are not a module's own."""
+        for tensor, tracked in self.live():
+            if tracked.state.kind is None and not is_parameter(tensor):
+                tracked.tensor = ref(tensor)
+
     def recopy(self, tensor: Tensor, state: State) -> None:
-        """A live session has given this state other numbers."""
+        """Copy the tensor again into its present state, after a live session has edited it."""
         state.form = shape_of(tensor), tensor.dtype, tensor.device
-        state.copy, state.storage = self._copier.copy(tensor), storage_of(tensor)
-        tracked = self.by_id[id(tensor)]
-        tracked.checked = self.clock
+        state.copy, state.storage = self._copier.keep(tensor), storage_of(tensor)
+        self._by_id[id(tensor)].verified = self._clock
 
     def substitute(self, old: Tensor, new: Tensor) -> None:
-        tracked = self.by_id[id(new)] = self.by_id.pop(id(old))
+        """Have `new` take over the state of `old`."""
+        tracked = self._by_id[id(new)] = self._by_id.pop(id(old))
         tracked.tensor, tracked.version = ref(new), version_of(new)
 
     def change(self, tensor: Tensor, tracked: Tracked) -> OpCall | bool:
-        """False if the tensor is as it was copied; else the call that changed it, or True if none did."""
+        """False if the tensor is as it was copied. Else the call that changed it, or True if none did."""
         state, version, storage = tracked.state, version_of(tensor), storage_of(tensor)
-        moved = version != tracked.version or storage != state.storage
-        moved = moved or _gained_node(tensor, state)
-        if not moved and tracked.checked == self.clock:
+        moved = version != tracked.version or storage != state.storage or _gained_node(tensor, state)
+        if not moved and tracked.verified == self._clock:
             return False
-        when, writer = self._writes.get(storage, (_ALWAYS_CHECK, None))
-        shared = storage in self.shared
-        if when <= tracked.checked:
+        when, writer = self._writes.get(storage, (_NEVER, None))
+        shared = storage in self._shared
+        if when <= tracked.verified:
             writer = None
-        if moved or writer or shared or tracked.checked < self._blind_until:
+        if moved or writer or shared or tracked.verified < self._unseen_at:
             same = same_bits(tensor, state.copy)
             # A write gives the base and its views new autograd nodes, even where their numbers stay.
-            rewired = moved and tensor.requires_grad and not state.is_leaf
-            if same is False or rewired or (same is None and (moved or writer)):
+            has_new_node = moved and tensor.requires_grad and not state.is_leaf
+            if same is False or has_new_node or (same is None and (moved or writer)):
                 return writer or True
         state.storage, tracked.version = storage, version
-        tracked.checked = _ALWAYS_CHECK if shared else self.clock
+        tracked.verified = _NEVER if shared else self._clock
         return False
 
-    def is_behind(self, tensor: Tensor, tracked: Tracked) -> bool:
-        """Whether the block has given this tensor new numbers, memory or a node since it was checked."""
+    def is_outdated(self, tensor: Tensor, tracked: Tracked) -> bool:
+        """Whether the block has given this tensor new numbers, a new storage or a node since it was verified.
+
+        Unlike `change`, this compares numbers only where NumPy shares them, so it is cheap for every tensor.
+        """
         state = tracked.state
-        if state.storage in self._writes and self._writes[state.storage][0] > tracked.checked:
+        if state.storage in self._writes and self._writes[state.storage][0] > tracked.verified:
             return True
-        if state.storage in self.shared and same_bits(tensor, state.copy) is False:
+        if state.storage in self._shared and same_bits(tensor, state.copy) is False:
             return True
-        return storage_of(tensor) != state.storage or (
-            not state.requires_grad and _gained_node(tensor, state)
-        )
+        return storage_of(tensor) != state.storage or _gained_node(tensor, state)
 
     def note_write(self, tensor: Tensor, call: OpCall) -> None:
-        self.clock += 1
+        self._clock += 1
         storage = storage_of(tensor)
-        if storage and storage not in self.shared:
-            self._writes[storage] = self.clock, call
+        if storage and storage not in self._shared:
+            self._writes[storage] = self._clock, call
 
     def mark_all_unverified(self) -> None:
-        """Code that the recorder could not see has run, and may have written to anything."""
-        self.clock += 1
-        self._blind_until = self.clock
+        """Call this after code that the recorder could not see, which may have written to any tensor."""
+        self._clock += 1
+        self._unseen_at = self._clock
 
     def note_shared(self, tensor: Tensor) -> None:
-        """Code outside torch may write to this tensor's memory at any time."""
-        self.clock += 1
-        self.shared.add(storage_of(tensor))
+        """From now on, code outside torch may write to this tensor's memory."""
+        self._clock += 1
+        self._shared.add(storage_of(tensor))
         self._writes.pop(storage_of(tensor), None)
 
     def note_if_shared(self, tensor: Tensor) -> None:
@@ -155,22 +166,15 @@ class Tracker:
             self.note_shared(tensor)
 
 
-class Storages:
-    """Numbers each block of memory, since the address of one that has been freed is used again."""
-
-    def __init__(self) -> None:
-        # A reference to a storage that has gone is equal to no other.
-        self._numbers: dict[ref[torch.UntypedStorage], int] = {}
-
-    def number(self, storage: torch.UntypedStorage) -> int:
-        return self._numbers.setdefault(ref(storage), len(self._numbers) + 1)
+def is_parameter(tensor: Tensor) -> bool:
+    # `Parameter` has an `isinstance` check written in Python, which a plain tensor can skip.
+    return type(tensor) is not Tensor and isinstance(tensor, Parameter)
 
 
-def strong(tensor: Tensor) -> Callable[[], Tensor]:
-    """It is called as a weak reference is, and keeps the tensor alive."""
-    return repeat(tensor).__next__
+def _strong_ref(tensor: Tensor) -> Callable[[], Tensor]:
+    return lambda: tensor
 
 
 def _gained_node(tensor: Tensor, state: State) -> bool:
-    """As the result of an `autograd.Function` does, where the recorder saw only the ops inside it."""
-    return tensor.requires_grad and not state.requires_grad and not tensor.is_leaf
+    """True for the result of an `autograd.Function` where the recorder saw only the ops inside it."""
+    return not state.requires_grad and tensor.requires_grad and not tensor.is_leaf

@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Iterable
 
 from torch import Tensor
-from torch._C import DisableTorchFunction
 
-# By identity, for the tensors whose flag is ours. Nested tapes may let go in either order.
+from nbtensor.common.torch_state import torch_function_off
+
+# By `id`, how many tapes watch each tensor whose `requires_grad` we turned on. They may end in any order.
 _holds: Counter[int] = Counter()
 _lock = threading.Lock()
 
@@ -34,7 +35,7 @@ class Watched:
     def __exit__(self, *_: object) -> None:
         self._depth -= 1
         while self._held and not self._depth:
-            with _lock, DisableTorchFunction():
+            with _lock, torch_function_off():
                 tensor = self._held.pop()
                 _holds[id(tensor)] -= 1
                 if not _holds[id(tensor)]:
@@ -43,7 +44,7 @@ class Watched:
                         tensor.requires_grad_(False)
 
     def _hold(self, tensors: Iterable[Tensor]) -> None:
-        with _lock, DisableTorchFunction():
+        with _lock, torch_function_off():
             for tensor in tensors:
                 if id(tensor) in _holds or not tensor.requires_grad:
                     tensor.requires_grad_()
@@ -53,5 +54,5 @@ class Watched:
 
 def is_variable(tensor: Tensor) -> bool:
     """Whether this is a leaf that requires grad by itself, with no tape watching it."""
-    with DisableTorchFunction():
+    with torch_function_off():
         return tensor.requires_grad and tensor.is_leaf and id(tensor) not in _holds

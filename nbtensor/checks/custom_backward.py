@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from nbtensor.common.nests import leaves, swap
+from nbtensor.common.nests import leaves, map_leaves
+from nbtensor.common.torch_state import torch_function_on
 from nbtensor.recording import Op, Value
 from nbtensor.sandbox.float64 import DoublePrecision, off_the_record, wide_copy
 
@@ -41,7 +42,7 @@ def disagreements(ops: list[Op]) -> list[Disagreement]:
     found = []
     # The viewer's requests are answered with function modes off, and double precision is one.
     with (
-        torch._C._EnableTorchFunction(),
+        torch_function_on(),
         off_the_record(),
         warnings.catch_warnings(action="ignore"),
         np.errstate(all="ignore"),
@@ -89,7 +90,9 @@ class _Check:
         varied = [inputs[value].requires_grad_() for value in self._varied]
         with self._mode.trial(()):
             # Clones, because a function may not write to a leaf.
-            args, kwargs = swap((self._op.args, self._op.kwargs), Value, lambda value: inputs[value].clone())
+            args, kwargs = map_leaves(
+                (self._op.args, self._op.kwargs), Value, lambda value: inputs[value].clone()
+            )
             yield (
                 varied,
                 [output for output in leaves(self._op.call(*args, **kwargs), Tensor) if output.requires_grad],

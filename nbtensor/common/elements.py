@@ -13,8 +13,13 @@ from torch import Tensor
 #: The dtypes that torch can compare and reduce on every device.
 _ORDERED = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _ORDERED |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
-_LARGEST_DENSIFIED = 1 << 16
+_MAX_DENSIFIED = 1 << 16
 THUMBNAIL = (20, 24)
+
+
+def is_inexact(dtype: torch.dtype) -> bool:
+    """Whether it is floating point or complex, as a tensor must be to have a gradient."""
+    return dtype.is_floating_point or dtype.is_complex
 
 
 def why_unreadable(tensor: Tensor) -> str | None:
@@ -25,7 +30,8 @@ def why_unreadable(tensor: Tensor) -> str | None:
         return "nested"
     if not tensor.numel():
         return "empty"
-    return "packed" if str(tensor.dtype).startswith(("torch.bits", "torch.float4")) else None
+    is_packed = tensor.dtype not in _ORDERED and str(tensor.dtype).startswith(("torch.bits", "torch.float4"))
+    return "packed" if is_packed else None
 
 
 def readable(tensor: Tensor) -> Tensor:
@@ -35,7 +41,7 @@ def readable(tensor: Tensor) -> Tensor:
         return tensor.dequantize()
     if tensor.layout == torch.strided:
         return tensor.resolve_conj().resolve_neg()
-    if tensor.is_mkldnn or tensor.numel() <= _LARGEST_DENSIFIED:
+    if tensor.is_mkldnn or tensor.numel() <= _MAX_DENSIFIED:
         return tensor.to_dense()
     coordinates: Tensor = tensor.to_sparse_coo()
     return coordinates.coalesce()
@@ -47,7 +53,9 @@ def stored(tensor: Tensor) -> Tensor:
 
 
 def unexpanded(tensor: Tensor) -> Tensor:
-    """An expanded tensor repeats its numbers, and may stand for more of them than could ever be read."""
+    """The tensor with each expanded axis cut to length 1. Expanded, it may be too large to copy or read."""
+    if 0 not in tensor.stride():
+        return tensor
     return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
 
 
@@ -58,6 +66,19 @@ def ordered(tensor: Tensor) -> Tensor:
     if tensor.dtype in _ORDERED:
         return tensor
     return tensor.to(torch.uint8 if tensor.dtype == torch.bool else widest_float(tensor))
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """A strided tensor as real numbers: a complex one gains a last axis for its two parts."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def add(total: object, part: object) -> Tensor | None:
+    """The sum of two contributions to a gradient, or None unless both were kept as tensors."""
+    if not isinstance(total, Tensor) or not isinstance(part, Tensor) or total.shape != part.shape:
+        return None
+    # Torch adds a sparse tensor to a dense one, but not the other way round.
+    return total + part if total.layout == torch.strided else part + total
 
 
 def widest_float(tensor: Tensor) -> torch.dtype:

@@ -1,4 +1,8 @@
-"""What is kept of a tensor that a tape has no room for."""
+"""Statistics of a tensor of any dtype and layout, and the sketch that replaces one that is too large to keep.
+
+Each function takes a tensor, a sketch or None, and gives None where there are no numbers to measure.
+Complex elements count by their magnitudes.
+"""
 
 import math
 from dataclasses import dataclass
@@ -7,14 +11,24 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from nbtensor.common.elements import ordered, readable, stored, thumbnail, widest_float
+from nbtensor.common.elements import (
+    is_inexact,
+    ordered,
+    readable,
+    stored,
+    thumbnail,
+    unexpanded,
+    why_unreadable,
+    widest_float,
+)
 
-#: How many elements are measured at once: few enough for a CPU's cache, and many for another device.
-_PIECE = {True: 1 << 17, False: 1 << 23}
+#: How many elements are converted to float64 at once, so that a large tensor is never copied whole.
+#: On a CPU they fit in its cache. Another device is faster with fewer, larger pieces.
+_CPU_PIECE, _DEVICE_PIECE = 1 << 17, 1 << 23
 
 
-class Figures(NamedTuple):
-    """Counts over the whole tensor, then statistics of its finite elements, or of their magnitudes."""
+class Stats(NamedTuple):
+    """Counts over the whole tensor, then statistics of its finite elements."""
 
     nan: int
     inf: int
@@ -28,11 +42,11 @@ class Figures(NamedTuple):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Sketch:
-    """Its tensors stay on the original's device until they are looked at."""
+    """What a tape keeps of a tensor past `max_bytes`. It stays on that tensor's device until it is read."""
 
     shape: torch.Size
     dtype: torch.dtype
-    #: One number for each field of `Figures`.
+    #: One number for each field of `Stats`.
     numbers: Tensor
     #: The tensor's first matrix. A cell is the element of greatest magnitude in its `block`.
     thumbnail: Tensor
@@ -40,46 +54,142 @@ class Sketch:
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
-        """This waits for no device, and never copies a strided tensor whole."""
+        """This does not wait for a GPU, and never copies a strided tensor whole."""
         plain = readable(tensor)
         first = thumbnail(plain)
-        numbers = _measure(stored(plain), plain.numel())
-        return cls(tensor.shape, tensor.dtype, numbers, ordered(first.cells).clone(), first.block)
+        return cls(tensor.shape, tensor.dtype, _measure(plain), ordered(first.cells).clone(), first.block)
 
     @property
-    def figures(self) -> Figures:
-        nan, inf, zeros, *statistics = self.numbers.tolist()
-        return Figures(int(nan), int(inf), int(zeros), *statistics)
-
-
-def _measure(elements: Tensor, count: int) -> Tensor:
-    """`Figures` for `count` elements, of which those not given are zero."""
-    if elements.numel() < count:
-        elements = torch.cat([elements.flatten(), elements.new_zeros(1)])
-    longest = max(range(elements.dim()), key=elements.size)
-    pieces = elements.chunk(math.ceil(elements.numel() / _PIECE[elements.is_cpu]), longest)
-    rows = torch.stack([_sums(ordered(piece).to(widest_float(piece))) for piece in pieces])
-    nan, inf, nonzero, total, squares = rows[:, 2:].sum(0)
-    finite = count - nan - inf
-    mean = total / finite
-    std = ((squares - total * mean).clamp(min=0) / (finite - 1)).sqrt()
-    low, high = rows[:, 0].min(), rows[:, 1].max()
-    return torch.stack([nan, inf, count - nonzero, low, high, mean, std, squares.sqrt()])
-
-
-def _sums(piece: Tensor) -> Tensor:
-    nonzero, total = piece.count_nonzero(), piece.sum()
-    if piece.is_cpu and total.isfinite():
-        low, high = piece.aminmax()
-        nan = inf = torch.zeros_like(total)
-    else:
-        nan, inf = piece.isnan().sum(), piece.isinf().sum()
-        low = piece.nan_to_num(math.inf, math.inf, math.inf).min()
-        high = piece.nan_to_num(-math.inf, -math.inf, -math.inf).max()
-        piece = piece.nan_to_num(0, 0, 0)
-        total = piece.sum()
-    return torch.stack([low, high, nan, inf, nonzero, total, torch.linalg.vector_norm(piece).square()])
+    def stats(self) -> Stats:
+        return _as_stats(self.numbers)
 
 
 #: A tensor, or its sketch, or None where there were no numbers to keep.
 Kept = Tensor | Sketch | None
+
+
+def stats(kept: Kept) -> Stats | None:
+    """All the statistics. `norm`, `extremes` and `count_nonfinite` are several times faster."""
+    if isinstance(kept, Sketch):
+        return kept.stats
+    return None if kept is None or why_unreadable(kept) else _as_stats(_measure(readable(kept)))
+
+
+def norm(kept: Kept) -> float | None:
+    """The Euclidean norm. It is NaN or infinite only if an element is, and 0 only if all are."""
+    if isinstance(kept, Tensor):
+        if reason := why_unreadable(kept):
+            return 0.0 if reason == "empty" else None
+        elements, repeats, _ = _distinct(readable(kept))
+        if elements.dtype in (torch.float32, torch.float64):
+            quick = float(torch.linalg.vector_norm(elements)) * math.sqrt(repeats)
+            # Outside this range, squares may have overflowed or rounded to zero.
+            if 1e-15 < quick < math.inf or not elements.any():
+                return quick
+    if (found := stats(kept)) is None:
+        return None
+    return math.nan if found.nan else math.inf if found.inf else min(found.norm, 1e308)
+
+
+def extremes(kept: Kept) -> tuple[float, float] | None:
+    """The least and the greatest element: both NaN if any is. A sketch knows only its finite ones."""
+    if isinstance(kept, Sketch):
+        return kept.stats.min, kept.stats.max
+    if kept is None or why_unreadable(kept):
+        return None
+    elements, _, unstored = _distinct(readable(kept))
+    low, high = map(float, ordered(elements).aminmax()) if elements.numel() else (0.0, 0.0)
+    return (min(low, 0.0), max(high, 0.0)) if unstored else (low, high)
+
+
+def count_nonfinite(kept: Kept) -> tuple[int, int]:
+    """How many elements are known to be NaN, and how many to be infinite."""
+    if isinstance(kept, Sketch):
+        return kept.stats.nan, kept.stats.inf
+    if kept is None or not is_inexact(kept.dtype) or why_unreadable(kept):
+        return 0, 0
+    elements, repeats, _ = _distinct(readable(kept))
+    elements = ordered(elements)
+    if math.isfinite(elements.sum()):
+        return 0, 0
+    return int(elements.isnan().sum()) * repeats, int(elements.isinf().sum()) * repeats
+
+
+def histogram(tensor: Tensor, found: Stats, bins: int) -> list[int]:
+    """How many finite elements lie in each of so many equal bins, from `found.min` to `found.max`."""
+    elements, repeats, unstored = _distinct(readable(tensor))
+    unit = max(-found.min, found.max) or 1.0  # so that the width cannot overflow
+    low, width = found.min / unit, found.max / unit - found.min / unit
+
+    def count(piece: Tensor) -> Tensor:
+        piece = piece[piece.isfinite()] if found.nan or found.inf else piece.flatten()
+        piece = piece.to(widest_float(piece), copy=True).div_(unit).sub_(low)
+        places = piece.div_(width).mul_(bins) if width else piece.fill_(bins / 2)
+        return places.long().clamp_(0, bins - 1).bincount(minlength=bins)
+
+    counts = unstored * count(torch.zeros(1, device=elements.device))
+    for piece in _pieces(elements):
+        counts += repeats * count(ordered(piece))
+    return counts.tolist()
+
+
+def _distinct(tensor: Tensor) -> tuple[Tensor, int, int]:
+    """The elements in a readable tensor's memory, how often it repeats each, and how many zeros it omits."""
+    values = stored(tensor)
+    elements = unexpanded(values)
+    return elements, values.numel() // max(elements.numel(), 1), tensor.numel() - values.numel()
+
+
+def _pieces(elements: Tensor) -> tuple[Tensor, ...]:
+    count = math.ceil(elements.numel() / (_CPU_PIECE if elements.is_cpu else _DEVICE_PIECE))
+    if count <= 1:
+        return (elements,) * count
+    return elements.chunk(count, max(range(elements.dim()), key=elements.size))
+
+
+def _measure(tensor: Tensor) -> Tensor:
+    """The fields of `Stats` for a readable tensor, computed on its device."""
+    elements, repeats, unstored = _distinct(tensor)
+    if unstored:  # one zero brings the omitted ones into the range
+        elements = torch.cat([elements.flatten(), elements.new_zeros(1)])
+    pieces = _pieces(elements)
+    rows = torch.stack([_range_and_counts(ordered(piece)) for piece in pieces])
+    low, high = rows[:, 0].min(), rows[:, 1].max()
+    nan, inf, nonzero = rows[:, 2:].sum(0) * repeats
+    finite = tensor.numel() - nan - inf
+
+    # Elements are summed as `(element - shift) / unit`, which lies between -1 and 1. So squares neither
+    # overflow nor round to zero, and a small spread around a large mean is not lost.
+    shift = torch.zeros_like(low).clamp(low, high)
+    unit = torch.maximum(high - shift, shift - low)
+    unit = unit.where(unit > 0, 1)
+    total, squares = torch.stack([_sums(ordered(piece), shift, unit) for piece in pieces]).sum(0) * repeats
+    mean = shift + total / finite * unit
+    deviations = (squares - total * total / finite).clamp(min=0)
+    std = (deviations / (finite - 1)).sqrt() * unit
+    size = torch.hypot(deviations.sqrt() * unit, mean * finite.sqrt()).where(finite > 0, 0)
+    return torch.stack([nan, inf, tensor.numel() - nonzero, low, high, mean, std, size])
+
+
+def _range_and_counts(piece: Tensor) -> Tensor:
+    """The least and the greatest finite element, then how many are NaN, infinite and not zero."""
+    low, high = piece.aminmax()
+    nan = inf = torch.zeros_like(low)
+    # Only on a CPU can Python look at the range without waiting for the device.
+    if piece.is_floating_point() and not (piece.is_cpu and math.isfinite(low) and math.isfinite(high)):
+        nan, inf = piece.isnan().sum(), piece.isinf().sum()
+        low = piece.nan_to_num(math.inf, math.inf, math.inf).min()
+        high = piece.nan_to_num(-math.inf, -math.inf, -math.inf).max()
+    return torch.stack(
+        [part.to(widest_float(piece)) for part in (low, high, nan, inf, piece.count_nonzero())]
+    )
+
+
+def _sums(piece: Tensor, shift: Tensor, unit: Tensor) -> Tensor:
+    scaled = piece.to(shift.dtype, copy=True).sub_(shift).div_(unit).nan_to_num_(0, 0, 0)
+    return torch.stack([scaled.sum(), scaled.square_().sum()])
+
+
+def _as_stats(numbers: Tensor) -> Stats:
+    nan, inf, zeros, *rest = numbers.tolist()
+    return Stats(int(nan), int(inf), int(zeros), *rest)

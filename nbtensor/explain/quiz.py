@@ -66,7 +66,7 @@ def _by_rule(op: Op, positions: tuple[int, ...], upstream: Upstream) -> float | 
 
 def _as_on_screen(op: Op, digits: int) -> Op:
     twins = {
-        value: dataclasses.replace(value, data=_rounded(value.data, digits))
+        value: dataclasses.replace(value, kept=_rounded(value.data, digits))
         for value in (*op.inputs, *op.outputs)
     }
     fields = ("args", "kwargs", "inputs", "outputs")

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from nbtensor.common.words import shape_text
 from nbtensor.export.moment import PARTIAL
 from nbtensor.export.picture import Card, Picture
 from nbtensor.export.text_metrics import (
@@ -16,7 +17,6 @@ from nbtensor.export.text_metrics import (
     width_of,
 )
 from nbtensor.view.elements import Json
-from nbtensor.view.labels import shape_text
 
 PADDING, HEADER, ROW, THUMBNAIL_GAP, TABLE_ROW = 10, 24, 18, 5, 14
 #: How far the card behind a fold sticks out.

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from nbtensor.common.stats import Figures, Sketch
+from nbtensor.common.stats import Sketch, Stats
 from nbtensor.recording.graph import Op, Value
 from nbtensor.recording.timeline import Recording
 
@@ -44,18 +44,18 @@ def _of_value(value: Value, passes: int) -> Iterator[str]:
         yield f"is declared as {value.dtype}, but stored as {value.data.dtype}"
     if max(value.gradients, default=-1) >= passes:
         yield "has a gradient from a pass that is not there"
-    kept: list[Tensor | Sketch | None] = [value.data, value.sketch, value.tangent, value.computed]
+    kept: list[Tensor | Sketch | None] = [value.kept, value.tangent, value.computed]
     for gradient in value.gradients.values():
-        kept += gradient.total, gradient.sketch
+        kept.append(gradient.kept)
         for part in gradient.contributions:
-            kept += part.grad, part.sketch
+            kept.append(part.kept)
             if max(part.positions, default=-1) >= len(part.op.inputs):
                 yield f"has a contribution through an input that op {part.op.index} does not have"
     for item in kept:
         if item is not None and item.shape != value.shape:
             yield f"is declared with shape {list(value.shape)}, but holds numbers of shape {list(item.shape)}"
         if isinstance(item, Sketch) and (item.numbers.shape, item.thumbnail.dim()) != (
-            (len(Figures._fields),),
+            (len(Stats._fields),),
             2,
         ):
             yield "has a sketch of the wrong shape"

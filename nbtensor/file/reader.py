@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import astuple
 from torch import Tensor
 
-from nbtensor.common.stats import Sketch
+from nbtensor.common.stats import Kept, Sketch
 from nbtensor.file import schema
 from nbtensor.file.arguments import decode
 from nbtensor.file.constants import named
@@ -67,6 +67,9 @@ class Reader:
         numbers, thumbnail = self._tensor(record.numbers), self._tensor(record.thumbnail)
         return Sketch(torch.Size(record.shape), _dtype(record.dtype), numbers, thumbnail, record.block)
 
+    def _kept(self, tensor: int | None, sketch: int | None) -> Kept:
+        return self._sketch(sketch) or self._tensor(tensor)
+
     def _new_value(self, index: int, record: schema.Value) -> Value:
         return Value(
             recording=self.recording,
@@ -76,7 +79,7 @@ class Reader:
             shape=torch.Size(record.shape),
             dtype=_dtype(record.dtype),
             device=torch.device(record.device),
-            data=self._tensor(record.data),
+            kept=self._kept(record.data, record.sketch),
             requires_grad=record.requires_grad,
             storage=record.storage,
             memory=record.memory,
@@ -84,7 +87,6 @@ class Reader:
             tangent=self._tensor(record.tangent),
             edited=record.edited,
             computed=self._tensor(record.computed),
-            sketch=self._sketch(record.sketch),
         )
 
     def _connect(self, value: Value, record: schema.Value) -> None:
@@ -99,16 +101,13 @@ class Reader:
 
     def _new_gradient(self, record: schema.Gradient) -> Gradient:
         return Gradient(
-            total=self._tensor(record.total),
+            kept=self._kept(record.total, record.sketch),
             contributions=[
-                Contribution(
-                    self._op(part.op), self._tensor(part.grad), part.positions, self._sketch(part.sketch)
-                )
+                Contribution(self._op(part.op), self._kept(part.grad, part.sketch), part.positions)
                 for part in record.contributions
             ],
             edited=record.edited,
             partial=record.partial,
-            sketch=self._sketch(record.sketch),
         )
 
     def _new_group(self, index: int, record: schema.Group) -> Group:

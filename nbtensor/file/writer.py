@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from nbtensor.common.stats import Sketch
+from nbtensor.common.stats import Kept, Sketch
 from nbtensor.file import schema
 from nbtensor.file.arguments import encode
 from nbtensor.file.constants import name_of
@@ -112,7 +112,7 @@ class Writer:
             edited=value.edited,
             computed=self._tensor(value.computed),
             gradients={index: self._gradient(gradient) for index, gradient in value.gradients.items()},
-            sketch=self._sketch(value.sketch),
+            sketch=self._sketch(value.kept),
         )
 
     def _gradient(self, gradient: Gradient) -> schema.Gradient:
@@ -120,13 +120,13 @@ class Writer:
             total=self._tensor(gradient.total),
             contributions=tuple(
                 schema.Contribution(
-                    part.op.index, self._tensor(part.grad), part.positions, self._sketch(part.sketch)
+                    part.op.index, self._tensor(part.grad), part.positions, self._sketch(part.kept)
                 )
                 for part in gradient.contributions
             ),
             edited=gradient.edited,
             partial=gradient.partial,
-            sketch=self._sketch(gradient.sketch),
+            sketch=self._sketch(gradient.kept),
         )
 
     def _group(self, group: Group) -> schema.Group:
@@ -185,5 +185,5 @@ class Writer:
     def _source(self, source: Source | None) -> int | None:
         return None if source is None else self._sources.setdefault(source, len(self._sources))
 
-    def _sketch(self, sketch: Sketch | None) -> int | None:
-        return None if sketch is None else self._sketches.setdefault(sketch, len(self._sketches))
+    def _sketch(self, kept: Kept) -> int | None:
+        return self._sketches.setdefault(kept, len(self._sketches)) if isinstance(kept, Sketch) else None

@@ -16,8 +16,9 @@ from nbtensor.findings.probabilities import double_softmax
 from nbtensor.findings.saved import double_backward, inplace
 from nbtensor.findings.survey import Survey
 from nbtensor.findings.unused import unused
-from nbtensor.findings.vocabulary import line_of, named
+from nbtensor.findings.vocabulary import line_of
 from nbtensor.recording import Recording
+from nbtensor.recording.op_facts import named
 
 __all__ = ["CUSTOM", "KINDS", "Finding", "Slope", "custom_ops", "find", "has_own_backward", "kinds_in"]
 

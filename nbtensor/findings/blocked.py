@@ -7,8 +7,9 @@ from typing import NamedTuple
 from nbtensor.findings import measures, words
 from nbtensor.findings.finding import Finding, in_library
 from nbtensor.findings.survey import Survey
-from nbtensor.findings.vocabulary import argument, base_name, differentiable, is_variable, named
+from nbtensor.findings.vocabulary import is_variable
 from nbtensor.recording import Op, Pass, Value
+from nbtensor.recording.op_facts import argument, base_name, differentiable, named
 
 #: A saturated op blocks when it passes on less than this share of the gradient.
 SATURATED = 1e-6

@@ -5,18 +5,9 @@ from collections.abc import Iterator
 from nbtensor.findings import words
 from nbtensor.findings.finding import Finding
 from nbtensor.findings.survey import Survey
-from nbtensor.findings.vocabulary import (
-    MOVES,
-    base_name,
-    chain,
-    is_loss,
-    is_variable,
-    line_of,
-    named,
-    operands,
-    with_ops,
-)
+from nbtensor.findings.vocabulary import chain, is_variable, line_of, with_ops
 from nbtensor.recording import Op, Value
+from nbtensor.recording.op_facts import MOVES, base_name, is_loss, named, operands
 
 _ARITHMETIC = named("add sub subtract mul multiply div true_divide minimum maximum min max where")
 _POINTWISE = _ARITHMETIC | named("""

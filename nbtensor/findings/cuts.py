@@ -8,15 +8,9 @@ from nbtensor.findings.detours import Detour, Detours, Role
 from nbtensor.findings.finding import Finding
 from nbtensor.findings.intent import Judge
 from nbtensor.findings.survey import Attempt, Survey
-from nbtensor.findings.vocabulary import (
-    chain,
-    differentiable,
-    enclosing,
-    is_scratch,
-    is_variable,
-    with_ops,
-)
+from nbtensor.findings.vocabulary import chain, is_scratch, is_variable, with_ops
 from nbtensor.recording import Source, Value
+from nbtensor.recording.op_facts import differentiable, enclosing
 
 #: Each costs a sweep of the tape: the latest calls of `backward`, and the lines that detach for each.
 _MAX_ATTEMPTS, _MAX_LINES = 3, 8

@@ -7,18 +7,17 @@ from enum import IntEnum
 from nbtensor.findings import measures
 from nbtensor.findings.escapes import Returns
 from nbtensor.findings.survey import Attempt, Survey
-from nbtensor.findings.vocabulary import (
+from nbtensor.findings.vocabulary import is_variable, line_of
+from nbtensor.recording import Event, Op, Value
+from nbtensor.recording.op_facts import (
     base_name,
     differentiable,
     enclosing,
     is_linear,
     is_loss,
-    is_variable,
-    line_of,
     named,
     operands,
 )
-from nbtensor.recording import Event, Op, Value
 
 #: Ops that copy numbers out of the graph, by the name of the way they do.
 _COPIES = {

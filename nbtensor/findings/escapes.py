@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from nbtensor.common.stats import Sketch
 from nbtensor.findings import measures
 from nbtensor.recording import Event, Op, Value
 
@@ -73,7 +74,7 @@ class Returns(Generic[T]):
 
 
 def _elements(value: Value) -> list[float]:
-    data = value.sketch.thumbnail if value.sketch else value.data
+    data = value.kept.thumbnail if isinstance(value.kept, Sketch) else value.data
     if data is None or data.is_complex() or (flat := measures.dense(data)) is None:
         return []
     while flat.numel() > _MAX_NUMBERS and flat.dim() > 1 and flat[0].numel() >= _MAX_NUMBERS:

@@ -4,8 +4,9 @@ from collections import Counter
 
 from nbtensor.findings.detours import Detour, Detours, Role
 from nbtensor.findings.survey import Attempt, Survey
-from nbtensor.findings.vocabulary import argument, base_name, chain, is_variable, operands
+from nbtensor.findings.vocabulary import chain, is_variable
 from nbtensor.recording import Value
+from nbtensor.recording.op_facts import argument, base_name, operands
 
 
 class Judge:

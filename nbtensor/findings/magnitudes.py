@@ -8,16 +8,9 @@ from typing import NamedTuple
 from nbtensor.findings import measures, words
 from nbtensor.findings.finding import Finding
 from nbtensor.findings.survey import Survey
-from nbtensor.findings.vocabulary import (
-    base_name,
-    is_linear,
-    is_loss,
-    is_scratch,
-    is_variable,
-    line_of,
-    named,
-)
+from nbtensor.findings.vocabulary import is_scratch, is_variable, line_of
 from nbtensor.recording import Op, Pass, Value
+from nbtensor.recording.op_facts import base_name, is_linear, is_loss, named
 
 #: Only a gradient below or above these sizes is looked into.
 TINY, HUGE = 1e-5, 1e3

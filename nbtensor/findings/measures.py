@@ -49,7 +49,7 @@ def size(tensor: Kept) -> float | None:
 
 
 def _sketched_size(sketch: Sketch) -> float:
-    figures = sketch.figures
+    figures = sketch.stats
     if figures.nan or figures.inf:
         return math.nan if figures.nan else math.inf
     return figures.norm if 0 < figures.norm < math.inf else max(abs(figures.min), abs(figures.max))
@@ -67,7 +67,7 @@ def has_nan(tensor: Kept) -> bool:
 def spoilage(tensor: Kept) -> tuple[str, int]:
     """What a spoiled tensor holds, in a word, and in how many elements."""
     if isinstance(tensor, Sketch):
-        nan, inf, *_ = tensor.figures
+        nan, inf, *_ = tensor.stats
         # The figures count infinities without their sign, which the thumbnail may show.
         word = (
             "∞" if spoilage(tensor.thumbnail)[0] == "∞" else "-∞" if tensor.thumbnail.isinf().any() else "±∞"
@@ -85,7 +85,7 @@ def spoilage(tensor: Kept) -> tuple[str, int]:
 def span(tensor: Kept) -> tuple[float, float] | None:
     """The least and the greatest element."""
     if isinstance(tensor, Sketch):
-        return None if tensor.dtype.is_complex else (tensor.figures.min, tensor.figures.max)
+        return None if tensor.dtype.is_complex else (tensor.stats.min, tensor.stats.max)
     tensor = dense(tensor)
     return (float(tensor.min()), float(tensor.max())) if tensor is not None and tensor.numel() else None
 
@@ -93,8 +93,8 @@ def span(tensor: Kept) -> tuple[float, float] | None:
 def is_mask(tensor: Kept) -> bool:
     """Whether it is known to hold only 0 and 1."""
     if isinstance(tensor, Sketch):
-        ones = tensor.shape.numel() - tensor.figures.zeros
-        return span(tensor) == (0, 1) and math.isclose(tensor.figures.norm**2, ones, rel_tol=1e-4)
+        ones = tensor.shape.numel() - tensor.stats.zeros
+        return span(tensor) == (0, 1) and math.isclose(tensor.stats.norm**2, ones, rel_tol=1e-4)
     tensor = dense(tensor)
     return tensor is not None and bool(((tensor == 0) | (tensor == 1)).all())
 

@@ -9,8 +9,9 @@ from nbtensor.findings import measures, words
 from nbtensor.findings.finding import Finding
 from nbtensor.findings.nan_forward import at_element
 from nbtensor.findings.survey import Survey
-from nbtensor.findings.vocabulary import base_name, chain, named
+from nbtensor.findings.vocabulary import chain
 from nbtensor.recording import Contribution, Op, Pass, Value
+from nbtensor.recording.op_facts import base_name, named
 
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 _FIXES = {

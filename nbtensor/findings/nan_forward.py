@@ -8,8 +8,9 @@ from torch import Tensor
 from nbtensor.findings import measures, words
 from nbtensor.findings.finding import Finding
 from nbtensor.findings.survey import Survey
-from nbtensor.findings.vocabulary import base_name, chain, named, operands, with_ops
+from nbtensor.findings.vocabulary import chain, with_ops
 from nbtensor.recording import Op, Value
+from nbtensor.recording.op_facts import base_name, named, operands
 
 _FIXES = {
     named("log log2 log10 log1p logit xlogy"): (

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from nbtensor.findings import measures, words
 from nbtensor.findings.finding import Finding
 from nbtensor.findings.survey import Survey
-from nbtensor.findings.vocabulary import MOVES, argument, base_name, chain, line_of, named, with_ops
+from nbtensor.findings.vocabulary import chain, line_of, with_ops
 from nbtensor.recording import Op, Value
+from nbtensor.recording.op_facts import MOVES, argument, base_name, named
 
 _SOFTMAX, _EITHER = named("softmax"), named("softmax sigmoid")
 _PASS_THE_SCORES = "Pass the raw scores, and compute probabilities only to show them."

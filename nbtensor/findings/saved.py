@@ -8,8 +8,8 @@ from typing import NamedTuple
 from nbtensor.findings import measures, words
 from nbtensor.findings.finding import Finding
 from nbtensor.findings.survey import Survey
-from nbtensor.findings.vocabulary import enclosing
 from nbtensor.recording import Op, Pass, Value
+from nbtensor.recording.op_facts import enclosing
 
 # What torch's own errors say.
 _MODIFIED, _FREED = "modified by an inplace operation", "through the graph a second time"

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from nbtensor.findings import measures, words
 from nbtensor.findings.finding import Finding, own_call
-from nbtensor.findings.vocabulary import differentiable, is_linear, is_variable, operands
+from nbtensor.findings.vocabulary import is_variable
 from nbtensor.recording import Contribution, Op, Pass, Recording, Source, Value
+from nbtensor.recording.op_facts import differentiable, is_linear, operands
 
 
 class Attempt(NamedTuple):

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from nbtensor.findings import words
 from nbtensor.findings.finding import Finding, in_library
 from nbtensor.findings.survey import Survey
-from nbtensor.findings.vocabulary import enclosing, named, operands
 from nbtensor.recording import Group, Op, Value
+from nbtensor.recording.op_facts import enclosing, named, operands
 
 _ROUTES = named("topk argmax argmin max sort multinomial nonzero unique randint bernoulli")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import PurePath
 
-from nbtensor.explain.notation import number_in_words
+from nbtensor.common.words import number_in_words
 from nbtensor.findings.finding import in_library
 from nbtensor.recording import Op, Source, Value
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import takewhile
 
+from nbtensor.common.words import shorten
 from nbtensor.recording import Recording
 from nbtensor.stepping.breakpoints import Condition, makes_non_finite
 from nbtensor.view.elements import Json
-from nbtensor.view.labels import shorten
 
 _ENDS = ("first", "last")
 

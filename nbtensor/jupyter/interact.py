@@ -10,7 +10,7 @@ import torch
 from IPython.display import display
 from ipywidgets.widgets.interaction import show_inline_matplotlib_plots  # type: ignore[import-untyped]
 
-from nbtensor.api.interact import CallTape
+from nbtensor.api.auto_backward import AutoBackward
 from nbtensor.jupyter.widget import TapeWidget
 
 
@@ -28,15 +28,19 @@ class Interaction(ipywidgets.interactive):  # type: ignore[misc]
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
         """A saved notebook keeps the tape of the controls' first settings."""
-        return {**super()._repr_mimebundle_(**options), **(self.viewer._saved() if self.viewer else {})}
+        return {
+            **super()._repr_mimebundle_(**options),
+            **(self.viewer.saved_outputs() if self.viewer else {}),
+        }
 
     def update(self, *_: object) -> None:
         self.kwargs = {control._kwarg: _argument(control) for control in self.kwargs_widgets}
-        self.tape, self.result, failure = CallTape(self.kwargs), None, []
+        block = AutoBackward(self.kwargs, "function")
+        self.tape, self.result, failure = block.tape, None, []
         with self.out:
             self.out.clear_output()
             try:
-                self.result = self.tape.record(self.f, self.kwargs)
+                self.result = _record(block, self.f, self.kwargs)
             except Exception as error:
                 failure = [{"output_type": "stream", "name": "stderr", "text": _described(error)}]
             show_inline_matplotlib_plots()
@@ -60,6 +64,21 @@ def show_interaction(function: Callable[..., Any], abbreviations: dict[str, Any]
     return interaction
 
 
+def _record(block: AutoBackward, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    with block:
+        try:
+            result = function(**arguments)
+        finally:
+            # A slider's tensor goes by the slider's name, even if its first use is as `h` after `h = x`.
+            for name, given in arguments.items():
+                if isinstance(given, torch.Tensor) and given.requires_grad and given.is_leaf:
+                    block.recorder.name(given, name, "leaf")
+        is_scalar = isinstance(result, torch.Tensor) and result.requires_grad and result.numel() == 1
+        if is_scalar and result in block.tape:
+            block.scalar = result
+    return result
+
+
 def _argument(control: Any) -> Any:
     given = control.get_interact_value()
     if isinstance(given, float) and not isinstance(control, ipywidgets.fixed):
@@ -70,8 +89,6 @@ def _argument(control: Any) -> Any:
 def _described(error: Exception) -> str:
     """The error, and the line of the user's function that it came through."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = next(
-        (frame for frame in frames if frame.filename not in (__file__, inspect.getfile(CallTape))), None
-    )
+    own = next((frame for frame in frames if frame.filename != __file__), None)
     where = f"Line {own.lineno}: {own.line}\n" if own and own.line else ""
     return where + "".join(traceback.format_exception_only(error))

@@ -9,13 +9,13 @@ from typing import Any
 
 from IPython.core.getipython import get_ipython
 
-from nbtensor.api.session import Session
+from nbtensor.stepping.program import LiveProgram
 from nbtensor.stepping.worker import Worker
 
 #: Each session's worker, and the id of its cell if the front end gave one.
 _cells: weakref.WeakKeyDictionary[Worker, str | None] = weakref.WeakKeyDictionary()
-#: The sessions that no variable holds, by their cell's id or else its code.
-_unnamed: dict[str, Session] = {}
+#: The programs whose sessions no variable holds, by their cell's id or else its code.
+_unnamed: dict[str, LiveProgram] = {}
 
 
 def adopt(worker: Worker) -> None:
@@ -30,14 +30,14 @@ def adopt(worker: Worker) -> None:
         shell.kernel.saved_sigint_handler = _interrupted_while_idle
 
 
-def keep(session: Session, code: str) -> None:
-    """Hold a session until its cell is run again or deleted."""
-    _unnamed[_cells.get(session._worker) or code] = session
+def keep(program: LiveProgram, code: str) -> None:
+    """Keep a program alive until its cell is run again or deleted."""
+    _unnamed[_cells.get(program.worker) or code] = program
 
 
-def at_end(session: Session, show: Callable[[Worker], None]) -> None:
+def at_end(program: LiveProgram, show: Callable[[Worker], None]) -> None:
     """What `show` displays once the program has ended appears under the program's own cell."""
-    session._worker.observers.append(partial(_show_if_ended, weakref.ref(session._worker), show))
+    program.worker.observers.append(partial(_show_if_ended, weakref.ref(program.worker), show))
 
 
 def _metadata(shell: Any) -> dict[str, Any]:
@@ -52,8 +52,8 @@ def _listen(shell: Any) -> None:
 
 def _before_cell(shell: Any, info: Any) -> None:
     for gone in (info.cell_id, *_metadata(shell).get("deletedCells", ())):
-        if session := _unnamed.pop(gone, None):
-            session.close()
+        if program := _unnamed.pop(gone, None):
+            program.close()
     for worker, cell in list(_cells.items()):
         if cell is not None and cell == info.cell_id:
             worker.close()

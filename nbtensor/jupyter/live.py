@@ -1,4 +1,4 @@
-"""The viewer of a live session. `extension/src/viewer/live/session.ts` describes what the two exchange.
+"""The viewer of a live session. `extension/src/viewer/live/program.ts` describes what the two exchange.
 
 A short-lived thread moves the program and sends the scene, so the kernel stays free whether it hears the
 browser on its main thread or on a subshell.
@@ -13,89 +13,90 @@ import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from nbtensor.api.session import Session
-from nbtensor.capture.copier import unobserved
+from nbtensor.api.tape import Tape
+from nbtensor.common.torch_state import unobserved
+from nbtensor.common.words import shorten
 from nbtensor.jupyter import breakpoints
 from nbtensor.jupyter.edits import change_of
 from nbtensor.jupyter.request import ViewerRequest
 from nbtensor.jupyter.step_commands import StepCommands
 from nbtensor.jupyter.widget import TapeWidget
 from nbtensor.recording import Recording
+from nbtensor.stepping.program import LiveProgram
 from nbtensor.view.elements import Json
-from nbtensor.view.labels import shorten
 from nbtensor.view.requests import answer
 
 #: The fewest seconds in which changes are gathered into one scene.
-_SETTLE = 0.02
+_MIN_DELAY = 0.02
 _MAX_LINES = 150
 _DROPPED = "No variable held this session. Keep it in one, as in `session = nt.live(f)`."
 
 
 class SessionWidget(TapeWidget):
-    """It holds its session weakly, so that dropping the session still ends the program."""
+    """It holds the program weakly, so that dropping the session still ends the program."""
 
-    def __init__(self, session: Session, **options: Any) -> None:
-        self._session = weakref.ref(session)
-        self._pilot = StepCommands()
+    def __init__(self, program: LiveProgram, tape: Tape, **options: Any) -> None:
+        self._program = weakref.ref(program)
+        self._commands = StepCommands()
         #: To send a scene, a kernel needs the message it is answering, which it keeps in context variables.
         self._context = contextvars.copy_context()
         self._is_due = False
-        self._revision = 0
+        self._scenes_sent = 0
         #: How long the last scene took. A cell that steps in a loop gets at least as long between two.
         self._seconds = 0.0
-        with session._worker.lock:
-            super().__init__(session.tape._read(), **options)
-            session._worker.observers.append(self._changed)
+        with program.worker.lock:
+            super().__init__(tape, **options)
+            program.worker.observers.append(self._changed)
 
     def _draw(self, recording: Recording) -> Json:
         """A program that is running keeps its last scene, with a new report."""
-        session = self._session()
-        if session is None or (session._worker.status == "running" and self._revision):
+        program = self._program()
+        if program is None or (program.worker.status == "running" and self._scenes_sent):
             return {**self._scene, "session": self._report(self._scene)}
-        with session._worker.lock:
+        with program.worker.lock:
             start = time.monotonic()
-            self._revision += 1
+            self._scenes_sent += 1
             scene = self._complete(super()._draw(recording))
             self._seconds = time.monotonic() - start
         return scene
 
-    def _saved(self) -> Json:
-        session = self._session()
-        if session is None:
+    def saved_outputs(self) -> Json:
+        program = self._program()
+        if program is None:
             return {}
-        with session._worker.lock:
-            if session._worker.status == "running":
+        with program.worker.lock:
+            if program.worker.status == "running":
                 return {}
-            self._scene = self._draw(session._director.recording)
-            return super()._saved()
+            self._scene = self._draw(program.recording)
+            return super().saved_outputs()
 
     def _complete(self, scene: Json) -> Json:
-        session = self._session()
-        if session is not None:
-            if not session.finished:  # it is too early for advice
-                scene["notes"] = list(session._director.recording.notes)
-            if session._code and all(excerpt["file"] != session._code[0] for excerpt in scene["excerpts"]):
-                scene["excerpts"] += _excerpts(*session._code)
+        program = self._program()
+        if program is not None:
+            if not program.finished:  # it is too early for advice
+                scene["notes"] = list(program.recording.notes)
+            if program.code and all(excerpt["file"] != program.code[0] for excerpt in scene["excerpts"]):
+                scene["excerpts"] += _excerpts(*program.code)
         return {**scene, "session": self._report(scene)}
 
     def _report(self, scene: Json) -> Json:
-        session = self._session()
-        if session is None:
+        program = self._program()
+        if program is None:
             last: Json = self._scene["session"]
             is_live = last["status"] in ("paused", "running")
             return {**last, "status": "closed", "reason": _DROPPED} if is_live else last
-        director, worker = session._director, session._worker
-        recording, paused = director.recording, worker.status == "paused"
+        stepper, worker = program.stepper, program.worker
+        recording, paused = stepper.recording, worker.status == "paused"
         return {
-            "revision": self._revision,
+            "revision": self._scenes_sent,
             "status": worker.ending or worker.status,
-            "reason": shorten(worker.failure or _complaint(director.complaint), 130),
+            "reason": shorten(worker.failure or _condition_failure(stepper.condition_error), 130),
             "planned": {str(run.index): run.planned for run in recording.passes if run.planned},
-            "editable": [value.index for value in director.editable_values()] if paused else [],
-            "waiting": [value.index for value in director.waiting_edits()] if paused else [],
+            "editable": [value.index for value in stepper.editable_values()] if paused else [],
+            "waiting": [value.index for value in stepper.waiting_edits()] if paused else [],
             "breakpoints": [
-                {**breakpoints.describe(stop, scene, recording), "hit": paused and stop is director.hit}
-                for stop in list(session._conditions)
+                {**breakpoints.describe(stop, scene, recording), "hit": paused and stop is stepper.hit}
+                for stop in list(program.breakpoints)
             ],
         }
 
@@ -103,46 +104,46 @@ class SessionWidget(TapeWidget):
         # No thread may start while Python is exiting.
         if not self._is_due and self.comm is not None and threading.main_thread().is_alive():
             self._is_due = True
-            delay = _SETTLE + (0 if at_once else self._seconds)
-            timer = threading.Timer(delay, self._context.copy().run, [self._catch_up])
+            delay = _MIN_DELAY + (0 if at_once else self._seconds)
+            timer = threading.Timer(delay, self._context.copy().run, [self._send_scene])
             timer.daemon = False
             timer.start()
 
-    def _catch_up(self) -> None:
-        session = self._session()
-        if session is None:
+    def _send_scene(self) -> None:
+        program = self._program()
+        if program is None:
             self._is_due = False
             self._scene = {**self._scene, "session": self._report(self._scene)}
             return
-        with session._worker.lock, unobserved():
+        with program.worker.lock, unobserved():
             try:
-                self._pilot.move(session)
+                self._commands.move(program)
             finally:
                 self._is_due = False
-            self._scene = self._draw(session._director.recording)
-            if self._pilot.has_goal and session._worker.status != "running":
+            self._scene = self._draw(program.recording)
+            if self._commands.has_goal and program.worker.status != "running":
                 self._changed(at_once=True)
 
-    def _held(self) -> Session:
-        session = self._session()
-        if session is None:
+    def _held(self) -> LiveProgram:
+        program = self._program()
+        if program is None:
             raise RuntimeError(_DROPPED)
-        return session
+        return program
 
     def _command(self, question: ViewerRequest) -> Json:
         self._context = contextvars.copy_context()
-        self._pilot.ask(self._held(), question.request)
+        self._commands.ask(self._held(), question.request)
         self._changed(at_once=True)
         return {}
 
     def _break(self, question: ViewerRequest) -> Json:
-        session, condition = self._held(), breakpoints.condition_at(question.request, question.recording)
-        if condition not in session._conditions:
-            session._add(condition)
+        program, condition = self._held(), breakpoints.condition_at(question.request, question.recording)
+        if condition not in program.breakpoints:
+            program.add_breakpoint(condition)
         return {}
 
     def _unbreak(self, question: ViewerRequest) -> Json:
-        conditions = self._held()._conditions
+        conditions = self._held().breakpoints
         conditions[:] = [
             stop for stop in conditions if breakpoints.id_of(stop) not in question.request["ids"]
         ]
@@ -150,9 +151,9 @@ class SessionWidget(TapeWidget):
         return {}
 
     def _edit(self, question: ViewerRequest) -> Json:
-        session, request = self._held(), question.request
+        program, request = self._held(), question.request
         value = question.recording.values[request["value"]]
-        edit = {"data": session._edit_value, "gradient": session._edit_gradient}[request["of"]]
+        edit = {"data": program.edit_value, "gradient": program.edit_gradient}[request["of"]]
         edit(value, change_of(request, value))
         return {}
 
@@ -171,7 +172,7 @@ class SessionWidget(TapeWidget):
     }
 
 
-def _complaint(error: Exception | None) -> str:
+def _condition_failure(error: Exception | None) -> str:
     if error is None:
         return ""
     return f"A breakpoint's condition raised {traceback.format_exception_only(error)[-1].strip()}"

@@ -15,11 +15,12 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand, output_can_be_silenced
 from IPython.display import display
 
-from nbtensor.api.auto_backward import CellTape
+from nbtensor.api.auto_backward import AutoBackward
 from nbtensor.api.session import Session
 from nbtensor.api.tape import Tape
 from nbtensor.jupyter import kernel
 from nbtensor.jupyter.findings import show_findings
+from nbtensor.stepping.program import LiveProgram
 from nbtensor.stepping.worker import Worker
 
 
@@ -79,9 +80,10 @@ class _Cell:
 
 def _record(cell: _Cell, quiz: bool = False) -> Any:
     __tracebackhide__ = True
-    tape = CellTape(cell.shell.user_ns)
+    block = AutoBackward(cell.shell.user_ns, "cell")
+    tape = block.tape
     try:
-        with tape:
+        with block:
             result = cell.run()
     except BaseException as error:
         cell.show(tape, quiz)
@@ -95,11 +97,13 @@ def _record(cell: _Cell, quiz: bool = False) -> Any:
 def _go_live(cell: _Cell) -> None:
     file = cell.statements.co_filename
     lines = linecache.getlines(file)
-    session = Session(CellTape(cell.shell.user_ns), cell.run, (file, range(1, len(lines) + 1)))
+    block = AutoBackward(cell.shell.user_ns, "cell")
+    program = LiveProgram(block.recorder, block, cell.run, (file, range(1, len(lines) + 1)))
+    session = Session(program)
     is_silent = DisplayHook.semicolon_at_end_of_expression("".join(lines))
-    kernel.at_end(session, partial(_show_outcome, session.tape, is_silent))
+    kernel.at_end(program, partial(_show_outcome, session.tape, is_silent))
     if not cell.name:
-        kernel.keep(session, "".join(lines))
+        kernel.keep(program, "".join(lines))
     cell.show(session)
 
 

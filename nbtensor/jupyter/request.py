@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from nbtensor.api.tape import Tape
+from nbtensor.api.tape import Tape, recording_of
 from nbtensor.recording import Recording
 from nbtensor.view.elements import Json
 from nbtensor.view.explanations import Explainer
@@ -19,4 +19,4 @@ class ViewerRequest:
 
     @property
     def recording(self) -> Recording:
-        return self.tape._recording
+        return recording_of(self.tape)

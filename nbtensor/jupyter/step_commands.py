@@ -1,15 +1,15 @@
-"""Moves a live program as the viewer's buttons ask. Asking only notes the wish, and never waits."""
+"""Moves a live program as the viewer's buttons ask. `ask` only sets a goal, so the kernel never waits."""
 
 import math
 import threading
 import time
 
-from nbtensor.api.session import Session
 from nbtensor.recording import Step
+from nbtensor.stepping.program import LiveProgram
 from nbtensor.view.elements import Json
 
 #: Seconds after which the viewer is told how things stand, even if there is more to do.
-_PATIENCE = 0.3
+_REPORT_SECONDS = 0.3
 
 
 class StepCommands:
@@ -20,18 +20,18 @@ class StepCommands:
         #: The pause that the program is leaving.
         self._from: Step | None = None
 
-    def ask(self, session: Session, command: Json) -> None:
-        director = session._director
+    def ask(self, program: LiveProgram, command: Json) -> None:
+        stepper = program.stepper
         with self._lock:
             match command:
                 case {"do": "step", "to": int(goal)}:
-                    self._goal, self._from, director.stepping = goal, None, True
+                    self._goal, self._from, stepper.stepping = goal, None, True
                 case {"do": "resume"}:
-                    self._goal, self._from, director.stepping = math.inf, director.step, False
+                    self._goal, self._from, stepper.stepping = math.inf, stepper.step, False
                 case {"do": "pause"}:
-                    self._goal, director.stepping = 0, True
+                    self._goal, stepper.stepping = 0, True
                 case {"do": "close"}:
-                    threading.Thread(target=session.close).start()
+                    threading.Thread(target=program.close).start()
                 case _:
                     raise ValueError(f"There is no command {command!r}.")
 
@@ -39,24 +39,25 @@ class StepCommands:
     def has_goal(self) -> bool:
         return self._goal > 0
 
-    def move(self, session: Session) -> None:
+    def move(self, program: LiveProgram) -> None:
         """Go toward the goal for a moment. Call it with the worker's lock held."""
-        director, worker = session._director, session._worker
-        deadline = time.monotonic() + _PATIENCE
+        stepper, worker = program.stepper, program.worker
+        deadline = time.monotonic() + _REPORT_SECONDS
         while worker.lock.wait_for(lambda: worker.status != "running", deadline - time.monotonic()):
-            steps = len(session.tape._read().steps)
+            program.recording.update()
+            steps = len(program.recording.steps)
             with self._lock:
-                if session.finished or worker.closing or steps >= self._goal or self._is_stopped(session):
+                if program.finished or worker.closing or steps >= self._goal or self._is_stopped(program):
                     self._goal = 0
                 if not self._goal or time.monotonic() > deadline:
                     return
-                director.complaint, self._from = None, director.step
+                stepper.condition_error, self._from = None, stepper.step
                 stepping = self._goal < math.inf
                 self._goal = self._goal if stepping else 0  # whatever pauses a run ends it
-                session._go(stepping)
+                program.go(stepping)
 
-    def _is_stopped(self, session: Session) -> bool:
-        director = session._director
+    def _is_stopped(self, program: LiveProgram) -> bool:
+        stepper = program.stepper
         if self._goal < math.inf:  # a full tape makes no more steps, and pauses after its last again
-            return self._from is not None and director.step is self._from
-        return director.step is not self._from and (director.hit or director.complaint) is not None
+            return self._from is not None and stepper.step is self._from
+        return stepper.step is not self._from and (stepper.hit or stepper.condition_error) is not None

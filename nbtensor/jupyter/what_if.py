@@ -9,12 +9,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from nbtensor.api.replayed_tape import ReplayedTape, scenario_of
-from nbtensor.api.tape import Tape
+from nbtensor.api.tape import Tape, scenario_of, tape_of
 from nbtensor.jupyter.request import ViewerRequest
 from nbtensor.recording import Recording, Value
+from nbtensor.recording.op_facts import runs_users_code
 from nbtensor.replay.errors import ReplayError, not_kept
-from nbtensor.replay.program import is_users
 from nbtensor.replay.scenario import Scenario
 from nbtensor.view.elements import Json, encode
 from nbtensor.view.explanations import Explainer
@@ -64,7 +63,7 @@ class WhatIfViews:
 
     def _adopt(self, question: ViewerRequest, scenario: Scenario) -> Json:
         """A change that is refused leaves the view's copy as it was."""
-        tape = ReplayedTape(scenario)
+        tape = tape_of(scenario)
         explainer = _Hurried(
             question.explainer.digits, question.explainer.jacobians, question.request["steps"]
         )
@@ -110,7 +109,7 @@ def sweep(question: ViewerRequest) -> Json:
 def _is_light(recording: Recording) -> bool:
     small = len(recording.ops) <= _LIGHT_OPS
     small = small and sum(value.shape.numel() for value in recording.values) <= _LIGHT_ELEMENTS
-    return small and not any(map(is_users, recording.ops))
+    return small and not any(map(runs_users_code, recording.ops))
 
 
 def _standing(scenario: Scenario) -> Json:

@@ -16,10 +16,11 @@ import traitlets
 from IPython.core.getipython import get_ipython
 
 from nbtensor.api.diagnosis import check_custom_gradients
-from nbtensor.api.tape import Tape
-from nbtensor.capture.copier import unobserved
+from nbtensor.api.tape import Tape, recording_of
 from nbtensor.common.assets import read_static
+from nbtensor.common.torch_state import unobserved
 from nbtensor.export.notebook import is_small, outputs
+from nbtensor.jupyter.output import show
 from nbtensor.jupyter.request import ViewerRequest
 from nbtensor.jupyter.viewer_code import ViewerCode, page_can_ask
 from nbtensor.jupyter.what_if import WhatIfViews, sweep
@@ -66,16 +67,15 @@ class TapeWidget(anywidget.AnyWidget):
 
     def __init__(
         self,
-        recording: Recording,
+        tape: Tape,
         *,
-        tape: Tape | None = None,
         step: int | None = None,
         depth: int | None = None,
         tab: str | None = None,
         precision: int | None = None,
         quiz: bool = False,
     ) -> None:
-        recording.update()
+        recording = recording_of(tape)
         options = viewer_options(len(recording.steps), step=step, tab=tab, precision=precision)
         self._depth = None if depth is None else whole_number("depth", depth, 0)
         self._explainer = Explainer(options["precision"], local_jacobians)
@@ -99,14 +99,17 @@ class TapeWidget(anywidget.AnyWidget):
             # This may be inside a tape's block, which must not record the making of thumbnails.
             with unobserved():
                 recording.update()
-                if self._extent != _extent(recording):
+                if self._revision != recording.revision:
                     self._point_at(recording, self._tape_of(recording))
                     self._scene = self._draw(recording)
         self._keep()
         data, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})
-        return {**data, **self._saved()}, metadata
+        return {**data, **self.saved_outputs()}, metadata
 
-    def _saved(self) -> Json:
+    def _ipython_display_(self) -> None:
+        show(self)
+
+    def saved_outputs(self) -> Json:
         """The outputs that stand in for the widget once its kernel has gone."""
         if (recording := self._recording()) is None:
             return {}
@@ -116,7 +119,7 @@ class TapeWidget(anywidget.AnyWidget):
     def rerun(self, tape: Tape) -> None:
         """Shows the tape of another run of the same code, with the layout kept if its ops are the same."""
         with unobserved():
-            recording = tape._read()
+            recording = recording_of(tape)
             self._point_at(recording, tape)
             # Even a scene with the same numbers must reach the browser, whose copies are gone.
             self._scene = {**self._draw(recording), "rerun": self._scene.get("rerun", 0) + 1}
@@ -129,10 +132,10 @@ class TapeWidget(anywidget.AnyWidget):
             self.layout.close()
         super().close()
 
-    def _point_at(self, recording: Recording, tape: Tape | None) -> None:
+    def _point_at(self, recording: Recording, tape: Tape) -> None:
         self._recording = weakref.ref(recording)
-        self._tape = tape and weakref.ref(tape)
-        self._extent = _extent(recording)
+        self._tape = weakref.ref(tape)
+        self._revision = recording.revision
         self._copies = WhatIfViews()
 
     def _draw(self, recording: Recording) -> Json:
@@ -153,8 +156,8 @@ class TapeWidget(anywidget.AnyWidget):
 
     def _tape_of(self, recording: Recording) -> Tape:
         """The tape that made a recording also knows which of its values the user's tensors are."""
-        tape = self._tape() if self._tape else None
-        return tape if tape is not None and tape._recording is recording else Tape(recording)
+        tape = self._tape()
+        return tape if tape is not None and recording_of(tape) is recording else Tape(recording)
 
     def _receive(self, message: dict[str, Any], _buffers: object) -> None:
         if "views" not in message:
@@ -188,7 +191,3 @@ class TapeWidget(anywidget.AnyWidget):
         except Exception as error:
             # Raised here, it would reach only the kernel's log, and the viewer would wait for ever.
             return {"error": f"{type(error).__name__}: {error}"}
-
-
-def _extent(recording: Recording) -> tuple[int, ...]:
-    return len(recording.steps), len(recording.passes), len(recording.notes)

@@ -17,9 +17,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 
-from nbtensor.capture.copier import unobserved
+from nbtensor.common.torch_state import is_transforming, unobserved
 from nbtensor.monitoring.layers import Layer, Layers
-from nbtensor.monitoring.patches import is_transforming
 from nbtensor.monitoring.sizes import elements, has_numbers
 
 #: The spread of an output larger than the first is that of as many evenly spaced elements as the second.

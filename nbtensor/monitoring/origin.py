@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nbtensor.capture.engine import nodes_below
+from nbtensor.capture import nodes_below
 from nbtensor.monitoring.activations import LayerCall
 from nbtensor.monitoring.sizes import elements, has_numbers
 

@@ -5,9 +5,7 @@ share no attribute with a tape's shadows, so monitors and tapes may end in any o
 """
 
 import sys
-import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from functools import partial, wraps
 from types import FrameType
 from typing import Any, Protocol, TypeVar
@@ -18,8 +16,9 @@ from torch._C._dynamo import eval_frame
 from torch.amp.grad_scaler import GradScaler
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from nbtensor.capture import engine
-from nbtensor.capture.copier import unobserved
+from nbtensor.capture import this_thread
+from nbtensor.common.patching import Patch, Patches
+from nbtensor.common.torch_state import is_transforming, unobserved
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -40,27 +39,22 @@ class Listener(Protocol):
 
 
 _listeners: tuple[Listener, ...] = ()
-_lock = threading.Lock()
-_undo = ExitStack()
 
 
 def add(listener: Listener) -> None:
     global _listeners
-    with _lock:
+    with _patches.lock:
+        _patches.acquire()
         if not _listeners:
-            _undo.callback(register_optimizer_step_pre_hook(_optimizer_hook).remove)
-            for owner, name, tap in _TAPS:
-                _undo.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, tap(getattr(owner, name)))
+            _patches.undo.callback(register_optimizer_step_pre_hook(_optimizer_hook).remove)
         _listeners += (listener,)
 
 
 def remove(listener: Listener) -> None:
     global _listeners
-    with _lock:
+    with _patches.lock:
         _listeners = tuple(other for other in _listeners if other is not listener)
-        if not _listeners:
-            _undo.close()
+        _patches.release()
 
 
 def optimizers_running() -> int:
@@ -104,7 +98,7 @@ def _run_backward(original: Callable[..., Any]) -> Any:
         __tracebackhide__ = True
         run = partial(original, roots, *args, **kwargs)
         nested = torch._C._current_graph_task_id() != -1  # a reentrant checkpoint's pass, say
-        if not (nested or engine.local.muted or torch.compiler.is_compiling() or is_transforming()):
+        if not (nested or this_thread.muted or torch.compiler.is_compiling() or is_transforming()):
             for listener in _listeners:
                 run = partial(listener.on_pass, roots, None if kwargs["accumulate_grad"] else args[3], run)
         return run()
@@ -153,15 +147,11 @@ def _update(original: Callable[..., None]) -> Any:
     return update
 
 
-def is_transforming() -> bool:
-    """`torch.func` runs on tensors of its own, and `torch.jit.trace` would trace the measuring."""
-    return torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
-
-
-_TAPS: list[tuple[Any, str, Callable[[Any], Any]]] = [
+_TABLE: list[Patch] = [
     # A module's call goes here if this is set. Module hooks would be compiled, and would be pickled.
     (nn.Module, "_compiled_call_impl", lambda _: _call_module),
     (torch.autograd, "_engine_run_backward", _run_backward),
     (GradScaler, "scale", _scale),
     (GradScaler, "update", _update),
 ]
+_patches = Patches(_TABLE)

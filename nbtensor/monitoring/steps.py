@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from nbtensor.capture.copier import unobserved, version_of
+from nbtensor.common.torch_state import unobserved, version_of
 from nbtensor.monitoring import patches, sizes
 from nbtensor.monitoring.activations import Activations, LayerCall, Trace
 from nbtensor.monitoring.history import Alarm, History, Measure, Row

@@ -1,6 +1,5 @@
 """What a tape holds, as plain data: values, ops, steps and the passes that gave them gradients."""
 
-from nbtensor.common.stats import Kept, Sketch
 from nbtensor.recording.graph import Contribution, Gradient, Group, Member, Op, Saved, Source, Value
 from nbtensor.recording.timeline import Event, Pass, Recording, Step
 
@@ -9,13 +8,11 @@ __all__ = [
     "Event",
     "Gradient",
     "Group",
-    "Kept",
     "Member",
     "Op",
     "Pass",
     "Recording",
     "Saved",
-    "Sketch",
     "Source",
     "Step",
     "Value",

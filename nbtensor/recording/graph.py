@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
-from nbtensor.common.stats import Kept, Sketch
+from nbtensor.common.stats import Kept
+from nbtensor.common.torch_state import torch_function_off
+from nbtensor.common.words import dtype_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -134,9 +136,9 @@ class Op:
         return f"<Op {self.index} {self.name}({inputs}) → {self.error or outputs}>"
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, repr=False)
 class Contribution:
-    """What one use of a value added to its gradient. `grad` is None if it was not kept.
+    """What one use of a value added to its gradient.
 
     `positions` are indices into `op.inputs`: one, or several where torch merged the uses. There is
     none where the gradient came through a view that `op` wrote to, on its way to that view's base, or
@@ -144,13 +146,16 @@ class Contribution:
     """
 
     op: Op
-    grad: Tensor | None
+    kept: Kept
     positions: tuple[int, ...] = ()
-    sketch: Sketch | None = None
 
     @property
-    def kept(self) -> Kept:
-        return self.sketch or self.grad
+    def grad(self) -> Tensor | None:
+        """None if the tape kept only a sketch of it, or nothing."""
+        return self.kept if isinstance(self.kept, Tensor) else None
+
+    def __repr__(self) -> str:
+        return f"Contribution(op={self.op!r}, grad={self.grad!r})"
 
 
 @dataclass(eq=False, slots=True)
@@ -160,22 +165,22 @@ class Gradient:
     `total` is their sum, unless a seed, a hook, an edit or a use outside the block had a part in it too.
     """
 
-    total: Tensor | None = None
+    kept: Kept = None
     contributions: list[Contribution] = field(default_factory=list)
     #: Whether a live session replaced the total.
     edited: bool = False
     #: Whether the pass is paused, or was closed, with contributions to come. `total` is the sum so far.
     partial: bool = False
-    sketch: Sketch | None = None
 
     @property
-    def kept(self) -> Kept:
-        return self.sketch or self.total
+    def total(self) -> Tensor | None:
+        """None if the tape kept only a sketch of it, or nothing."""
+        return self.kept if isinstance(self.kept, Tensor) else None
 
 
 @dataclass(eq=False, slots=True, repr=False, weakref_slot=True)
 class Value:
-    """One state of one tensor. `data` is a detached copy, or None if it was not kept.
+    """One state of one tensor.
 
     `kind` is "parameter" or "buffer" for a module's own, "leaf" for any other tensor at which a
     backward pass ends, "input" for the rest that came from outside the block, and else "result".
@@ -188,19 +193,20 @@ class Value:
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
-    data: Tensor | None
+    #: A detached copy of its numbers or, past `max_bytes`, a sketch of them.
+    kept: Kept
     requires_grad: bool
     #: The op that made this state; None for a tensor from outside, or one changed out of the tape's sight.
     op: Op | None = None
     #: The states of the same tensor before and after this one.
     previous: Value | None = None
     next: Value | None = None
-    #: Equal for values whose tensors share memory, while both are alive.
+    #: Equal for values whose tensors shared memory while both were alive.
     storage: int = 0
     #: For the first state of a tensor from outside: its storage's number, offset, strides, and view flag.
     memory: tuple[int, int, tuple[int, ...], bool] | None = None
-    #: If autograd handed this tensor to the program: the read of `.grad`, or a pass and an index into
-    #: what that was asked for.
+    #: For a gradient that the program got from autograd: the event of reading `.grad`, or the index of
+    #: a pass and a position among the `inputs` of its `autograd.grad`.
     origin: Event | tuple[int, int] | None = None
     #: The value whose `.grad` this tensor is.
     grad_of: Value | None = None
@@ -210,16 +216,15 @@ class Value:
     tangent: Tensor | None = None
     #: Whether a live session replaced what the op had computed.
     edited: bool = False
-    #: What that was. The op's backward goes on using it.
+    #: What the op had computed before that edit. Its backward goes on using this.
     computed: Tensor | None = None
     #: By pass index, oldest first. Complete once `recording.update()` has run.
     gradients: dict[int, Gradient] = field(default_factory=dict)
-    #: What there is in place of `data`, once a tape has no room for large tensors.
-    sketch: Sketch | None = None
 
     @property
-    def kept(self) -> Kept:
-        return self.sketch or self.data
+    def data(self) -> Tensor | None:
+        """A detached copy of its numbers. None if the tape kept only a sketch of them, or nothing."""
+        return self.kept if isinstance(self.kept, Tensor) else None
 
     @property
     def data_device(self) -> torch.device:
@@ -240,7 +245,7 @@ class Value:
         """Draw this value and its gradient, with matplotlib."""
         from nbtensor.reports.plots import plot_value
 
-        with torch._C.DisableTorchFunction():  # or a tape that is still recording would take this in
+        with torch_function_off():  # or a tape that is still recording would take this in
             return plot_value(self, ax)
 
     def _newest(self) -> Gradient:
@@ -248,4 +253,4 @@ class Value:
         return self.gradients[max(self.gradients)] if self.gradients else Gradient()
 
     def __repr__(self) -> str:
-        return f"<Value {self.name!r} {str(self.dtype).removeprefix('torch.')}{list(self.shape)}>"
+        return f"<Value {self.name!r} {dtype_text(self.dtype)}{list(self.shape)}>"

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from torch import Tensor
 
 from nbtensor.recording.graph import Group, Member, Op, Source, Value
+
+T = TypeVar("T")
 
 Phase = Literal["forward", "backward", "tangent"]
 EventKind = Literal["escape", "grad-read", "grad-set", "module", "optimizer", "backward", "pause"]
@@ -114,7 +116,27 @@ class Recording:
     loaded: bool = False
     #: Adds to a recording what has been captured since it was last called.
     catch_up: Callable[[Recording], None] | None = None
+    #: Counts the changes to a recording that may have been read already.
+    revision: int = field(default=0, init=False)
+    _cache: dict[object, Any] = field(default_factory=dict, init=False)
 
     def update(self) -> None:
         if self.catch_up is not None:
             self.catch_up(self)
+
+    def mark_changed(self) -> None:
+        """Call this after changing the recording, so that nothing worked out from it earlier is used."""
+        self.revision += 1
+        self._cache = {}
+
+    def add_note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+            self.mark_changed()
+
+    def cached(self, make: Callable[[Recording], T]) -> T:
+        """`make(self)`, worked out once for each revision."""
+        cache = self._cache  # another thread may replace it meanwhile
+        if make not in cache:
+            cache[make] = make(self)
+        return cache[make]  # type: ignore[no-any-return]

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from nbtensor.common.nests import swap
-from nbtensor.recording import Contribution, Event, Gradient, Recording, Step, Value
+from nbtensor.common.nests import map_leaves
+from nbtensor.recording import Event, Recording, Step, Value
 from nbtensor.recording.timeline import Request
 
 
@@ -14,7 +14,7 @@ def duplicate(old: Recording, with_gradients: bool) -> Recording:
     values = new.values = [replace(value, recording=new, gradients={}) for value in old.values]
 
     def own(nest: Any) -> Any:
-        return swap(nest, Value, lambda value: values[value.index])
+        return map_leaves(nest, Value, lambda value: values[value.index])
 
     def own_request(request: Request | None) -> Request | None:
         return request and replace(request, seeds=own(request.seeds), asked=own(request.asked))
@@ -47,8 +47,8 @@ def duplicate(old: Recording, with_gradients: bool) -> Recording:
         value.previous, value.next, value.grad_of = own((value.previous, value.next, value.grad_of))
         value.origin = events.get(id(value.origin), value.origin)
         for index, gradient in original.gradients.items() if with_gradients else ():
-            parts = [Contribution(ops[c.op.index], c.grad, c.positions) for c in gradient.contributions]
-            value.gradients[index] = Gradient(gradient.total, parts, gradient.edited)
+            parts = [replace(part, op=ops[part.op.index]) for part in gradient.contributions]
+            value.gradients[index] = replace(gradient, contributions=parts)
     new.steps = [Step(step.phase, ops[step.op.index], step.pass_index) for step in old.steps]
     new.passes = [
         replace(

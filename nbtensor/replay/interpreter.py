@@ -9,9 +9,9 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
 
-from nbtensor.common.nests import leaves, swap
+from nbtensor.common.nests import leaves, map_leaves
+from nbtensor.common.torch_state import torch_function_off
 from nbtensor.recording import Event, Op, Pass, Value
 from nbtensor.replay.errors import ReplayError, line_of, op_at
 from nbtensor.replay.ops import run_op, take_outputs
@@ -146,7 +146,7 @@ class Interpreter:
         elif event.value is not None and bench.find(event.value) is not None:
             owner, first = bench.get(event.value), self._program.first[event.value]
             assigned = bench.get(event.assigned) if event.assigned else None
-            with DisableTorchFunction(), _refusing(f"The use of .grad on {line_of(event.source)}"):
+            with torch_function_off(), _refusing(f"The use of .grad on {line_of(event.source)}"):
                 if event.kind == "grad-read":
                     bench.handed[id(event)] = owner.grad
                 else:
@@ -161,8 +161,8 @@ class Interpreter:
         present = all(map(bench.has, values))
         if not (self._program.rehearsed and present and values and branch.call):
             return
-        args, kwargs = swap((branch.args, branch.kwargs), Value, bench.get)
-        with DisableTorchFunction(), _refusing(f"The condition on {line_of(event.source)}"):
+        args, kwargs = map_leaves((branch.args, branch.kwargs), Value, bench.get)
+        with torch_function_off(), _refusing(f"The condition on {line_of(event.source)}"):
             answer = bool(branch.call(*args, **kwargs))
         if answer != branch.answer:
             raise ReplayError(

@@ -7,16 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
 
-from nbtensor.capture.engine import muted
-from nbtensor.capture.functions import Function
-from nbtensor.capture.patches import as_one_op
-from nbtensor.common.nests import leaves, swap
+from nbtensor.capture import Function, as_one_op, muted
+from nbtensor.common.nests import leaves, map_leaves
+from nbtensor.common.torch_state import torch_function_off
 from nbtensor.recording import Op, Value
-from nbtensor.recording.op_facts import leaves_uninitialised
+from nbtensor.recording.op_facts import leaves_uninitialised, runs_users_code
 from nbtensor.replay.errors import ReplayError, op_at
-from nbtensor.replay.program import is_users
 from nbtensor.replay.tensors import ReplayTensors, fitted, require_grad
 from nbtensor.sandbox.isolation import StandIns, autocast
 
@@ -41,7 +38,7 @@ def run_op(bench: ReplayTensors, op: Op, stand_ins: StandIns) -> list[Tensor]:
     """Returns the new tensors, one for each output that is the first state of its tensor."""
     if not op.inputs and op.kind == "torch" and op.outputs and all(v.data is not None for v in op.outputs):
         # Nothing can change these, and the default dtype and device may no longer be what they were.
-        with DisableTorchFunction():
+        with torch_function_off():
             return [value.data.clone() for value in op.outputs if value.data is not None]
     given = bench.inputs_of(op)
     if op.name == "set_data":
@@ -49,19 +46,19 @@ def run_op(bench: ReplayTensors, op: Op, stand_ins: StandIns) -> list[Tensor]:
     call = partial(_jacobian, op) if op.function in _JACOBIANS else op.call
     if call is None:
         raise ReplayError(f"{op_at(op)} cannot be run again: the tape did not see inside it.")
-    args, kwargs = swap((op.args, op.kwargs), Value, bench.get)
+    args, kwargs = map_leaves((op.args, op.kwargs), Value, bench.get)
     if op.name == "deepcopy":
         args = args[0], {}
-    with DisableTorchFunction():
+    with torch_function_off():
         _restore_flags(bench, op, given)
         if op.random_state is not None:
             args, kwargs = _restore_draws(op, args, kwargs)
-    if op.autocast is None and op.grad_enabled and not is_users(op):
+    if op.autocast is None and op.grad_enabled and not runs_users_code(op):
         return _new_tensors(op, given, call(*args, **kwargs))
     with ExitStack() as stack:
         if op.autocast is not None:
             stack.enter_context(autocast(given[0].device.type if given else "cpu", op.autocast))
-        if is_users(op):
+        if runs_users_code(op):
             stack.enter_context(stand_ins)
         if not op.grad_enabled:
             stack.enter_context(torch.no_grad())
@@ -104,7 +101,7 @@ def _restore_flags(bench: ReplayTensors, op: Op, given: list[Tensor]) -> None:
 
 def _restore_draws(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
     assert op.random_state is not None
-    args, kwargs = swap((args, kwargs), torch.Generator, torch.Generator.clone_state)
+    args, kwargs = map_leaves((args, kwargs), torch.Generator, torch.Generator.clone_state)
     device = next((value.device for value in (*op.inputs, *op.outputs)), torch.device("cpu"))
     if isinstance(generator := kwargs.get("generator"), torch.Generator):
         generator.set_state(op.random_state)
@@ -161,7 +158,7 @@ def _new_tensors(op: Op, given: list[Tensor], result: Any) -> list[Tensor]:
 def _replace(bench: ReplayTensors, op: Op, value: Value) -> None:
     """The op's own backward still sees the result that it made, so that must not be written to."""
     tensor = bench.tensors[bench.program.first[value]]
-    with DisableTorchFunction():
+    with torch_function_off():
         numbers = fitted(value, bench.changes, tensor.shape)
         connected = bool(op.differentiable) and tensor.grad_fn is not None
         is_saved = any(saved.value in op.outputs for saved in op.saved)

@@ -2,11 +2,11 @@
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
 
+from nbtensor.common.torch_state import torch_function_off
 from nbtensor.recording import Pass, Value
+from nbtensor.recording.op_facts import is_recomputed
 from nbtensor.replay.errors import ReplayError, line_of, not_kept
-from nbtensor.replay.program import is_recomputed
 from nbtensor.replay.tensors import ReplayTensors, require_grad
 from nbtensor.sandbox.isolation import StandIns
 
@@ -15,7 +15,7 @@ def run_pass(bench: ReplayTensors, run: Pass, stand_ins: StandIns) -> None:
     program, request = bench.program, run.request
     own_ops, reached = program.made_by[run.index], program.reached[run.index]
     starts = request.seeds if request else _entries(run, reached)
-    with DisableTorchFunction():
+    with torch_function_off():
         for value in (*reached, *(root for root, _ in starts)):
             if not is_recomputed(value.op) and (tensor := bench.find(value)) is not None:
                 require_grad(tensor, run.error is None or value.requires_grad)
@@ -52,13 +52,13 @@ def sweep_tangents(bench: ReplayTensors) -> dict[Value, Tensor | None]:
     starts = {value: value.tangent for value in moving if value.tangent is not None and not _follows(value)}
     primals = [bench.get(value) for value in starts]
     results = [value for value in moving if value not in starts and value in bench.edges]
-    with DisableTorchFunction():
+    with torch_function_off():
         for tensor in primals:
             require_grad(tensor, True)
         forms = [bench.seen[value] for value in results]
         ones = [
             torch.ones(
-                value.shape if state is None or state.data is None else state.data.shape,
+                value.shape if state is None or state.kept is None else state.kept.shape,
                 dtype=value.dtype,
                 device=value.device,
             )
@@ -89,7 +89,7 @@ def _seed(
         if root.shape.numel() != 1 and run.error is None:
             raise not_kept(root, "the gradient that a backward pass began with at ")
         return None
-    with DisableTorchFunction():
+    with torch_function_off():
         if seed.shape != tensor.shape and bool((seed == 1).all()):  # the sum that `tape.gradient` takes
             return torch.ones_like(tensor)
         return seed.clone()
@@ -104,5 +104,5 @@ def _frontier(bench: ReplayTensors, run: Pass) -> list[Tensor]:
         if value.op not in stepped
         and (value.next is None or value.next not in bench.seen or value.kind != "result")
     )
-    with DisableTorchFunction():
+    with torch_function_off():
         return [tensor for tensor in ends if tensor is not None and tensor.requires_grad]

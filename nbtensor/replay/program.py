@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nbtensor.common.nests import leaves
 from nbtensor.recording import Event, Op, Pass, Recording, Value
+from nbtensor.recording.op_facts import is_recomputed, runs_users_code
 from nbtensor.replay.duplicate import duplicate
 
 _MIN_BYTES = 2**26
@@ -46,7 +47,7 @@ class Program:
         self.retained = {
             self.first[event.value] for event in recording.events if id(event) in self.reads and event.value
         }
-        self.runs_users_code = any(map(is_users, recording.ops))
+        self.runs_users_code = any(map(runs_users_code, recording.ops))
         #: The tensors that are of no more use after each action.
         self.spent = self._lifetimes()
 
@@ -146,18 +147,6 @@ def _handled(action: Action) -> list[Value]:
     return []
 
 
-def is_users(op: Op) -> bool:
-    """Whether running the op, or its backward, may call the user's own code."""
-    return op.kind in ("custom", "opaque") or op.overridden or op.name in ("apply_", "map_")
-
-
-def is_recomputed(op: Op | None) -> bool:
-    group = op.group if op else None
-    while group is not None and group.kind != "recompute":
-        group = group.parent
-    return group is not None
-
-
 def _is_forward(action: Action) -> bool:
     return isinstance(action, Op) or (isinstance(action, Event) and action.branch is not None)
 
@@ -165,25 +154,3 @@ def _is_forward(action: Action) -> bool:
 def _is_call_of(event: Event, run: Pass, with_steps: set[int | None]) -> bool:
     """A pass that has no step, as that of a bare leaf, has only its call to tell when it ran."""
     return run.index not in with_steps and run.request is not None and run.source == event.source
-
-
-def starting_state(value: Value) -> Value:
-    """The state that a change of this value's tensor applies to.
-
-    For a tensor from outside, that is its first. For a leaf made in the block, it is the first that is
-    used as one, after its initialisation. A result is changed as it is.
-    """
-    states = [value]
-    while states[-1].previous is not None:
-        states.append(states[-1].previous)
-    if states[-1].op is None:
-        return states[-1] if states[-1].origin is None else value
-    if states[-1].kind == "result" and value.kind == "result":
-        return value
-    history = set(states)
-    for op in value.recording.ops:
-        for position, used in enumerate(op.inputs):
-            written = used.next is not None and used.next.op is op and used.kind != "buffer"
-            if used in history and (position in op.differentiable or (op.module and not written)):
-                return used
-    return value

@@ -6,12 +6,11 @@ from types import FrameType
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
 from torch.autograd.graph import GradientEdge
 
 from nbtensor.autodiff.jvp import push_forward
-from nbtensor.capture.log import State
-from nbtensor.capture.recorder import Recorder
+from nbtensor.capture import Recorder, State
+from nbtensor.common.torch_state import torch_function_off
 from nbtensor.recording import Recording
 
 _NO_LIMIT = 2**62
@@ -19,8 +18,7 @@ _NO_LIMIT = 2**62
 
 class ReplayRecorder:
     def __init__(self, max_bytes: int | None) -> None:
-        self._recorder = Recorder(_NO_LIMIT, _NO_LIMIT if max_bytes is None else max_bytes)
-        self._recorder.differentiates = False
+        self._recorder = Recorder(_NO_LIMIT, _NO_LIMIT if max_bytes is None else max_bytes, passive=True)
 
     @contextmanager
     def watching(self, block: FrameType) -> Iterator[None]:
@@ -32,7 +30,7 @@ class ReplayRecorder:
 
     @property
     def op_count(self) -> int:
-        return self._recorder.ledger.op_count
+        return self._recorder.calls.op_count
 
     def read(self) -> Recording:
         self._recorder.recording.update()
@@ -40,18 +38,17 @@ class ReplayRecorder:
 
     def see(self, tensor: Tensor) -> State:
         """The tensor as it is now. The state has its `value` after `read`, if an op made or used it."""
-        with DisableTorchFunction():
-            return self._recorder.ledger.state_of(tensor)
+        return self._recorder.state_of(tensor)
 
     def looking_away(self) -> AbstractContextManager[None]:
         return self._recorder.pause()
 
     def expect_derivatives(self, expected: bool) -> None:
         """A tape makes no ops of the graph that its own `gradient` builds."""
-        self._recorder.own_pass = not expected
+        self._recorder.records_derivatives = expected
 
     def tangents(
         self, primals: list[Tensor], tangents: list[Tensor], edges: Sequence[GradientEdge], ones: list[Tensor]
     ) -> list[Tensor | None]:
-        with DisableTorchFunction(), torch.enable_grad():
+        with torch_function_off(), torch.enable_grad():
             return push_forward(self._recorder, primals, tangents, edges, ones, False)

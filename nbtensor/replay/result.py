@@ -5,13 +5,14 @@ from dataclasses import replace
 from functools import reduce
 from operator import add
 
-from nbtensor.common.nests import swap
+from nbtensor.common.nests import map_leaves
 from nbtensor.recording import Contribution, Gradient, Op, Recording, Value
+from nbtensor.recording.op_facts import is_recomputed
 from nbtensor.replay.duplicate import duplicate
 from nbtensor.replay.errors import ReplayError, line_of
 from nbtensor.replay.interpreter import Interpreter
 from nbtensor.replay.ops import Replaced
-from nbtensor.replay.program import Program, is_recomputed
+from nbtensor.replay.program import Program
 
 
 def transcribe(program: Program, performance: Interpreter) -> Recording:
@@ -73,13 +74,14 @@ class _Transcript:
         for old, own in zip(self._program.recording.values, self.recording.values, strict=True):
             own.edited, own.tangent = False, performance.tangents.get(old)
             if (found := self._values.get(old)) is not None:
-                own.data, own.shape = found.data, found.shape
+                own.kept, own.shape = found.kept, found.shape
                 for index in old.gradients:
                     self._fill_gradient(own, found, index)
             elif (state := performance.bench.seen.get(old)) is not None:
-                own.data, own.shape = state.data, own.shape if state.data is None else state.data.shape
+                own.kept = state.kept
+                own.shape = own.shape if own.kept is None else own.kept.shape
             elif old.op is not None or old.origin is not None:
-                own.data = None
+                own.kept = None
 
     def _fill_gradient(self, own: Value, found: Value, index: int) -> None:
         at = self._performance.passes.get(index, -1)
@@ -88,17 +90,15 @@ class _Transcript:
         if found.op is None and own.op is not None and found.previous and at in found.previous.gradients:
             earlier, parts = found.previous.gradients[at], gradient.contributions if gradient else []
             users = {part.op for part in parts}
-            gradient = Gradient(
-                earlier.total, parts + [c for c in earlier.contributions if c.op not in users]
-            )
+            gradient = Gradient(earlier.kept, parts + [c for c in earlier.contributions if c.op not in users])
         if gradient is not None:
             stepped, ops = self._program.stepped[index], self._program.recording.ops
             parts = [
-                Contribution(op, part.grad, part.positions)
+                Contribution(op, part.kept, part.positions)
                 for part in gradient.contributions
                 if (op := self._ops.get(part.op)) is not None and ops[op.index] in stepped
             ]
-            own.gradients[index] = Gradient(gradient.total, parts)
+            own.gradients[index] = Gradient(gradient.kept, parts)
 
     def _add_states(self) -> dict[Value, Value]:
         """A write that happened to leave an alias as it was gave it no new value. Now it may need one."""
@@ -131,7 +131,7 @@ class _Transcript:
     def _state_after(self, last: Value, found: Value) -> Value:
         assert found.op is not None
         values, op = self.recording.values, self._ops[found.op]
-        state = replace(last, index=len(values), data=found.data, op=op, previous=last, gradients={})
+        state = replace(last, index=len(values), kept=found.kept, op=op, previous=last, gradients={})
         last.next = state
         if state.next is not None:
             state.next.previous = state
@@ -146,7 +146,7 @@ def _has_variable(value: Value) -> bool:
 
 def _move_inputs(op: Op, moved: dict[Value, Value]) -> None:
     nest = op.args, op.kwargs, op.inputs
-    op.args, op.kwargs, op.inputs = swap(nest, Value, lambda value: moved.get(value, value))
+    op.args, op.kwargs, op.inputs = map_leaves(nest, Value, lambda value: moved.get(value, value))
 
 
 def _keep_own_uses(value: Value) -> None:

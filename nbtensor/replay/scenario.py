@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nbtensor.capture.copier import unobserved
 from nbtensor.common.convert import as_tensor
+from nbtensor.common.torch_state import unobserved
 from nbtensor.recording import Recording, Value
+from nbtensor.recording.op_facts import is_recomputed
 from nbtensor.replay.errors import ReplayError
 from nbtensor.replay.interpreter import Interpreter
-from nbtensor.replay.program import Program, is_recomputed
+from nbtensor.replay.program import Program
 from nbtensor.replay.recorder import ReplayRecorder
 from nbtensor.replay.result import transcribe
 from nbtensor.replay.tensors import Lookup
@@ -26,7 +27,7 @@ class Scenario:
     """It never changes: `changed` and `descended` give new ones, so to reset is to go back to the first.
 
     Wherever a method takes a `Value`, only its index counts. It may be from the tape or from any
-    scenario's `recording`. `nbtensor.api.replayed_tape.scenario_of(tape)` gives a tape's scenario.
+    scenario's `recording`. `nbtensor.api.tape.scenario_of(tape)` gives a tape's scenario.
     """
 
     def __init__(self, program: Program, lookup: Lookup, changes: Mapping[Value, Tensor]) -> None:

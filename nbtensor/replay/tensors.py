@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from nbtensor.capture.log import State
+from nbtensor.capture import State
+from nbtensor.common.torch_state import torch_function_off
 from nbtensor.recording import Event, Op, Value
 from nbtensor.replay.errors import ReplayError, line_of
 from nbtensor.replay.inputs import make_inputs, numbers_of
@@ -55,7 +55,7 @@ class ReplayTensors:
     def get(self, value: Value) -> Tensor:
         """The tensor for a value that is about to be used."""
         if value not in self.seen:
-            with DisableTorchFunction(), torch.no_grad():
+            with torch_function_off(), torch.no_grad():
                 self._arrive(value)
             self.settle(value)
         return self.tensors[self.program.first[value]]
@@ -63,7 +63,7 @@ class ReplayTensors:
     def settle(self, value: Value) -> None:
         """The value's tensor now holds its numbers."""
         tensor = self.tensors[self.program.first[value]]
-        with DisableTorchFunction():
+        with torch_function_off():
             require_grad(tensor, value.requires_grad)
             if self.program.first[value] in self.program.retained and tensor.requires_grad:
                 tensor.retain_grad()

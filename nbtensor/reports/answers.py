@@ -1,9 +1,9 @@
 """A student's marks as a table."""
 
 from nbtensor.checks.answers import Mark
+from nbtensor.common.words import shorten
 from nbtensor.reports.gradcheck import number
 from nbtensor.reports.table import Cell, TableReport
-from nbtensor.view.labels import shorten
 
 
 def summarize(marks: list[Mark]) -> TableReport:

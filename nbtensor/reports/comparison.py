@@ -11,10 +11,10 @@ from torch import Tensor
 
 from nbtensor.checks.compare.closeness import Distance, plain
 from nbtensor.checks.compare.differences import Difference, Outcome
+from nbtensor.common.words import shorten
 from nbtensor.recording import Op, Source
 from nbtensor.reports.gradcheck import heat_map, number, picture_size
 from nbtensor.reports.table import Cell, TableReport
-from nbtensor.view.labels import shorten
 
 _HEADINGS = ("what", "name", "op", "line", "elements", "largest", "relative")
 _FIRST_ROWS, _LAST_ROWS, _MAX_NAMED = 12, 4, 3
@@ -37,7 +37,7 @@ def summarize(outcome: Outcome) -> TableReport:
 
 def pictures(difference: Difference | None) -> dict[str, Any] | None:
     """Both tensors and their difference, with all leading axes down the page."""
-    if difference is None or difference._distance is None or not (difference.a and difference.b):
+    if difference is None or difference.distance is None or not (difference.a and difference.b):
         return None
     index, values = difference.pass_index, (difference.a, difference.b)
     sides = [value.data if index is None else value.gradients[index].total for value in values]
@@ -85,9 +85,9 @@ def _subject(difference: Difference) -> str:
 
 
 def _account(difference: Difference) -> str:
-    apart, value = difference._distance, difference.a
+    apart, value = difference.distance, difference.a
     if apart is None or value is None:
-        return f"{difference._detail[:1].upper()}{difference._detail[1:]}."
+        return f"{difference.detail[:1].upper()}{difference.detail[1:]}."
     ours, theirs = _told_apart(apart)
     sides = f"{ours} in a, and {theirs} in b"
     if apart.figure:
@@ -148,7 +148,7 @@ def _code(source: Source) -> str:
 
 
 def _row(difference: Difference) -> list[Cell]:
-    op, apart, value = difference.op, difference._distance, difference.a
+    op, apart, value = difference.op, difference.distance, difference.a
     made_by = op.name if op else ""
     if value is not None and difference.kind != "gradient" and _is_input(difference):
         made_by = value.kind
@@ -159,7 +159,7 @@ def _row(difference: Difference) -> list[Cell]:
         Cell(str(difference.source.line) if difference.source else "", "number"),
     ]
     if apart is None or value is None:
-        return [*place, Cell(shorten(difference._detail), "fault")]
+        return [*place, Cell(shorten(difference.detail), "fault")]
     return [
         *place,
         Cell("by statistics" if apart.figure else f"{apart.count:,} of {value.shape.numel():,}", "number"),

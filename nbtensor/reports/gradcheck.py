@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from nbtensor.checks.gradcheck.verdicts import PASSING, VERDICTS, Array, Block, Comparison, Entry, Verdict
 from nbtensor.common.assets import template
-from nbtensor.view.labels import shape_text
+from nbtensor.common.words import shape_text
 
 _HEADLINES: dict[Verdict, str] = {
     "agrees": "Gradients agree",

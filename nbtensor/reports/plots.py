@@ -12,6 +12,7 @@ from torch import Tensor
 
 from nbtensor.common import elements
 from nbtensor.common.stats import Kept, Sketch
+from nbtensor.common.words import shape_text, shorten
 from nbtensor.findings import measures
 from nbtensor.recording import Op, Recording, Value, lookup
 from nbtensor.reports.charts import NOT_FINITE
@@ -27,7 +28,6 @@ from nbtensor.reports.charts_style import (
     new_figure,
     shade,
 )
-from nbtensor.view.labels import shape_text, shorten
 
 Array = NDArray[np.float64]
 

@@ -3,7 +3,8 @@
 import torch
 
 from nbtensor.common.elements import unexpanded
-from nbtensor.recording import Kept, Op, Recording, Sketch, Value
+from nbtensor.common.stats import Kept, Sketch
+from nbtensor.recording import Op, Recording, Value
 from nbtensor.recording.lookup import has_only_shapes, why_missing
 
 _HEADINGS = ("#", "name", "op", "shape", "value", "gradient", "line")
@@ -82,7 +83,7 @@ def _numbers(tensor: Kept, value: Value) -> str:
     if tensor is None:
         return why_missing(value, traced=False)
     if isinstance(tensor, Sketch):
-        figures = tensor.figures
+        figures = tensor.stats
         if figures.nan or figures.inf:
             return "has NaN" if figures.nan else "has inf"
         return f"{'size ' * tensor.dtype.is_complex}{_number(figures.min)} to {_number(figures.max)}"

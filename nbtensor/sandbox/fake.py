@@ -13,10 +13,8 @@ from torch import Tensor
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from nbtensor.capture.copier import unobserved
-from nbtensor.capture.functions import describe
-from nbtensor.capture.names.frames import is_users
-from nbtensor.capture.recorder import Recorder
+from nbtensor.capture import Recorder, describe, is_users
+from nbtensor.common.torch_state import torch_function_off, unobserved
 from nbtensor.sandbox.substitution import TensorSubstitution
 
 #: How torch says that an op cannot go on without numbers: for its result's shape, or for Python.
@@ -34,7 +32,7 @@ class _FakeModeOnDevice(FakeTensorMode):
         if kwargs and kwargs.get("device") == torch.device("meta"):
             kwargs = {**kwargs, "device": self.home}
         # Called from C++, as by TorchScript, the calls that work out a shape would reach the recorder.
-        with torch._C.DisableTorchFunction():
+        with torch_function_off():
             return super().dispatch(func, types, args, kwargs or {})
 
 
@@ -57,7 +55,7 @@ class FakeSubstitution(TensorSubstitution):
         if name == "numpy" or (name == "format" and args[1]):
             raise NEEDS_NUMBER(func)
         if name == "lift_fresh":  # which `from_numpy` calls only under a dispatch mode
-            with torch._C.DisableTorchFunction():
+            with torch_function_off():
                 return func(*args)
         return super().__torch_function__(func, types, args, kwargs)
 
@@ -106,7 +104,7 @@ class RealSubstitution(TensorSubstitution):
 
     def _enlist(self, tensor: Tensor, imitation: Tensor) -> Tensor:
         understudy = super()._enlist(tensor, imitation)
-        with torch._C.DisableTorchFunction():
+        with torch_function_off():
             for hook in (tensor._backward_hooks or {}).values():
                 understudy.register_hook(hook)
         return understudy

@@ -14,9 +14,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from nbtensor.capture import modes
-from nbtensor.capture.recorder import Recorder
-from nbtensor.common.nests import leaves, swap
+from nbtensor.capture import Recorder, active_modes
+from nbtensor.common.nests import leaves, map_leaves
 
 _CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
 _CASTS |= {"cfloat": torch.complex64, "chalf": torch.complex32}
@@ -40,7 +39,7 @@ def refuse_lazy(module: nn.Module) -> None:
 def off_the_record() -> Iterator[None]:
     """Autograd on, tapes paused and float64 the default. Gradient overrides stay: they are under test."""
     with ExitStack() as stack:
-        for observer in modes.active(Recorder):
+        for observer in active_modes(Recorder):
             if isinstance(observer, Recorder):
                 stack.enter_context(observer.pause())
         stack.enter_context(torch.inference_mode(False))
@@ -88,11 +87,11 @@ class DoublePrecision(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         name = getattr(func, "__name__", "")
-        args, kwargs = swap((args, kwargs or {}), Tensor, self._stand_in)
+        args, kwargs = map_leaves((args, kwargs or {}), Tensor, self._stand_in)
         if name in _CASTS:
             return args[0].to(self._widen(_CASTS[name]), **kwargs)
         if name != "view":  # which takes a dtype to reinterpret the bits
-            args, kwargs = swap((args, kwargs), torch.dtype, self._widen)
+            args, kwargs = map_leaves((args, kwargs), torch.dtype, self._widen)
         if (generator := kwargs.get("generator")) is not None:
             self._undo.callback(generator.set_state, generator.get_state())
         dtypes = {tensor.dtype for tensor in leaves((args, kwargs), Tensor)}
@@ -100,7 +99,9 @@ class DoublePrecision(TorchFunctionMode):
             self.coarsest = max(self.coarsest, *narrow, key=lambda dtype: torch.finfo(dtype).eps)
             writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
             if dtypes & {torch.float64, torch.complex128} and not writes:
-                args, kwargs = swap((args, kwargs), Tensor, lambda tensor: tensor.to(wide(tensor.dtype)))
+                args, kwargs = map_leaves(
+                    (args, kwargs), Tensor, lambda tensor: tensor.to(wide(tensor.dtype))
+                )
         return func(*args, **kwargs)
 
     def _stand_in(self, tensor: Tensor) -> Tensor:

@@ -11,16 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 
-from nbtensor.capture import modes
-from nbtensor.capture.copier import storage_of, unobserved, version_of
-from nbtensor.capture.functions import Function, describe
-from nbtensor.capture.patches import CheckpointSafeMode, Observer
-from nbtensor.common.nests import leaves, swap
-
-_C: Any = torch._C
+from nbtensor.capture import CheckpointSafeMode, Function, Observer, describe, push_mode, replace_mode
+from nbtensor.common.nests import leaves, map_leaves
+from nbtensor.common.torch_state import storage_of, torch_function_off, unobserved, version_of
 
 
 @contextmanager
@@ -29,9 +24,9 @@ def isolated(runs_users_code: bool) -> Iterator[None]:
     with ExitStack() as undo:
         for _ in _get_current_function_mode_stack():
             undo.callback(_push_mode, _pop_mode())
-        if _C._len_torch_dispatch_stack():
+        if torch._C._len_torch_dispatch_stack():
             undo.enter_context(torch.utils._python_dispatch._disable_current_modes())
-        undo.enter_context(_C._EnableTorchFunction())
+        undo.enter_context(torch._C._EnableTorchFunction())
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
         undo.enter_context(torch.autograd.set_multithreading_enabled(False))
@@ -96,7 +91,7 @@ class StandIns(CheckpointSafeMode, Observer):
     def on_opaque(self, function: Function, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
         call = function.call
-        if isinstance(call, _C.ScriptMethod):
+        if isinstance(call, torch._C.ScriptMethod):
             call = self._script(call)
         captures = any(self._find(tensor) is not None for tensor in leaves((args, kwargs), Tensor))
         if call is None or (call is function.call and not captures):
@@ -106,30 +101,30 @@ class StandIns(CheckpointSafeMode, Observer):
 
     def guard(self, outputs: list[Tensor]) -> Tensor | None:
         """Extend to each backward written in Python. Returns a leaf of the user's that the graph reaches."""
-        with DisableTorchFunction():
+        with torch_function_off():
             pending: list[Any] = [output.grad_fn for output in outputs]
         while pending:
             node = pending.pop()
             if node is None or self._key in node.metadata:
                 continue
-            if isinstance(node, _C._functions.AccumulateGrad):
+            if isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
                 if self._find(node.variable) is not None:
                     return node.variable  # type: ignore[no-any-return]
                 continue
             node.metadata[self._key] = True
-            if isinstance(node, _C._FunctionBase):
+            if isinstance(node, torch._C._FunctionBase):
                 # A copy, so that a checkpoint still puts this mode above the tape that it starts.
                 twin = copy.copy(self)
-                node.register_prehook(lambda _, twin=twin: modes.push(twin))
-                node.register_hook(lambda *_, twin=twin: modes.replace(twin, None))
+                node.register_prehook(lambda _, twin=twin: push_mode(twin))
+                node.register_hook(lambda *_, twin=twin: replace_mode(twin, None))
             pending += [below for below, _ in node.next_functions]
         return None
 
     def _exchanged(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        nest = swap(
+        nest = map_leaves(
             (args, kwargs), Tensor, lambda given: given if (own := self._find(given)) is None else own
         )
-        return swap(nest, torch.Generator, self._generator)
+        return map_leaves(nest, torch.Generator, self._generator)
 
     def _generator(self, given: torch.Generator) -> torch.Generator:
         if given not in self._generators:
@@ -138,7 +133,11 @@ class StandIns(CheckpointSafeMode, Observer):
         return self._generators[given]
 
     def _save(self, tensor: Tensor) -> None:
-        if not storage_of(tensor) or tensor.is_nested or _C._functorch.is_functorch_wrapped_tensor(tensor):
+        if (
+            not storage_of(tensor)
+            or tensor.is_nested
+            or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        ):
             return
         place = storage_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
         if place not in self._saved:
@@ -154,12 +153,17 @@ class StandIns(CheckpointSafeMode, Observer):
             pending = [(owner, own)]
             while pending:
                 theirs, ours = pending.pop()
-                for name, tensor in (*_C.ParameterDict(theirs).items(), *_C.BufferDict(theirs).items()):
+                for name, tensor in (
+                    *torch._C.ParameterDict(theirs).items(),  # type: ignore[attr-defined]
+                    *torch._C.BufferDict(theirs).items(),  # type: ignore[attr-defined]
+                ):
                     if isinstance(tensor, Tensor):
                         found = self._find(tensor)
                         with unobserved():
                             ours.setattr(name, tensor.detach().clone() if found is None else found)
-                pending += [(inner, ours.getattr(name)) for name, inner in _C.ModuleDict(theirs).items()]
+                pending += [
+                    (inner, ours.getattr(name)) for name, inner in torch._C.ModuleDict(theirs).items()
+                ]
             self._scripts[owner] = self._scripts[own] = own
         own = self._scripts[owner]
         return method if own == owner else own._get_method(method.name)
@@ -170,4 +174,4 @@ def _put_back(tensor: Tensor, memory: Tensor, numbers: Tensor, version: int | No
         if 0 not in memory.stride():
             memory.copy_(numbers)
         if version is not None:  # else the user's own graph would refuse to use the tensor
-            _C._autograd._unsafe_set_version_counter((tensor,), (version,))
+            torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))

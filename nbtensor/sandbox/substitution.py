@@ -9,18 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import DisableTorchFunction
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
-from nbtensor.capture import modes
-from nbtensor.capture.copier import unobserved
-from nbtensor.capture.functions import Function, describe
-from nbtensor.capture.log import ModulesFound, Named
-from nbtensor.capture.names.operands import Operands
-from nbtensor.capture.recorder import Recorder
+from nbtensor.capture import Function, Operands, Recorder, active_modes, describe
 from nbtensor.common.nests import leaves
+from nbtensor.common.torch_state import torch_function_off, unobserved
 from nbtensor.sandbox.isolation import StandIns
 from nbtensor.sandbox.preserve_state import STATEFUL, preserve_state
 
@@ -32,7 +27,7 @@ class TensorSubstitution(StandIns):
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(self._understudy, ExitStack())
-        self._recorder, self._ledger = recorder, recorder.ledger
+        self._recorder, self._calls = recorder, recorder.calls
         #: Each original and its understudy, by the former's identity.
         self.cast: dict[int, tuple[Tensor, Tensor]] = {}
         #: The name that each original was given, by its identity.
@@ -49,7 +44,7 @@ class TensorSubstitution(StandIns):
         if gc.get_freeze_count() > _FROZEN_AT_IMPORT:
             raise RuntimeError("gc.freeze() hides tensors that must be kept from change. Call gc.unfreeze().")
         with self._undo as undo:
-            for outer in modes.active(Recorder):
+            for outer in active_modes(Recorder):
                 undo.enter_context(outer.pause())
             # Only age tells the user's tensors from those that the engine makes out of a mode's sight.
             older = _instances(Tensor, *STATEFUL)
@@ -68,8 +63,7 @@ class TensorSubstitution(StandIns):
 
     def introduce_model(self, module: nn.Module, name: str) -> None:
         with unobserved():
-            members, _ = self._ledger.paths.add(module, name)
-        self._ledger.log.append(ModulesFound(members))
+            self._recorder.add_model(module, name)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
@@ -108,42 +102,42 @@ class TensorSubstitution(StandIns):
 
     def name_members(self) -> None:
         """A parameter may have been used before its model was called, or where no mode could see."""
-        with DisableTorchFunction():
+        with torch_function_off():
             for tensor, understudy in self.cast.values():
-                path, state = self._ledger.paths.of_tensor(tensor), self._ledger.known_state(understudy)
-                if path and state and self._names.get(id(tensor)) != path[0]:
-                    self._ledger.log.append(Named(state, *path))
+                path = self._calls.paths.of_tensor(tensor)
+                if path and self._names.get(id(tensor)) != path[0]:
+                    self._recorder.name(understudy, *path)
 
     def _understudy(self, tensor: Tensor) -> Tensor | None:
         if id(tensor) not in self.cast:
             if id(tensor) not in self._older or is_lazy(tensor):
                 return None
-            with DisableTorchFunction(), temporarily_clear_interpreter_stack(), torch.inference_mode(False):
+            with torch_function_off(), temporarily_clear_interpreter_stack(), torch.inference_mode(False):
                 understudy = self._enlist(tensor, self.imitate(tensor))
                 if tensor.is_leaf and tensor.grad is not None:
                     understudy.grad = self.imitate(tensor.grad)
         return self.cast[id(tensor)][1]
 
     def _enlist(self, tensor: Tensor, imitation: Tensor) -> Tensor:
-        with DisableTorchFunction(), torch.enable_grad():
+        with torch_function_off(), torch.enable_grad():
             understudy = imitation.requires_grad_(tensor.requires_grad)
             if isinstance(tensor, nn.Parameter):
                 understudy = nn.Parameter(imitation.detach(), tensor.requires_grad)
             elif not tensor.is_leaf:  # which may be written to, as a leaf may not
                 understudy = understudy.clone()
-                self._ledger.wiring.start()
+                self._calls.node_map.start()
         self.cast[id(tensor)] = tensor, understudy
         return understudy
 
     def _name(self, tensors: list[Tensor]) -> None:
-        ledger = self._ledger
-        operands = Operands(ledger.block, ledger.places)
+        calls = self._calls
+        operands = Operands(calls.block, calls.places)
         for tensor in tensors:
             understudy = self._understudy(tensor)
-            if understudy is not None and ledger.known_state(understudy) is None:
-                with DisableTorchFunction():
-                    state = ledger.state_of(understudy)
-                    state.hint, state.kind = ledger.paths.of_tensor(tensor) or (
+            if understudy is not None and calls.tracker.known_state(understudy) is None:
+                with torch_function_off():
+                    state = calls.state_of(understudy)
+                    state.hint, state.kind = calls.paths.of_tensor(tensor) or (
                         self._names.get(id(tensor)) or operands.name(tensor),
                         None,
                     )

@@ -8,11 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
 
-from nbtensor.capture.call_log import CallLog
-from nbtensor.capture.gradient_hooks import Grads, hooks_of
-from nbtensor.capture.log import Edited, Node, State
+from nbtensor.capture import GradientEdited, Grads, Node, Recorder, State, hooks_of
+from nbtensor.common.torch_state import torch_function_off
 from nbtensor.stepping.value_edits import Change
 
 
@@ -24,8 +22,8 @@ class _Pending:
 
 
 class GradientEdits:
-    def __init__(self, ledger: CallLog) -> None:
-        self._ledger = ledger
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
         self.pending: dict[State, _Pending] = {}
         #: Leaves that the step in progress has added to already: `.grad` before, and what it added.
         self._landed: dict[State, tuple[Tensor, Tensor | None, Tensor]] = {}
@@ -37,7 +35,7 @@ class GradientEdits:
         if (earlier := self.pending.get(state)) is not None:
             earlier.change = partial(_both, earlier.change, change)
             return None
-        tensor = self._ledger.tracker.tensor_in(state)
+        tensor = self._recorder.tracker.tensor_in(state)
         hooks = None if tensor is None else hooks_of(tensor)
         if hooks is not None:
             hooks[state] = _Hook(partial(self._apply, state))
@@ -96,8 +94,10 @@ class GradientEdits:
 
     def _changed(self, state: State, change: Change, grad: Tensor) -> Tensor:
         new = change(grad.to_dense())
-        if (listening := self._ledger.listener.current()) is not None:
-            self._ledger.log.append(Edited(listening.run, state, self._ledger.copier.copy(new)))
+        if (active := self._recorder.hooks.current()) is not None:
+            self._recorder.calls.log.append(
+                GradientEdited(active.run, state, self._recorder.calls.copier.clone(new))
+            )
         return new.to_sparse(grad.sparse_dim()) if grad.is_sparse else new
 
 
@@ -113,7 +113,7 @@ class _Hook:
     def __call__(self, grad: Tensor | None) -> Tensor | None:
         if grad is None or threading.get_ident() != self._thread:
             return None
-        with DisableTorchFunction():
+        with torch_function_off():
             return self._apply(grad)
 
 

@@ -5,9 +5,7 @@ from typing import Any
 
 import torch
 
-from nbtensor.capture import engine
-from nbtensor.capture.log import EnginePass, Node, OpCall, State
-from nbtensor.capture.node_map import NodeMap
+from nbtensor.capture import EnginePass, Node, NodeMap, OpCall, State, nodes_below, this_thread
 
 _RENUMBERED = "nbtensor renumbered"
 
@@ -15,11 +13,11 @@ _RENUMBERED = "nbtensor renumbered"
 class Plan:
     """Made inside the run, as its first node of ours is about to start."""
 
-    def __init__(self, wiring: NodeMap) -> None:
+    def __init__(self, node_map: NodeMap) -> None:
         coming = [
             node
             for grad_fn in torch._C._current_graph_task_execution_order()  # type: ignore[attr-defined]
-            if (node := wiring.find(grad_fn)) and node.is_heard and _will_run(grad_fn)
+            if (node := node_map.find(grad_fn)) and node.has_hook and _will_run(grad_fn)
         ]
         self.run: EnginePass | None = None
         self._coming = {node.number for node in coming}
@@ -51,15 +49,15 @@ def _will_run(grad_fn: Any) -> bool:
     return grad_fn is torch._C._current_autograd_node() or torch._C._will_engine_execute_node(grad_fn)
 
 
-def keep_order(wiring: NodeMap, outputs: list[torch.Tensor]) -> None:
+def keep_order(node_map: NodeMap, outputs: list[torch.Tensor]) -> None:
     """Make this thread's nodes the newest, as they would be if the program had run on its caller's.
 
     Each thread numbers its nodes from 0. The engine runs the highest first, and that order decides how
     a sum of three contributions is rounded.
     """
-    if wiring.has_borders:
-        for grad_fn in engine.nodes_below(outputs, wiring.is_border):
-            node = wiring.find(grad_fn)
+    if node_map.has_outside_nodes:
+        for grad_fn in nodes_below(outputs, node_map.is_outside):
+            node = node_map.find(grad_fn)
             if node and node.call and not grad_fn.metadata.get(_RENUMBERED):
                 grad_fn.metadata[_RENUMBERED] = True
-                grad_fn._set_sequence_nr(grad_fn._sequence_nr() + engine.local.inherited_nodes)
+                grad_fn._set_sequence_nr(grad_fn._sequence_nr() + this_thread.inherited_nodes)

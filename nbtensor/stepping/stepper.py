@@ -10,11 +10,10 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch._C import DisableTorchFunction, _current_graph_task_id
+from torch._C import _current_graph_task_id
 
-from nbtensor.capture.gradient_hooks import Grads
-from nbtensor.capture.log import Edited, EnginePass, Node, OpCall, State
-from nbtensor.capture.recorder import Recorder
+from nbtensor.capture import EnginePass, GradientEdited, Grads, Node, OpCall, Recorder, State
+from nbtensor.common.torch_state import torch_function_off
 from nbtensor.recording import Step, Value
 from nbtensor.stepping.gradient_edits import GradientEdits
 from nbtensor.stepping.plan import Plan, keep_order
@@ -39,8 +38,8 @@ class Stepper:
         program: Callable[[], Any],
         conditions: Conditions,
     ) -> None:
-        self._ledger, self.recording = recorder.ledger, recorder.recording
-        self._surroundings = ThreadSettings()
+        self._recorder, self.recording = recorder, recorder.recording
+        self._settings = ThreadSettings()
         self.worker = Worker(partial(self._run, recorder, block, program))
         #: Whether to pause after the next step, whatever it is.
         self.stepping = False
@@ -50,35 +49,35 @@ class Stepper:
         #: The breakpoint that this step matched.
         self.hit: object = None
         #: What a breakpoint's condition raised. The program is paused, and unharmed.
-        self.complaint: Exception | None = None
+        self.condition_error: Exception | None = None
         #: How many of the recording's steps have been considered. None after some went by unread.
         self._seen: int | None = 0
-        self._handover: PendingResult | None = None
+        self._pending: PendingResult | None = None
         self._plans: dict[int, Plan] = {}
-        self._edits = GradientEdits(self._ledger)
+        self._edits = GradientEdits(self._recorder)
 
     def _run(self, recorder: Recorder, block: AbstractContextManager[Any], program: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
-        recorder.director = self._ledger.listener.director = self
+        recorder.hooks.listener = self
         try:
-            with self._surroundings.applied(), block:
+            with self._settings.applied(), block:
                 try:
                     self.worker.allow_interruption(True)
                     return program()
                 finally:
                     self.worker.allow_interruption(False)
         finally:
-            recorder.director = self._ledger.listener.director = self._handover = None
+            recorder.hooks.listener = self._pending = None
             self.step = self.hit = None
             self._edits.clear()
             self._plans.clear()
-            self._ledger.tracker.let_go()
+            self._recorder.tracker.release_held()
             if self.worker.closing:
                 self._note_closed()
 
     def _note_closed(self) -> None:
         self.recording.update()
-        self.recording.notes.append(_CLOSED)
+        self.recording.add_note(_CLOSED)
         for run in self.recording.passes:
             if run.error and run.error.startswith(Closed.__name__):
                 run.error = None
@@ -95,32 +94,32 @@ class Stepper:
             self.after_steps()
 
     def before_backward(self, outputs: list[Tensor]) -> None:
-        keep_order(self._ledger.wiring, outputs)
+        keep_order(self._recorder.node_map, outputs)
 
     def after_op(self, call: OpCall, result: Any, arguments: Any) -> Any:
-        self._handover = handover = PendingResult(self._ledger, call, result, arguments)
+        self._pending = pending = PendingResult(self._recorder, call, result, arguments)
         try:
             self.after_steps()
         finally:
-            self._handover = None
-        return handover.result
+            self._pending = None
+        return pending.result
 
-    def listen(self, grad_fn: Any, node: Node) -> Any:
+    def hook_node(self, grad_fn: Any, node: Node) -> Any:
         return grad_fn.register_prehook(partial(_before_node, weakref.ref(self), node.number))
 
     def before_node(self, number: int, grads: Grads) -> Grads | None:
-        listening = self._ledger.listener.listening(number, grads)
+        active = self._recorder.hooks.pass_at(number, grads)
         task = _current_graph_task_id()
-        if task not in self._plans and listening is not None:
-            plan = self._plans[task] = Plan(self._ledger.wiring)
-            plan.run, run = listening.run, listening.run
+        if task not in self._plans and active is not None:
+            plan = self._plans[task] = Plan(self._recorder.node_map)
+            plan.run, run = active.run, active.run
             run.awaited, run.planned = plan.awaited, run.planned + plan.steps
         if task in self._plans:
             self._plans[task].go_on()
-        return self._edits.before(self._ledger.nodes[number], grads) if listening else None
+        return self._edits.before(self._recorder.node_map.nodes[number], grads) if active else None
 
     def after_node(self, number: int) -> None:
-        node, plan = self._ledger.nodes[number], self._plans.get(_current_graph_task_id())
+        node, plan = self._recorder.node_map.nodes[number], self._plans.get(_current_graph_task_id())
         if plan is None or plan.run is None:
             return
         plan.ran(node)
@@ -133,7 +132,7 @@ class Stepper:
         elif (self.stepping or self._conditions()) and request and request.accumulates:
             self._edits.watch_leaves(node)
 
-    def after_run(self, run: EnginePass) -> None:
+    def after_pass(self, run: EnginePass) -> None:
         self._plans = {task: plan for task, plan in self._plans.items() if plan.run is not run}
 
     def after_steps(self) -> None:
@@ -149,37 +148,37 @@ class Stepper:
         for step in steps[first:]:
             if self._matches(step) or self.stepping:
                 self.step = step
-                with self._surroundings.lifted():
+                with self._settings.lifted():
                     self.worker.rest()
                 self.before_call()
                 # Other cells have run, and may have written to any tensor.
-                self._ledger.tracker.mark_all_unverified()
+                self._recorder.tracker.mark_all_unverified()
 
     def _matches(self, step: Step) -> bool:
         self.hit = None
         try:
-            with DisableTorchFunction():
+            with torch_function_off():
                 self.hit = next((stop for stop in list(self._conditions() or ()) if stop(step)), None)
         except Exception as error:
-            self.complaint = None if self.stepping else error
+            self.condition_error = None if self.stepping else error
             return True
         return self.hit is not None
 
-    # The session calls these, through `worker.ask`.
+    # The session calls these, through `worker.submit`.
 
     def editable_values(self) -> list[Value]:
-        step, handover = self.step, self._handover
-        return list(step.op.outputs) if step and handover and handover.call.op is step.op else []
+        step, pending = self.step, self._pending
+        return list(step.op.outputs) if step and pending and pending.call.op is step.op else []
 
     def edit_value(self, value: Value, change: Change) -> None:
-        if self._handover is None or value not in self.editable_values():
+        if self._pending is None or value not in self.editable_values():
             made = " and ".join(f"`{other.name}`" for other in self.editable_values())
             raise RuntimeError(
                 f"It is too late to edit `{value.name}`: the program has it already. "
                 f"Only the result of a forward step just done can be replaced{made and ', here '}{made}."
             )
-        with DisableTorchFunction():
-            self._handover.edit(value, change)
+        with torch_function_off():
+            self._pending.edit(value, change)
 
     def edit_gradient(self, value: Value, change: Change) -> None:
         state = self._state_of(value)
@@ -191,11 +190,13 @@ class Stepper:
                 f"It is too late to edit the gradient of `{value.name}`: the backward pass has {where}. "
                 "Pause a step earlier, and edit it there."
             )
-        with DisableTorchFunction():
+        with torch_function_off():
             self._edits.add(state, change)
-        listening = self._ledger.listener.current()
-        if listening is not None and state in self._edits.pending:
-            self._ledger.log.append(Edited(listening.run, state, None, self._edits.pending[state].change))
+        active = self._recorder.hooks.current()
+        if active is not None and state in self._edits.pending:
+            self._recorder.calls.log.append(
+                GradientEdited(active.run, state, None, self._edits.pending[state].change)
+            )
 
     def waiting_edits(self) -> list[Value]:
         return [state.value for state in self._edits.pending if state.value is not None]
@@ -209,18 +210,18 @@ class Stepper:
 
     def _state_of(self, value: Value) -> State | None:
         """Only the states that autograd can reach are looked for."""
-        for node in reversed(self._ledger.nodes):
+        for node in reversed(self._recorder.node_map.nodes):
             for state in (*node.results.values(), *(state for _, state, _ in node.uses)):
                 if state.value is value:
                     return state
-        return next((t.state for _, t in self._ledger.tracker.live() if t.state.value is value), None)
+        return next((t.state for _, t in self._recorder.tracker.live() if t.state.value is value), None)
 
 
-def _before_node(director: Callable[[], Stepper | None], number: int, grads: Grads) -> Grads | None:
-    alive = director()
+def _before_node(stepper: Callable[[], Stepper | None], number: int, grads: Grads) -> Grads | None:
+    alive = stepper()
     if alive is None or not alive.worker.is_current:
         return None
-    with DisableTorchFunction():
+    with torch_function_off():
         return alive.before_node(number, grads)
 
 

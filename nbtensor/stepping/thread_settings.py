@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch._C import DisableTorchFunction
 
 from nbtensor.autodiff.overrides import Overrides
-from nbtensor.capture import engine, modes, patches
+from nbtensor.capture import active_modes, patches_suspended, this_thread
+from nbtensor.common.torch_state import torch_function_off
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
@@ -20,7 +20,7 @@ class ThreadSettings:
             for device in _AUTOCAST_DEVICES
             if torch.is_autocast_enabled(device)
         ]
-        self._overrides = modes.active(Overrides)
+        self._overrides = active_modes(Overrides)
         self._device = torch.get_default_device()
         self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
         self._nodes_made = torch._C._autograd._get_sequence_nr()
@@ -33,7 +33,7 @@ class ThreadSettings:
         with ExitStack() as stack:
             # Asking makes torch give this thread its count of threads, on which the rounding of sums depends.
             torch.get_num_threads()
-            engine.local.inherited_nodes = self._nodes_made
+            this_thread.inherited_nodes = self._nodes_made
             # Otherwise a pause would hold up the thread that runs every backward pass of a device.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             if self._inference:
@@ -55,23 +55,22 @@ class ThreadSettings:
     def lifted(self) -> Iterator[None]:
         """While the program is paused, the rest of the process has torch as it was."""
         self._give_dtype_back()
-        patched = patches.set_aside()
         try:
-            yield
+            with patches_suspended():
+                yield
         finally:
-            patches.take_up(patched)
             self._take_dtype()
 
     def _take_dtype(self) -> None:
         # The default dtype is one for the whole process, so it is the program's only while that runs.
         if torch.get_default_dtype() != self._dtype:
             self._displaced = torch.get_default_dtype()
-            with DisableTorchFunction():
+            with torch_function_off():
                 torch.set_default_dtype(self._dtype)
 
     def _give_dtype_back(self) -> None:
         self._dtype = torch.get_default_dtype()
         if self._displaced is not None:
-            with DisableTorchFunction():
+            with torch_function_off():
                 torch.set_default_dtype(self._displaced)
             self._displaced = None

@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from nbtensor.capture.call_log import CallLog
-from nbtensor.capture.log import OpCall, State
-from nbtensor.capture.node_map import saved_tensors
+from nbtensor.capture import OpCall, Recorder, State, saved_tensors
 from nbtensor.common.nests import leaves
 from nbtensor.recording import Value
 
@@ -20,11 +18,11 @@ Change = Callable[[Tensor], Tensor]
 class PendingResult:
     """A call that has returned, and whose result the program has not been given yet."""
 
-    def __init__(self, ledger: CallLog, call: OpCall, result: Any, arguments: Any) -> None:
-        self._ledger, self.call, self.result, self._arguments = ledger, call, result, arguments
+    def __init__(self, recorder: Recorder, call: OpCall, result: Any, arguments: Any) -> None:
+        self._recorder, self.call, self.result, self._arguments = recorder, call, result, arguments
 
     def edit(self, value: Value, change: Change) -> None:
-        ledger, tensors = self._ledger, self._tensors()
+        recorder, tensors = self._recorder, self._tensors()
         state, tensor = next(((s, t) for s, t in tensors.items() if s.value is value), (None, None))
         if state is None or tensor is None or tensor.layout is not torch.strided or state.storage == 0:
             raise RuntimeError(f"`{value.name}` cannot be edited: it is no plain, dense tensor.")
@@ -44,41 +42,43 @@ class PendingResult:
             tensor.data = torch.empty_like(tensor, requires_grad=False).copy_(new)
             tensors = {state: tensor}
         for state, tensor in tensors.items():
-            ledger.tracker.recopy(tensor, state)
+            recorder.tracker.recopy(tensor, state)
             assert state.value is not None
             if not state.value.edited:
                 state.value.edited, state.value.computed = state.value is value, state.value.data
-            state.value.data, state.value.storage = state.data, state.storage
+            with torch.inference_mode(False):
+                state.value.kept, state.value.storage = state.kept, state.storage
+        recorder.recording.mark_changed()
 
     def _tensors(self) -> dict[State, Tensor]:
         near = leaves((self.result, self._arguments), Tensor)
         near += [tensor._base for tensor in near if tensor._base is not None]
-        found = {self._ledger.known_state(tensor): tensor for tensor in near}
+        found = {self._recorder.tracker.known_state(tensor): tensor for tensor in near}
         return {state: found[state] for state in self.call.outputs if state in found}
 
     def _overwrite(self, tensor: Tensor, new: Tensor) -> None:
         """The program holds this tensor already, and perhaps views of it."""
         owner = tensor if tensor._base is None else tensor._base
-        node = owner.grad_fn and self._ledger.wiring.find(owner.grad_fn)
+        node = owner.grad_fn and self._recorder.node_map.find(owner.grad_fn)
         if node and node.call is self.call:
             if owner is not tensor and self.call.saved:
                 raise RuntimeError(
                     f"{self.call.function.name} wrote to a view, and needs what it wrote for its backward "
                     "pass, so that cannot be edited. Edit the result of the next op."
                 )
-            for saved in saved_tensors(owner.grad_fn):
-                if saved.unpack_hook is None:
+            for _, saved in saved_tensors(owner.grad_fn):
+                if isinstance(saved.data, Tensor) and saved.unpack_hook is None:
                     saved.register_hooks(lambda kept: kept.detach().clone(), lambda copy: copy)
         tensor.data.copy_(new)
-        self._ledger.tracker.note_write(tensor, self.call)
+        self._recorder.tracker.note_write(tensor, self.call)
 
     def _copy_of_view(self, state: State, view: Tensor, new: Tensor) -> Tensor:
         """Writing to a view would change the tensor that it is a view of."""
         with torch.enable_grad():
             copy = view.clone()
         copy.data.copy_(new)
-        self._ledger.wiring.prolong(self.call, state, copy.grad_fn)
-        self._ledger.tracker.substitute(view, copy)
+        self._recorder.node_map.add_identity_node(self.call, state, copy.grad_fn)
+        self._recorder.tracker.substitute(view, copy)
         self.result = pytree.tree_map(lambda item: copy if item is view else item, self.result)
         return copy
 

@@ -62,7 +62,7 @@ class Worker:
                     self._thread = threading.Thread(target=self._main, name="nbtensor live", daemon=True)
                     self._thread.start()
                 self.lock.notify_all()
-                self.tell()
+                self.notify()
             return self._stops
 
     @contextmanager
@@ -85,7 +85,7 @@ class Worker:
         if self.status == "finished":
             self._join(_PATIENCE)
 
-    def ask(self, job: Callable[[], T]) -> Future[T]:
+    def submit(self, job: Callable[[], T]) -> Future[T]:
         """Have a paused program's own thread run `job`, since torch keeps much of its state per thread."""
         future: Future[T] = Future()
         with self.lock:
@@ -107,7 +107,7 @@ class Worker:
             self._stop("finished")
             self._run = None
 
-    def tell(self) -> None:
+    def notify(self) -> None:
         for observer in list(self.observers):
             observer()
 
@@ -147,7 +147,7 @@ class Worker:
                     self.ending = "raised" if self.failure else "closed" if self.closing else "finished"
                 self._stops += 1
                 self.lock.notify_all()
-                self.tell()
+                self.notify()
 
     def _join(self, seconds: float) -> bool:
         if self._thread is None or self.is_current:

@@ -15,7 +15,7 @@ from nbtensor.common.elements import (
     why_unreadable,
     widest_float,
 )
-from nbtensor.recording import Kept, Sketch
+from nbtensor.common.stats import Kept, Sketch
 from nbtensor.view.elements import Json, encode
 
 MAX_CELLS = (64, 96)
@@ -55,7 +55,7 @@ def detail(tensor: Kept, index: Sequence[int] = (), around: Sequence[int] | None
 
 
 def _of_sketch(sketch: Sketch) -> Json:
-    figures, count = sketch.figures._asdict(), sketch.shape.numel()
+    figures, count = sketch.stats._asdict(), sketch.shape.numel()
     counts = {name: figures.pop(name) for name in ("nan", "inf", "zeros")}
     finite = {"finite": {name: encode(number) for name, number in figures.items()}}
     return {

@@ -3,9 +3,6 @@
 import math
 from typing import Any
 
-import torch
-from torch import Tensor
-
 Json = dict[str, Any]
 
 
@@ -18,11 +15,3 @@ def encode(number: complex) -> Any:
     if math.isnan(number):
         return "NaN"
     return number if math.isfinite(number) else "inf" if number > 0 else "-inf"
-
-
-def add(total: Tensor | None, part: Tensor | None) -> Tensor | None:
-    """A running sum of contributions, which is unknown once one of them was not kept."""
-    if total is None or part is None or total.shape != part.shape:
-        return None
-    # torch adds a sparse tensor to a dense one, but not the other way round.
-    return total + part if total.layout == torch.strided else part + total

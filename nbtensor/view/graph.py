@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 
+from nbtensor.common.words import shape_text, shorten
 from nbtensor.recording import Contribution, Op, Recording, Value
 from nbtensor.view.elements import Json
 from nbtensor.view.folds import Fold, Outline
 from nbtensor.view.folds.leaves import drawn_for
-from nbtensor.view.labels import call_text, op_labels, shape_text, shorten
+from nbtensor.view.labels import call_text, op_labels
 from nbtensor.view.preview import PreviewTable
 from nbtensor.view.timeline import Clock
 

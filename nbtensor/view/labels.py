@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from nbtensor.common.words import shorten
 from nbtensor.recording import Op, Value
 
 _SYMBOLS = {"add": "+", "sub": "−", "mul": "×", "div": "÷", "pow": "**", "matmul": "@"}
@@ -14,14 +15,6 @@ _SYMBOLS |= {"add_": "+=", "sub_": "−=", "mul_": "×=", "div_": "÷="}
 #: Arguments that say where a result lives, which the inspector shows anyway.
 _UNSHOWN = {"requires_grad", "device", "out", "_stacklevel"}
 _MAX_ITEMS = 8
-
-
-def shorten(text: str, most: int = 160) -> str:
-    return text if len(text) <= most else text[: most - 1] + "…"
-
-
-def shape_text(shape: tuple[int, ...]) -> str:
-    return " × ".join(map(str, shape)) or "scalar"
 
 
 def op_labels(op: Op) -> tuple[str, str]:

@@ -6,7 +6,8 @@ from collections.abc import Callable
 import torch
 
 from nbtensor.common.elements import ordered, readable, stored, why_unreadable, widest_float
-from nbtensor.recording import Kept, Op, Recording, Sketch, Value
+from nbtensor.common.stats import Kept, Sketch
+from nbtensor.recording import Op, Recording, Value
 from nbtensor.view.elements import Json, encode
 
 
@@ -29,7 +30,7 @@ def _largest_gradient(values: list[Value]) -> float | None:
 
 def _norm(kept: Kept) -> float | None:
     if isinstance(kept, Sketch):
-        figures = kept.figures
+        figures = kept.stats
         return math.nan if figures.nan else math.inf if figures.inf else figures.norm
     if kept is None or why_unreadable(kept):
         return None

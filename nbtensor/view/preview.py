@@ -15,7 +15,8 @@ from nbtensor.common.elements import (
     unexpanded,
     why_unreadable,
 )
-from nbtensor.recording import Kept, Sketch, Value
+from nbtensor.common.stats import Kept, Sketch
+from nbtensor.recording import Value
 from nbtensor.recording.lookup import why_missing
 from nbtensor.view.elements import Json, encode
 
@@ -28,7 +29,7 @@ def preview(tensor: Kept, missing: str = "not kept") -> Json:
     if tensor is None:
         return {"missing": missing}
     if isinstance(tensor, Sketch):
-        figures = tensor.figures
+        figures = tensor.stats
         return {**heat(tensor.thumbnail), **_counted(figures.nan, figures.inf)}
     if reason := why_unreadable(tensor):
         return {"missing": reason}

@@ -6,6 +6,7 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
+from nbtensor.common.words import shorten
 from nbtensor.explain import notation
 from nbtensor.explain.names import Names
 from nbtensor.explain.quiz import number_of, path_of
@@ -15,7 +16,7 @@ from nbtensor.view.explanations import Explainer
 from nbtensor.view.folds import Outline
 from nbtensor.view.folds.first_picture import MAX_NODES
 from nbtensor.view.graph import Graph
-from nbtensor.view.labels import call_text, shorten
+from nbtensor.view.labels import call_text
 from nbtensor.view.timeline import Clock
 
 _MAX_QUESTIONS = 100

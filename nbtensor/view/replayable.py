@@ -2,8 +2,8 @@
 
 from collections.abc import Container
 
+from nbtensor.common.words import shorten
 from nbtensor.recording import Recording, Value
-from nbtensor.view.labels import shorten
 
 
 def why_no_replay(recording: Recording) -> str | None:

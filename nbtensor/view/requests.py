@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from functools import reduce
 
-from nbtensor.recording import Kept, Recording, Step
+from nbtensor.common.elements import add
+from nbtensor.common.stats import Kept
+from nbtensor.recording import Recording, Step
 from nbtensor.view import findings
 from nbtensor.view.detail import detail
-from nbtensor.view.elements import Json, add
+from nbtensor.view.elements import Json
 from nbtensor.view.explanations import Explainer
 from nbtensor.view.measures import measure
 from nbtensor.view.scene import build_scene

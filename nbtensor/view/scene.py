@@ -7,6 +7,7 @@ import json
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from nbtensor.common.words import shape_text, shorten
 from nbtensor.recording import Recording
 from nbtensor.recording.lookup import has_only_shapes
 from nbtensor.view import findings
@@ -15,7 +16,6 @@ from nbtensor.view.elements import Json
 from nbtensor.view.explanations import Explainer
 from nbtensor.view.folds import Outline
 from nbtensor.view.graph import Graph
-from nbtensor.view.labels import shape_text, shorten
 from nbtensor.view.packing import packed
 from nbtensor.view.preview import MAX_NUMBERS, PreviewTable
 from nbtensor.view.replayable import changeable, why_no_replay

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from unicodedata import normalize
 
+from nbtensor.common.words import shorten
 from nbtensor.recording import Op, Recording
 from nbtensor.view.elements import Json
-from nbtensor.view.labels import shorten
 
 _MAX_HITS = 40
 

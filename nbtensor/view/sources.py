@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable
 
+from nbtensor.common.words import shorten
 from nbtensor.recording import Op, Recording, Source
 from nbtensor.view.elements import Json
-from nbtensor.view.labels import shorten
 
 _WHOLE_FILE = 150
 _CONTEXT = 6

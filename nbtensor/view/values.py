@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from functools import reduce
 from itertools import groupby
 
+from nbtensor.common.elements import add
+from nbtensor.common.words import shorten
 from nbtensor.recording import Recording, Value
-from nbtensor.view.elements import Json, add
+from nbtensor.view.elements import Json
 from nbtensor.view.graph import Graph
-from nbtensor.view.labels import shorten
 from nbtensor.view.preview import PreviewTable
 from nbtensor.view.timeline import Clock
 

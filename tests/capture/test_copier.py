@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import nbtensor as nt
+from nbtensor.common.stats import Sketch
 from nbtensor.view.detail import detail
 from nbtensor.view.scene import build_scene
 
@@ -60,7 +61,7 @@ def test_past_max_bytes_a_tensor_keeps_its_statistics(device, dtype, spoiled):
     counts = numbers.isnan().sum(), numbers.isinf().sum(), (numbers == 0).sum()
     expected = *counts, finite.min(), finite.max(), finite.mean(), finite.std(), finite.norm()
     assert tape[y].data is None
-    assert tape[y].sketch.figures == pytest.approx([number.item() for number in expected])
+    assert tape[y].kept.stats == pytest.approx([number.item() for number in expected])
 
 
 def test_values_gradients_and_contributions_together_stay_within_max_bytes(device):
@@ -72,8 +73,8 @@ def test_values_gradients_and_contributions_together_stay_within_max_bytes(devic
     first = model[0][0].weight
     (gradient,) = tape[first].gradients.values()
     assert tape[first].grad is None
-    assert gradient.sketch.figures.norm == pytest.approx(first.grad.norm().item())
-    assert gradient.contributions[0].sketch is not None
+    assert gradient.kept.stats.norm == pytest.approx(first.grad.norm().item())
+    assert isinstance(gradient.contributions[0].kept, Sketch)
 
 
 def test_the_viewer_draws_a_sketch_and_marks_its_nans(device):

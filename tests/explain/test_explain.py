@@ -219,7 +219,7 @@ def test_rules_that_need_only_shapes_outlive_the_data():
     with nt.GradientTape() as tape:
         torch.ones(2, 3, requires_grad=True).sin().reshape(6).sum().backward()
     for value in tape.values:
-        value.data = None
+        value.kept = None
     terms = {op.name: term for op in tape.ops for term in explain(op).terms}
     assert terms["reshape"].closed_form and terms["sum"].closed_form
     assert terms["sin"].reason == "its rule needs a value that was not kept"

@@ -34,7 +34,7 @@ def test_its_tensors_keep_their_kinds(old):
     assert old["wide"].data.stride() == (0, 0)
     assert old["sparse"].data.indices().tolist() == [[0, 1], [0, 1]]
     assert old["quantized"].data.int_repr().tolist() == [3, 5]
-    assert old["large"].data is None and old["large"].sketch.figures.max == 1099
+    assert old["large"].data is None and old["large"].kept.stats.max == 1099
 
 
 def test_its_ops_keep_their_arguments_and_places(old):

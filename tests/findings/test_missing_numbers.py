@@ -20,12 +20,10 @@ BY_SIZE = ("nan-forward", "nan-backward", "zero-gradient", "vanishing", "explodi
 def sketched(tape):
     """As if every tensor of more than one element were too large to keep."""
     for value in tape.values:
-        holders = [(value, "data"), *((gradient, "total") for gradient in value.gradients.values())]
-        holders += [(part, "grad") for g in value.gradients.values() for part in g.contributions]
-        for holder, field in holders:
-            if (tensor := getattr(holder, field)) is not None and tensor.numel() > 1:
-                holder.sketch = Sketch.of(tensor)
-                setattr(holder, field, None)
+        gradients = value.gradients.values()
+        for holder in value, *gradients, *(part for g in gradients for part in g.contributions):
+            if isinstance(holder.kept, torch.Tensor) and holder.kept.numel() > 1:
+                holder.kept = Sketch.of(holder.kept)
     return tape
 
 

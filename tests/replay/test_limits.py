@@ -87,7 +87,7 @@ def test_a_live_edit_is_left_out_and_noted(same):
     with nt.GradientTape() as tape:
         h = x * x
         h.sum().backward()
-    tape[h].data, tape[h].edited = torch.zeros(2), True
+    tape[h].kept, tape[h].edited = torch.zeros(2), True
     new = tape.what_if({})
     same(new[h].data, [1.0, 4.0])
     assert "live edit of h" in notes(new) and not new[h].edited

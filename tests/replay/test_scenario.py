@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import nbtensor as nt
-from nbtensor.api.replayed_tape import scenario_of
+from nbtensor.api.tape import scenario_of
 
 
 def test_a_sweep_gives_the_output_with_gaps_where_a_branch_flips_or_it_is_not_finite():

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import nbtensor as nt
-from nbtensor.api.auto_backward import CellTape
+from nbtensor.api.auto_backward import AutoBackward
 
 from ..test_properties import ARITHMETIC, ROUNDING, VIEWS, WRITES, generate, leaves, listing, run
 
@@ -170,10 +170,11 @@ def test_a_tensor_that_was_trained_is_changed_from_its_start(same):
 
 
 def test_a_leaf_made_in_a_cell_is_changed_and_the_cells_own_pass_replays(same):
-    with CellTape({}) as tape:
+    with AutoBackward({}, "cell") as cell:
         x = torch.tensor(2.0, requires_grad=True)
         w = torch.ones(()).requires_grad_()
         y = w * x**3
+    tape = cell.tape
     new = tape.what_if({"x": 3.0, "w": 2.0})
     same(new[y].data, 54.0)
     same(new[w].grad, 27.0)

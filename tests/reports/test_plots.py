@@ -79,7 +79,7 @@ def test_odd_tensors_are_drawn_or_excused(tensor):
 
 def test_a_sketch_is_drawn_as_its_thumbnail():
     value, thumbnail = value_of(torch.ones(20, 30)), torch.ones(2, 3)
-    value.data, value.sketch = None, Sketch(value.shape, value.dtype, torch.zeros(8), thumbnail, (10, 10))
+    value.kept = Sketch(value.shape, value.dtype, torch.zeros(8), thumbnail, (10, 10))
     ax = value.plot()
     assert np.array_equal(ax.images[0].get_array(), thumbnail)
     assert ax.get_xlim() == (-0.5, 29.5)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
+from functools import cache
 from inspect import CO_OPTIMIZED
 from pathlib import Path
 from types import CodeType, FrameType
@@ -11,17 +12,18 @@ from typing import Any
 
 import torch
 
-#: An instruction of the user's, and whether it gets the result of what it called just as it is.
+#: The user's code, an instruction in it, and whether the call made there is direct. It is, unless library
+#: code in between may return something other than the op's result, as `distribution.log_prob(x)` does.
 Site = tuple[CodeType, int, bool]
 #: Innermost first.
 Stack = tuple[Site, ...]
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _NBTENSOR = str(Path(__file__).parents[2]) + os.sep
 _PYTHON = os.path.dirname(contextlib.__file__) + os.sep
-# It hands on `autograd.grad`'s results in another arrangement.
-_DIFFERENTIATOR = os.path.join(_NBTENSOR, "autodiff", "gradient.py")
+# Unlike the rest of nbtensor, it rearranges the results of the call that it makes, `autograd.grad`.
+_GRADIENT_FILE = os.path.join(_NBTENSOR, "autodiff", "gradient.py")
 
-# Code that hands one call's result straight back, so that `y = F.relu(x)` names that call's result.
+# Library code that returns one call's result unchanged, so that `y = F.relu(x)` names that call's result.
 _THIN_FILES = (
     _NBTENSOR,
     contextlib.__file__,
@@ -50,12 +52,11 @@ _THIN_FILES = (
 _USER, _THIN, _LIBRARY = range(3)
 
 
-class _Owners(dict[str, int]):
-    def __missing__(self, file: str) -> int:
-        thin = file.startswith(_THIN_FILES) and file != _DIFFERENTIATOR
-        library = file.startswith((_TORCH, _NBTENSOR)) or _is_standard(file)
-        self[file] = _THIN if thin else _LIBRARY if library else _USER
-        return self[file]
+@cache
+def _owner(file: str) -> int:
+    if file.startswith(_THIN_FILES) and file != _GRADIENT_FILE:
+        return _THIN
+    return _LIBRARY if file.startswith((_TORCH, _NBTENSOR)) or _is_standard(file) else _USER
 
 
 def _is_standard(file: str) -> bool:
@@ -64,15 +65,12 @@ def _is_standard(file: str) -> bool:
     return file.startswith("<frozen ") or (file.startswith(_PYTHON) and module in sys.stdlib_module_names)
 
 
-_owners = _Owners()
-
-
 def is_ours(code: CodeType) -> bool:
     return code.co_filename.startswith(_NBTENSOR)
 
 
 def is_users_file(file: str) -> bool:
-    return _owners[file] == _USER
+    return _owner(file) == _USER
 
 
 def is_users(frame: FrameType) -> bool:
@@ -84,10 +82,12 @@ def user_stack(block: FrameType | None) -> Stack:
     frame: FrameType | None = sys._getframe(1)
     sites, direct = [], True
     while frame is not None:
-        if _owners[frame.f_code.co_filename] == _LIBRARY:
+        code = frame.f_code
+        owner = _owner(code.co_filename)
+        if owner == _LIBRARY:
             direct = False
-        elif is_users(frame):
-            sites.append((frame.f_code, frame.f_lasti, direct))
+        elif owner == _USER and code.co_name != "__torch_function__":
+            sites.append((code, frame.f_lasti, direct))
             direct = True
         frame = None if frame is block else frame.f_back
     return tuple(sites)
@@ -115,7 +115,7 @@ def user_caller(block: FrameType | None, inner: FrameType | None = None) -> Fram
     """The user's innermost frame or the next outside `inner`, out to the one that holds the tape's block."""
     frame: Any = inner or sys._getframe(2)
     while frame is not block and (frame := frame.f_back) is not None:
-        if _owners[frame.f_code.co_filename] == _USER and frame.f_code.co_name != "__torch_function__":
+        if is_users(frame):
             return frame  # type: ignore[no-any-return]
     return None
 

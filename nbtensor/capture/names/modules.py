@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from nbtensor.capture.copier import is_parameter
 from nbtensor.recording.graph import ValueKind
 
 #: A module's tensor, and its path.
@@ -14,7 +13,7 @@ Members = dict[str, tuple[type, bool, tuple[str, ...]]]
 
 
 class Paths:
-    """Keyed by identity, so each entry holds its module or tensor to keep that identity its own."""
+    """Keyed by `id`. Each entry holds its module or tensor, so that no other object gets that `id`."""
 
     def __init__(self) -> None:
         self._modules: dict[int, tuple[nn.Module, str]] = {}
@@ -33,7 +32,7 @@ class Paths:
         return list(filter(None, (self.of_module(module), *self._shared.get(id(module), {}).values())))
 
     def under(self, caller: int, prefix: str, module: nn.Module) -> str | None:
-        """A shared module's path under its caller. None if it has tensors, as it goes by their one path."""
+        """A shared module's path under its caller. None if it has tensors, which keep their first path."""
         paths = self._shared.setdefault(id(module), {})
         if prefix not in paths:
             held = (path for path, part in self._modules[caller][0].named_modules() if part is module)
@@ -43,14 +42,14 @@ class Paths:
         return paths[prefix]
 
     def of_tensor(self, tensor: Tensor) -> tuple[str, ValueKind] | None:
-        if (found := self._tensors.get(id(tensor))) is None and is_parameter(tensor):
+        if (found := self._tensors.get(id(tensor))) is None and isinstance(tensor, nn.Parameter):
             for module, path in self._modules.values():  # it may have been put in since
                 self._add_tensors(module, path)
             found = self._tensors.get(id(tensor))
         return found and found[1:]
 
     def add(self, root: nn.Module, name: str) -> tuple[Members, list[Owned]]:
-        """Learn a model's paths, and give its modules and new tensors. Of two paths, the first counts."""
+        """Return a model's modules, and its new tensors. What has two paths goes by the first."""
         modules = list(root.named_modules())
         if id(root) not in self._modules and _has_parameters(modules):
             count = self._roots[name] = self._roots.get(name, 0) + 1
@@ -80,7 +79,7 @@ class Paths:
 
 
 def _as_written(path: str) -> str:
-    return path.replace("._orig_mod", "")  # `torch.compile`'s wrapper is not the user's word
+    return path.replace("._orig_mod", "")  # `torch.compile`'s wrapper is in no path that the user wrote
 
 
 def _has_parameters(modules: list[tuple[str, nn.Module]]) -> bool:

@@ -1,6 +1,7 @@
 """The syntax tree of the user's code, and the expression that an instruction came from."""
 
 import ast
+import builtins
 import linecache
 import textwrap
 import warnings
@@ -18,7 +19,7 @@ Syntax = ast.expr | ast.stmt
 class File:
     lines: list[str]
     parents: dict[ast.AST, ast.AST] = field(default_factory=dict)
-    #: Python reports where an expression ends exactly, but moves the start of a chained method call.
+    #: Nodes by their end. Python reports that exactly, but moves the start of a chained method call.
     ends: dict[tuple[int | None, int | None], list[Syntax]] = field(default_factory=dict)
 
     def column(self, line: int, offset: int) -> int:
@@ -54,9 +55,11 @@ class Place:
     variables: tuple[str, ...] = ()
     #: The variable that it calls, unless it is in a loop that may have taken that from a list.
     callee: str | None = None
+    #: The Python builtin that it calls, if any.
+    builtin: str | None = None
 
 
-class _Routine:
+class _Code:
     """A code object, with its file's text as it was when a tape first met that code."""
 
     def __init__(self, code: CodeType) -> None:
@@ -79,17 +82,15 @@ class Places:
     """The code that one tape has met."""
 
     def __init__(self) -> None:
-        self._routines: dict[int, _Routine] = {}
+        self._codes: dict[int, _Code] = {}
 
-    def remember(self, code: CodeType) -> _Routine:
-        """Keep the code's text, so that a later edit does not change what the tape shows."""
-        if id(code) not in self._routines:
-            self._routines[id(code)] = _Routine(code)
-        return self._routines[id(code)]
+    def remember(self, code: CodeType) -> _Code:
+        """Keep the code's text now, so that an edit of its file does not change what the tape shows."""
+        return self._codes.get(id(code)) or self._codes.setdefault(id(code), _Code(code))
 
     def find(self, code: CodeType, instruction: int) -> Place:
-        routine = self._routines.get(id(code)) or self.remember(code)
-        return routine.places.get(instruction) or routine.locate(instruction)
+        known = self._codes.get(id(code)) or self.remember(code)
+        return known.places.get(instruction) or known.locate(instruction)
 
 
 def _place(file: File, name: str, function: str, line: int, *rest: int | None) -> Place:
@@ -108,8 +109,9 @@ def _place(file: File, name: str, function: str, line: int, *rest: int | None) -
         )
     variables = tuple(operand.id for operand in operands if isinstance(operand, ast.Name))
     looped = any(isinstance(outer, ast.For) for outer in file.around(node))
-    callee = None if looped else getattr(getattr(node, "func", None), "id", None)
-    return Place(source, file, node, variables, callee)
+    callee = getattr(getattr(node, "func", None), "id", None)
+    builtin = callee if callee and hasattr(builtins, callee) else None
+    return Place(source, file, node, variables, None if looped else callee, builtin)
 
 
 def _node_at(file: File, line: int | None, start: int | None, *end: int | None) -> Syntax | None:

@@ -1,7 +1,6 @@
 """Which variables the user's code assigns a result to, read from its syntax."""
 
 import ast
-import builtins
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -17,6 +16,8 @@ _COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp)
 
 
 class Targets:
+    """It counts each site's results, so that `a, b = (f(x) for x in xs)` names one after the other."""
+
     def __init__(self) -> None:
         self._turns: Counter[ast.AST] = Counter()
 
@@ -26,7 +27,10 @@ class Targets:
         return other
 
     def follow(self, place: Place, result: Any, path: Path) -> tuple[Names, tuple[Any, Path] | None]:
-        """The names that parts of `result` get here. If the function returns it: what of it, and where."""
+        """Climb from the expression to its statement, and give the names that parts of `result` get there.
+
+        If the function returns it, also give the part that is returned, and its path in the returned value.
+        """
         file = place.file
         node: ast.AST | None = place.node
         named: Names = []
@@ -39,11 +43,11 @@ class Targets:
             parent = file.parents.get(node)
             if isinstance(parent, ast.Return) or (isinstance(parent, ast.Lambda) and node is parent.body):
                 return named, (result, path)
-            if isinstance(parent, ast.Assign | ast.AnnAssign) and node is parent.value:
+            if isinstance(parent, (ast.Assign, ast.AnnAssign)) and node is parent.value:
                 for target in parent.targets if isinstance(parent, ast.Assign) else [parent.target]:
                     named += _bind(file, target, result, path)
                 break
-            several = isinstance(result, tuple | list) and not path
+            several = isinstance(result, (tuple, list)) and not path
             if several and isinstance(parent, ast.For | ast.comprehension) and node is parent.iter:
                 return [name for item in result for name in _bind(file, parent.target, item, ())], None
             if several and isinstance(parent, ast.Attribute | ast.Subscript) and node is parent.value:
@@ -88,17 +92,12 @@ def _picked(result: Any, choice: ast.Attribute | ast.Subscript) -> Any:
         return None
 
 
-def builtin_called(place: Place) -> str | None:
-    callee = place.node.func if isinstance(place.node, ast.Call) else None
-    return callee.id if isinstance(callee, ast.Name) and hasattr(builtins, callee.id) else None
-
-
-def hands_result_on(place: Place) -> bool:
-    """False for `sum(map(f, xs))` or `Normal(mean, 1)`, which make something else of what they call."""
+def returns_result(place: Place) -> bool:
+    """Whether the call here gives what the user's function returned. `sum(map(f, xs))` and a class do not."""
     if not isinstance(place.node, ast.Call):
         return True
     callee = place.node.func
-    if builtin_called(place):
+    if place.builtin:
         return False
     name = callee.id if isinstance(callee, ast.Name) else getattr(callee, "attr", "")
     return not name[:1].isupper()
@@ -107,16 +106,16 @@ def hands_result_on(place: Place) -> bool:
 def _bind(file: File, target: ast.expr, result: Any, path: Path) -> Iterator[tuple[str, Any]]:
     # `out[i] = …` may write into a tensor, but `cache["h"] = …` cannot.
     keyed = isinstance(target, ast.Subscript) and isinstance(getattr(target.slice, "value", None), str)
-    if isinstance(target, ast.Name | ast.Attribute) or keyed:
+    if isinstance(target, (ast.Name, ast.Attribute)) or keyed:
         if file.text(target) != "_":
-            yield from spell_out(file.text(target) + "".join(f"[{index}]" for index in path), result)
+            yield from name_parts(file.text(target) + "".join(f"[{index}]" for index in path), result)
     elif isinstance(target, _DISPLAYS):
         elements = target.elts
         star = next((i for i, e in enumerate(elements) if isinstance(e, ast.Starred)), len(elements))
         if path:
             if path[0] < star:
                 yield from _bind(file, elements[path[0]], result, path[1:])
-        elif isinstance(result, tuple | list) and len(result) >= len(elements) - 1:
+        elif isinstance(result, (tuple, list)) and len(result) >= len(elements) - 1:
             end = len(result) - (len(elements) - star - 1)
             items = [*result[:star], result[star:end], *result[end:]] if star < len(elements) else result
             for element, item in zip(elements, items, strict=False):
@@ -125,14 +124,14 @@ def _bind(file: File, target: ast.expr, result: Any, path: Path) -> Iterator[tup
                 )
 
 
-def spell_out(name: str, result: Any) -> Iterator[tuple[str, Any]]:
+def name_parts(name: str, result: Any) -> Iterator[tuple[str, Any]]:
     """A name for each part of a result: `parts[0]`, or `best.values`."""
-    if isinstance(result, tuple | list):
+    if isinstance(result, (tuple, list)):
         fields = getattr(result, "__match_args__", ())
         for index, item in enumerate(result):
-            yield from spell_out(f"{name}.{fields[index]}" if fields else f"{name}[{index}]", item)
+            yield from name_parts(f"{name}.{fields[index]}" if fields else f"{name}[{index}]", item)
     elif isinstance(result, dict):
         for key, item in result.items():
-            yield from spell_out(f"{name}[{key!r}]", item)
+            yield from name_parts(f"{name}[{key!r}]", item)
     else:
         yield name, result

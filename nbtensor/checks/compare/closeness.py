@@ -10,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nbtensor.recording import Recording, Sketch, Value
+from nbtensor.common.stats import Sketch
+from nbtensor.recording import Recording, Value
 
 _RTOLS = {torch.float64: 1e-9, torch.float32: 5e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 #: An attention mask's -1e9 says nothing of how large the numbers beside it are.
@@ -184,7 +185,7 @@ def _by_figures(a: Sketch, b: Sketch, tolerance: Tolerance) -> Distance:
 
 
 def _figures(sketch: Sketch) -> dict[str, float]:
-    nan, inf, _, low, high, mean, _, norm = sketch.figures
+    nan, inf, _, low, high, mean, _, norm = sketch.stats
     count = sketch.shape.numel() - nan - inf
     statistics = {
         "minimum": low,

@@ -15,7 +15,8 @@ from nbtensor.checks.compare.closeness import (
     rtols,
 )
 from nbtensor.checks.compare.leftovers import Leftovers
-from nbtensor.recording import Gradient, Kept, Op, Recording, Source, Value
+from nbtensor.common.stats import Kept
+from nbtensor.recording import Gradient, Op, Recording, Source, Value
 
 Kind = Literal["value", "gradient", "shape", "structure"]
 _MAX_NAMED = 3
@@ -36,9 +37,9 @@ class Difference:
     b: Value | None
     op: Op | None = None
     pass_index: int | None = None
-    _distance: Distance | None = None
+    distance: Distance | None = None
     #: What differs, where it is not numbers.
-    _detail: str = ""
+    detail: str = ""
 
     @property
     def source(self) -> Source | None:
@@ -46,17 +47,15 @@ class Difference:
 
     @property
     def largest(self) -> float | None:
-        return self._distance.largest if self._distance else None
+        return self.distance.largest if self.distance else None
 
     @property
     def relative(self) -> float | None:
-        return self._distance.relative if self._distance else None
+        return self.distance.relative if self.distance else None
 
     def __repr__(self) -> str:
         line = f" (line {self.source.line})" if self.source else ""
-        return (
-            f"<Difference in the {self.kind} of {self.name}{line}: {self._detail or f'{self.largest:.3g}'}>"
-        )
+        return f"<Difference in the {self.kind} of {self.name}{line}: {self.detail or f'{self.largest:.3g}'}>"
 
 
 @dataclass
@@ -103,7 +102,7 @@ class _Walk:
             when = self._forward(op) - (0.5 if a.op is None else 0)
             if a.shape != b.shape:
                 detail = f"shape {list(a.shape)} in a, {list(b.shape)} in b"
-                yield when, Difference("shape", a.name, a, b, op, _detail=detail)
+                yield when, Difference("shape", a.name, a, b, op, detail=detail)
             elif (kept := leftovers.without(a, b)) and (
                 apart := self._measure("value", a, b, *kept, tolerance)
             ):
@@ -116,13 +115,13 @@ class _Walk:
             op = [*gap[0], *gap[1]][0]
             name = op.outputs[0].name if op.outputs else op.name
             when = self._forward(ops[index] if index < len(ops) else None) - 0.75
-            yield when, Difference("structure", name, first[0], first[1], op, _detail=_only(gap))
+            yield when, Difference("structure", name, first[0], first[1], op, detail=_only(gap))
         for ours, theirs in self._alignment.ops.items():
             if ours.error != theirs.error:
                 detail = f"{ours.name} raised {_either(ours.error, theirs.error)}"
                 yield (
                     self._forward(ours),
-                    Difference("structure", ours.name, None, None, ours, _detail=detail),
+                    Difference("structure", ours.name, None, None, ours, detail=detail),
                 )
 
     def _gradients(self) -> Iterator[tuple[float, Difference]]:
@@ -146,7 +145,7 @@ class _Walk:
                 )
         if counts[0] != counts[1]:
             detail = f"tape a has {counts[0]} backward pass{'es' * (counts[0] != 1)}, and b has {counts[1]}"
-            yield len(self._a.steps), Difference("structure", "backward", None, None, _detail=detail)
+            yield len(self._a.steps), Difference("structure", "backward", None, None, detail=detail)
 
     def _start_of(self, value: Value, index: int) -> float:
         """Where a gradient that no step of the first tape sent belongs: just before it would be passed on."""

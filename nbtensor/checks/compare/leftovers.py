@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from nbtensor.recording import Kept, Op, Value
+from nbtensor.common.stats import Kept
+from nbtensor.recording import Op, Value
 from nbtensor.recording.op_facts import leaves_uninitialised
 
 #: How the names begin of ops that write to some elements and not to others.

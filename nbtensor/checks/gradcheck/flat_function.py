@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from torch.utils.dlpack import from_dlpack
 
-from nbtensor.capture.copier import unobserved
+from nbtensor.common.torch_state import unobserved
 from nbtensor.sandbox.float64 import DoublePrecision, refuse_lazy, wide_copy
 
 Array = NDArray[np.float64]

@@ -1,0 +1,86 @@
+"""A program that runs a step at a time: what a `Session` and the live viewer's buttons both drive."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+from nbtensor.capture import Recorder
+from nbtensor.recording import Step, Value
+from nbtensor.stepping.breakpoints import Condition
+from nbtensor.stepping.stepper import Conditions, Stepper
+from nbtensor.stepping.value_edits import Change
+
+#: The file that holds a program, and its own lines in that.
+Code = tuple[str, range]
+
+
+class LiveProgram:
+    """Runs `function` inside `block`, which starts and stops `recorder`. Dropping this ends the program."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        block: AbstractContextManager[Any],
+        function: Callable[[], Any],
+        code: Code | None,
+    ) -> None:
+        self.recorder, self.recording, self.code = recorder, recorder.recording, code
+        self.breakpoints = Conditions()
+        self.stepper = Stepper(recorder, block, function, self.breakpoints)
+        self.worker = self.stepper.worker
+        # This also runs as Python exits, where a thread left waiting inside the engine would abort it.
+        weakref.finalize(self, self.worker.close)
+
+    @property
+    def finished(self) -> bool:
+        return self.worker.status == "finished"
+
+    def go(self, stepping: bool) -> int:
+        """Let it run to the next step, or else breakpoint. Returns what to pass to `worker.wait`."""
+        if self.worker.is_current:
+            raise RuntimeError("A session cannot be stepped from inside its own program or a breakpoint.")
+        with self.worker.lock:
+            self.stepper.stepping = stepping
+            return self.worker.go()
+
+    def advance(self, stepping: bool) -> Step | None:
+        """As `go`, but wait for the pause and return its step. Raises what the program raised."""
+        __tracebackhide__ = True
+        stepper, worker = self.stepper, self.worker
+        with worker.awaited():
+            worker.wait(self.go(stepping))
+        # In a plain variable, the exception would form a cycle with this frame and keep tensors alive.
+        errors = [stepper.condition_error or worker.error]
+        stepper.condition_error = worker.error = None
+        if errors[0] is not None:
+            raise errors.pop()  # type: ignore[misc]
+        return None if self.finished else stepper.step
+
+    def close(self) -> None:
+        self.worker.close()
+        self.worker.error = None
+
+    def add_breakpoint(self, condition: Condition) -> None:
+        self.breakpoints.append(condition)
+        self.worker.notify()
+
+    def edit_value(self, value: Value, change: Change) -> None:
+        self._while_paused(partial(self.stepper.edit_value, value, change))
+
+    def edit_gradient(self, value: Value, change: Change) -> None:
+        self._while_paused(partial(self.stepper.edit_gradient, value, change))
+
+    def require_pause(self) -> None:
+        if self.finished or self.worker.closing:
+            raise RuntimeError("It is too late to edit: the session has ended.")
+        if self.worker.status != "paused":
+            raise RuntimeError("The program is running. Pause it before editing.")
+
+    def _while_paused(self, job: Callable[[], None]) -> None:
+        with self.worker.lock:
+            self.require_pause()
+            done = self.worker.submit(job)
+        done.result()
+        self.worker.notify()
