@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import sys
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +17,7 @@ from nbtensor.explain.explanation import Explanation
 from nbtensor.file.places import FileTarget
 from nbtensor.recording import Op, Recording, Step, Value, lookup
 from nbtensor.recording.index import starting_state
-from nbtensor.recording.release import release
+from nbtensor.recording.release import RecordingOwner
 from nbtensor.replay.errors import ReplayError
 from nbtensor.replay.jacobian import local_jacobians
 from nbtensor.replay.program import Program
@@ -32,7 +30,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-class Tape:
+class Tape(RecordingOwner):
     """A recording of torch code. It displays as the viewer in a notebook, and prints as a table."""
 
     def __init__(
@@ -192,12 +190,6 @@ class Tape:
 
     def _ipython_display_(self) -> None:
         self.show()._ipython_display_()
-
-    def __del__(self) -> None:
-        if "_recording" in vars(self) and not sys.is_finalizing():
-            recording = weakref.ref(self._recording)
-            vars(self).clear()  # a recorder refers to values too, so it must go first
-            release(recording)
 
     def _read(self) -> Recording:
         self._recording.update()

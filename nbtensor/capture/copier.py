@@ -10,6 +10,7 @@ from nbtensor.capture.small_copies import (
     SMALL_BYTES,
     Copy,
     TensorBytes,
+    fits_in_bytes,
     from_bytes,
     sketch_to_bytes,
     to_bytes,
@@ -62,10 +63,11 @@ class Copier:
             return tensor.clone() if self._afford(values.nbytes + 8 * values.numel()) else _sketch(tensor)
         # An expanded tensor may stand for far more memory than it has.
         core = unexpanded(tensor)
-        if not self._afford(nbytes := core.nbytes):
+        if not self._afford(core.nbytes):
             return _sketch(tensor)
-        copy = core.clone() if core is tensor else core.clone().expand(tensor.shape)
-        return to_bytes(copy) if nbytes <= SMALL_BYTES else copy
+        if fits_in_bytes(core):
+            return to_bytes(core, tensor.shape)
+        return core.clone() if core is tensor else core.clone().expand(tensor.shape)
 
     def _afford(self, nbytes: int) -> bool:
         if nbytes > SMALL_BYTES and nbytes > self._bytes_left:

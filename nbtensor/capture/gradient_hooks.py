@@ -6,7 +6,6 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +17,6 @@ from nbtensor.capture.copier import Copier, ViewBase
 from nbtensor.capture.engine import this_thread
 from nbtensor.capture.log import (
     EnginePass,
-    GradCopies,
     LeafGradient,
     Log,
     Node,
@@ -80,8 +78,8 @@ class GradientHooks:
         if isinstance(grad_fn, _FunctionBase):
             # A backward written in Python may write to the gradient that it is given, so copy that first.
             node.exposed = True
-            self._handles.append(grad_fn.register_prehook(partial(_before_node, self._self, node.number)))
-        self._handles.append(grad_fn.register_hook(partial(_after_node, self._self, node.number)))
+            self._handles.append(grad_fn.register_prehook(_NodePreHook(self._self, node.number)))
+        self._handles.append(grad_fn.register_hook(_NodeHook(self._self, node.number)))
 
     def expect(self, active: ActivePass, roots: list[Tensor]) -> None:
         """The recorder is about to start this pass. One that starts at a leaf will reach no node."""
@@ -121,14 +119,14 @@ class GradientHooks:
         if (active := self.pass_at(number, given)) is not None:
             node = self._nodes[number]
             totals = [... if (grad := given[i]) is None else self._copier.keep(grad) for i in node.results]
-            self._log.append(NodeStarted(active.run, node, totals))
+            self._log.append(NodeStarted(active.run, node, tuple(totals)))
 
     def on_node(self, number: int, sent: Grads, given: Grads) -> None:
         """Log the total gradients that a node was given, and the contributions that it sent on."""
         if (active := self.pass_at(number, given)) is None:
             return
         node = self._nodes[number]
-        totals: GradCopies = []
+        totals: list[Any] = []
         above: ViewBase | None = None
         for output in node.results:
             if (grad := given[output]) is None or (node.exposed and _is_python_node()):
@@ -136,13 +134,13 @@ class GradientHooks:
             else:
                 above = grad, self._copier.keep(grad) if node.exposed else self._keep(active, grad)
                 totals.append(above[1])
-        parts: GradCopies = []
+        parts: list[Any] = []
         for slot, _, _ in node.uses:
             if (grad := sent[slot]) is None or not (active.run.whole or _is_wanted(slot)):
                 parts.append(...)
             else:
                 parts.append(above[1] if above and grad is above[0] else self._keep(active, grad, above))
-        self._log.append(NodeGradients(active.run, node, totals, parts))
+        self._log.append(NodeGradients(active.run, node, tuple(totals), tuple(parts)))
         if active.history is not None:
             active.history.append((node, given, sent))
 
@@ -245,18 +243,27 @@ class _Handles(list[Any]):
             handle.remove()
 
 
-def _before_node(owner: weakref.ref[GradientHooks], number: int, given: Grads) -> None:
-    if (hooks := owner()) is not None:
-        with torch_function_off():
-            hooks.before_python_node(number, given)
+# A tape has a hook for each node. These are in no cycle, so the garbage collector need not visit them.
+class _NodeHook(Struct, eq=False, gc=False):
+    owner: weakref.ref[GradientHooks]
+    number: int
+
+    def __call__(self, sent: Grads, given: Grads) -> None:
+        if (hooks := self.owner()) is not None:
+            with torch_function_off():
+                hooks.on_node(self.number, sent, given)
+                if hooks.listener is not None:
+                    hooks.listener.after_node(self.number)
 
 
-def _after_node(owner: weakref.ref[GradientHooks], number: int, sent: Grads, given: Grads) -> None:
-    if (hooks := owner()) is not None:
-        with torch_function_off():
-            hooks.on_node(number, sent, given)
-            if hooks.listener is not None:
-                hooks.listener.after_node(number)
+class _NodePreHook(Struct, eq=False, gc=False):
+    owner: weakref.ref[GradientHooks]
+    number: int
+
+    def __call__(self, given: Grads) -> None:
+        if (hooks := self.owner()) is not None:
+            with torch_function_off():
+                hooks.before_python_node(self.number, given)
 
 
 class _LeafHook(Struct, eq=False):

@@ -54,13 +54,14 @@ class Namer:
     def call(self, call: OpCall) -> None:
         self._confirm_unless_continued(call.stack)
         self._followed = call.scope is not None and call.scope.followed
-        self._give_all(name_parts(f"{call.function.name}(…)", call.result), Rank.OP)
+        name = f"{call.function.name}(…)"
+        self._give_all(name_parts(name, call.result), Rank.OP)
         self._assign(call.result, call.stack, call.function.name)
         if call.function.kind != "torch":
             self._confirm()
         for state in call.outputs:
             if state.value is not None and not state.value.name:
-                self._give(state.value, f"{call.function.name}(…)", Rank.OP)
+                self._give(state.value, name, Rank.OP)
 
     def returned(self, entry: Returned) -> None:
         self._confirm_unless_continued(entry.stack)

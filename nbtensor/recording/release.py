@@ -2,67 +2,73 @@
 
 Ops and values refer to each other, so Python would free a recording only at its next full collection, which
 may be many tapes and gigabytes later. `gc.collect()` takes longer than recording a small model does. This
-applies the collector's own test to one recording: it is garbage if each of its objects has no more references
-than the others account for.
+applies the collector's own test to one recording: it is garbage if all references to its parts are its own.
 """
 
 import gc
 import sys
 import weakref
-from collections import Counter
-from functools import cache
-from types import MethodType
-from typing import Any
 
-from nbtensor.recording.graph import Value
-from nbtensor.recording.timeline import Recording
+from nbtensor.recording.timeline import Event, Recording
+
+#: What `sys.getrefcount` gives for an item of a list, if nothing else refers to it.
+_ONLY_IN_LIST = next(map(sys.getrefcount, [object()]))
 
 #: The last recording that outlived its tape. In a loop, a variable often holds one of its values a little
 #: longer.
 _in_use: list[weakref.ref[Recording]] = []
 
 
+class RecordingOwner:
+    """When an instance is dropped, so are the recordings among its attributes."""
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            owned = [weakref.ref(item) for item in vars(self).values() if isinstance(item, Recording)]
+            vars(self).clear()  # its other attributes may refer to values, so they must go first
+            for recording in owned:
+                release(recording)
+
+
 def release(recording: weakref.ref[Recording]) -> None:
     """Free the recording. If the program still holds a part of it, try once more at the next call."""
-    while _in_use:
-        _free_if_unused(_in_use.pop())
+    earlier, _in_use[:] = list(_in_use), []
+    for other in earlier:
+        _free_if_unused(other)
     if not _free_if_unused(recording):
         _in_use.append(recording)
 
 
-def _free_if_unused(recording: weakref.ref[Recording]) -> bool:
-    objects, references = _reachable([recording()])
-    # The count of an object that nothing else refers to shows how many references this function adds.
-    objects[0] = object()
-    counts = dict(zip(objects, map(sys.getrefcount, objects.values()), strict=True))
-    own = counts[0]
-    in_use, _ = _reachable([objects[key] for key, count in counts.items() if count - own > references[key]])
-    if id(recording()) in in_use:
+def _free_if_unused(reference: weakref.ref[Recording]) -> bool:
+    parts = _shared_parts(reference())
+    if _references_among(parts) != sum(map(sys.getrefcount, parts)) - _ONLY_IN_LIST * len(parts):
         return False
-    # Every cycle passes through a value or a recording. There may be several recordings: replay caches a
-    # copy.
-    for key, item in objects.items():
-        if type(item) is Value and key not in in_use:
-            del item.recording, item.op, item.next, item.gradients, item.origin
-        elif type(item) is Recording and key not in in_use:
-            item.catch_up = None
-            item.mark_changed()
+    # Every cycle passes through one of these.
+    for value in recording.values if (recording := reference()) else ():
+        del value.recording, value.op, value.next, value.gradients, value.origin
     return True
 
 
-def _reachable(starts: list[object]) -> tuple[dict[int, object], Counter[int]]:
-    """By `id`, the containers and nbtensor objects that these lead to, and how often each is referred to."""
-    objects: dict[int, object] = {}
-    references: Counter[int] = Counter()
-    found: list[Any] = [item for item in starts if item is not None]
-    while new := {key: item for key, item in zip(map(id, found), found, strict=True) if key not in objects}:
-        objects |= new
-        referents = filter(gc.is_tracked, gc.get_referents(*new.values()))
-        found = [item for item in referents if _is_part(type(item))]  # type: ignore[arg-type]
-        references.update(map(id, found))
-    return objects, references
+def _shared_parts(recording: Recording | None) -> list[object]:
+    """The recording, and each object in it that several others may refer to."""
+    if recording is None:
+        return []
+    recording.clear_cache()
+    origins = [value.origin for value in recording.values if isinstance(value.origin, Event)]
+    requests = [part.request for part in (*recording.passes, *recording.events) if part.request]  # type: ignore[attr-defined]
+    others = {id(part): part for part in (*recording.events, *origins, *requests)}
+    return [recording, *recording.values, *recording.ops, *recording.groups, *others.values()]
 
 
-@cache
-def _is_part(kind: type) -> bool:
-    return issubclass(kind, (tuple, list, dict, set, MethodType)) or kind.__module__.startswith("nbtensor.")
+def _references_among(parts: list[object]) -> int:
+    """How often the parts refer to each other: directly, or through objects that have no other owner.
+
+    A list that the program holds too, such as `op.inputs`, is not entered. Its references are then missing
+    from the count, as they should be.
+    """
+    ids, count, level = set(map(id, parts)), 0, parts
+    while level := list(filter(gc.is_tracked, gc.get_referents(*level))):
+        count += sum(map(ids.__contains__, map(id, level)))
+        counts = list(map(sys.getrefcount, level))
+        level = [item for item, found in zip(level, counts, strict=True) if found == _ONLY_IN_LIST + 1]
+    return count

@@ -127,6 +127,9 @@ class Recording:
     def mark_changed(self) -> None:
         """Call this after changing the recording, so that nothing worked out from it earlier is used."""
         self.revision += 1
+        self.clear_cache()
+
+    def clear_cache(self) -> None:
         self._cache = {}
 
     def add_note(self, note: str) -> None:
