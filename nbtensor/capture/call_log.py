@@ -130,8 +130,7 @@ class CallLog:
         if results:
             if self._stale_views:
                 self._claim_stale_views(call, tensors, made)
-            for grad_fn in self.node_map.claim(call, results, self._leaf_state):
-                note_saved(call, grad_fn, tensors, made)
+            note_saved(call, self.node_map.claim(call, results, self._leaf_state), tensors, made)
         self.op_count += 1
         self.log.append(call)
 
@@ -279,8 +278,8 @@ class CallLog:
             custom = getattr(grad_fn, "_forward_cls", None)
             function = Function(custom.__name__, "", "custom") if custom else _UNSEEN
             call = OpCall(function, (), {}, [], self.stack(), self.scope, True, [state])
-            for new in self.node_map.claim(call, [(state, grad_fn, tensor.output_nr)], self._leaf_state):
-                note_saved(call, new, [], [])
+            results = [(state, grad_fn, tensor.output_nr)]
+            note_saved(call, self.node_map.claim(call, results, self._leaf_state), [], [])
             self.op_count += 1
             self.log.append(call)
         else:

@@ -45,8 +45,9 @@ class Copier:
         if _len_torch_dispatch_stack():  # a dispatch mode would see the copying
             with unobserved():
                 return self._keep(tensor)
-        view = None if base is None else _as_view(tensor, *base)
-        return self._keep(tensor) if view is None else view
+        if base is not None and (view := _as_view(tensor, *base)) is not None:
+            return view
+        return self._keep(tensor)
 
     def clone(self, tensor: Tensor) -> Tensor | None:
         """As `keep`, for a caller that needs a tensor now. None in place of a sketch."""
@@ -95,10 +96,12 @@ def _as_view(tensor: Tensor, base: Tensor, copy: Copy) -> Tensor | None:
 
 
 def is_freed(tensor: Tensor) -> bool:
-    """Whether its storage was resized to 0, as sharded training does. Reading it would crash the process."""
-    if type(tensor) not in _PLAIN or not storage_of(tensor) or tensor._is_zerotensor():
-        return False
-    return not tensor.untyped_storage().nbytes() and tensor.numel() > 0
+    """Whether its storage was resized to 0, as sharded training does. Reading it would crash the process.
+
+    The tensor must have a storage: see `storage_of`.
+    """
+    is_empty = type(tensor) in _PLAIN and not tensor.untyped_storage().nbytes()
+    return is_empty and tensor.numel() > 0 and not tensor._is_zerotensor()
 
 
 def shape_of(tensor: Tensor) -> torch.Size:
@@ -112,7 +115,7 @@ def same_bits(tensor: Tensor, copy: Copy) -> bool | None:
         return None
     with unobserved():
         copy = copy.to_tensor() if isinstance(copy, TensorBytes) else copy
-        if not isinstance(copy, Tensor) or is_freed(tensor):
+        if not isinstance(copy, Tensor) or (storage_of(tensor) and is_freed(tensor)):
             return None
         alike = (tensor.shape, tensor.dtype, tensor.device) == (copy.shape, copy.dtype, copy.device)
         return alike and torch.equal(_bits(tensor), _bits(copy))

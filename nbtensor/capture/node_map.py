@@ -1,7 +1,7 @@
 """Which of autograd's nodes each call made, and to which of the call's inputs they send their gradients."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -76,12 +76,13 @@ class NodeMap:
         node = self._add(grad_fn, call)
         node.results[0], state.edge = state, (node.number, 0)
 
-    def claim(self, call: OpCall, results: list[Result], leaf_state: LeafState) -> list[Any]:
+    def claim(self, call: OpCall, results: list[Result], leaf_state: LeafState) -> Iterable[Any]:
         """Give `call` the nodes between its results and what is on the tape already. Hook and return them."""
         first = len(self.nodes)
         exits, new = self._walk(call, results, leaf_state)
         _match_inputs(call, exits, range(first, len(self.nodes)))
-        return self._hook(call, new)
+        self._hook(call, new)
+        return new.values()
 
     def claim_view(self, writer: OpCall, result: Result, leaf_state: LeafState) -> None:
         """Give `writer` the node that torch made afterwards for a view of the memory that it wrote to."""
@@ -126,13 +127,12 @@ class NodeMap:
                 pending.pop()
         return exits, new
 
-    def _hook(self, call: OpCall, new: dict[Node, Any]) -> list[Any]:
+    def _hook(self, call: OpCall, new: dict[Node, Any]) -> None:
         for node, grad_fn in new.items():
             if node.results or node.uses or node.links:  # the rest lie wholly inside the op
                 self._hooks.add(grad_fn, node)
                 if node.exposed and hasattr(grad_fn, "overriding_rule"):
                     call.overridden = True
-        return list(new.values())
 
     def _add(self, grad_fn: Any, call: OpCall | None) -> Node:
         number = grad_fn.metadata[self._key] = len(self.nodes)

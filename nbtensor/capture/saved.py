@@ -1,5 +1,6 @@
 """What autograd's nodes saved for the backward pass, read without unpacking it."""
 
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -13,33 +14,38 @@ from nbtensor.common.torch_state import storage_of
 _RAW = "_raw_saved_"
 
 
-def saved_tensors(grad_fn: Any) -> list[tuple[str, Any]]:
-    """Each of torch's `SavedTensor` objects on a node, with torch's name for it."""
+def saved_tensors(grad_fns: Iterable[Any]) -> list[tuple[str, Any]]:
+    """Each of torch's `SavedTensor` objects on these nodes, with torch's name for it."""
     found = []
-    for attribute, name in _saved_attributes(grad_fn.__class__):
-        try:
-            saved = getattr(grad_fn, attribute)
-        except RuntimeError:  # a backward pass has freed it already
-            continue
-        if type(saved) is tuple:
-            found += [(name, item) for item in saved if item is not None]
-        elif saved is not None:
-            found.append((name, saved))
+    for grad_fn in grad_fns:
+        for attribute, name in _saved_attributes(grad_fn.__class__):
+            try:
+                saved = getattr(grad_fn, attribute)
+            except RuntimeError:  # a backward pass has freed it already
+                continue
+            if type(saved) is tuple:
+                found += [(name, item) for item in saved if item is not None]
+            elif saved is not None:
+                found.append((name, saved))
     return found
 
 
-def note_saved(call: OpCall, grad_fn: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-    """Add what one of the call's nodes saved to `call.saved`. The tensors are behind the call's states."""
-    for name, item in saved_tensors(grad_fn):
+def note_saved(call: OpCall, grad_fns: Iterable[Any], inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    """Set `call.saved` to what the call's nodes saved. The tensors are those behind its states."""
+    found = []
+    by_storage: dict[int, list[State]] = {}
+    for state in call.inputs + call.outputs:
+        by_storage.setdefault(state.storage, []).append(state)
+    by_storage.pop(0, None)
+    for name, item in saved_tensors(grad_fns):
         if isinstance(saved := item.data, Tensor):
-            owners = []
-            if storage := storage_of(saved):
-                owners = [state for state in call.inputs + call.outputs if state.storage == storage]
-            if len(owners) > 1:  # several are views of one tensor, as a query, key and value may be
+            states = by_storage.get(storage_of(saved))
+            owner = states[0] if states else None
+            if states and len(states) > 1:  # views of one tensor, as a query, key and value may be
                 tensors = dict(zip(call.inputs, inputs, strict=False))
-                tensors.update(zip(call.outputs, outputs, strict=False))
-                owners = [_most_alike(saved, owners, tensors)]
-            call.saved += ((name, owners[0] if owners else None, shape_of(saved), saved.dtype),)
+                owner = _most_alike(saved, states, tensors | dict(zip(call.outputs, outputs, strict=False)))
+            found.append((name, owner, shape_of(saved), saved.dtype))
+    call.saved = tuple(found)
 
 
 def _most_alike(saved: Tensor, states: list[State], tensors: dict[State, Tensor]) -> State:

@@ -73,7 +73,8 @@ class Tracker:
 
     def add(self, tensor: Tensor, tracked: Tracked | None, base: ViewBase | None = None) -> State:
         """Copy the tensor as it is now, as its new state. `tracked` is what `find` gave for it."""
-        copy, storage = None if is_freed(tensor) else self._copier.keep(tensor, base), storage_of(tensor)
+        storage = storage_of(tensor)
+        copy = None if storage and is_freed(tensor) else self._copier.keep(tensor, base)
         state = State(copy, tensor.requires_grad, storage, tracked.state if tracked else None)
         if copy is None or type(copy) is Sketch:
             state.form = shape_of(tensor), tensor.dtype, tensor.device

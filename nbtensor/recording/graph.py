@@ -72,7 +72,7 @@ class Member:
     trainable: tuple[str, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Saved:
     """A tensor that an op kept for its backward pass, under torch's `name` for it.
 

@@ -66,7 +66,7 @@ class PendingResult:
                     f"{self.call.function.name} wrote to a view, and needs what it wrote for its backward "
                     "pass, so that cannot be edited. Edit the result of the next op."
                 )
-            for _, saved in saved_tensors(owner.grad_fn):
+            for _, saved in saved_tensors([owner.grad_fn]):
                 if isinstance(saved.data, Tensor) and saved.unpack_hook is None:
                     saved.register_hooks(lambda kept: kept.detach().clone(), lambda copy: copy)
         tensor.data.copy_(new)

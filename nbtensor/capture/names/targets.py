@@ -124,14 +124,14 @@ def _bind(file: File, target: ast.expr, result: Any, path: Path) -> Iterator[tup
                 )
 
 
-def name_parts(name: str, result: Any) -> Iterator[tuple[str, Any]]:
+def name_parts(name: str, result: Any) -> Names:
     """A name for each part of a result: `parts[0]`, or `best.values`."""
-    if isinstance(result, (tuple, list)):
-        fields = getattr(result, "__match_args__", ())
-        for index, item in enumerate(result):
-            yield from name_parts(f"{name}.{fields[index]}" if fields else f"{name}[{index}]", item)
-    elif isinstance(result, dict):
-        for key, item in result.items():
-            yield from name_parts(f"{name}[{key!r}]", item)
+    if not isinstance(result, (tuple, list, dict)):
+        return [(name, result)]
+    if isinstance(result, dict):
+        parts = [(f"{name}[{key!r}]", item) for key, item in result.items()]
+    elif fields := getattr(result, "__match_args__", ()):
+        parts = [(f"{name}.{field}", item) for field, item in zip(fields, result, strict=False)]
     else:
-        yield name, result
+        parts = [(f"{name}[{index}]", item) for index, item in enumerate(result)]
+    return [named for part in parts for named in name_parts(*part)]
