@@ -9,11 +9,10 @@ from nbtensor.capture.small_copies import (
     INTEGERS,
     SMALL_BYTES,
     Copy,
-    TensorBytes,
-    fits_in_bytes,
-    from_bytes,
-    sketch_to_bytes,
-    to_bytes,
+    SmallCopy,
+    as_kept,
+    small_copy,
+    with_small_copies,
 )
 from nbtensor.common.elements import as_real, unexpanded, why_unreadable
 from nbtensor.common.stats import Sketch
@@ -52,10 +51,13 @@ class Copier:
     def clone(self, tensor: Tensor) -> Tensor | None:
         """As `keep`, for a caller that needs a tensor now. None in place of a sketch."""
         with unobserved(), torch.inference_mode(False):
-            kept = from_bytes(self.keep(tensor))
+            kept = as_kept(self.keep(tensor))
         return kept if isinstance(kept, Tensor) else None
 
     def _keep(self, tensor: Tensor) -> Copy:
+        if (small := small_copy(tensor)) is not None:
+            self._bytes_left -= small.array.nbytes
+            return small
         if tensor.is_meta or tensor.is_nested or is_legacy_batchedtensor(tensor):
             return None
         tensor = tensor.data.to_dense() if tensor.is_mkldnn else tensor.data
@@ -66,8 +68,6 @@ class Copier:
         core = unexpanded(tensor)
         if not self._afford(core.nbytes):
             return _sketch(tensor)
-        if fits_in_bytes(core):
-            return to_bytes(core, tensor.shape)
         return core.clone() if core is tensor else core.clone().expand(tensor.shape)
 
     def _afford(self, nbytes: int) -> bool:
@@ -80,7 +80,7 @@ class Copier:
 
 def _sketch(tensor: Tensor) -> Sketch | None:
     with unobserved(), torch._C._DisableAutocast():
-        return None if why_unreadable(tensor) else sketch_to_bytes(Sketch.of(tensor))
+        return None if why_unreadable(tensor) else with_small_copies(Sketch.of(tensor))
 
 
 def _as_view(tensor: Tensor, base: Tensor, copy: Copy) -> Tensor | None:
@@ -114,7 +114,7 @@ def same_bits(tensor: Tensor, copy: Copy) -> bool | None:
     if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_quantized:
         return None
     with unobserved():
-        copy = copy.to_tensor() if isinstance(copy, TensorBytes) else copy
+        copy = copy.to_tensor() if isinstance(copy, SmallCopy) else copy
         if not isinstance(copy, Tensor) or (storage_of(tensor) and is_freed(tensor)):
             return None
         alike = (tensor.shape, tensor.dtype, tensor.device) == (copy.shape, copy.dtype, copy.device)

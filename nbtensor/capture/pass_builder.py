@@ -16,7 +16,7 @@ from nbtensor.capture.log import (
     PassEnded,
     State,
 )
-from nbtensor.capture.small_copies import from_bytes
+from nbtensor.capture.small_copies import as_kept
 from nbtensor.common.elements import add
 from nbtensor.common.stats import Kept
 from nbtensor.recording import Contribution, Gradient, Op, Pass, Recording, Step, Value
@@ -59,7 +59,7 @@ class PassBuilder:
         for state, total in zip(node.results.values(), totals, strict=False):
             if total is not ...:
                 value = self._value_of(state)
-                gradient = self._set_total(value, from_bytes(total))
+                gradient = self._set_total(value, as_kept(total))
                 if not gradient.contributions and value not in self._pass.roots and not is_recomputed(op):
                     self._pass.roots.append(value)
         return op
@@ -70,7 +70,7 @@ class PassBuilder:
         for (_, state, positions), part in zip(node.uses, entry.parts, strict=True):
             if part is ...:
                 continue
-            value, grad = self._value_of(state), from_bytes(part)
+            value, grad = self._value_of(state), as_kept(part)
             if node.call is None or op is not node.call.op:
                 positions = tuple(i for i, other in enumerate(op.inputs) if other is value)
             self._contribute(op, value, positions, grad)
@@ -80,7 +80,7 @@ class PassBuilder:
         self._step(op)
 
     def leaf_gradient(self, entry: LeafGradient) -> None:
-        value, grad = self._value_of(entry.state), from_bytes(entry.grad)
+        value, grad = self._value_of(entry.state), as_kept(entry.grad)
         if entry.state.edge is not None:
             self._set_total(value, grad)
             return
