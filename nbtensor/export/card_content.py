@@ -3,26 +3,17 @@
 import math
 from dataclasses import dataclass
 
-from nbtensor.common.words import shape_text
+from nbtensor.common.words import counted, shape_text
 from nbtensor.export.moment import PARTIAL
 from nbtensor.export.picture import Card, Picture
-from nbtensor.export.text_metrics import (
-    CELL,
-    LABEL,
-    NUMBER,
-    SMALL,
-    TITLE,
-    glance_text,
-    table_rows,
-    width_of,
-)
+from nbtensor.export.text_metrics import CELL, LABEL, NUMBER, SMALL, TITLE, preview_text, table_rows, width_of
 from nbtensor.view.elements import Json
 
 PADDING, HEADER, ROW, THUMBNAIL_GAP, TABLE_ROW = 10, 24, 18, 5, 14
 #: How far the card behind a fold sticks out.
-STACK = 5
+STACK_OFFSET = 5
 _MAX_SECTIONS = 3
-_WIDEST = 200
+_MAX_WIDTH = 200
 _MAX_ROWS, _MAX_COLUMNS = 4, 3
 
 
@@ -41,61 +32,59 @@ class Section:
 
     @property
     def rows(self) -> int:
-        """How many rows its numbers take, if they are few enough to write. A picture has no inspector."""
+        """How many rows its table of numbers takes. 0 if it has too many numbers, and gets a heat map."""
         shape = self.value["shape"] if self.value else []
         rows, columns = (shape[-1], 1) if shape[:-1] in ([], [1]) and shape else [*shape, 0, 0][:2]
         return int(rows) if len(shape) <= 2 and rows <= _MAX_ROWS and 0 < columns <= _MAX_COLUMNS else 0
 
     @property
     def footnote(self) -> str:
-        """The shape, and which in-place write to its tensor left this state."""
+        """The shape, and which of the in-place writes to its tensor made this value."""
         shape, state = (self.value["shape"], self.value["state"]) if self.value else ([], 1)
         return " · ".join([shape_text(tuple(shape))] * bool(shape) + [f"write {state - 1}"] * (state > 1))
 
     @property
-    def aside(self) -> str:
+    def details(self) -> str:
         return " · ".join(filter(None, (self.footnote, self.constants)))
 
 
-class Face:
-    def __init__(self, card: Card, picture: Picture, phases: list[str]) -> None:
+class CardContent:
+    def __init__(self, card: Card, picture: Picture, roles: list[str]) -> None:
         small = card.under is not None or card.is_copy
         #: A scalar has a row for each of these, and a tensor a thumbnail.
-        self.phases = phases
+        self.roles = roles
         self.sections = _sections(card, picture.values(card), small)
         #: Small lines at the bottom.
         self.remarks = _remarks(card, len(self.sections))
         thumbnail_width, self._thumbnail_height = (36, 26) if small else (50, 40)
-        needed: list[float] = [56 if small else 80]
-        wished = [width_of(remark, SMALL) for remark in self.remarks]
+        required: list[float] = [56 if small else 80]
+        preferred = [width_of(remark, SMALL) for remark in self.remarks]
         for section in self.sections:
-            wished.append(width_of(section.title, TITLE) + width_of(section.label, LABEL) + 10)
+            preferred.append(width_of(section.title, TITLE) + width_of(section.label, LABEL) + 10)
             if section.value and section.is_scalar:
                 data, derivative = _number_widths(section.value, picture.scene["glances"])
-                needed += data, derivative + 17
-                wished.append(data + min(width_of(section.aside, SMALL), 90) + 8)
+                required += data, derivative + 17
+                preferred.append(data + min(width_of(section.details, SMALL), 90) + 8)
             elif section.value:
                 table = _table_width(section.value, picture.scene["glances"]) if section.rows else 0
-                needed.append(len(phases) * (max(thumbnail_width, table) + THUMBNAIL_GAP) - THUMBNAIL_GAP)
-                wished += width_of(section.footnote, SMALL), min(width_of(section.aside, SMALL) + 6, 140)
-        self.width = math.ceil(max(*needed, min(max(wished), _WIDEST))) + 2 * PADDING
+                required.append(len(roles) * (max(thumbnail_width, table) + THUMBNAIL_GAP) - THUMBNAIL_GAP)
+                preferred += width_of(section.footnote, SMALL), min(width_of(section.details, SMALL) + 6, 140)
+        self.width = math.ceil(max(*required, min(max(preferred), _MAX_WIDTH))) + 2 * PADDING
         self.height = sum(map(self.height_of, self.sections)) + len(self.remarks) * ROW + 5
 
     def height_of(self, section: Section) -> int:
         if section.value is None:
             return HEADER
-        return HEADER + (
-            len(self.phases) * ROW if section.is_scalar else self.thumbnail_height(section) + ROW
-        )
+        return HEADER + (len(self.roles) * ROW if section.is_scalar else self.thumbnail_height(section) + ROW)
 
     def thumbnail_height(self, section: Section) -> int:
         return section.rows * TABLE_ROW + 6 if section.rows else self._thumbnail_height
 
 
-def faces_of(picture: Picture) -> dict[Card, Face]:
-    tangents = any(value["tangent"] for value in picture.scene["values"].values())
-    phases = ["forward", *["tangent"] * tangents, *["backward"] * bool(picture.scene["passes"])]
-    return {card: Face(card, picture, phases) for card in picture.cards}
+def contents_of(picture: Picture) -> dict[Card, CardContent]:
+    has_tangents = any(value["tangent"] for value in picture.scene["values"].values())
+    roles = ["data", *["tangent"] * has_tangents, *["gradient"] * bool(picture.scene["passes"])]
+    return {card: CardContent(card, picture, roles) for card in picture.cards}
 
 
 def _sections(card: Card, values: list[Json], small: bool) -> list[Section]:
@@ -104,12 +93,12 @@ def _sections(card: Card, values: list[Json], small: bool) -> list[Section]:
         label, constants = item["type"], _op_count(item) if first and item["kind"] != "range" else ""
     else:
         label, constants = "" if small else item["label"], item["constants"]
-    said = item["title"] == label or item["title"].startswith(f"{label}.")
-    # Batch norm's running statistics would dwarf its result.
-    beside = [value for value in values[1:] if value["kind"] != "buffer"][: _MAX_SECTIONS - 1]
+    repeats_title = item["title"] == label or item["title"].startswith(f"{label}.")
+    # Buffers are left out. Batch norm's running statistics would take more room than its result.
+    others = [value for value in values[1:] if value["kind"] != "buffer"][: _MAX_SECTIONS - 1]
     return [
-        Section(item["title"], "" if said else label, constants, first),
-        *(Section(value["name"], "", "", value) for value in beside),
+        Section(item["title"], "" if repeats_title else label, constants, first),
+        *(Section(value["name"], "", "", value) for value in others),
     ]
 
 
@@ -117,9 +106,9 @@ def _remarks(card: Card, drawn: int) -> list[str]:
     item = card.item
     remarks = [_op_count(item)] if card.is_fold and not item["values"] else []
     if item.get("outputs", 0) > drawn:
-        remarks.append(f"and {_counted(item['outputs'] - drawn, 'more output')}")
+        remarks.append(f"and {counted(item['outputs'] - drawn, 'more output')}")
     if "undrawn" in item:
-        remarks.append(f"{_counted(item['undrawn'], 'input')} not drawn")
+        remarks.append(f"{counted(item['undrawn'], 'input')} not drawn")
     if "failure" in item and not item["values"]:
         failure = item["failure"]
         remarks += failure["error"].partition(":")[0], ", ".join(f"({shape})" for shape in failure["shapes"])
@@ -127,23 +116,19 @@ def _remarks(card: Card, drawn: int) -> list[str]:
 
 
 def _op_count(fold: Json) -> str:
-    return _counted(fold["last"] - fold["first"] + 1, "op")
+    return counted(fold["last"] - fold["first"] + 1, "op")
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def _table_width(value: Json, glances: list[Json]) -> float:
+def _table_width(value: Json, previews: list[Json]) -> float:
     shown = [value["data"], *([value["tangent"]["glance"]] if value["tangent"] else [])]
     for gradient in value["gradients"]:
         shown += gradient["total"], *(part["sum"] for part in gradient["arrivals"])
-    return max((width_of(row, CELL) + 8 for index in shown for row in table_rows(glances[index])), default=0)
+    return max((width_of(row, CELL) + 8 for index in shown for row in table_rows(previews[index])), default=0)
 
 
-def _number_widths(value: Json, glances: list[Json]) -> tuple[float, float]:
+def _number_widths(value: Json, previews: list[Json]) -> tuple[float, float]:
     def width(index: int, suffix: str = "") -> float:
-        return width_of((glance_text(glances[index]) or "…") + suffix, NUMBER)
+        return width_of((preview_text(previews[index]) or "…") + suffix, NUMBER)
 
     derivatives = [width(value["tangent"]["glance"])] if value["tangent"] else []
     for gradient in value["gradients"]:

@@ -11,7 +11,7 @@ _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 
 
 def statement(subject: str, attributes: Attributes) -> str:
-    """A list stands for the lines of a label."""
+    """Such as `n1 [label="x"];`. An attribute that is a list is written as several lines of text."""
 
     def quoted(setting: object) -> str:
         lines = setting if isinstance(setting, list) else [setting]

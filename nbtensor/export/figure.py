@@ -1,4 +1,4 @@
-"""Drawings as PNG or PDF, with matplotlib. Neither the user's style nor pyplot's state has any part in it."""
+"""Drawings as PNG or PDF, with matplotlib. The user's style and pyplot's state are ignored."""
 
 import math
 import warnings
@@ -22,8 +22,8 @@ from nbtensor.export.text_metrics import fitted
 
 #: A pixel of the drawing is a point of the figure.
 _POINTS_PER_INCH = 72
-#: A PNG has so many pixels to each of those, unless it would pass this size.
-_SHARPNESS, _MAX_PIXELS, _LONGEST_SIDE = 2.5, 24_000_000, 30_000
+#: A PNG is this many times the drawing's size, or less if it would pass either limit in pixels.
+_PNG_SCALE, _MAX_PIXELS, _MAX_SIDE = 2.5, 24_000_000, 30_000
 #: TrueType keeps a PDF's text searchable.
 _SETTINGS: dict[Any, Any] = {"pdf.fonttype": 42, "text.parse_math": False, "image.composite_image": False}
 _ALIGNMENTS = {"start": "left", "middle": "center", "end": "right"}
@@ -31,23 +31,22 @@ _ALIGNMENTS = {"start": "left", "middle": "center", "end": "right"}
 
 def write_png(drawing: Drawing, file: IO[bytes]) -> None:
     width, height = drawing.width, drawing.height
-    scale = min(_SHARPNESS, math.sqrt(_MAX_PIXELS / (width * height)), _LONGEST_SIDE / max(width, height))
-    with _own_style():
-        _figure(drawing).savefig(
-            file, format="png", dpi=scale * _POINTS_PER_INCH, metadata={"Title": drawing.title}
-        )
+    scale = min(_PNG_SCALE, math.sqrt(_MAX_PIXELS / (width * height)), _MAX_SIDE / max(width, height))
+    with _default_style():
+        figure = _figure(drawing)
+        figure.savefig(file, format="png", dpi=scale * _POINTS_PER_INCH, metadata={"Title": drawing.title})
 
 
 def write_pdf(drawings: Iterable[Drawing], file: IO[bytes]) -> None:
-    with _own_style(), PdfPages(file, metadata={"CreationDate": None}) as pages:
+    with _default_style(), PdfPages(file, metadata={"CreationDate": None}) as pages:
         for drawing in drawings:
             pages.savefig(_figure(drawing))
 
 
 @contextmanager
-def _own_style() -> Iterator[None]:
+def _default_style() -> Iterator[None]:
     with matplotlib.style.context(["default", _SETTINGS]), warnings.catch_warnings():
-        # It warns of each glyph, where `_families` warns once.
+        # Matplotlib warns about each missing glyph. `_families` gives one warning for them all.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         yield
 
@@ -57,9 +56,8 @@ def _figure(drawing: Drawing) -> Figure:
     ax = figure.add_axes((0, 0, 1, 1))
     ax.set_axis_off()
     ax.set(xlim=(0, drawing.width), ylim=(drawing.height, 0))
-    families = _families(
-        {letter for shape in drawing.shapes if isinstance(shape, Text) for letter in shape.text}
-    )
+    letters = {letter for shape in drawing.shapes if isinstance(shape, Text) for letter in shape.text}
+    families = _families(letters)
     for order, shape in enumerate(drawing.shapes):
         _add(ax, shape, order, families)
     return figure
@@ -79,20 +77,12 @@ def _add(ax: Axes, shape: Shape, order: int, families: list[str]) -> None:
             ax.add_artist(PolygonPatch(points, **_paint(paint, order)))
         case Bitmap(area, image):
             extent = area.x, area.x + area.width, area.y + area.height, area.y
-            ax.imshow(
-                np.array(image.convert("RGB")),
-                extent=extent,
-                aspect="auto",
-                interpolation="none",
-                zorder=order,
-            )
+            pixels = np.array(image.convert("RGB"))
+            ax.imshow(pixels, extent=extent, aspect="auto", interpolation="none", zorder=order)
         case Text(x, y, text, font, colour, anchor, room):
             family = ["DejaVu Sans Mono"] * ("Mono" in font.face) + families
-            style = {
-                "size": font.size,
-                "weight": "bold" if "Bold" in font.face else "normal",
-                "family": family,
-            }
+            weight = "bold" if "Bold" in font.face else "normal"
+            style = {"size": font.size, "weight": weight, "family": family}
             ax.text(x, y, fitted(text, font, room), style, color=colour, ha=_ALIGNMENTS[anchor], zorder=order)
 
 
@@ -120,10 +110,9 @@ def _families(letters: set[str]) -> list[str]:
 @cache
 def _family_with(letter: str) -> str | None:
     fonts = [font for font in font_manager.fontManager.ttflist if font.style == "normal"]
-    for font in sorted(
-        fonts, key=lambda font: (font.name != "DejaVu Sans", "Sans" not in font.name, font.name)
-    ):
-        # The first has a box for every letter, and the second no outlines.
+    fonts.sort(key=lambda font: (font.name != "DejaVu Sans", "Sans" not in font.name, font.name))
+    for font in fonts:
+        # Last Resort draws every letter as a box. Color Emoji has only bitmaps, which matplotlib cannot use.
         useless = any(word in font.name for word in ("Last Resort", "Color Emoji"))
         if not useless and font_manager.get_font(font.fname).get_char_index(ord(letter)):
             return font.name

@@ -1,4 +1,4 @@
-"""A glance as a heat map, in the hues of extension/src/viewer/tensor/heat.ts."""
+"""A preview as a heat map, in the hues of extension/src/viewer/tensor/heat.ts."""
 
 import base64
 import io
@@ -12,32 +12,31 @@ from nbtensor.view.preview import INFINITE, NAN, ZERO, heat
 
 #: For negative numbers, and for positive ones.
 _HUES = {
-    "forward": ((222, 62, 76), (33, 113, 226)),
-    "backward": ((124, 82, 214), (234, 108, 10)),
+    "data": ((222, 62, 76), (33, 113, 226)),
+    "gradient": ((124, 82, 214), (234, 108, 10)),
     "tangent": ((186, 120, 30), (8, 150, 140)),
 }
-#: So many shades of each hue. Fewer make a smaller file.
+#: How many shades each hue has. Fewer make a smaller file.
 _SHADES = 14
 _YELLOW, _BLACK = 2 * _SHADES + 1, 2 * _SHADES + 2
-#: Some readers of SVG smooth an image, which would blur a few large cells into one another.
+#: Each side is scaled up to this. Some SVG readers smooth images, which would blur large cells together.
 _MIN_PIXELS = 40
 _COARSE_CELLS = 10
 
 
-def heat_map(glance: Json, phase: str, faded: bool = False) -> Image.Image:
+def heat_map(preview: Json, role: str, faded: bool = False) -> Image.Image:
     """Infinity is yellow, and NaN a yellow and black check."""
-    cells = glance.get("cells") or heat(_matrix(glance))["cells"]
-    codes = np.frombuffer(base64.b64decode(cells), np.uint8).reshape(glance["rows"], glance["columns"])
+    cells = preview.get("cells") or heat(_matrix(preview))["cells"]
+    codes = np.frombuffer(base64.b64decode(cells), np.uint8).reshape(preview["rows"], preview["columns"])
     for axis, length in enumerate(codes.shape):
         codes = codes.repeat(2 * -(-_MIN_PIXELS // (2 * length)), axis)
     rows, columns = np.indices(codes.shape)
-    dark = (
-        rows * 2 * glance["rows"] // len(rows) + columns * 2 * glance["columns"] // rows.shape[1]
-    ) % 2 == 1
+    half_cells = rows * 2 * preview["rows"] // len(rows) + columns * 2 * preview["columns"] // rows.shape[1]
+    dark = half_cells % 2 == 1
     shades = np.where(codes >= INFINITE, _YELLOW, np.rint(codes / ZERO * _SHADES))
     image = Image.fromarray(np.where((codes == NAN) & dark, _BLACK, shades).astype(np.uint8))
     levels = np.linspace(-1, 1, 2 * _SHADES + 1)[:, None] * (0.45 if faded else 1)
-    colours = 255 - abs(levels) * (255 - np.where(levels < 0, *_HUES[phase]))
+    colours = 255 - abs(levels) * (255 - np.where(levels < 0, *_HUES[role]))
     image.putpalette([*colours.round().astype(int).flatten().tolist(), 255, 214, 0, 0, 0, 0])
     return image
 
@@ -61,6 +60,6 @@ def _png_size(image: Image.Image) -> int:
     return png.tell()
 
 
-def _matrix(glance: Json) -> torch.Tensor:
-    numbers = [abs(complex(*map(float, n))) if isinstance(n, list) else float(n) for n in glance["numbers"]]
-    return torch.tensor(numbers, dtype=torch.float64, device="cpu").reshape(glance["rows"], glance["columns"])
+def _matrix(preview: Json) -> torch.Tensor:
+    numbers = [abs(complex(*map(float, n))) if isinstance(n, list) else float(n) for n in preview["numbers"]]
+    return torch.tensor(numbers, dtype=torch.float64, device="cpu").view(preview["rows"], preview["columns"])

@@ -7,22 +7,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from nbtensor.export.card_content import STACK, Face
-from nbtensor.export.grid import DROP, Grid
+from nbtensor.export.card_content import STACK_OFFSET, CardContent
+from nbtensor.export.grid import HANGING_DROP, Grid
 from nbtensor.export.picture import Card, Link, Picture
 from nbtensor.export.routes import ARROW, SPREAD, Route, ends_of
 from nbtensor.export.shapes import Area
 from nbtensor.export.slots import BOX_PADDING, Extent, boxes_around, overlap
-from nbtensor.export.text_metrics import PARCEL, glance_text, width_of
+from nbtensor.export.text_metrics import PILL, preview_text, width_of
 
 MARGIN, CAPTION_HEIGHT = 24, 36
 #: Room for any caption.
-_NARROWEST = 520
+_MIN_WIDTH = 520
 _GAP, _HANGING_GAP, _OVERHANG, _GUTTER, _LANE, _BREAK = 50, 8, 4, 22, 7, 26
-#: A picture is broken once it is longer than this, into as many lines as make it largest on a slide.
-_LONGEST, _PROPORTIONS = 1500, 16 / 9
-#: One line is easier to follow, so it stays unless breaking makes the picture so many times larger.
-_WORTH_BREAKING = 1.4
+#: A longer picture is broken into the number of lines at which it appears largest on a slide.
+_MAX_LINE_LENGTH, _SLIDE_ASPECT = 1500, 16 / 9
+#: One line is easier to follow, so it stays unless breaking makes the picture this many times larger.
+_MIN_GAIN = 1.4
 
 
 @dataclass
@@ -40,9 +40,9 @@ class Line:
 
 
 class Layout:
-    def __init__(self, picture: Picture, faces: dict[Card, Face]) -> None:
-        self._faces, self._grid = faces, Grid(picture, faces)
-        self._ends = ends_of(self._grid, faces)
+    def __init__(self, picture: Picture, contents: dict[Card, CardContent]) -> None:
+        self._contents, self._grid = contents, Grid(picture, contents)
+        self._ends = ends_of(self._grid, contents)
         self._measure_columns(picture)
         self._lines = self._place_lines(self._breaks())
         self._starts = [line.columns.start for line in self._lines]
@@ -51,19 +51,19 @@ class Layout:
             self._place(card)
         self._depths = {fold: depth for card in picture.cards for depth, fold in enumerate(card.boxes)}
         #: A box has a piece on each line that it reaches.
-        self.boxes = [piece for line in self._lines for piece in self._pieces(line)]
+        self.boxes = [piece for line in self._lines for piece in self._box_pieces(line)]
         self.routes = {link: self._route(link) for link in self._grid.links}
         for card in self._grid.column:
             self._route_up(
                 [link for link in picture.links if link.source.under is card] if card.hanging else []
             )
         rights = (line.right + _LANE * len(line.leaving) for line in self._lines)
-        self.width = math.ceil(max([_NARROWEST, *rights]) + MARGIN)
+        self.width = math.ceil(max([_MIN_WIDTH, *rights]) + MARGIN)
         self.height = math.ceil((self._lines[-1].bottom if self._lines else CAPTION_HEIGHT) + MARGIN + 6)
 
     def _measure_columns(self, picture: Picture) -> None:
-        """Each column's left and right, with room between for boxes' sides and for what is sent back."""
-        grid, glances = self._grid, picture.scene["glances"]
+        """Finds each column's left and right. The gaps leave room for boxes' sides and for contributions."""
+        grid, previews = self._grid, picture.scene["glances"]
         #: How far each box reaches past its first column and its last.
         self._insets: defaultdict[str, list[float]] = defaultdict(lambda: [0, 0])
         before, after = [0.0] * len(grid.columns), [0.0] * len(grid.columns)
@@ -77,8 +77,8 @@ class Layout:
         for link in grid.links:
             start, lane, end = self._ends[link]
             first, last = grid.column[link.source] + 1, grid.column[link.target]
-            texts = (glance_text(glances[flow["glance"]]) for flow in link.flows if "glance" in flow)
-            gaps[last] = max([gaps[last], *(width_of(text or "", PARCEL) + 22 for text in texts)])
+            texts = (preview_text(previews[flow["glance"]]) for flow in link.flows if "glance" in flow)
+            gaps[last] = max([gaps[last], *(width_of(text or "", PILL) + 22 for text in texts)])
             for column, rise in (first, lane - start), (last, end - lane):
                 gaps[column] = max(gaps[column], min(_GAP + abs(rise) / 6, 2 * _GAP))
         self._lefts, self._rights, self._before, self._after = [], [], before, after
@@ -89,20 +89,20 @@ class Layout:
             x = self._rights[-1] + after[column]
 
     def _width(self, card: Card) -> float:
-        return max(self._faces[card].width, self._hanging_width(card) - 2 * _OVERHANG)
+        return max(self._contents[card].width, self._hanging_width(card) - 2 * _OVERHANG)
 
     def _hanging_width(self, card: Card) -> float:
-        return sum(self._faces[small].width + _HANGING_GAP for small in card.hanging) - _HANGING_GAP
+        return sum(self._contents[small].width + _HANGING_GAP for small in card.hanging) - _HANGING_GAP
 
     def _breaks(self) -> list[range]:
-        """Lines of about equal length, broken where few links and boxes cross."""
+        """The columns of each line. Lines are about equally long, and end where few links and boxes cross."""
         grid, count = self._grid, len(self._grid.columns)
         if not count:
             return []
         length, (top, bottom) = self._rights[-1], self._span(range(count))
-        choices = range(1, max(1, min(math.ceil(length / _LONGEST), count // 3)) + 1)
-        height = (bottom - top + _GUTTER) * _PROPORTIONS
-        lines = min(choices, key=lambda n: max(length / n, n * height) * (_WORTH_BREAKING if n > 1 else 1))
+        choices = range(1, max(1, min(math.ceil(length / _MAX_LINE_LENGTH), count // 3)) + 1)
+        height = (bottom - top + _GUTTER) * _SLIDE_ASPECT
+        lines = min(choices, key=lambda n: max(length / n, n * height) * (_MIN_GAIN if n > 1 else 1))
         changes = [0] * (count + 1)
         spans = [(grid.column[link.source], grid.column[link.target]) for link in grid.links]
         for first, last in [*spans, *((box[0], box[-1]) for box in grid.boxes.values())]:
@@ -118,13 +118,13 @@ class Layout:
         return [range(*pair) for pair in pairwise([*starts, count])]
 
     def _boxes_in(self, columns: range) -> dict[str, Extent]:
-        boxes = boxes_around(one for one in self._grid.occupants.values() if overlap(one.columns, columns))
+        boxes = boxes_around(one for one in self._grid.slots.values() if overlap(one.columns, columns))
         return {fold: box for fold, box in boxes.items() if overlap(self._grid.boxes[fold], columns)}
 
     def _span(self, columns: range) -> tuple[float, float]:
         grid = self._grid
-        cards = [grid.occupants[card] for column in columns for card in grid.columns[column]]
-        ys = [y for card in cards for y in (card.height - card.above, card.height + card.below)]
+        cards = [grid.slots[card] for column in columns for card in grid.columns[column]]
+        ys = [y for card in cards for y in (card.y - card.above, card.y + card.below)]
         ys += [y for box in self._boxes_in(columns).values() for y in (box.top, box.bottom)]
         for link, (start, lane, _) in self._ends.items():
             first, last = grid.column[link.source], grid.column[link.target]
@@ -136,51 +136,43 @@ class Layout:
         grid = self._grid
         lines: list[Line] = []
         leaving = [
-            [
-                link
-                for link in grid.links
-                if grid.column[link.source] < columns.stop <= grid.column[link.target]
-            ]
-            for columns in breaks
+            [link for link in grid.links if grid.column[link.source] < line.stop <= grid.column[link.target]]
+            for line in breaks
         ]
         left, y = MARGIN + _LANE * max(map(len, leaving), default=0), float(MARGIN + CAPTION_HEIGHT)
         for columns, links in zip(breaks, leaving, strict=True):
             top, bottom = self._span(columns)
             last, previous = columns[-1], columns.start - 1
             dx = left - self._rights[previous] - self._after[previous] if lines else MARGIN
-            links.sort(key=lambda link: self._height_after(link, last))
+            links.sort(key=lambda link: self._y_after(link, last))
             right = self._rights[last] + self._after[last] + dx + _BREAK * (columns is not breaks[-1])
             lines.append(Line(columns, dx, y - top, left, right, y + bottom - top, links))
             y = lines[-1].bottom + 2 * _GUTTER + _LANE * (len(links) - 1)
         return lines
 
-    def _height_after(self, link: Link, column: int) -> float:
+    def _y_after(self, link: Link, column: int) -> float:
         return self._ends[link][column != self._grid.column[link.source]]
 
     def _line_of(self, column: int) -> Line:
         return self._lines[bisect_right(self._starts, column) - 1]
 
     def _place(self, card: Card) -> None:
-        column, face = self._grid.column[card], self._faces[card]
+        column, content = self._grid.column[card], self._contents[card]
         line = self._line_of(column)
         centre = (self._lefts[column] + self._rights[column]) / 2 + line.dx
-        top = self._grid.height(card) - face.height / 2 + line.dy
-        self.cards[card] = Area(centre - face.width / 2, top, face.width, face.height)
+        top = self._grid.y_of(card) - content.height / 2 + line.dy
+        self.cards[card] = Area(centre - content.width / 2, top, content.width, content.height)
         x = centre - self._hanging_width(card) / 2
         for small in card.hanging:
-            self.cards[small] = Area(
-                x, top + face.height + DROP, self._faces[small].width, self._faces[small].height
-            )
-            x += self._faces[small].width + _HANGING_GAP
+            size = self._contents[small]
+            self.cards[small] = Area(x, top + content.height + HANGING_DROP, size.width, size.height)
+            x += size.width + _HANGING_GAP
 
-    def _pieces(self, line: Line) -> Iterator[tuple[str, Area]]:
-        """Where a box goes on from one line to the next, it reaches just past the boxes inside it."""
+    def _box_pieces(self, line: Line) -> Iterator[tuple[str, Area]]:
+        """The part of each box that lies on this line. At a line's end, inner boxes stop short of outer."""
         for fold, box in self._boxes_in(line.columns).items():
-            first, last, (before, after) = (
-                self._grid.boxes[fold][0],
-                self._grid.boxes[fold][-1],
-                self._insets[fold],
-            )
+            first, last = self._grid.boxes[fold][0], self._grid.boxes[fold][-1]
+            before, after = self._insets[fold]
             inset = min(4 * self._depths[fold], _BREAK - 14)
             left = (
                 self._lefts[first] - before + line.dx if first in line.columns else line.left + ARROW + inset
@@ -192,31 +184,28 @@ class Layout:
         first, last = self._grid.column[link.source], self._grid.column[link.target]
         start, lane, end = self._ends[link]
         source, line = self.cards[link.source], self._line_of(first)
-        route = Route((source.x + source.width + STACK * link.source.is_fold, start + line.dy))
+        route = Route((source.x + source.width + STACK_OFFSET * link.source.is_fold, start + line.dy))
         for column in range(first + 1, last + 1):
             if column not in line.columns:
                 outer, inner = len(line.leaving) - line.leaving.index(link), line.leaving.index(link) + 1
-                gutter, height = line.bottom + _GUTTER + _LANE * (outer - 1), route.points[-1][1] - line.dy
-                route.turn(line.right + _LANE * outer, gutter)
+                gutter, y = line.bottom + _GUTTER + _LANE * (outer - 1), route.points[-1][1] - line.dy
+                route.u_turn(line.right + _LANE * outer, gutter)
                 line = self._line_of(column)
-                route.turn(line.left - _LANE * inner, height + line.dy)
+                route.u_turn(line.left - _LANE * inner, y + line.dy)
             if column in (first + 1, last):
                 left = max(self._rights[column - 1] + line.dx, route.points[-1][0] - ARROW) + ARROW + 2
-                route.sway(
-                    left,
-                    self._lefts[column] + line.dx - ARROW - 2,
-                    (end if column == last else lane) + line.dy,
-                )
-        route.go((self.cards[link.target].x, end + line.dy))
-        route.is_lower = end > self._grid.height(link.target)
+                right = self._lefts[column] + line.dx - ARROW - 2
+                route.curve_to(left, right, (end if column == last else lane) + line.dy)
+        route.line_to((self.cards[link.target].x, end + line.dy))
+        route.is_lower = end > self._grid.y_of(link.target)
         return route
 
     def _route_up(self, links: list[Link]) -> None:
-        """From hanging cards to the one that they hang under."""
+        """Routes the links from hanging cards up to the card that they hang under."""
         for link in links:
             source, target = self.cards[link.source], self.cards[link.target]
-            twins = [other for other in links if other.source is link.source]
-            x = source.x + source.width / 2 + (twins.index(link) - (len(twins) - 1) / 2) * SPREAD
+            parallel = [other for other in links if other.source is link.source]
+            x = source.x + source.width / 2 + (parallel.index(link) - (len(parallel) - 1) / 2) * SPREAD
             inside = min(max(x, target.x + 12), target.x + target.width - 12)
             below = min(max(inside, source.x + 15), source.x + source.width - 15)
             self.routes[link] = Route.upward((below, source.y), (inside, target.y + target.height))

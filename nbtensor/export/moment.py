@@ -1,9 +1,9 @@
-"""What the timeline has reached at one position, as in extension/src/viewer/model/moment.ts."""
+"""What the print renderer shows after so many steps, as extension/src/viewer/model/moment.ts has it."""
 
 from dataclasses import dataclass
 
 from nbtensor.export.picture import Card, Link, Picture
-from nbtensor.export.text_metrics import fault_of, glance_text
+from nbtensor.export.text_metrics import nonfinite_label, preview_text
 from nbtensor.recording import Recording
 from nbtensor.view.elements import Json
 
@@ -13,26 +13,26 @@ _MAX_TERMS = 3
 
 @dataclass(frozen=True)
 class Reading:
-    """A value's data, tangent or gradient, by the phase that gives it."""
+    """What a card shows of one of a value's three roles: "data", "tangent" or "gradient"."""
 
-    phase: str
+    role: str
     #: Whether the value can have one at all.
     expected: bool
-    #: There is none until the timeline gets there.
-    glance: Json | None = None
+    #: None until the timeline gets there.
+    preview: Json | None = None
     partial: bool = False
-    #: From an earlier pass, the current one never reaching this value.
+    #: Whether it is from an earlier pass, since the current one does not reach this value.
     stale: bool = False
 
     @property
     def text(self) -> str:
-        digits = (glance_text(self.glance) or "…") if self.glance else "seed" * self.partial
+        digits = (preview_text(self.preview) or "…") if self.preview else "seed" * self.partial
         return digits + PARTIAL * self.partial
 
 
 class Moment:
     def __init__(self, recording: Recording, picture: Picture, position: int) -> None:
-        self.position, self._picture, self._glances = position, picture, picture.scene["glances"]
+        self.position, self._picture, self._previews = position, picture, picture.scene["glances"]
         done = recording.steps[:position]
         self._pass = next((step.pass_index for step in reversed(done) if step.phase == "backward"), None)
         #: The phase of the step just done, the card where it was done, and its line of code or its error.
@@ -42,39 +42,37 @@ class Moment:
             self.phase, self.card = step.phase, picture.card_of(step.op.index)
             self.code = " ".join(step.op.source.text.split()) if step.op.source else ""
             self.code = step.op.error or self.code
-            sweep = step.pass_index if step.phase == "backward" else None
-            alike = [s.phase == step.phase and sweep in (None, s.pass_index) for s in recording.steps]
-            self.caption = f"{step.phase.title()} {sum(alike[:position])} of {sum(alike)} · {step.op.name}"
-            if sweep is not None and len(recording.passes) > 1:
-                self.caption += f" · pass {sweep + 1} of {len(recording.passes)}"
+            pass_index = step.pass_index if step.phase == "backward" else None
+            # For each step, whether it is of this phase and this pass.
+            sweep = [s.phase == step.phase and pass_index in (None, s.pass_index) for s in recording.steps]
+            self.caption = f"{step.phase.title()} {sum(sweep[:position])} of {sum(sweep)} · {step.op.name}"
+            if pass_index is not None and len(recording.passes) > 1:
+                self.caption += f" · pass {pass_index + 1} of {len(recording.passes)}"
 
-    def reading(self, value: Json, phase: str) -> Reading:
-        if phase == "forward":
-            return Reading(
-                phase, True, self._glances[value["data"]] if value["at"] <= self.position else None
-            )
-        if phase == "tangent":
+    def reading(self, value: Json, role: str) -> Reading:
+        if role == "data":
+            reached = value["at"] <= self.position
+            return Reading(role, True, self._previews[value["data"]] if reached else None)
+        if role == "tangent":
             found = value["tangent"]
             reached = found and found["at"] <= self.position
-            return Reading(phase, bool(found), self._glances[found["glance"]] if reached else None)
+            return Reading(role, bool(found), self._previews[found["glance"]] if reached else None)
         gradient = self._gradient(value)
         if gradient is None:
-            return Reading(phase, value["requiresGrad"] or bool(value["gradients"]))
+            return Reading(role, value["requiresGrad"] or bool(value["gradients"]))
         complete, sums = self.position >= gradient["last"], [part["sum"] for part in self._arrived(gradient)]
         index = gradient["total"] if complete else sums[-1] if sums else None
         stale = self._pass is not None and gradient["pass"] < self._pass
-        return Reading(phase, True, None if index is None else self._glances[index], not complete, stale)
+        return Reading(role, True, None if index is None else self._previews[index], not complete, stale)
 
     def alarm(self, card: Card) -> str | None:
         if "failure" in card.item and card.item["failure"]["at"] <= self.position:
             return "failed"
-        phases = ("forward", "tangent", "backward")
-        faults = {
-            fault_of(self.reading(value, p).glance) for value in self._picture.values(card) for p in phases
-        }
-        return next((fault for fault in ("NaN", "inf") if fault in faults), None)
+        values, roles = self._picture.values(card), ("data", "tangent", "gradient")
+        labels = {nonfinite_label(self.reading(value, role).preview) for value in values for role in roles}
+        return next((label for label in ("NaN", "inf") if label in labels), None)
 
-    def is_lit(self, link: Link) -> bool:
+    def is_active(self, link: Link) -> bool:
         """Whether the step just done went along this link."""
         if link.target is not self.card:
             return False
@@ -84,12 +82,12 @@ class Moment:
 
     def is_reversed(self, link: Link) -> bool:
         """A link points back at its source once a gradient has gone along it."""
-        return bool(self._flows(link)) and (self.phase == "backward" or not self.is_lit(link))
+        return bool(self._flows(link)) and (self.phase == "backward" or not self.is_active(link))
 
     def contribution(self, link: Link) -> Json | None:
-        """What the current pass has sent back along a link, if that is one thing."""
+        """What the current pass has sent back along a link, if that is a single contribution."""
         flows = self._flows(link) if self.is_reversed(link) else []
-        return self._glances[flows[0]["glance"]] if len(flows) == 1 and "glance" in flows[0] else None
+        return self._previews[flows[0]["glance"]] if len(flows) == 1 and "glance" in flows[0] else None
 
     def addition(self, card: Card) -> str | None:
         """How a card's contributions add up, if this step has given it a second or a later one."""
@@ -98,7 +96,7 @@ class Moment:
             if len(arrived) > 1 and arrived[-1]["at"] == self.position:
                 terms = [part["glance"] for part in arrived]
                 terms = terms if len(terms) <= _MAX_TERMS else [arrived[-2]["sum"], terms[-1]]
-                *digits, total = (glance_text(self._glances[i]) or "" for i in (*terms, arrived[-1]["sum"]))
+                *digits, total = (preview_text(self._previews[i]) or "" for i in (*terms, arrived[-1]["sum"]))
                 if not total:
                     return f"sum of {sum(part['count'] for part in arrived)}"
                 return f"{' + '.join(digits)} = {total}".replace("+ -", "+ -" if "j" in total else "− ")

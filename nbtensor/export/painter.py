@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 
-from nbtensor.export.card_content import faces_of
+from nbtensor.export.card_content import contents_of
 from nbtensor.export.cards import heading, paint_card, pill
 from nbtensor.export.heat import heat_map
 from nbtensor.export.layout import MARGIN, Layout
@@ -18,8 +18,8 @@ from nbtensor.export.shapes import (
     INK,
     MUTED,
     PAPER,
+    REVERSED_EDGE,
     RULE,
-    TRAIL,
     Area,
     Bitmap,
     Curve,
@@ -30,7 +30,7 @@ from nbtensor.export.shapes import (
     Shape,
     Text,
 )
-from nbtensor.export.text_metrics import CAPTION, PARCEL, fault_of, glance_text, width_of
+from nbtensor.export.text_metrics import CAPTION, PILL, nonfinite_label, preview_text, width_of
 from nbtensor.recording import Recording
 from nbtensor.view.elements import Json
 
@@ -38,20 +38,22 @@ _BACKWARD = HUES["backward"]
 
 
 def link_paint(link: Link, moment: Moment) -> Paint:
-    if moment.is_lit(link):
+    if moment.is_active(link):
         return Paint(None, HUES[moment.phase].line, 2.75, not link.carries)
-    return Paint(None, TRAIL, 2) if moment.is_reversed(link) else Paint(None, EDGE, 1.4, not link.carries)
+    if moment.is_reversed(link):
+        return Paint(None, REVERSED_EDGE, 2)
+    return Paint(None, EDGE, 1.4, not link.carries)
 
 
 class Painter:
     def __init__(self, recording: Recording, scene: Json) -> None:
         self.recording, self.picture = recording, Picture(scene)
-        self.faces = faces_of(self.picture)
+        self.contents = contents_of(self.picture)
         self._uses = Counter(link.source.item["id"] for link in self.picture.links if link.flows)
 
     @cached_property
     def layout(self) -> Layout:
-        return Layout(self.picture, self.faces)
+        return Layout(self.picture, self.contents)
 
     def moment(self, position: int) -> Moment:
         return Moment(self.recording, self.picture, position)
@@ -74,50 +76,44 @@ class Painter:
                 label = "continued" if fold in begun else box["type"] * (box["type"] != box["title"])
                 yield from heading(box["title"], label, area.x + 13, area.x + area.width - 13, area.y + 21)
                 begun.add(fold)
-        for link in sorted(links, key=moment.is_lit):
+        for link in sorted(links, key=moment.is_active):
             paint = link_paint(link, moment)
             line, head = layout.routes[link].arrow(moment.is_reversed(link))
             yield Curve(line, paint)
-            yield Polygon(
-                head, Paint(PAPER if paint.dashed else paint.stroke, paint.stroke, paint.width - 0.4)
-            )
+            fill = PAPER if paint.dashed else paint.stroke
+            yield Polygon(head, Paint(fill, paint.stroke, paint.width - 0.4))
         for card in cards:
-            yield from paint_card(card, self.faces[card], layout.cards[card], moment)
-        for link in sorted(links, key=moment.is_lit):
+            yield from paint_card(card, self.contents[card], layout.cards[card], moment)
+        for link in sorted(links, key=moment.is_active):
             yield from self._contribution(link, moment)
-        for card in dict.fromkeys(link.source for link in links if moment.is_lit(link)):
+        for card in dict.fromkeys(link.source for link in links if moment.is_active(link)):
             if addition := moment.addition(card):
-                area, half = layout.cards[card], width_of(addition, PARCEL) / 2 + 10
+                area, half = layout.cards[card], width_of(addition, PILL) / 2 + 10
                 centre = max(area.x + area.width / 2, half), area.y + area.height + 13
                 yield from pill(centre, addition, Paint(PAPER, _BACKWARD.line), _BACKWARD.text)
 
     def _caption(self, moment: Moment) -> Iterator[Shape]:
         y, right = MARGIN + 8, self.layout.width - MARGIN
-        yield Text(
-            MARGIN,
-            y,
-            moment.caption,
-            CAPTION,
-            HUES[moment.phase].text if moment.phase else INK,
-            room=right - MARGIN,
-        )
+        colour = HUES[moment.phase].text if moment.phase else INK
+        yield Text(MARGIN, y, moment.caption, CAPTION, colour, room=right - MARGIN)
         left = MARGIN + width_of(moment.caption, CAPTION) + 20
-        yield Text(left, y, moment.code, PARCEL, MUTED, room=right - left)
+        yield Text(left, y, moment.code, PILL, MUTED, room=right - left)
 
     def _contribution(self, link: Link, moment: Moment) -> Iterator[Shape]:
-        """That of the current step stands out. An earlier number stays where it is one term of a sum."""
-        glance, lit, route = moment.contribution(link), moment.is_lit(link), self.layout.routes[link]
-        text = glance and glance_text(glance)
-        if glance is None or not (lit or (text and self._uses[link.source.item["id"]] > 1)):
+        """Labels a link with the current step's contribution, or an earlier one that is part of a sum."""
+        preview, active, route = moment.contribution(link), moment.is_active(link), self.layout.routes[link]
+        text = preview and preview_text(preview)
+        if preview is None or not (active or (text and self._uses[link.source.item["id"]] > 1)):
             return
-        (x, y), width = route.middle, width_of(text, PARCEL) + 12 if text else 26
+        (x, y), width = route.middle, width_of(text, PILL) + 12 if text else 26
         if route.is_upward:
             x += width / 2 + 7
         elif route.is_level:
             y += 15 if route.is_lower else -15
-        colour = ALARM if fault_of(glance) else _BACKWARD.text
+        colour = ALARM if nonfinite_label(preview) else _BACKWARD.text
         if text:
-            yield from pill((x, y), text, Paint(colour if lit else _BACKWARD.wash), PAPER if lit else colour)
+            fill, ink = (colour, PAPER) if active else (_BACKWARD.fill, colour)
+            yield from pill((x, y), text, Paint(fill), ink)
         else:
             yield Rectangle(Area(x - 13, y - 10, 26, 20), 3, Paint(PAPER, _BACKWARD.line, 1.5))
-            yield Bitmap(Area(x - 11, y - 8, 22, 16), heat_map(glance, "backward"))
+            yield Bitmap(Area(x - 11, y - 8, 22, 16), heat_map(preview, "gradient"))

@@ -1,4 +1,4 @@
-"""A scene's graph with its folds as they open: cards, the links between them, and boxes around them.
+"""What the print renderer draws of a scene: cards, the links between them, and a box for each open fold.
 
 extension/src/viewer/model/picture.ts makes the same picture for the viewer.
 """
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from nbtensor.view.elements import Json
 
-#: Past this many users, a leaf's links would cross the whole picture.
+#: A leaf that more cards use is repeated beside each of them. Its links would cross the whole picture.
 _MAX_USERS = 6
 _MAX_HANGING = 4
 
@@ -23,7 +23,7 @@ class Card:
     #: The ids of the open folds around it, outermost first.
     boxes: tuple[str, ...]
     at: int
-    #: The card that this small one hangs under, which is its only user.
+    #: For a leaf that is drawn small, below the only card that uses it: that card.
     under: Card | None = None
     hanging: list[Card] = field(default_factory=list)
     #: Whether it repeats a much-used leaf beside one of its users.
@@ -56,7 +56,7 @@ class Picture:
         #: For each node and fold of the scene that is not a box, its card or that of the fold that hides it.
         self._owners: dict[str, Card] = {}
         self._add_cards()
-        self.links = self._merged_edges()
+        self.links = self._merge_edges()
         self._hang_leaves()
 
     def card_of(self, op: int) -> Card:
@@ -70,7 +70,7 @@ class Picture:
         return [self.scene["values"][str(index)] for index in card.item["values"]]
 
     def orderings(self) -> list[tuple[Card, Card]]:
-        """An optimiser reads `.grad`, not the loss, so no link says that it came after the loss."""
+        """Pairs that put an optimiser's step after the op before it. No link does: it reads only `.grad`."""
         steps = (fold for fold in self.scene["folds"] if fold["kind"] == "optimizer" and fold["first"])
         pairs = [(self.card_of(fold["first"] - 1), self.card_of(fold["first"])) for fold in steps]
         return [
@@ -91,14 +91,14 @@ class Picture:
                 self._owners[item["id"]] = self.cards[-1]
         self.cards.sort(key=lambda card: card.at)
 
-    def _merged_edges(self) -> list[Link]:
+    def _merge_edges(self) -> list[Link]:
         links: dict[object, Link] = {}
         for index, edge in enumerate(self.scene["edges"]):
             source, target = self._owners[edge["source"]], self._owners[edge["target"]]
             if source is not target:
-                in_view = (source.item["id"], target.item["id"]) == (edge["source"], edge["target"])
+                is_direct = (source.item["id"], target.item["id"]) == (edge["source"], edge["target"])
                 link = links.setdefault(
-                    index if in_view else (source, target), Link(source, target, edge["at"])
+                    index if is_direct else (source, target), Link(source, target, edge["at"])
                 )
                 link.at, link.carries = min(link.at, edge["at"]), link.carries or edge["carries"]
                 link.flows += edge["flows"]
@@ -106,16 +106,16 @@ class Picture:
 
     def _hang_leaves(self) -> None:
         """Hangs a parameter under the op that uses it, and a copy of a much-used leaf under each user."""
-        of_tensors = any(size > 1 for value in self.scene["values"].values() for size in value["shape"])
-        in_line = {link.target for link in self.links if not link.source.is_leaf}
+        has_tensors = any(size > 1 for value in self.scene["values"].values() for size in value["shape"])
+        fed_by_op = {link.target for link in self.links if not link.source.is_leaf}
         uses: defaultdict[Card, dict[Card, list[Link]]] = defaultdict(dict)
         for link in self.links:
             if link.source.is_leaf:
                 uses[link.source].setdefault(link.target, []).append(link)
         for leaf, users in uses.items():
             first, *others = users
-            # Among tensors, a bias or a loss's labels joins the main line from below, as a parameter does.
-            hangs = leaf.item["kind"] == "parameter" or (of_tensors and first in in_line)
+            # On a tape of tensors, side inputs such as a loss's labels hang too, to keep the graph narrow.
+            hangs = leaf.item["kind"] == "parameter" or (has_tensors and first in fed_by_op)
             if len(users) > _MAX_USERS:
                 for user in others:
                     copy = Card(leaf.item, user.boxes, min(link.at for link in users[user]), is_copy=True)

@@ -1,11 +1,11 @@
-"""The curve of a link, and the heights at which links meet their cards."""
+"""The curve of a link, and where links meet their cards."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
 
-from nbtensor.export.card_content import Face
+from nbtensor.export.card_content import CardContent
 from nbtensor.export.grid import Grid
 from nbtensor.export.picture import Card, Link
 from nbtensor.export.shapes import Point
@@ -14,28 +14,28 @@ ARROW, SPREAD = 7, 16
 _CORNER = 10
 
 
-def ends_of(grid: Grid, faces: dict[Card, Face]) -> dict[Link, list[float]]:
-    """Each link's height at its source, in its lane, and at its target. Those at one card are spread out."""
+def ends_of(grid: Grid, contents: dict[Card, CardContent]) -> dict[Link, list[float]]:
+    """Each link's y at its source, in its lane, and at its target. The ends at one card are spread out."""
     ends: dict[Link, list[float]] = {}
     sides: defaultdict[tuple[Card, int], list[Link]] = defaultdict(list)
     for link in grid.links:
         sides[link.source, 0].append(link)
         sides[link.target, 2].append(link)
-        ends[link] = [grid.height(link.source), math.nan, grid.height(link.target)]
+        ends[link] = [grid.y_of(link.source), math.nan, grid.y_of(link.target)]
     for (card, side), links in sides.items():
-        links.sort(key=lambda link: grid.height(link if side or link in grid.occupants else link.target))
-        gap = min(SPREAD, (faces[card].height - 24) / max(len(links) - 1, 1))
+        links.sort(key=lambda link: grid.y_of(link if side or link in grid.slots else link.target))
+        gap = min(SPREAD, (contents[card].height - 24) / max(len(links) - 1, 1))
         for index, link in enumerate(links):
             ends[link][side] += (index - (len(links) - 1) / 2) * gap
-    for link, heights in ends.items():
-        start, _, end = heights
-        lane = grid.height(link)
-        # Spreading one end of a level link would leave it slightly askew, so an end that is alone follows.
-        if lane == grid.height(link.source) == grid.height(link.target) and abs(start - end) <= SPREAD:
+    for link, ys in ends.items():
+        start, _, end = ys
+        lane = grid.y_of(link)
+        # Spreading one end would tilt a level link, so move the other end too if no link shares that side.
+        if lane == grid.y_of(link.source) == grid.y_of(link.target) and abs(start - end) <= SPREAD:
             start = end if len(sides[link.source, 0]) == 1 else start
             end = start if len(sides[link.target, 2]) == 1 else end
         near = [y for y in (start, end) if abs(y - lane) <= SPREAD / 2]
-        heights[:] = start, near[0] if near else lane if link in grid.occupants else start, end
+        ys[:] = start, near[0] if near else lane if link in grid.slots else start, end
     return ends
 
 
@@ -53,28 +53,28 @@ class Route:
     @classmethod
     def upward(cls, start: Point, end: Point) -> Route:
         route = cls(start)
-        route.go(end)
+        route.line_to(end)
         route.middle, route.is_upward = ((start[0] + end[0]) / 2, (start[1] + end[1]) / 2), True
         return route
 
-    def go(self, to: Point) -> None:
+    def line_to(self, to: Point) -> None:
         self.points += self.points[-1], to, to
 
-    def sway(self, left: float, right: float, to: float) -> None:
-        """Change height between these two."""
+    def curve_to(self, left: float, right: float, to: float) -> None:
+        """Move to y = `to` in an S-curve that starts at x = `left` and ends at x = `right`."""
         y, centre = self.points[-1][1], (left + right) / 2
         if y != to:
-            self.go((left, y))
+            self.line_to((left, y))
             self.points += (centre, y), (centre, to), (right, to)
         self.middle, self.is_level = (centre, (y + to) / 2), abs(to - y) < 28
 
-    def turn(self, x: float, to: float) -> None:
-        """Go level as far as `x`, down to this height, and face the other way."""
+    def u_turn(self, x: float, to: float) -> None:
+        """Go level as far as `x`, down to y = `to`, and start back the other way."""
         start, y = self.points[-1]
         corner = x - math.copysign(_CORNER, x - start)
-        self.go((corner, y))
+        self.line_to((corner, y))
         self.points += (x, y), (x, y), (x, y + _CORNER)
-        self.go((x, to - _CORNER))
+        self.line_to((x, to - _CORNER))
         self.points += (x, to), (x, to), (corner, to)
 
     def arrow(self, reverse: bool) -> tuple[list[Point], list[Point]]:

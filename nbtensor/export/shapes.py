@@ -11,13 +11,13 @@ Point = tuple[float, float]
 
 #: The light theme of extension/src/viewer/styles/theme.css.
 PAPER, LEAF, BOX, RULE, OUTLINE, EDGE = "#ffffff", "#f3f5f9", "#f7f8f9", "#e2e5ea", "#c6ccd6", "#9aa3b1"
-INK, MUTED, ALARM, TRAIL = "#1a1e26", "#5b6472", "#c4133f", "#f2ae7c"
+INK, MUTED, ALARM, REVERSED_EDGE = "#1a1e26", "#5b6472", "#c4133f", "#f2ae7c"
 
 
 class Hue(NamedTuple):
     text: str
     line: str
-    wash: str
+    fill: str
 
 
 HUES = {
@@ -26,6 +26,8 @@ HUES = {
     "tangent": Hue("#07756c", "#07756c", "#eef5f5"),
     "failed": Hue(ALARM, ALARM, "#fbeef2"),
 }
+#: A value's data and gradient take the hues of the phases that compute them.
+HUES |= {"data": HUES["forward"], "gradient": HUES["backward"]}
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Text:
     font: Font
     colour: str
     anchor: Literal["start", "middle", "end"] = "start"
-    #: How much room it has. The rest is cut off.
+    #: Text that is wider than this is cut short.
     room: float = float("inf")
 
 

@@ -1,28 +1,28 @@
-"""What takes up room in the strip: how high each thing can be, and the boxes around them."""
+"""The room that cards and lanes take in the grid, and the boxes around them. y grows downward."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 
-#: Inside a box: above its contents, and on the other sides.
+#: The space inside a box: above its contents, and on the other three sides.
 BOX_HEADER, BOX_PADDING = 34, 13
 
 
 @dataclass(frozen=True)
 class Slot:
-    """A card or a lane: how far it reaches above and below its height, and how far others keep off."""
+    """The room of a card or a lane: how far it reaches above and below `y`, and the margin that it needs."""
 
-    height: float
+    y: float
     above: float
     below: float
     clearance: float
     columns: range
     boxes: tuple[str, ...]
 
-    def claim(self, clearance: float) -> tuple[float, float]:
-        """The heights at which something flat, with a clearance of its own, may not be."""
+    def blocked_range(self, clearance: float) -> tuple[float, float]:
+        """The range of y in which a lane with this clearance would come too near."""
         room = self.clearance + clearance
-        return self.height - self.above - room, self.height + self.below + room
+        return self.y - self.above - room, self.y + self.below + room
 
 
 @dataclass(frozen=True)
@@ -31,59 +31,52 @@ class Extent:
     top: float
     bottom: float
 
-    def meets(self, columns: range) -> bool:
-        return overlap(self.columns, columns)
-
 
 def overlap(one: range, other: range) -> bool:
     return one.start < other.stop and other.start < one.stop
 
 
-def boxes_around(occupants: Iterable[Slot]) -> dict[str, Extent]:
+def boxes_around(slots: Iterable[Slot]) -> dict[str, Extent]:
     """Outer boxes come before those inside them."""
     boxes: dict[str, Extent] = {}
-    for one in occupants:
-        for depth, fold in enumerate(one.boxes):
-            levels = len(one.boxes) - depth
-            top = one.height - one.above - BOX_HEADER * levels
-            bottom = one.height + one.below + BOX_PADDING * levels
-            box = boxes.get(fold, Extent(one.columns, top, bottom))
-            columns = range(
-                min(box.columns.start, one.columns.start), max(box.columns.stop, one.columns.stop)
-            )
-            boxes[fold] = Extent(columns, min(box.top, top), max(box.bottom, bottom))
+    for slot in slots:
+        for depth, fold in enumerate(slot.boxes):
+            levels = len(slot.boxes) - depth
+            top = slot.y - slot.above - BOX_HEADER * levels
+            bottom = slot.y + slot.below + BOX_PADDING * levels
+            box = boxes.get(fold, Extent(slot.columns, top, bottom))
+            start, stop = min(box.columns.start, slot.columns.start), max(box.columns.stop, slot.columns.stop)
+            boxes[fold] = Extent(range(start, stop), min(box.top, top), max(box.bottom, bottom))
     return boxes
 
 
-def raised(occupants: Iterable[Slot], boxes: Mapping[str, range]) -> dict[float, float]:
-    """For each of Graphviz's heights, the highest that it can move to. What was level stays level."""
-    heights: dict[float, float] = {}
+def compact_upward(slots: Iterable[Slot], boxes: Mapping[str, range]) -> dict[float, float]:
+    """Maps each y from Graphviz to the least that it can move to. Slots with equal y move together."""
+    moved: dict[float, float] = {}
     #: By the boxes that something is in, then by column: how far down that is filled.
-    floors: dict[tuple[str, ...], dict[int, float]] = {}
+    filled_to: dict[tuple[str, ...], dict[int, float]] = {}
     y = 0.0
-    for height, group in groupby(sorted(occupants, key=lambda one: one.height), lambda one: one.height):
+    for old_y, group in groupby(sorted(slots, key=lambda slot: slot.y), lambda slot: slot.y):
         level = [
-            (one, depth, _columns(one, depth, boxes)) for one in group for depth in range(len(one.boxes) + 1)
+            (slot, depth, _columns(slot, depth, boxes))
+            for slot in group
+            for depth in range(len(slot.boxes) + 1)
         ]
-        for one, depth, columns in level:
-            # The first thing in a box has brought that box's top with it.
-            unopened = [one.boxes[: inner + 1] not in floors for inner in range(depth, len(one.boxes))]
+        for slot, depth, columns in level:
+            # Only the first slot in a box must clear what lies above that box, and leave room for its header.
+            unopened = [slot.boxes[: inner + 1] not in filled_to for inner in range(depth, len(slot.boxes))]
             if all(unopened):
-                floor = floors.get(one.boxes[:depth], {})
-                lowest = max((floor[column] for column in columns if column in floor), default=None)
-                y = (
-                    y
-                    if lowest is None
-                    else max(y, lowest + one.clearance + one.above + BOX_HEADER * len(unopened))
-                )
-        for one, depth, columns in level:
-            floor, bottom = floors.setdefault(one.boxes[:depth], {}), y + one.below + one.clearance
-            bottom += BOX_PADDING * (len(one.boxes) - depth)
-            floor.update({column: max(floor.get(column, bottom), bottom) for column in columns})
-        heights[height] = y
-    return heights
+                filled = filled_to.get(slot.boxes[:depth], {})
+                if above := [filled[column] for column in columns if column in filled]:
+                    y = max(y, max(above) + slot.clearance + slot.above + BOX_HEADER * len(unopened))
+        for slot, depth, columns in level:
+            filled, bottom = filled_to.setdefault(slot.boxes[:depth], {}), y + slot.below + slot.clearance
+            bottom += BOX_PADDING * (len(slot.boxes) - depth)
+            filled.update({column: max(filled.get(column, bottom), bottom) for column in columns})
+        moved[old_y] = y
+    return moved
 
 
-def _columns(one: Slot, depth: int, boxes: Mapping[str, range]) -> range:
-    """What it takes up among the contents of its box at this depth: its own columns, or an inner box's."""
-    return boxes[one.boxes[depth]] if depth < len(one.boxes) else one.columns
+def _columns(slot: Slot, depth: int, boxes: Mapping[str, range]) -> range:
+    """The columns that a slot blocks in its box at this depth: its own, or those of an inner box."""
+    return boxes[slot.boxes[depth]] if depth < len(slot.boxes) else slot.columns

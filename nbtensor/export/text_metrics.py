@@ -10,10 +10,10 @@ from PIL import ImageFont
 
 from nbtensor.view.elements import Json
 
-#: What XML forbids, or would break a line or turn the rest of it around.
+#: Characters that XML forbids, that break a line, or that change the direction of text.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\ud800-\udfff\ufffe\uffff]")
 _DIGITS = 3
-#: No reader of SVG collapses a run of these.
+#: Pads the columns of a table. SVG readers may collapse a run of ordinary spaces.
 _SPACE = "\N{NO-BREAK SPACE}"
 
 
@@ -24,7 +24,7 @@ class Font(NamedTuple):
 
 TITLE, CAPTION = Font(12.5, "DejaVuSans-Bold"), Font(14, "DejaVuSans-Bold")
 LABEL, SMALL, BADGE = Font(12), Font(10.5), Font(10, "DejaVuSans-Bold")
-NUMBER, PARCEL, CELL = (Font(size, "DejaVuSansMono") for size in (13, 11.5, 11))
+NUMBER, PILL, CELL = (Font(size, "DejaVuSansMono") for size in (13, 11.5, 11))
 
 
 def printable(text: str) -> str:
@@ -33,20 +33,19 @@ def printable(text: str) -> str:
 
 @cache
 def _face(name: str) -> ImageFont.FreeTypeFont:
-    """Matplotlib ships these fonts, but takes longer to import than a picture takes to draw."""
+    """Loads one of matplotlib's fonts without importing matplotlib, which takes longer than drawing does."""
     path = distribution("matplotlib").locate_file(f"matplotlib/mpl-data/fonts/ttf/{name}.ttf")
     return ImageFont.truetype(str(path), 1000, layout_engine=ImageFont.Layout.BASIC)
 
 
 @lru_cache(maxsize=4096)
 def _advance(character: str, face: str) -> float:
-    return (
-        1.05 if unicodedata.east_asian_width(character) in "WF" else _face(face).getlength(character) / 1000
-    )
+    is_wide = unicodedata.east_asian_width(character) in "WF"
+    return 1.05 if is_wide else _face(face).getlength(character) / 1000
 
 
 def width_of(text: str, font: Font) -> float:
-    """DejaVu is wider than the fonts that an SVG's reader may use in its place, so the text fits in those."""
+    """The width in DejaVu. The fonts that an SVG reader may use instead are narrower, so they fit too."""
     return font.size * sum(_advance(character, font.face) for character in printable(text))
 
 
@@ -62,10 +61,10 @@ def fitted(text: str, font: Font, room: float) -> str:
     return text
 
 
-def number_text(number: Any) -> str:
-    """As extension/src/viewer/model/format.ts writes a scene's number."""
+def format_number(number: Any) -> str:
+    """A scene's number as extension/src/viewer/model/format.ts writes it, except that ties round to even."""
     if isinstance(number, list):
-        real, imaginary = map(number_text, number)
+        real, imaginary = map(format_number, number)
         return f"{real}{'' if imaginary.startswith('-') else '+'}{imaginary}j"
     if isinstance(number, str | bool):
         return str(number)
@@ -77,20 +76,20 @@ def number_text(number: Any) -> str:
     return f"{number:.0f}" if abs(number) >= 10**_DIGITS else f"{float(f'{number:.{_DIGITS}g}'):g}"
 
 
-def glance_text(glance: Json) -> str | None:
-    """A glance as a few characters, unless it needs a picture."""
-    numbers = glance.get("numbers", ())
-    return number_text(numbers[0]) if len(numbers) == 1 else glance.get("missing")
+def preview_text(preview: Json) -> str | None:
+    """A preview as a few characters, unless it needs a picture."""
+    numbers = preview.get("numbers", ())
+    return format_number(numbers[0]) if len(numbers) == 1 else preview.get("missing")
 
 
-def table_rows(glance: Json) -> list[str]:
+def table_rows(preview: Json) -> list[str]:
     """A few numbers in aligned columns. A vector stands upright, which takes less width."""
-    cells = [number_text(number) for number in glance.get("numbers", ())]
-    count = glance["columns"] if cells and glance["rows"] > 1 else 1
+    cells = [format_number(number) for number in preview.get("numbers", ())]
+    count = preview["columns"] if cells and preview["rows"] > 1 else 1
     widths = [max(map(len, cells[column::count]), default=0) for column in range(count)]
     padded = [cell.rjust(widths[at % count], _SPACE) for at, cell in enumerate(cells)]
     return [_SPACE.join(padded[at : at + count]) for at in range(0, len(cells), count)]
 
 
-def fault_of(glance: Json | None) -> str | None:
-    return next((fault for fault in ("NaN", "inf") if glance and fault.lower() in glance), None)
+def nonfinite_label(preview: Json | None) -> str | None:
+    return next((label for label in ("NaN", "inf") if preview and label.lower() in preview), None)

@@ -16,7 +16,7 @@ from torch import nn
 
 import nbtensor as nt
 from nbtensor.export import fallback_picture
-from nbtensor.export.text_metrics import number_text
+from nbtensor.export.text_metrics import format_number
 
 SVG = "{http://www.w3.org/2000/svg}"
 
@@ -109,7 +109,7 @@ def test_a_name_stays_text(tape, format, name):
 
 
 @pytest.mark.parametrize("format", ["svg", "pdf", "dot"])
-def test_control_characters_spoil_no_file(tape, format):
+def test_control_characters_corrupt_no_file(tape, format):
     tape["z"].name = "a\x00\x1b\n\udc80b"
     assert "a\ufffd\ufffd\ufffdb" in words(tape, format).replace(" ", "")
 
@@ -219,15 +219,15 @@ def test_an_empty_tape_exports():
     ],
 )
 def test_numbers_are_written_as_in_the_viewer(number, text):
-    assert number_text(number) == text
+    assert format_number(number) == text
 
 
-def test_a_small_tapes_still_is_its_export_and_is_small(tape):
+def test_a_small_tapes_fallback_picture_is_its_export_and_is_small(tape):
     assert fallback_picture.fallback_svg(tape._read()).encode() == exported(tape, "svg")
     assert len(fallback_picture.fallback_svg(tape._read())) < 10_000
 
 
-def test_a_still_sheds_detail_to_stay_within_its_bytes(monkeypatch):
+def test_a_fallback_picture_drops_detail_to_stay_within_its_bytes(monkeypatch):
     x = torch.randn(30, 30)
     with nt.GradientTape() as tape:
         x.sin().cos()
