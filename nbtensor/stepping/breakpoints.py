@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from torch import Tensor
-
+from nbtensor.common.stats import Kept, count_nonfinite
 from nbtensor.recording import Op, Source, Step
 from nbtensor.recording.timeline import Phase
 
@@ -13,7 +12,7 @@ NON_FINITE = "nonfinite"
 
 @dataclass(frozen=True, slots=True)
 class Condition:
-    """It holds for a step if all that is given does."""
+    """A breakpoint. A step matches it if it matches every field that is not None."""
 
     op: str | None = None
     phase: Phase | None = None
@@ -51,7 +50,7 @@ class Condition:
 
 
 def _is_inside(path: str, module: str) -> bool:
-    """A module answers to its path with or without the model's own name."""
+    """Whether `path` is `module` or lies inside it. `module` may leave out the model's own name."""
     return any(f"{own}.".startswith(f"{module}.") for own in (path, path.partition(".")[2]))
 
 
@@ -59,26 +58,19 @@ def makes_non_finite(step: Step) -> bool:
     """Whether the step gave a NaN or an infinity, and did not merely pass on one from an earlier step."""
     op = step.op
     if step.pass_index is None:
-        return _worst(v.data for v in op.outputs) > _worst(v.data for v in op.inputs if v.op is not None)
+        return _severity(v.kept for v in op.outputs) > _severity(
+            v.kept for v in op.inputs if v.op is not None
+        )
     above, below = (
         [value.gradients[step.pass_index] for value in side if step.pass_index in value.gradients]
         for side in (op.outputs, dict.fromkeys(op.inputs))
     )
-    # The newest contributions are this op's, and a much-used leaf may have very many.
+    # This op's contributions are the newest. Reading all those of a much-used leaf would slow every step.
     newest = (part for gradient in below for part in gradient.contributions[-len(op.inputs) :])
-    sent = _worst(part.grad for part in newest if part.op is op)
-    return sent > _worst(
-        gradient.total for gradient in above if gradient.contributions and not gradient.edited
-    )
+    received = (gradient.kept for gradient in above if gradient.contributions and not gradient.edited)
+    return _severity(part.kept for part in newest if part.op is op) > _severity(received)
 
 
-def _worst(tensors: Iterable[Tensor | None]) -> int:
+def _severity(tensors: Iterable[Kept]) -> int:
     """2 if any holds a NaN, else 1 if any holds an infinity, else 0."""
-    worst = 0
-    for tensor in tensors:
-        if tensor is not None and (tensor.is_floating_point() or tensor.is_complex()):
-            numbers = tensor._values() if tensor.is_sparse else tensor.to_dense()
-            numbers = numbers.float() if numbers.element_size() == 1 else numbers
-            if not numbers.isfinite().all():
-                worst = max(worst, 1 + int(numbers.isnan().any()))
-    return worst
+    return max((2 if nan else 1 if inf else 0 for nan, inf in map(count_nonfinite, tensors)), default=0)

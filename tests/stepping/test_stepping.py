@@ -1,5 +1,7 @@
 """A session runs its program a step at a time, and to the same end as plain torch."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import nbtensor as nt
+from nbtensor.api import session as session_module
 
 
 def scalar(value, device="cpu"):
@@ -245,6 +248,24 @@ def test_a_breakpoint_pauses_after_each_step_that_matches(where, stops):
         session.break_at(**where)
         arrows = {"forward": "→", "backward": "←"}
         assert " ".join(arrows[step.phase] + step.op.name for step in iter(session.resume, None)) == stops
+
+
+@pytest.mark.parametrize(
+    ("function", "stops"),
+    [
+        (lambda x: (x - 1).log().exp().neg(), [("forward", "log")]),
+        (lambda x: x.reciprocal().neg().sin(), [("forward", "reciprocal"), ("forward", "sin")]),
+        (lambda x: x.clone().sqrt().neg().sum().backward(), [("backward", "sqrt")]),
+    ],
+)
+def test_past_max_bytes_the_nonfinite_breakpoint_stops_at_the_op_that_made_it(function, stops, monkeypatch):
+    monkeypatch.setattr(session_module, "BlockTape", partial(session_module.BlockTape, max_bytes=0))
+    x = torch.linspace(0, 0.5, 5000, requires_grad=True)
+    with nt.live(function, x) as session:
+        session.break_at(when="nonfinite")
+        steps = list(iter(session.resume, None))
+    assert [(step.phase, step.op.name) for step in steps] == stops
+    assert all(step.op.outputs[0].data is None and step.op.inputs[0].grad is None for step in steps)
 
 
 def test_a_breakpoint_can_be_removed_and_one_that_raises_does_no_harm():
