@@ -17,7 +17,7 @@ from nbtensor.stepping.value_edits import Change
 @dataclass(slots=True)
 class _Pending:
     change: Change
-    #: The table of the tensor's hooks, if the tensor is alive and in this state. Else its node is used.
+    #: The tensor's table of hooks. None if it was freed or written to: then its node's pre-hook edits.
     hooks: dict[Any, Any] | None
 
 
@@ -25,15 +25,15 @@ class GradientEdits:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.pending: dict[State, _Pending] = {}
-        #: Leaves that the step in progress has added to already: `.grad` before, and what it added.
-        self._landed: dict[State, tuple[Tensor, Tensor | None, Tensor]] = {}
-        self._watching: list[dict[Any, Any]] = []
+        #: For each leaf whose `.grad` this step has added to: the leaf, its old `.grad`, and what was added.
+        self._accumulated: dict[State, tuple[Tensor, Tensor | None, Tensor]] = {}
+        self._watched_hooks: list[dict[Any, Any]] = []
 
     def add(self, state: State, change: Change) -> None:
-        if state in self._landed:
-            return self._amend(state, change)
+        if state in self._accumulated:
+            return self._edit_accumulated(state, change)
         if (earlier := self.pending.get(state)) is not None:
-            earlier.change = partial(_both, earlier.change, change)
+            earlier.change = partial(_compose, earlier.change, change)
             return None
         tensor = self._recorder.tracker.tensor_in(state)
         hooks = None if tensor is None else hooks_of(tensor)
@@ -42,10 +42,10 @@ class GradientEdits:
         self.pending[state] = _Pending(change, hooks)
         return None
 
-    def has_landed(self, state: State) -> bool:
-        return state in self._landed
+    def has_accumulated(self, state: State) -> bool:
+        return state in self._accumulated
 
-    def before(self, node: Node, grads: Grads) -> Grads | None:
+    def before_node(self, node: Node, grads: Grads) -> Grads | None:
         """The gradients that a node is to be given, if any of them is edited."""
         edited = {
             output: self._apply(state, grad)
@@ -55,19 +55,22 @@ class GradientEdits:
         return tuple(edited.get(output, grad) for output, grad in enumerate(grads)) if edited else None
 
     def watch_leaves(self, node: Node) -> None:
-        """`linear` has added to its bias's `.grad` by the time that its weight's gradient is known."""
+        """Save the `.grad` of each leaf below this node, so that an edit can still replace what is added.
+
+        `linear` has several nodes, and has added to its bias's `.grad` before its step is complete.
+        """
         below = torch._C._current_autograd_node().next_functions
         for slot, state, _ in node.uses:
             leaf = getattr(below[slot][0], "variable", None)
             if leaf is not None:
-                self._watching.append(hooks := hooks_of(leaf))
-                hooks[self] = _Hook(partial(self._land, state, leaf))
+                self._watched_hooks.append(hooks := hooks_of(leaf))
+                hooks[self] = _Hook(partial(self._note_accumulation, state, leaf))
 
     def end_step(self) -> None:
-        for hooks in self._watching:
+        for hooks in self._watched_hooks:
             hooks.pop(self, None)
-        self._watching.clear()
-        self._landed.clear()
+        self._watched_hooks.clear()
+        self._accumulated.clear()
 
     def clear(self) -> None:
         self.end_step()
@@ -80,14 +83,15 @@ class GradientEdits:
         (pending.hooks or {}).pop(state, None)
         return self._changed(state, pending.change, grad)
 
-    def _land(self, state: State, leaf: Tensor, grad: Tensor) -> Tensor:
-        self._landed[state] = leaf, None if leaf.grad is None else leaf.grad.clone(), grad.detach().clone()
+    def _note_accumulation(self, state: State, leaf: Tensor, grad: Tensor) -> Tensor:
+        before = None if leaf.grad is None else leaf.grad.clone()
+        self._accumulated[state] = leaf, before, grad.detach().clone()
         return grad
 
-    def _amend(self, state: State, change: Change) -> None:
-        leaf, before, grad = self._landed[state]
+    def _edit_accumulated(self, state: State, change: Change) -> None:
+        leaf, before, grad = self._accumulated[state]
         new = self._changed(state, change, grad)
-        self._landed[state] = leaf, before, new
+        self._accumulated[state] = leaf, before, new
         assert leaf.grad is not None
         with torch.no_grad():
             leaf.grad.copy_(new if before is None else before + new)
@@ -95,14 +99,13 @@ class GradientEdits:
     def _changed(self, state: State, change: Change, grad: Tensor) -> Tensor:
         new = change(grad.to_dense())
         if (active := self._recorder.hooks.current()) is not None:
-            self._recorder.calls.log.append(
-                GradientEdited(active.run, state, self._recorder.calls.copier.clone(new))
-            )
+            calls = self._recorder.calls
+            calls.log.append(GradientEdited(active.run, state, calls.copier.clone(new)))
         return new.to_sparse(grad.sparse_dim()) if grad.is_sparse else new
 
 
 class _Hook:
-    """Another cell's backward pass through the same tensor must not use up the edit."""
+    """A tensor hook that acts only on the program's thread. Otherwise another cell's pass would use it up."""
 
     __torch_unserializable__ = True
     is_ours = True
@@ -117,5 +120,5 @@ class _Hook:
             return self._apply(grad)
 
 
-def _both(first: Change, second: Change, grad: Tensor) -> Tensor:
+def _compose(first: Change, second: Change, grad: Tensor) -> Tensor:
     return second(first(grad))

@@ -11,45 +11,46 @@ _RENUMBERED = "nbtensor renumbered"
 
 
 class Plan:
-    """Made inside the run, as its first node of ours is about to start."""
+    """Make it inside the pass, just before its first hooked node. Only there does torch tell the order."""
 
     def __init__(self, node_map: NodeMap) -> None:
-        coming = [
+        nodes = [
             node
             for grad_fn in torch._C._current_graph_task_execution_order()  # type: ignore[attr-defined]
             if (node := node_map.find(grad_fn)) and node.has_hook and _will_run(grad_fn)
         ]
         self.run: EnginePass | None = None
-        self._coming = {node.number for node in coming}
-        self._nodes_left: Counter[OpCall | None] = Counter(node.call for node in coming)
+        self._numbers = {node.number for node in nodes}
+        self._nodes_left: Counter[OpCall | None] = Counter(node.call for node in nodes)
         #: How many nodes have yet to send each state a gradient.
-        self.awaited: Counter[State] = Counter(state for node in coming for _, state, _ in node.uses)
-        #: The states whose gradients have gone into their own nodes or, for leaves, to their destination.
+        self.awaited: Counter[State] = Counter(state for node in nodes for _, state, _ in node.uses)
+        #: The states whose gradients have been used: by their node or, for a leaf, by `.grad` or the caller.
         self.passed: set[State] = set()
-        self._ready: list[State] = []
-        self.steps = len({node.call for node in coming if node.results})
+        self._complete_leaves: list[State] = []
+        self.steps = len({node.call for node in nodes if node.results})
 
     def is_midway(self, call: OpCall | None) -> bool:
         return self._nodes_left[call] > 0
 
-    def go_on(self) -> None:
-        """The engine hands over a leaf's gradient as soon as it is whole, before any other node runs."""
-        self.passed.update(self._ready)
-        self._ready.clear()
+    def mark_leaves_passed(self) -> None:
+        """Call this before each node. By then the engine has delivered every complete gradient of a leaf."""
+        self.passed.update(self._complete_leaves)
+        self._complete_leaves.clear()
 
-    def ran(self, node: Node) -> None:
+    def mark_run(self, node: Node) -> None:
         self.passed.update(node.results.values())
-        if node.number in self._coming:
+        if node.number in self._numbers:
             self._nodes_left[node.call] -= 1
             self.awaited.subtract(state for _, state, _ in node.uses)
-            self._ready = [state for _, state, _ in node.uses if state.is_leaf and not self.awaited[state]]
+            leaves = (state for _, state, _ in node.uses if state.is_leaf)
+            self._complete_leaves = [state for state in leaves if not self.awaited[state]]
 
 
 def _will_run(grad_fn: Any) -> bool:
     return grad_fn is torch._C._current_autograd_node() or torch._C._will_engine_execute_node(grad_fn)
 
 
-def keep_order(node_map: NodeMap, outputs: list[torch.Tensor]) -> None:
+def renumber_nodes(node_map: NodeMap, outputs: list[torch.Tensor]) -> None:
     """Make this thread's nodes the newest, as they would be if the program had run on its caller's.
 
     Each thread numbers its nodes from 0. The engine runs the highest first, and that order decides how

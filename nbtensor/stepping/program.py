@@ -30,7 +30,7 @@ class LiveProgram:
         self.breakpoints = Conditions()
         self.stepper = Stepper(recorder, block, function, self.breakpoints)
         self.worker = self.stepper.worker
-        # This also runs as Python exits, where a thread left waiting inside the engine would abort it.
+        # This also runs at exit. A thread that was left paused inside the engine would abort the process.
         weakref.finalize(self, self.worker.close)
 
     @property
@@ -38,18 +38,18 @@ class LiveProgram:
         return self.worker.status == "finished"
 
     def go(self, stepping: bool) -> int:
-        """Let it run to the next step, or else breakpoint. Returns what to pass to `worker.wait`."""
+        """Run to the next step if `stepping`, else to a breakpoint. Pass the result to `worker.wait`."""
         if self.worker.is_current:
             raise RuntimeError("A session cannot be stepped from inside its own program or a breakpoint.")
         with self.worker.lock:
             self.stepper.stepping = stepping
-            return self.worker.go()
+            return self.worker.resume()
 
     def advance(self, stepping: bool) -> Step | None:
         """As `go`, but wait for the pause and return its step. Raises what the program raised."""
         __tracebackhide__ = True
         stepper, worker = self.stepper, self.worker
-        with worker.awaited():
+        with worker.waiting():
             worker.wait(self.go(stepping))
         # In a plain variable, the exception would form a cycle with this frame and keep tensors alive.
         errors = [stepper.condition_error or worker.error]

@@ -16,7 +16,7 @@ from nbtensor.capture import EnginePass, GradientEdited, Grads, Node, OpCall, Re
 from nbtensor.common.torch_state import torch_function_off
 from nbtensor.recording import Step, Value
 from nbtensor.stepping.gradient_edits import GradientEdits
-from nbtensor.stepping.plan import Plan, keep_order
+from nbtensor.stepping.plan import Plan, renumber_nodes
 from nbtensor.stepping.thread_settings import ThreadSettings
 from nbtensor.stepping.value_edits import Change, PendingResult
 from nbtensor.stepping.worker import Closed, Worker
@@ -25,11 +25,11 @@ _CLOSED = "The session was closed before its program had ended."
 
 
 class Conditions(list[Any]):
-    """The breakpoints. Unlike a plain list it takes a weak reference, and one may refer to the session."""
+    """A list of breakpoints that can be held weakly. One that refers to its session would keep that alive."""
 
 
 class Stepper:
-    """`block` is the recorder's tape. Nothing here keeps the session alive, so that it can be dropped."""
+    """The recorder's `StepListener`. It does not hold the session, so dropping that ends the program."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class Stepper:
         self.hit: object = None
         #: What a breakpoint's condition raised. The program is paused, and unharmed.
         self.condition_error: Exception | None = None
-        #: How many of the recording's steps have been considered. None after some went by unread.
+        #: How many steps were tested for a pause. None if the program has since run on with no testing.
         self._seen: int | None = 0
         self._pending: PendingResult | None = None
         self._plans: dict[int, Plan] = {}
@@ -86,15 +86,15 @@ class Stepper:
 
     def before_call(self, tape_is_full: bool = False) -> None:
         __tracebackhide__ = True
-        # The program's own `finally` blocks may still use torch as it unwinds.
+        # Do not raise while `Closed` is propagating, since the program's `finally` blocks may use torch.
         if self.worker.closing and self.worker.is_current and not _is_unwinding():
             raise Closed
-        if tape_is_full and self.stepping:  # it makes no more steps, but can still be paused
+        if tape_is_full and self.stepping:  # a full tape gets no more steps, so pause at this call
             self._seen = None
             self.after_steps()
 
     def before_backward(self, outputs: list[Tensor]) -> None:
-        keep_order(self._recorder.node_map, outputs)
+        renumber_nodes(self._recorder.node_map, outputs)
 
     def after_op(self, call: OpCall, result: Any, arguments: Any) -> Any:
         self._pending = pending = PendingResult(self._recorder, call, result, arguments)
@@ -115,14 +115,14 @@ class Stepper:
             plan.run, run = active.run, active.run
             run.awaited, run.planned = plan.awaited, run.planned + plan.steps
         if task in self._plans:
-            self._plans[task].go_on()
-        return self._edits.before(self._recorder.node_map.nodes[number], grads) if active else None
+            self._plans[task].mark_leaves_passed()
+        return self._edits.before_node(self._recorder.node_map.nodes[number], grads) if active else None
 
     def after_node(self, number: int) -> None:
         node, plan = self._recorder.node_map.nodes[number], self._plans.get(_current_graph_task_id())
         if plan is None or plan.run is None:
             return
-        plan.ran(node)
+        plan.mark_run(node)
         request = plan.run.request
         if not plan.is_midway(node.call):
             try:
@@ -148,8 +148,8 @@ class Stepper:
         for step in steps[first:]:
             if self._matches(step) or self.stepping:
                 self.step = step
-                with self._settings.lifted():
-                    self.worker.rest()
+                with self._settings.suspended():
+                    self.worker.pause()
                 self.before_call()
                 # Other cells have run, and may have written to any tensor.
                 self._recorder.tracker.mark_all_unverified()
@@ -194,9 +194,8 @@ class Stepper:
             self._edits.add(state, change)
         active = self._recorder.hooks.current()
         if active is not None and state in self._edits.pending:
-            self._recorder.calls.log.append(
-                GradientEdited(active.run, state, None, self._edits.pending[state].change)
-            )
+            entry = GradientEdited(active.run, state, None, self._edits.pending[state].change)
+            self._recorder.calls.log.append(entry)
 
     def waiting_edits(self) -> list[Value]:
         return [state.value for state in self._edits.pending if state.value is not None]
@@ -204,12 +203,11 @@ class Stepper:
     def _is_passed_on(self, value: Value, state: State) -> bool:
         if not self._plans:
             return bool(value.gradients) and not _is_used_since_its_pass(value)
-        return not self._edits.has_landed(state) and any(
-            state in plan.passed for plan in self._plans.values()
-        )
+        is_passed = any(state in plan.passed for plan in self._plans.values())
+        return is_passed and not self._edits.has_accumulated(state)
 
     def _state_of(self, value: Value) -> State | None:
-        """Only the states that autograd can reach are looked for."""
+        """The value's state, if a node refers to it or its tensor is alive. No other gets a gradient."""
         for node in reversed(self._recorder.node_map.nodes):
             for state in (*node.results.values(), *(state for _, state, _ in node.uses)):
                 if state.value is value:

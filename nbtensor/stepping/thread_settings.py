@@ -1,4 +1,4 @@
-"""The settings of torch under which a session was started, for its own thread to run under."""
+"""Copies torch's settings, such as grad mode and autocast, from a session's caller to its thread."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -25,16 +25,16 @@ class ThreadSettings:
         self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
         self._nodes_made = torch._C._autograd._get_sequence_nr()
         self._dtype = torch.get_default_dtype()
-        #: The default dtype of everybody else, while the program has its own.
-        self._displaced: torch.dtype | None = None
+        #: The default dtype to restore when the program pauses, if the program's is different.
+        self._outer_dtype: torch.dtype | None = None
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         with ExitStack() as stack:
-            # Asking makes torch give this thread its count of threads, on which the rounding of sums depends.
+            # This sets the new thread's intra-op thread count. Otherwise sums would round differently.
             torch.get_num_threads()
             this_thread.inherited_nodes = self._nodes_made
-            # Otherwise a pause would hold up the thread that runs every backward pass of a device.
+            # Run backward on this thread. A pause on a device's own thread would block all other passes.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             if self._inference:
                 stack.enter_context(torch.inference_mode())
@@ -47,30 +47,30 @@ class ThreadSettings:
                 stack.enter_context(overrides)
             if self._stream is not None:
                 torch.cuda.set_stream(self._stream)
-            self._take_dtype()
-            stack.callback(self._give_dtype_back)
+            self._set_program_dtype()
+            stack.callback(self._restore_outer_dtype)
             yield
 
     @contextmanager
-    def lifted(self) -> Iterator[None]:
-        """While the program is paused, the rest of the process has torch as it was."""
-        self._give_dtype_back()
+    def suspended(self) -> Iterator[None]:
+        """Undo the process-wide changes during a pause, so that they do not affect other cells."""
+        self._restore_outer_dtype()
         try:
             with patches_suspended():
                 yield
         finally:
-            self._take_dtype()
+            self._set_program_dtype()
 
-    def _take_dtype(self) -> None:
+    def _set_program_dtype(self) -> None:
         # The default dtype is one for the whole process, so it is the program's only while that runs.
         if torch.get_default_dtype() != self._dtype:
-            self._displaced = torch.get_default_dtype()
+            self._outer_dtype = torch.get_default_dtype()
             with torch_function_off():
                 torch.set_default_dtype(self._dtype)
 
-    def _give_dtype_back(self) -> None:
+    def _restore_outer_dtype(self) -> None:
         self._dtype = torch.get_default_dtype()
-        if self._displaced is not None:
+        if self._outer_dtype is not None:
             with torch_function_off():
-                torch.set_default_dtype(self._displaced)
-            self._displaced = None
+                torch.set_default_dtype(self._outer_dtype)
+            self._outer_dtype = None

@@ -1,4 +1,4 @@
-"""Replaces the result that an op has just made, so that its gradient passes straight through."""
+"""Replaces the result that an op has just made, with a straight-through gradient."""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +26,7 @@ class PendingResult:
         state, tensor = next(((s, t) for s, t in tensors.items() if s.value is value), (None, None))
         if state is None or tensor is None or tensor.layout is not torch.strided or state.storage == 0:
             raise RuntimeError(f"`{value.name}` cannot be edited: it is no plain, dense tensor.")
-        if _is_run_again():
+        if _is_in_checkpoint():
             raise RuntimeError(
                 f"`{value.name}` is made inside a checkpoint, which computes it again for the backward "
                 "pass and would lose the edit. Edit it without checkpointing."
@@ -38,7 +38,7 @@ class PendingResult:
         elif tensor._is_view() and tensor.grad_fn is not None:
             tensors = {state: self._copy_of_view(state, tensor, new)}
         else:
-            # What the op saved for its backward keeps the old memory, and so the old numbers.
+            # Give it new memory. The op may have saved its result, and its backward needs the old numbers.
             tensor.data = torch.empty_like(tensor, requires_grad=False).copy_(new)
             tensors = {state: tensor}
         for state, tensor in tensors.items():
@@ -51,29 +51,30 @@ class PendingResult:
         recorder.recording.mark_changed()
 
     def _tensors(self) -> dict[State, Tensor]:
-        near = leaves((self.result, self._arguments), Tensor)
-        near += [tensor._base for tensor in near if tensor._base is not None]
-        found = {self._recorder.tracker.known_state(tensor): tensor for tensor in near}
+        involved = leaves((self.result, self._arguments), Tensor)
+        involved += [tensor._base for tensor in involved if tensor._base is not None]
+        found = {self._recorder.tracker.known_state(tensor): tensor for tensor in involved}
         return {state: found[state] for state in self.call.outputs if state in found}
 
     def _overwrite(self, tensor: Tensor, new: Tensor) -> None:
-        """The program holds this tensor already, and perhaps views of it."""
-        owner = tensor if tensor._base is None else tensor._base
-        node = owner.grad_fn and self._recorder.node_map.find(owner.grad_fn)
+        """Edit the result of an in-place op in place, since the program has it already, or its views."""
+        base = tensor if tensor._base is None else tensor._base
+        node = base.grad_fn and self._recorder.node_map.find(base.grad_fn)
         if node and node.call is self.call:
-            if owner is not tensor and self.call.saved:
+            if base is not tensor and self.call.saved:
                 raise RuntimeError(
                     f"{self.call.function.name} wrote to a view, and needs what it wrote for its backward "
                     "pass, so that cannot be edited. Edit the result of the next op."
                 )
-            for _, saved in saved_tensors([owner.grad_fn]):
+            # Have the node keep copies of what it saved. Its backward needs the numbers that the op made.
+            for _, saved in saved_tensors(base.grad_fn):
                 if isinstance(saved.data, Tensor) and saved.unpack_hook is None:
                     saved.register_hooks(lambda kept: kept.detach().clone(), lambda copy: copy)
         tensor.data.copy_(new)
         self._recorder.tracker.note_write(tensor, self.call)
 
     def _copy_of_view(self, state: State, view: Tensor, new: Tensor) -> Tensor:
-        """Writing to a view would change the tensor that it is a view of."""
+        """Give the program an edited copy in place of the view. Writing to the view would change its base."""
         with torch.enable_grad():
             copy = view.clone()
         copy.data.copy_(new)
@@ -83,6 +84,6 @@ class PendingResult:
         return copy
 
 
-def _is_run_again() -> bool:
+def _is_in_checkpoint() -> bool:
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"

@@ -1,4 +1,4 @@
-"""A thread that rests where its program says, goes on when told to, and can always be ended."""
+"""The thread of a live program. The program pauses it, and other threads resume or close it."""
 
 import contextvars
 import ctypes
@@ -13,18 +13,20 @@ from typing import Any, Literal, TypeVar
 Status = Literal["paused", "running", "finished"]
 T = TypeVar("T")
 
-#: Seconds for a closed program to reach its next step, and then to leave the Python that it is stuck in.
-_GRACE, _PATIENCE = 0.25, 2.0
-#: On Windows a wait with no timeout does not hear Ctrl-C.
-_POLL = 0.1
+#: How long `close` waits for the program to stop at its next torch call, before it interrupts it.
+_SECONDS_TO_STOP = 0.25
+#: How long to wait for the thread to exit, once the program has ended or been interrupted.
+_SECONDS_TO_EXIT = 2.0
+#: Waits are cut this short because, on Windows, Ctrl-C does not interrupt one with no timeout.
+_POLL_SECONDS = 0.1
 
 
 class Closed(BaseException):
-    """Unwinds the program of a session that was closed. `except Exception` lets it pass."""
+    """Raised in the program of a session that was closed. `except Exception` does not catch it."""
 
 
 class Worker:
-    """The thread starts at the first `go`. While another holds `lock`, a paused program stays paused."""
+    """The thread starts at the first `resume`. A paused program stays paused while `lock` is held."""
 
     def __init__(self, run: Callable[[], Any]) -> None:
         self.lock = threading.Condition()
@@ -32,29 +34,29 @@ class Worker:
         self.closing = False
         self.result: Any = None
         self.error: BaseException | None = None
-        #: How it ended, and the last line of its traceback. These outlast `error`, which is handed over once.
+        #: How it ended, and the last line of its traceback. These stay after `error` is raised and cleared.
         self.ending: Literal["finished", "raised", "closed"] | None = None
         self.failure = ""
         #: Called, on any thread, when the status has changed.
         self.observers: list[Callable[[], None]] = []
-        # A notebook's kernel keeps the cell that output belongs to in context variables.
+        # The program runs in the caller's context variables, so that it prints under the caller's cell.
         self.context = contextvars.copy_context()
-        #: How many callers are blocked until it pauses, and will be handed its exception.
+        #: How many callers are blocked until it pauses, and will raise its exception themselves.
         self.waiters = 0
         self._run: Callable[[], Any] | None = run
         self._thread: threading.Thread | None = None
         self._jobs: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
-        self._stops = 0
+        self._stop_count = 0
         self._interruptible = False
-        # Unlike `lock`, this is taken in C, so an exception cannot arrive half-way and leave it held.
-        self._gate = threading.Lock()
+        # Guards `_interruptible`. `lock` is entered in Python code, where an interrupt could leave it held.
+        self._interrupt_lock = threading.Lock()
 
     @property
     def is_current(self) -> bool:
         return self._thread is threading.current_thread()
 
-    def go(self) -> int:
-        """Let the program run. Returns a ticket for `wait`."""
+    def resume(self) -> int:
+        """Let the program run. Returns how often it has stopped so far, to pass to `wait`."""
         with self.lock:
             if self.status == "paused" and not self.closing:
                 self.status = "running"
@@ -63,11 +65,11 @@ class Worker:
                     self._thread.start()
                 self.lock.notify_all()
                 self.notify()
-            return self._stops
+            return self._stop_count
 
     @contextmanager
-    def awaited(self) -> Iterator[None]:
-        """Ctrl-C is heard only by the thread that waits, and is meant for the program."""
+    def waiting(self) -> Iterator[None]:
+        """Wrap a wait in this, so that Ctrl-C closes the program. Python raises it in the waiting thread."""
         self.waiters += 1
         try:
             yield
@@ -77,13 +79,13 @@ class Worker:
         finally:
             self.waiters -= 1
 
-    def wait(self, ticket: int) -> None:
-        """Block until the program has paused since that `go`, or has ended."""
+    def wait(self, stop_count: int) -> None:
+        """Block until the program has paused since the `resume` that returned this count, or has ended."""
         with self.lock:
-            while self._stops == ticket and self.status != "finished":
-                self.lock.wait(_POLL)
+            while self._stop_count == stop_count and self.status != "finished":
+                self.lock.wait(_POLL_SECONDS)
         if self.status == "finished":
-            self._join(_PATIENCE)
+            self._join(_SECONDS_TO_EXIT)
 
     def submit(self, job: Callable[[], T]) -> Future[T]:
         """Have a paused program's own thread run `job`, since torch keeps much of its state per thread."""
@@ -98,11 +100,11 @@ class Worker:
         with self.lock:
             self.closing = True
             self.lock.notify_all()
-        if not self._join(_GRACE):
-            with self._gate:
+        if not self._join(_SECONDS_TO_STOP):
+            with self._interrupt_lock:
                 if self._interruptible:
                     self._interrupt()
-            self._join(_PATIENCE)
+            self._join(_SECONDS_TO_EXIT)
         if not self.is_current:
             self._stop("finished")
             self._run = None
@@ -111,20 +113,20 @@ class Worker:
         for observer in list(self.observers):
             observer()
 
-    def rest(self) -> None:
-        """The program calls this to pause."""
+    def pause(self) -> None:
+        """The program calls this. It runs submitted jobs until it is resumed or closed."""
         with self.lock:
             if not self.closing:
                 self._stop("paused")
             while self._jobs or (self.status == "paused" and not self.closing):
                 if self._jobs:
-                    _fulfil(*self._jobs.popleft())
+                    _run_job(*self._jobs.popleft())
                 else:
                     self.lock.wait()
 
     def allow_interruption(self, allowed: bool) -> None:
-        """The program says whether it is in the user's code, and not in our setting up or tearing down."""
-        with self._gate:
+        """Allow it only in the user's code. An interrupt in our own cleanup would leave torch patched."""
+        with self._interrupt_lock:
             self._interruptible = allowed
 
     def _main(self) -> None:
@@ -145,7 +147,7 @@ class Worker:
                 self.status = status
                 if status == "finished":
                     self.ending = "raised" if self.failure else "closed" if self.closing else "finished"
-                self._stops += 1
+                self._stop_count += 1
                 self.lock.notify_all()
                 self.notify()
 
@@ -156,16 +158,15 @@ class Worker:
         return not self._thread.is_alive()
 
     def _interrupt(self) -> None:
-        # It must never be taken back. Python 3.11 would then loop for ever under any profiler or debugger.
+        # Raise `Closed` in the thread. Never cancel this: Python 3.11 would then hang under a profiler.
         assert self._thread is not None and self._thread.ident is not None
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(
-            ctypes.c_ulong(self._thread.ident), ctypes.py_object(Closed)
-        )
+        thread_id = ctypes.c_ulong(self._thread.ident)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(thread_id, ctypes.py_object(Closed))
 
 
-def _fulfil(job: Callable[[], T], future: Future[T]) -> None:
+def _run_job(job: Callable[[], T], future: Future[T]) -> None:
     try:
         future.set_result(job())
     except Exception as error:
-        # Its frames would lead back into the program, and keep that program's tensors alive.
+        # Drop the traceback. Its frames would keep the program's tensors alive.
         future.set_exception(error.with_traceback(None))

@@ -1,4 +1,4 @@
-"""Sessions in a real kernel, which hears a widget on its main thread or on a subshell."""
+"""Sessions in a real kernel, which handles a widget's messages on its main thread or on a subshell."""
 
 from functools import partial
 
@@ -80,7 +80,7 @@ def notebook():
 
 @pytest.mark.parametrize("thread", ["main", "subshell"])
 def test_prints_and_errors_appear_under_the_programs_own_cell(notebook, thread):
-    # The kernel hears a widget on whichever shell last spoke to it, so the cells go there too.
+    # The kernel handles a widget's messages on the shell that last used it, so the cells go there too.
     subshell = notebook.new_subshell() if thread == "subshell" else None
     run = partial(notebook.run, subshell=subshell)
     cell = run(CELL)
