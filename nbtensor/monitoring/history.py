@@ -32,9 +32,9 @@ class Alarm:
 
 
 class History:
-    """Each row holds the greatest number in `span` steps, so that thinning loses no spike.
+    """Each row holds the maximum over `span` steps, so that merging rows loses no spike.
 
-    NaN is a number that was not measured, and infinity one that was not finite.
+    NaN in the table means "not measured". A measurement that was NaN or infinite is stored as infinity.
     """
 
     def __init__(self) -> None:
@@ -49,7 +49,7 @@ class History:
 
     def append(self, row: Row) -> None:
         if self.count == MAX_ROWS * self.span:
-            self._thin()
+            self._merge_rows()
         cells = {(key, layer): n for key, numbers in row.numbers.items() for layer, n in numbers.items()}
         columns = [self._columns.setdefault(key, len(self._columns)) for key in cells]
         if missing := len(self._columns) - self._table.shape[1]:
@@ -76,7 +76,7 @@ class History:
         by_layer = {measure: dict(zip(*self.table(measure), strict=True)) for measure in MEASURES}
         return {"step": self.steps(), "skipped": self.skipped()} | {str(k): v for k, v in by_layer.items()}
 
-    def _thin(self) -> None:
+    def _merge_rows(self) -> None:
         half = MAX_ROWS // 2
         self._table[:half] = np.fmax(self._table[::2], self._table[1::2])
         self._skipped[:half] = self._skipped[::2] + self._skipped[1::2]

@@ -7,27 +7,28 @@ from typing import Any
 from torch import Tensor
 
 from nbtensor.capture import nodes_below
+from nbtensor.common.stats import count_nonfinite
 from nbtensor.monitoring.activations import LayerCall
-from nbtensor.monitoring.sizes import elements, has_numbers
+from nbtensor.monitoring.sizes import has_numbers
 
 
-def trace_back(
-    spoiled: Mapping[int, str],
+def find_origin(
+    nonfinite: Mapping[int, str],
     calls: Sequence[LayerCall],
     roots: Sequence[Any],
     parameters: Mapping[int, tuple[Tensor, str]],
 ) -> tuple[str, str]:
-    """The layer to blame, and a sentence about it. `spoiled` gives the layer of each such parameter."""
+    """The layer and a sentence on the cause. `nonfinite` maps each such parameter's id to its layer."""
     calls = sorted(calls, key=lambda call: call.order)
-    nearest = _nearest_to_loss(spoiled, roots)
+    nearest = _nearest_to_loss(nonfinite, roots)
     found = _in_weights(parameters) or _in_forward(calls) or _in_loss(roots, nearest)
     return found or _in_backward(calls, nearest)
 
 
 def _in_weights(parameters: Mapping[int, tuple[Tensor, str]]) -> tuple[str, str] | None:
     for tensor, layer in parameters.values():
-        # A frozen parameter may well be a mask of -inf.
-        if has_numbers(tensor) and tensor.requires_grad and not elements(tensor).isfinite().all():
+        # Skip frozen parameters. One may be an attention mask, which holds -inf on purpose.
+        if has_numbers(tensor) and tensor.requires_grad and any(count_nonfinite(tensor)):
             return layer, f"The weights of layer `{layer}` were already not finite."
     return None
 
@@ -36,52 +37,52 @@ def _in_forward(calls: Sequence[LayerCall]) -> tuple[str, str] | None:
     sums = [
         (call, total) for call in calls for total in (call.input_sum, call.output_sum) if total is not None
     ]
-    # On its own, -inf is a mask. It is the cause only if it leads straight to something worse.
+    # Masks hold -inf on purpose. So find the first NaN or +inf, then go back over any -inf just before it.
     at = next((at for at, (_, total) in enumerate(sums) if not float(total) < math.inf), None)
     if at is None:
         return None
-    while at and _is_bad(sums[at - 1][1]):
+    while at and _is_nonfinite(sums[at - 1][1]):
         at -= 1
     call, total = sums[at]
-    layer = call.member.name
+    layer = call.layer.name
     if total is call.output_sum:
         return layer, f"It arose in the forward pass of layer `{layer}`, whose input was still finite."
     if call is calls[0]:
         return layer, f"The input of the first layer, `{layer}`, was already not finite: check the batch."
-    before = sums[at - 1][0].member.name
+    before = sums[at - 1][0].layer.name
     return layer, f"It arose in the forward pass, between layer `{before}` and layer `{layer}`."
 
 
 def _in_loss(roots: Sequence[Any], nearest: str) -> tuple[str, str] | None:
-    if all(elements(root).isfinite().all() for root in roots if has_numbers(root)):
+    if not any(any(count_nonfinite(root)) for root in roots if has_numbers(root)):
         return None
     return nearest, f"The loss was itself not finite, and its gradient reached layer `{nearest}` first."
 
 
 def _in_backward(calls: Sequence[LayerCall], nearest: str) -> tuple[str, str]:
-    entered = next((call for call in reversed(calls) if _is_bad(call.gradient_sum)), None)
-    own = max((call.order for call in calls if call.member.name == nearest), default=math.inf)
+    entered = next((call for call in reversed(calls) if _is_nonfinite(call.gradient_sum)), None)
+    own = max((call.order for call in calls if call.layer.name == nearest), default=math.inf)
     if entered is None or entered.order < own:
         return nearest, f"It first appeared in the backward pass at layer `{nearest}`."
     for call in calls:
         # Torch's own layers rarely turn a finite gradient into NaN; code beside them is the likelier cause.
-        if call.source is entered and not type(call.member.module).__module__.startswith("torch.nn."):
-            layer = call.member.name
+        if call.source is entered and not type(call.layer.module).__module__.startswith("torch.nn."):
+            layer = call.layer.name
             return layer, f"It arose in the backward pass of layer `{layer}`, and reached `{nearest}` first."
-    layer = entered.member.name
+    layer = entered.layer.name
     spread = "" if layer == nearest else f", and reached `{nearest}` first"
     return layer, f"It arose in the backward pass of whatever uses the output of layer `{layer}`{spread}."
 
 
-def _nearest_to_loss(spoiled: Mapping[int, str], roots: Sequence[Any]) -> str:
-    """The spoiled layer that was used last. Where the graph cannot tell, that is the one defined last."""
+def _nearest_to_loss(nonfinite: Mapping[int, str], roots: Sequence[Any]) -> str:
+    """Of these layers, the one that was used last. If the graph cannot tell, the one defined last."""
     first_use: dict[int, int] = {}
     for node in nodes_below(roots):
         for below, _ in node.next_functions:
             key = id(getattr(below, "variable", None))
             first_use[key] = min(first_use.get(key, node._sequence_nr()), node._sequence_nr())
-    return spoiled[max(reversed(list(spoiled)), key=lambda key: first_use.get(key, -1))]
+    return nonfinite[max(reversed(list(nonfinite)), key=lambda key: first_use.get(key, -1))]
 
 
-def _is_bad(total: Tensor | None) -> bool:
+def _is_nonfinite(total: Tensor | None) -> bool:
     return total is not None and not math.isfinite(total)

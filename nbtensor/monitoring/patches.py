@@ -1,7 +1,7 @@
 """Tells listeners of module calls, backward passes, optimiser steps and loss scaling.
 
-Nothing is put on the model, so it pickles and copies as usual. The taps are process-wide and counted, and
-share no attribute with a tape's shadows, so monitors and tapes may end in any order.
+Nothing is put on the model, so it pickles and copies as usual. The patches are process-wide and counted.
+They replace none of the attributes that a tape patches, so monitors and tapes may end in any order.
 """
 
 import sys
@@ -58,7 +58,7 @@ def remove(listener: Listener) -> None:
 
 
 def optimizers_running() -> int:
-    """Read from the stack, since torch skips its closing hook when a step raises."""
+    """How many `Optimizer.step` calls are on the stack. Hooks would miscount: errors skip the post-hook."""
     frame: FrameType | None = sys._getframe(1)
     count = 0
     while frame is not None:
@@ -68,7 +68,7 @@ def optimizers_running() -> int:
 
 
 def _uncompiled(*, callees: bool) -> Callable[[Function], Function]:
-    """Inside `torch.compile`, Python that runs between two graphs is compiled too, unless it is marked."""
+    """Have `torch.compile` skip a function. It would otherwise compile ours too, after a graph break."""
 
     def mark(function: Function) -> Function:
         actions = eval_frame._FrameAction
@@ -81,7 +81,7 @@ def _uncompiled(*, callees: bool) -> Callable[[Function], Function]:
 
 @_uncompiled(callees=False)
 def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    # The compiler goes straight to `forward`, so it builds the same graphs with this tap as without.
+    # Under `torch.compile`, tell no listener, so that it builds the same graphs as without a monitor.
     __tracebackhide__ = True
     if torch.compiler.is_dynamo_compiling() or eval_frame.get_eval_frame_callback():
         return module._call_impl(*args, **kwargs)
@@ -148,7 +148,7 @@ def _update(original: Callable[..., None]) -> Any:
 
 
 _TABLE: list[Patch] = [
-    # A module's call goes here if this is set. Module hooks would be compiled, and would be pickled.
+    # `Module.__call__` calls this attribute if it is set. Module hooks would get compiled and pickled.
     (nn.Module, "_compiled_call_impl", lambda _: _call_module),
     (torch.autograd, "_engine_run_backward", _run_backward),
     (GradScaler, "scale", _scale),

@@ -1,4 +1,4 @@
-"""Sizes of many tensors, brought to the host together. Call all of this `unobserved`."""
+"""Norms of many tensors at once, with one wait for each device. Call all of this inside `unobserved`."""
 
 import math
 from collections import defaultdict
@@ -10,10 +10,12 @@ from torch._C import DispatchKey, _dispatch_keys
 from torch._C._functorch import is_legacy_batchedtensor
 from torch.nn.parameter import is_lazy
 
-#: To measure the update of a model with more elements than the first, only evenly spaced rows of each
-#: parameter are copied: about as many elements as the second.
-_MAX_WHOLE, _MAX_COPIED = 1 << 18, 1 << 13
-_FEWEST_ROWS = 64
+from nbtensor.common.elements import as_real, is_inexact
+
+#: The updates of a model with more elements are measured on evenly spaced rows of each parameter.
+_MAX_EXACT = 262_144
+#: About how many elements those rows have, and the fewest rows.
+_SAMPLE_SIZE, _MIN_ROWS = 8_192, 64
 
 
 def has_numbers(tensor: object) -> bool:
@@ -22,7 +24,7 @@ def has_numbers(tensor: object) -> bool:
     if type(tensor) not in (Tensor, torch.nn.Parameter) and _dispatch_keys(tensor).has(DispatchKey.Python):
         return False
     absent = tensor.is_meta or tensor.is_nested or tensor.is_mkldnn or is_legacy_batchedtensor(tensor)
-    return not absent and (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() > 0
+    return not absent and is_inexact(tensor.dtype) and tensor.numel() > 0
 
 
 def elements(tensor: Tensor) -> Tensor:
@@ -31,11 +33,11 @@ def elements(tensor: Tensor) -> Tensor:
         tensor = tensor.detach()
     if tensor.layout is not torch.strided:
         tensor = tensor.coalesce().values() if tensor.is_sparse else tensor.values()
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return as_real(tensor)
 
 
 def fetch(scalars: Sequence[Tensor]) -> list[float]:
-    """Waits for each device once."""
+    """The scalars as Python floats. `.item()` would wait for the device once for each."""
     numbers = [0.0] * len(scalars)
     for places in _by_device(scalars):
         for place, number in zip(places, torch.stack([scalars[at] for at in places]).tolist(), strict=True):
@@ -45,7 +47,7 @@ def fetch(scalars: Sequence[Tensor]) -> list[float]:
 
 def norms(tensors: Sequence[Tensor]) -> list[float]:
     found = _norms([tensor.float() if tensor.element_size() < 4 else tensor for tensor in tensors], None)
-    # Squares leave float32's range just where gradients vanish or explode. Double precision is slow.
+    # Redo tiny and infinite norms in float64, which is slower. Their squares may not fit in float32.
     again = [at for at, norm in enumerate(found) if not (1e-15 < norm < math.inf or tensors[at].is_mps)]
     for at, norm in zip(again, _norms([tensors[at] for at in again], torch.float64), strict=True):
         found[at] = norm
@@ -77,36 +79,36 @@ def _by_device(tensors: Sequence[Tensor]) -> Iterable[list[int]]:
 
 
 class Weights:
-    """A copy of the trainable parameters. Only their numbers show every update: see `p.data -= ...`."""
+    """A copy of the trainable parameters. Version counters would miss an update such as `p.data -= ...`."""
 
     def __init__(self, parameters: Mapping[int, tuple[Tensor, str]]) -> None:
         trainable = [pair for pair in parameters.values() if pair[0].requires_grad and has_numbers(pair[0])]
-        self._most = _MAX_WHOLE if sum(pair[0].numel() for pair in trainable) <= _MAX_WHOLE else _MAX_COPIED
-        self._copies = [(tensor, layer, _sample(tensor, self._most).clone()) for tensor, layer in trainable]
+        self._limit = _MAX_EXACT if sum(pair[0].numel() for pair in trainable) <= _MAX_EXACT else _SAMPLE_SIZE
+        self._copies = [(tensor, layer, _sample(tensor, self._limit).clone()) for tensor, layer in trainable]
 
     def update_ratios(self) -> dict[str, float]:
-        """How far each layer has moved since the copy, as a share of its size."""
+        """For each layer, the norm of its change since the copy, over the norm of the copy."""
         layers, olds, news = [], [], []
         for tensor, layer, old in self._copies:
-            new = _sample(tensor, self._most)
+            new = _sample(tensor, self._limit)
             if new.shape == old.shape and new.device == old.device:
                 layers.append(layer)
                 olds.append(old)
                 news.append(new)
         found = norms([*torch._foreach_sub(news, olds), *olds]) if olds else []
-        moved, sizes = (by_layer(zip(layers, found[at:], strict=False)) for at in (0, len(layers)))
-        return {layer: _ratio(moved[layer], sizes[layer]) for layer in moved}
+        change, sizes = (by_layer(zip(layers, found[at:], strict=False)) for at in (0, len(layers)))
+        return {layer: _ratio(change[layer], sizes[layer]) for layer in change}
 
 
-def _ratio(moved: float, size: float) -> float:
-    if math.isinf(moved):
+def _ratio(change: float, size: float) -> float:
+    if math.isinf(change):
         return math.inf
     # Weights that start at zero have no size to compare with, but have changed entirely.
-    return moved / size if size else float(moved > 0)
+    return change / size if size else float(change > 0)
 
 
-def _sample(parameter: Tensor, most: int) -> Tensor:
+def _sample(parameter: Tensor, limit: int) -> Tensor:
     numbers = elements(parameter)
     # Rows differ in size, as an embedding's do, so a sample needs many of them.
-    stride = min(math.ceil(numbers.numel() / most), len(numbers) // _FEWEST_ROWS) if numbers.ndim else 1
+    stride = min(math.ceil(numbers.numel() / limit), len(numbers) // _MIN_ROWS) if numbers.ndim else 1
     return numbers[::stride] if stride > 1 else numbers

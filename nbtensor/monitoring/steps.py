@@ -1,8 +1,8 @@
 """Cuts a training loop into steps, and measures each.
 
 A step is the backward passes that lead to one update. Its gradients are measured as each pass ends, before
-any clipping. It is over when a new pass begins after the weights have moved, which is when its update is
-measured: so it makes no difference what moved them.
+any clipping. The step ends, and its update is measured, when a new pass begins after the weights have
+changed. So updates by hand count as well as an optimiser's.
 """
 
 import math
@@ -16,28 +16,32 @@ from torch.optim import Optimizer
 
 from nbtensor.common.torch_state import unobserved, version_of
 from nbtensor.monitoring import patches, sizes
-from nbtensor.monitoring.activations import Activations, LayerCall, Trace
+from nbtensor.monitoring.activations import Activations, ForwardCall, LayerCall
 from nbtensor.monitoring.history import Alarm, History, Measure, Row
 from nbtensor.monitoring.layers import Layers
-from nbtensor.monitoring.origin import trace_back
+from nbtensor.monitoring.origin import find_origin
 
-#: A scaler halves its scale at each step that it skips. By here, the scale is not what overflows.
-_HOPELESS_SCALE = 2.0**-10
+#: A `GradScaler` halves its scale after each overflow. From this scale down, an overflow is a real fault.
+_MIN_USEFUL_SCALE = 2.0**-10
 #: How many autograd nodes below a loss are searched for its scaling, as in `scaler.scale(loss) / 4`.
 _MAX_SEARCHED = 8
-#: Measuring activations and updates adds a quarter to a step. Past so many parameters, one step in ten does.
-_LARGE, _EVERY = 1 << 19, 10
+#: Measuring activations and updates slows a step by a quarter, so a model with more elements is sampled.
+_LARGE_MODEL = 524_288
+#: Such a model has them measured at one step in this many.
+_SAMPLE_EVERY = 10
+
+#: By the id of a parameter: its layer, and the norm of its gradient.
+_Norms = dict[int, tuple[str, float]]
 
 
 @dataclass(slots=True)
 class _Step:
     weights: sizes.Weights
-    #: The norm of each parameter's gradient, with its layer.
-    norms: dict[int, tuple[str, float]] = field(default_factory=dict)
-    #: The sum and the count of each layer's readings, over its calls.
-    readings: dict[tuple[Measure, str], tuple[float, int]] = field(default_factory=dict)
-    #: How the last `backward` left each `.grad` that it reached.
-    left: dict[int, object] = field(default_factory=dict)
+    norms: _Norms = field(default_factory=dict)
+    #: The sum and the count of each layer's measurements of its outputs, over its calls.
+    activations: dict[tuple[Measure, str], tuple[float, int]] = field(default_factory=dict)
+    #: The identity and version of each `.grad` after the last `backward`, to tell when it is cleared.
+    grad_states: dict[int, object] = field(default_factory=dict)
     optimizers: set[int] = field(default_factory=set)
     has_closure: bool = False
     scaler: GradScaler | None = None
@@ -63,14 +67,14 @@ class Steps:
         self._history, self._on_step, self._on_alarm = history, on_step, on_alarm
         self._step: _Step | None = None
         self._has_optimizer = False
-        self._thorough = thorough
-        #: Whether an alarm is still of use. Tracing one back is slow.
+        self._measure_every_step = thorough
+        #: Whether to call `on_alarm`. Clear it after the first alarm, since finding the origin is slow.
         self.armed = True
         self.on_module = self._activations.on_module
         history.types = self._layers.types
 
     def unfinished(self) -> Row | None:
-        """The newest step so far, unless it is only gradients that an optimiser has yet to use."""
+        """The row of the step in progress. None if an optimiser has yet to use its gradients."""
         step = self._step
         if step is None or not step.norms:
             return None
@@ -91,20 +95,20 @@ class Steps:
         with unobserved():
             before = self._grad_states()
             step = self._step_for_pass(before)
-        traces: dict[Trace, None] = {}
-        self._activations.reached = traces
+        forwards: dict[ForwardCall, None] = {}
+        self._activations.reached = forwards
         try:
             result = run()
         finally:
             self._activations.reached = None
         with unobserved():
             if asked is None:
-                left = {key: state for key, state in self._grad_states().items() if state != before.get(key)}
-                step.left |= left
-                grads = {key: self._layers.parameters[key][0].grad for key in left}
+                new = {key: state for key, state in self._grad_states().items() if state != before.get(key)}
+                step.grad_states |= new
+                grads = {key: self._layers.parameters[key][0].grad for key in new}
             else:
                 grads = {id(tensor): grad for tensor, grad in zip(asked, result, strict=True)}
-            self._after_pass(step, grads, list(traces), roots)
+            self._after_pass(step, grads, list(forwards), roots)
         return result
 
     def on_optimizer(self, optimizer: Optimizer, has_closure: bool) -> None:
@@ -121,31 +125,30 @@ class Steps:
             if step is not None and id(optimizer) in step.optimizers:
                 if patches.optimizers_running() > 1:  # a subclass has called `super().step()`
                     return
-                self._close(self._row(step))
-            step = self._step or self._open()
+                self._end_step(self._row(step))
+            step = self._step or self._begin_step()
             step.has_closure |= has_closure
             if step.scaler is None and not (has_closure and not step.norms):
                 # The loop may have set or changed `.grad` since the backward pass.
                 norms = self._norms({id(tensor): tensor.grad for tensor in ours}, 1.0)
-                kept = {key: step.norms[key] for key in step.left if key in step.norms}
-                step.norms |= norms | kept | {key: norms[key] for key in _spoiled(norms)}
+                kept = {key: step.norms[key] for key in step.grad_states if key in step.norms}
+                step.norms |= norms | kept | {key: norms[key] for key in _nonfinite(norms)}
                 self._check(step, norms, [], ())
             step.optimizers.add(id(optimizer))
-            # Only an optimiser's call shows where a step ends without a look at the weights.
-            self._activations.resting = (
-                not self._thorough and self._layers.size > _LARGE and (self._history.count + 1) % _EVERY != 0
-            )
+            # Skip measuring only if there is an optimiser. Otherwise only the weights show where a step ends.
+            is_sampled = not self._measure_every_step and self._layers.size > _LARGE_MODEL
+            self._activations.paused = is_sampled and (self._history.count + 1) % _SAMPLE_EVERY != 0
 
     def on_scaler_update(self, scaler: GradScaler) -> None:
         if self._step is not None and self._step.scaler is scaler:
             with unobserved():
                 row = self._row(self._step)
                 row.skipped |= not self._step.optimizers and not any(row.numbers["update_ratio"].values())
-                self._close(row)
+                self._end_step(row)
 
     def _could_train(self, asked: Sequence[Any]) -> bool:
-        """An update may use what `autograd.grad` returns, unless `backward` has already filled `.grad`."""
-        if self._step is not None and self._step.left and not self._step.optimizers:
+        """Whether this `autograd.grad` may feed an update: it asks for parameters, and no `backward` ran."""
+        if self._step is not None and self._step.grad_states and not self._step.optimizers:
             return False
         return any(id(tensor) in self._layers.parameters for tensor in asked)
 
@@ -159,41 +162,45 @@ class Steps:
     def _step_for_pass(self, states: Mapping[int, object]) -> _Step:
         step = self._step
         if step is None:
-            return self._open()
+            return self._begin_step()
         if step.has_closure and patches.optimizers_running():
             return step
         if not step.norms:  # only other models' passes have run
-            return self._open()
-        cleared = any(states.get(key) != state for key, state in step.left.items())
+            return self._begin_step()
+        cleared = any(states.get(key) != state for key, state in step.grad_states.items())
         if self._has_optimizer and not (step.optimizers or cleared):
             return step
         row = self._row(step)
         moved = any(row.numbers["update_ratio"].values())
-        # A GAN's critic has its gradients cleared twice for each update.
+        # With an optimiser, clearing `.grad` ends no step: a GAN's critic is cleared twice for each update.
         if step.optimizers or moved or (cleared and (step.failed or not self._has_optimizer)):
-            self._close(row)
-            return self._open()
+            self._end_step(row)
+            return self._begin_step()
         if cleared:
-            step.readings.clear()
+            step.activations.clear()
         return step
 
     def _after_pass(
-        self, step: _Step, grads: Mapping[int, Tensor | None], traces: list[Trace], roots: Sequence[Any]
+        self,
+        step: _Step,
+        grads: Mapping[int, Tensor | None],
+        forwards: list[ForwardCall],
+        roots: Sequence[Any],
     ) -> None:
         __tracebackhide__ = True
         scaler = _scaler_of(roots)
         scale = scaler.get_scale() if scaler else 1.0
         norms = self._norms(grads, scale)
-        # A closure's later passes are at trial weights, not the step's own.
+        # Keep only a closure's first pass. The later ones, as in a line search, are at trial weights.
         if not (step.has_closure and step.norms):
             step.norms |= norms
-            _add_readings(step, traces)
+            _add_activations(step, forwards)
         if norms:
             step.scaler = scaler
-        if scaler is None or scale <= _HOPELESS_SCALE:
-            self._check(step, norms, [call for trace in traces for call in trace.calls], roots)
+        if scaler is None or scale <= _MIN_USEFUL_SCALE:
+            self._check(step, norms, [call for forward in forwards for call in forward.calls], roots)
 
-    def _norms(self, grads: Mapping[int, Tensor | None], scale: float) -> dict[int, tuple[str, float]]:
+    def _norms(self, grads: Mapping[int, Tensor | None], scale: float) -> _Norms:
         known = self._layers.parameters
         found = {
             key: sizes.elements(grad)
@@ -203,33 +210,27 @@ class Steps:
         norms = sizes.norms(list(found.values()))
         return {key: (known[key][1], norm / (scale or 1.0)) for key, norm in zip(found, norms, strict=True)}
 
-    def _check(
-        self,
-        step: _Step,
-        norms: Mapping[int, tuple[str, float]],
-        calls: list[LayerCall],
-        roots: Sequence[Any],
-    ) -> None:
+    def _check(self, step: _Step, norms: _Norms, calls: list[LayerCall], roots: Sequence[Any]) -> None:
         __tracebackhide__ = True
-        spoiled = _spoiled(norms)
-        if not spoiled:
+        nonfinite = _nonfinite(norms)
+        if not nonfinite:
             return
         step.failed = True
-        step.norms |= {key: norms[key] for key in spoiled}
+        step.norms |= {key: norms[key] for key in nonfinite}
         if self.armed:
-            layer, cause = trace_back(spoiled, calls, roots, self._layers.parameters)
+            layer, cause = find_origin(nonfinite, calls, roots, self._layers.parameters)
             if not roots:
                 cause = f"Layer `{layer}` had it when the optimiser was called, not after a backward pass."
-            kind = "NaN" if any(math.isnan(norms[key][1]) for key in spoiled) else "infinite"
+            kind = "NaN" if any(math.isnan(norms[key][1]) for key in nonfinite) else "infinite"
             self._on_alarm(Alarm(self._history.count, layer, kind, cause))
 
-    def _open(self) -> _Step:
+    def _begin_step(self) -> _Step:
         self._layers.refresh()
         self._step = None  # so that two copies of the weights are never held
-        self._step = _Step(sizes.Weights({} if self._activations.resting else self._layers.parameters))
+        self._step = _Step(sizes.Weights({} if self._activations.paused else self._layers.parameters))
         return self._step
 
-    def _close(self, row: Row) -> None:
+    def _end_step(self, row: Row) -> None:
         self._history.append(row)
         self._step = None
         self._on_step()
@@ -240,22 +241,22 @@ class Steps:
         row.skipped = step.scaler is not None and not step.failed and math.inf in norms.values()
         row.numbers["gradient_norm"] = dict.fromkeys(norms, math.nan) if row.skipped else norms
         row.numbers["update_ratio"] = step.weights.update_ratios()
-        for (measure, layer), (total, calls) in step.readings.items():
+        for (measure, layer), (total, calls) in step.activations.items():
             row.numbers[measure][layer] = total / calls
         return row
 
 
-def _add_readings(step: _Step, traces: list[Trace]) -> None:
+def _add_activations(step: _Step, forwards: list[ForwardCall]) -> None:
     found: list[tuple[tuple[Measure, str], Tensor]] = []
-    for trace in traces:
-        found += [(("activation_std", c.member.name), c.spread) for c in trace.calls if c.spread is not None]
-        found += [(("dead_or_saturated", layer), share) for layer, share in trace.shares]
+    for forward in forwards:
+        found += [(("activation_std", c.layer.name), c.std) for c in forward.calls if c.std is not None]
+        found += [(("dead_or_saturated", layer), fraction) for layer, fraction in forward.fractions]
     for (key, _), number in zip(found, sizes.fetch([tensor for _, tensor in found]), strict=True):
-        total, calls = step.readings.get(key, (0.0, 0))
-        step.readings[key] = total + (math.inf if math.isnan(number) else number), calls + 1
+        total, calls = step.activations.get(key, (0.0, 0))
+        step.activations[key] = total + (math.inf if math.isnan(number) else number), calls + 1
 
 
-def _spoiled(norms: Mapping[int, tuple[str, float]]) -> dict[int, str]:
+def _nonfinite(norms: _Norms) -> dict[int, str]:
     return {key: layer for key, (layer, norm) in norms.items() if not math.isfinite(norm)}
 
 

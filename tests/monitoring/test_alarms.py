@@ -96,7 +96,7 @@ def test_a_mask_of_minus_infinity_is_not_blamed():
     assert "of layer `3.fault`" in alarm(model, lambda: model(torch.ones(2, 3)).sum())
 
 
-def test_a_gradient_spoiled_after_backward_is_caught_at_the_optimizer():
+def test_a_gradient_made_nonfinite_after_backward_is_caught_at_the_optimizer():
     model = network()
     with pytest.raises(FloatingPointError, match=r"step 0\. Layer `third`"), nt.monitor(model, True):
         model(torch.ones(2, 3)).sum().backward()
