@@ -9,22 +9,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nbtensor.file.constants import name_of, named
+from nbtensor.file.constants import constant_name, constant_named
 from nbtensor.file.schema import Argument, Compound, Constant, Reference
 from nbtensor.file.tensors import TensorTable
 from nbtensor.recording.graph import Value
 
-_DEEPEST = 32
+_MAX_DEPTH = 32
 
 
 class Unsaved:
-    """Stands for an object that only the program had. Its class is named like that object's."""
+    """A placeholder for an argument that could not be saved. Its subclass has that argument's class name."""
 
 
 @lru_cache(maxsize=256)
 def _unsaved(name: str) -> Unsaved:
-    stand_in: Unsaved = type(name, (Unsaved,), {})()
-    return stand_in
+    placeholder: Unsaved = type(name, (Unsaved,), {})()
+    return placeholder
 
 
 _COMPOUNDS: dict[str, Callable[[list[Any]], Any]] = {
@@ -39,9 +39,9 @@ _COMPOUNDS: dict[str, Callable[[list[Any]], Any]] = {
 _CONSTANTS: dict[str, Callable[[str], Any]] = {
     "float": float,
     "ellipsis": lambda _: ...,
-    "dtype": lambda text: named(torch.dtype, text),
-    "layout": lambda text: named(torch.layout, text),
-    "memory_format": lambda text: named(torch.memory_format, text),
+    "dtype": lambda text: constant_named(torch.dtype, text),
+    "layout": lambda text: constant_named(torch.layout, text),
+    "memory_format": lambda text: constant_named(torch.memory_format, text),
     "device": torch.device,
     "object": _unsaved,
 }
@@ -75,7 +75,7 @@ def encode(argument: Any, tensors: TensorTable) -> Argument:
         case range():
             return Compound("range", each(argument.start, argument.stop, argument.step))
         case torch.dtype() | torch.device() | torch.layout() | torch.memory_format():
-            return Constant(type(argument).__name__, name_of(argument))  # type: ignore[arg-type]
+            return Constant(type(argument).__name__, constant_name(argument))  # type: ignore[arg-type]
         case Tensor() if not argument.is_meta:
             return Reference("tensor", tensors.add(argument))
         case np.ndarray() | np.generic() if argument.dtype.char in "?bBhHiIlLqQefdFD":
@@ -85,8 +85,8 @@ def encode(argument: Any, tensors: TensorTable) -> Argument:
 
 
 def decode(argument: Argument, values: Sequence[Value], tensors: Sequence[Tensor], depth: int = 0) -> Any:
-    if depth > _DEEPEST:
-        raise ValueError(f"an argument is nested more than {_DEEPEST} deep")
+    if depth > _MAX_DEPTH:
+        raise ValueError(f"an argument is nested more than {_MAX_DEPTH} deep")
     match argument:
         case Reference("value", index):
             return values[index]

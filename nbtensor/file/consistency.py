@@ -1,4 +1,4 @@
-"""What readers of a recording take for granted, and a schema cannot say. A loop here would hang them."""
+"""Checks of a loaded recording that the schema cannot express. A cycle, for one, would hang its readers."""
 
 from collections.abc import Iterator
 
@@ -8,12 +8,14 @@ from nbtensor.common.stats import Sketch, Stats
 from nbtensor.recording.graph import Op, Value
 from nbtensor.recording.timeline import Recording
 
+_STATS_SHAPE = (len(Stats._fields),)
+
 
 def contradictions(recording: Recording) -> Iterator[str]:
     for op in recording.ops:
-        yield from (f"op {op.index} {fault}" for fault in _of_op(op))
+        yield from (f"op {op.index} {problem}" for problem in _of_op(op))
     for value in recording.values:
-        yield from (f"value {value.index} {fault}" for fault in _of_value(value, len(recording.passes)))
+        yield from (f"value {value.index} {problem}" for problem in _of_value(value, len(recording.passes)))
     if [step.op for step in recording.steps if step.phase == "forward"] != recording.ops:
         yield "its forward steps are not its ops"
     for step in recording.steps:
@@ -54,8 +56,5 @@ def _of_value(value: Value, passes: int) -> Iterator[str]:
     for item in kept:
         if item is not None and item.shape != value.shape:
             yield f"is declared with shape {list(value.shape)}, but holds numbers of shape {list(item.shape)}"
-        if isinstance(item, Sketch) and (item.numbers.shape, item.thumbnail.dim()) != (
-            (len(Stats._fields),),
-            2,
-        ):
+        if isinstance(item, Sketch) and (item.numbers.shape != _STATS_SHAPE or item.thumbnail.dim() != 2):
             yield "has a sketch of the wrong shape"

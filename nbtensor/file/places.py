@@ -19,27 +19,27 @@ FileTarget = str | os.PathLike[str] | IO[bytes]
 _URL = re.compile(r"(\w+::)*[a-zA-Z][\w+.-]+://")
 
 
-def name_of(place: FileTarget) -> str:
-    if isinstance(place, str | os.PathLike):
-        return os.fspath(place)
-    names = (getattr(place, attribute, None) for attribute in ("name", "path"))
-    return next((name for name in names if isinstance(name, str)), f"<{type(place).__name__}>")
+def name_of(target: FileTarget) -> str:
+    if isinstance(target, str | os.PathLike):
+        return os.fspath(target)
+    names = (getattr(target, attribute, None) for attribute in ("name", "path"))
+    return next((name for name in names if isinstance(name, str)), f"<{type(target).__name__}>")
 
 
-def local_path(place: FileTarget) -> Path | None:
+def local_path(target: FileTarget) -> Path | None:
     """The file on this machine that a path or URL stands for, if it does."""
-    if not isinstance(place, str | os.PathLike):
+    if not isinstance(target, str | os.PathLike):
         return None
-    if not _URL.match(name_of(place)):
-        return Path(place).expanduser()
-    system, path = fsspec.url_to_fs(name_of(place))
+    if not _URL.match(name_of(target)):
+        return Path(target).expanduser()
+    system, path = fsspec.url_to_fs(name_of(target))
     return Path(path) if isinstance(system, fsspec.get_filesystem_class("file")) else None
 
 
 @contextmanager
-def reading(place: FileTarget) -> Iterator[IO[bytes]]:
+def reading(target: FileTarget) -> Iterator[IO[bytes]]:
     """A file that can seek, as a zip's reader needs."""
-    with _open(place) as file:
+    with _open(target) as file:
         if file.seekable():
             yield file
         else:
@@ -48,23 +48,23 @@ def reading(place: FileTarget) -> Iterator[IO[bytes]]:
                 yield copy
 
 
-def writing(place: FileTarget) -> AbstractContextManager[IO[bytes]]:
-    """A file whose contents reach `place` only if the block ends well."""
-    if not isinstance(place, str | os.PathLike):
-        return _then_copied(_binary(place, "write"))
-    path = local_path(place)
-    return _then_moved(*fsspec.url_to_fs(name_of(place))) if path is None else _then_replaced(path)
+def writing(target: FileTarget) -> AbstractContextManager[IO[bytes]]:
+    """A temporary file that goes to `target` only if the block raises nothing, so no old file is damaged."""
+    if not isinstance(target, str | os.PathLike):
+        return _write_then_copy(_binary(target, "write"))
+    path = local_path(target)
+    return _write_then_move(*fsspec.url_to_fs(name_of(target))) if path is None else _write_then_replace(path)
 
 
 @contextmanager
-def _open(place: FileTarget) -> Iterator[IO[bytes]]:
-    if not isinstance(place, str | os.PathLike):
-        yield _binary(place, "read")
+def _open(target: FileTarget) -> Iterator[IO[bytes]]:
+    if not isinstance(target, str | os.PathLike):
+        yield _binary(target, "read")
         return
-    if path := local_path(place):
+    if path := local_path(target):
         opened = path.open("rb")
     else:
-        system, remote = fsspec.url_to_fs(name_of(place))
+        system, remote = fsspec.url_to_fs(name_of(target))
         opened = system.open(remote, "rb")
     with opened as file:
         yield file
@@ -79,7 +79,7 @@ def _binary(file: IO[bytes], method: str) -> IO[bytes]:
 
 
 @contextmanager
-def _then_copied(file: IO[bytes]) -> Iterator[IO[bytes]]:
+def _write_then_copy(file: IO[bytes]) -> Iterator[IO[bytes]]:
     with tempfile.TemporaryFile() as draft:
         yield draft
         draft.seek(0)
@@ -87,10 +87,10 @@ def _then_copied(file: IO[bytes]) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def _then_replaced(path: Path) -> Iterator[IO[bytes]]:
+def _write_then_replace(path: Path) -> Iterator[IO[bytes]]:
     if path.exists() and not path.is_file():
-        # A device or a pipe must not be replaced by a file, and `open` has the words for a folder.
-        with path.open("wb") as special, _then_copied(special) as file:
+        # Write into a device or a pipe, which must not be replaced. For a folder, `open` raises the error.
+        with path.open("wb") as special, _write_then_copy(special) as file:
             yield file
         return
     target = path.resolve()
@@ -115,12 +115,12 @@ def _then_replaced(path: Path) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def _then_moved(system: Any, path: str) -> Iterator[IO[bytes]]:
+def _write_then_move(system: Any, path: str) -> Iterator[IO[bytes]]:
     if system.isdir(path):
         raise _error(errno.EISDIR, path)
     draft = path.removesuffix(path.rpartition("/")[2]) + _draft_name()
     try:
-        with system.open(draft, "wb") as remote, _then_copied(remote) as file:
+        with system.open(draft, "wb") as remote, _write_then_copy(remote) as file:
             yield file
         system.mv(draft, path)
     except BaseException:

@@ -10,7 +10,7 @@ from torch import Tensor
 from nbtensor.common.stats import Kept, Sketch
 from nbtensor.file import schema
 from nbtensor.file.arguments import decode
-from nbtensor.file.constants import named
+from nbtensor.file.constants import constant_named
 from nbtensor.recording.graph import Contribution, Gradient, Group, Member, Op, Saved, Source, Value
 from nbtensor.recording.timeline import Branch, Event, Pass, Recording, Request, Step
 
@@ -39,7 +39,7 @@ class Table(Generic[T]):
 
 
 class Reader:
-    """Makes each kind of record after those that it refers to. Values and ops refer to each other."""
+    """Makes each kind of record after those that it refers to. Values are connected to ops last."""
 
     def __init__(self, manifest: schema.Manifest, tensors: list[Tensor]) -> None:
         recording = self.recording = Recording(files=manifest.files, notes=manifest.notes, loaded=True)
@@ -173,9 +173,8 @@ class Reader:
         )
 
     def _new_branch(self, record: schema.Branch) -> Branch:
-        return Branch(
-            tuple(map(self._argument, record.args)), self._kwargs(record.kwargs), record.answer, None
-        )
+        args = tuple(map(self._argument, record.args))
+        return Branch(args, self._kwargs(record.kwargs), record.answer, None)
 
     def _argument(self, argument: schema.Argument) -> Any:
         return decode(argument, self._value.items, self._tensor.items)
@@ -185,4 +184,4 @@ class Reader:
 
 
 def _dtype(name: str) -> torch.dtype:
-    return named(torch.dtype, name)
+    return constant_named(torch.dtype, name)

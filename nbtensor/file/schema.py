@@ -1,4 +1,4 @@
-"""Version 1 of the manifest. Files outlive releases, so it shares no type with the recording in memory.
+"""Version 1 of the manifest. It shares no type with `recording`, so changes there cannot alter the format.
 
 A record refers to another by its index in the manifest's list of those. A field at its default is left out.
 """
@@ -178,7 +178,7 @@ class Value(Record):
     next: Index | None = None
     storage: int = 0
     memory: tuple[int, Count, Shape, bool] | None = None
-    #: One index for an event; two for a pass, and a place in what that was asked for.
+    #: For a gradient that the program got: an event's index, or a pass's and an index into its `asked`.
     origin: Annotated[tuple[Index, ...], Meta(max_length=2)] = ()
     grad_of: Index | None = None
     hooked: bool = False

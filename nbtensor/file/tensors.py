@@ -6,8 +6,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from nbtensor.common.elements import unexpanded
 from nbtensor.file import schema
-from nbtensor.file.constants import name_of, named
+from nbtensor.file.constants import constant_name, constant_named
 
 #: Every release of safetensors knows these. Any other dtype is stored as bytes, along one more axis.
 _NATIVE = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -16,7 +17,7 @@ _QUANTIZED = {torch.quint8, torch.qint8, torch.qint32, torch.quint4x2, torch.qui
 _BY_ROW = (Tensor.crow_indices, Tensor.col_indices, Tensor.values)
 _BY_COLUMN = (Tensor.ccol_indices, Tensor.row_indices, Tensor.values)
 _PARTS = {
-    # `indices` and `values` refuse a tensor that is not coalesced, as an embedding's gradient is not.
+    # The public `indices` and `values` refuse an uncoalesced tensor, such as an embedding's gradient.
     torch.sparse_coo: (Tensor._indices, Tensor._values),
     torch.sparse_csr: _BY_ROW,
     torch.sparse_bsr: _BY_ROW,
@@ -52,21 +53,21 @@ class TensorTable:
         return block.reshape(-1).view(torch.uint8).reshape(*block.shape, block.element_size())
 
     def _dense(self, tensor: Tensor) -> schema.Dense:
-        record = schema.Dense(name_of(tensor.dtype), tuple(tensor.shape))
+        record = schema.Dense(constant_name(tensor.dtype), tuple(tensor.shape))
         if not tensor.is_contiguous():
             strides = tensor.stride()
             record.expanded = tuple(axis for axis, stride in enumerate(strides) if not stride)
-            # Dropout draws its mask in the order of memory, so an explanation depends on that order.
+            # Keep the axes' order in memory. An explanation redraws dropout's mask, which depends on it.
             order = sorted(range(tensor.dim()), key=lambda axis: -strides[axis])
             record.order = () if order == sorted(order) else tuple(order)
-            tensor = tensor[tuple(slice(None if stride else 1) for stride in strides)].permute(order)
+            tensor = unexpanded(tensor).permute(order)
         self.blocks[len(self.records)] = tensor
         return record
 
     def _sparse(self, tensor: Tensor) -> schema.Sparse:
         parts = tuple(self.add(part(tensor)) for part in _PARTS[tensor.layout])
         coalesced = tensor.is_sparse and tensor.is_coalesced()
-        return schema.Sparse(name_of(tensor.layout), tuple(tensor.shape), parts, coalesced)  # type: ignore[arg-type]
+        return schema.Sparse(constant_name(tensor.layout), tuple(tensor.shape), parts, coalesced)  # type: ignore[arg-type]
 
     def _quantized(self, tensor: Tensor) -> schema.Quantized:
         if tensor.qscheme() == torch.per_tensor_affine:
@@ -76,7 +77,7 @@ class TensorTable:
             scales, zero_points = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
             axis = tensor.q_per_channel_axis()
         parts = map(self.add, (_bytes_of(tensor.cpu().contiguous()), scales, zero_points))
-        return schema.Quantized(name_of(tensor.dtype), tuple(tensor.shape), *parts, axis)  # type: ignore[call-arg]
+        return schema.Quantized(constant_name(tensor.dtype), tuple(tensor.shape), *parts, axis)  # type: ignore[call-arg]
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
@@ -85,30 +86,28 @@ def _bytes_of(tensor: Tensor) -> Tensor:
 
 def restore(records: list[schema.Tensor], entries: Mapping[str, Tensor]) -> list[Tensor]:
     tensors: list[Tensor] = []
-    # Torch announces that sparse, quantized and complex half tensors are in beta or on their way out.
+    # Hide torch's warnings that sparse, quantized and complex half tensors are in beta or deprecated.
     with warnings.catch_warnings(action="ignore"):
         for index, record in enumerate(records):
             if isinstance(record, schema.Dense):
                 if str(index) not in entries:
                     raise ValueError(f"the numbers of tensor {index} are missing")
                 tensors.append(_dense(record, entries[str(index)]))
+            elif isinstance(record, schema.Sparse):
+                tensors.append(_sparse(record, tensors))
             else:
-                tensors.append(
-                    _sparse(record, tensors)
-                    if isinstance(record, schema.Sparse)
-                    else _quantized(record, tensors)
-                )
+                tensors.append(_quantized(record, tensors))
     return tensors
 
 
 def _dense(record: schema.Dense, entry: Tensor) -> Tensor:
-    dtype, order = named(torch.dtype, record.dtype), record.order or range(len(record.shape))
+    dtype, order = constant_named(torch.dtype, record.dtype), record.order or range(len(record.shape))
     shape = [1 if axis in record.expanded else record.shape[axis] for axis in order]
     expected = (dtype, shape) if dtype in _NATIVE else (torch.uint8, [*shape, dtype.itemsize])
     if (entry.dtype, list(entry.shape)) != expected or dtype in _QUANTIZED:
         raise ValueError(
             f"a tensor is declared as {record.dtype}{list(record.shape)}, "
-            f"but stored as {name_of(entry.dtype)}{list(entry.shape)}"
+            f"but stored as {constant_name(entry.dtype)}{list(entry.shape)}"
         )
     tensor = entry if dtype in _NATIVE else entry.reshape(-1).view(dtype).reshape(shape)
     if record.order:
@@ -117,29 +116,29 @@ def _dense(record: schema.Dense, entry: Tensor) -> Tensor:
 
 
 def _sparse(record: schema.Sparse, tensors: list[Tensor]) -> Tensor:
-    """Torch trusts indices unless it is asked to check them, and would write wherever they point."""
+    """Has torch check the indices. By default it does not, and bad ones would write outside the tensor."""
     if record.layout == "sparse_coo":
         indices, values = (tensors[part] for part in record.parts)
         return torch.sparse_coo_tensor(
             indices, values, record.shape, is_coalesced=record.coalesced, check_invariants=True
         )
     compressed, plain, values = (tensors[part].contiguous() for part in record.parts)
-    layout = named(torch.layout, record.layout)
+    layout = constant_named(torch.layout, record.layout)
     return torch.sparse_compressed_tensor(
         compressed, plain, values, record.shape, layout=layout, check_invariants=True
     )
 
 
 def _quantized(record: schema.Quantized, tensors: list[Tensor]) -> Tensor:
-    dtype, stored = named(torch.dtype, record.dtype), tensors[record.bytes]
+    dtype, stored = constant_named(torch.dtype, record.dtype), tensors[record.bytes]
     scales, zero_points = tensors[record.scales], tensors[record.zero_points]
-    # At most four elements share a byte.
+    # At most four elements share a byte. A larger shape would allocate memory that the file does not back.
     if not stored.is_contiguous() or torch.Size(record.shape).numel() > 4 * stored.numel():
         raise ValueError(f"a quantized tensor of shape {list(record.shape)} has {stored.numel()} bytes")
-    blank = torch.zeros(record.shape, dtype=torch.float32)
+    zeros = torch.zeros(record.shape, dtype=torch.float32)
     if record.axis is None:
-        tensor = torch.quantize_per_tensor(blank, float(scales), int(zero_points), dtype)
+        tensor = torch.quantize_per_tensor(zeros, float(scales), int(zero_points), dtype)
     else:
-        tensor = torch.quantize_per_channel(blank, scales, zero_points, record.axis, dtype)
+        tensor = torch.quantize_per_channel(zeros, scales, zero_points, record.axis, dtype)
     _bytes_of(tensor).copy_(stored)
     return tensor

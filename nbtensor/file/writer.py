@@ -9,7 +9,7 @@ from torch import Tensor
 from nbtensor.common.stats import Kept, Sketch
 from nbtensor.file import schema
 from nbtensor.file.arguments import encode
-from nbtensor.file.constants import name_of
+from nbtensor.file.constants import constant_name
 from nbtensor.file.tensors import TensorTable
 from nbtensor.recording.graph import Gradient, Group, Op, Source, Value
 from nbtensor.recording.timeline import Branch, Event, Pass, Recording, Request
@@ -74,11 +74,11 @@ class Writer:
             module=op.module,
             group=_index(op.group),
             grad_enabled=op.grad_enabled,
-            autocast=None if op.autocast is None else name_of(op.autocast),
+            autocast=None if op.autocast is None else constant_name(op.autocast),
             differentiable=tuple(sorted(op.differentiable)),
             saved=tuple(
                 schema.Saved(
-                    kept.name, tuple(kept.shape), name_of(kept.dtype), kept.nbytes, _index(kept.value)
+                    kept.name, tuple(kept.shape), constant_name(kept.dtype), kept.nbytes, _index(kept.value)
                 )
                 for kept in op.saved
             ),
@@ -90,10 +90,11 @@ class Writer:
         )
 
     def _value(self, value: Value) -> schema.Value:
+        origin = (self._events[id(value.origin)],) if isinstance(value.origin, Event) else value.origin
         return schema.Value(
             name=value.name,
             shape=tuple(value.shape),
-            dtype=name_of(value.dtype),
+            dtype=constant_name(value.dtype),
             requires_grad=value.requires_grad,
             kind=value.kind,
             device=str(value.device),
@@ -103,9 +104,7 @@ class Writer:
             next=_index(value.next),
             storage=value.storage,
             memory=value.memory,
-            origin=(self._events[id(value.origin)],)
-            if isinstance(value.origin, Event)
-            else value.origin or (),
+            origin=origin or (),
             grad_of=_index(value.grad_of),
             hooked=value.hooked,
             tangent=self._tensor(value.tangent),
@@ -171,7 +170,8 @@ class Writer:
 
     def _sketch_record(self, sketch: Sketch) -> schema.Sketch:
         numbers, thumbnail = self.tensors.add(sketch.numbers), self.tensors.add(sketch.thumbnail)
-        return schema.Sketch(tuple(sketch.shape), name_of(sketch.dtype), numbers, thumbnail, sketch.block)
+        dtype = constant_name(sketch.dtype)
+        return schema.Sketch(tuple(sketch.shape), dtype, numbers, thumbnail, sketch.block)
 
     def _args(self, args: tuple[Any, ...]) -> list[schema.Argument]:
         return [encode(argument, self.tensors) for argument in args]
