@@ -19,7 +19,7 @@ test("a band is cut to the view, and one that is outside it or holds no word is 
   ]);
 });
 
-test("the outermost depths give way when rows are short", () => {
+test("the outermost depths are left out when rows are short", () => {
   const spans = [0, 1, 2].map((depth) => ({ x: 1000 + 400 * depth, width: 2000 - 800 * depth, depth }));
   assert.deepEqual(laidOut(spans, 2), [
     [0, 100, 298],
@@ -27,7 +27,7 @@ test("the outermost depths give way when rows are short", () => {
   ]);
 });
 
-test("of parallel branches, the wider gets the place", () => {
+test("of parallel branches, only the wider gets a band", () => {
   const spans = [
     { x: 1000, width: 400, depth: 0 },
     { x: 1200, width: 800, depth: 0 },

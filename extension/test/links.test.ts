@@ -1,7 +1,7 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import { linked } from "../src/viewer/chain/links.ts";
-import type { Panel } from "../src/viewer/model/account.ts";
+import type { Panel } from "../src/viewer/model/explanation.ts";
 
 const panel = (shape: number[], more: Partial<Panel> = {}): Panel => ({
   label: "",

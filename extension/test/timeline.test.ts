@@ -12,7 +12,13 @@ const steps = expandRuns([
 ]);
 const at = (position: number) => ({ position, step: steps[position - 1] });
 const valueWith = (...gradients: Gradient[]) => ({ gradients }) as Value;
-const arrival = (at: number, glance: number, sum: number) => ({ at, from: "", count: 1, glance, sum });
+const arrival = (at: number, preview: number, sum: number) => ({
+  at,
+  from: "",
+  count: 1,
+  glance: preview,
+  sum,
+});
 const first = {
   pass: 0,
   seeded: false,
@@ -31,13 +37,13 @@ test("forward steps count over the whole tape, and backward steps within their p
 });
 
 test("a gradient is absent, then the sum so far, then the total", () => {
-  const shown = [2, 3, 4].map((position) => gradientAt(valueWith(first), at(position))?.glance);
+  const shown = [2, 3, 4].map((position) => gradientAt(valueWith(first), at(position))?.preview);
   assert.deepEqual(shown, [undefined, 1, 9]);
 });
 
 test("a new pass hides the gradient that it is going to replace, and dims one that it is not", () => {
   assert.equal(gradientAt(valueWith(first, second), at(6)), undefined);
-  assert.equal(gradientAt(valueWith(first, second), at(8))?.glance, 5);
+  assert.equal(gradientAt(valueWith(first, second), at(8))?.preview, 5);
   assert.equal(gradientAt(valueWith(first), at(5))?.stale, false);
   assert.equal(gradientAt(valueWith(first), at(6))?.stale, true);
 });

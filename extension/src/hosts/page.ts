@@ -8,8 +8,8 @@ import { messageOf } from "../viewer/state.ts";
 import { MIME } from "./saved/bundle.ts";
 import { mountSaved } from "./saved/index.ts";
 
-/** Browsers refuse a page that rewrites its address more often. */
-const MIN_MS = 120;
+/** The least time between two updates of the address. Browsers refuse more frequent ones. */
+const MIN_INTERVAL_MS = 120;
 
 function stepInAddress(): number | undefined {
   const digits = location.hash.match(/^#step=(\d+)$/)?.[1];
@@ -17,7 +17,7 @@ function stepInAddress(): number | undefined {
 }
 
 function keepInAddress(viewer: MountedViewer): void {
-  let [written, timer] = [-MIN_MS, 0];
+  let [written, timer] = [-MIN_INTERVAL_MS, 0];
   addEventListener("hashchange", () => {
     const step = stepInAddress();
     if (step !== undefined) viewer.goTo(step);
@@ -27,7 +27,7 @@ function keepInAddress(viewer: MountedViewer): void {
       written = performance.now();
       history.replaceState(null, "", `${location.href.split("#")[0]}#step=${step}`);
     };
-    const wait = written + MIN_MS - performance.now();
+    const wait = written + MIN_INTERVAL_MS - performance.now();
     clearTimeout(timer);
     if (wait > 0) timer = window.setTimeout(write, wait);
     else write();

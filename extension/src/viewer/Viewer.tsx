@@ -1,5 +1,5 @@
 import { useEffect, useRef } from "preact/hooks";
-import { Slot } from "./features.tsx";
+import { FeatureSlot } from "./features.tsx";
 import { Graph } from "./graph/Graph.tsx";
 import { Inspector } from "./inspector/Inspector.tsx";
 import { handleKey } from "./keys.ts";
@@ -11,7 +11,7 @@ export function Viewer() {
   const state = useViewer();
   const root = useRef<HTMLDivElement>(null);
   const { scene, hasTensors } = state.tape;
-  // Two terms and their sum, as `x * x` has, need the room that pictures do.
+  // The panes are taller for tensors, and for an explanation of two terms and their sum, as `x * x` has.
   const isTall = hasTensors || Object.values(scene.accounts).some(({ parts }) => parts.length > 2);
 
   useEffect(() => {
@@ -25,7 +25,7 @@ export function Viewer() {
   const toggleFullScreen = () => {
     const change = state.fullScreen.value ? document.exitFullscreen() : root.current?.requestFullscreen();
     change?.catch(() => {
-      state.activity.value = "This page does not allow full screen.";
+      state.statusMessage.value = "This page does not allow full screen.";
     });
   };
 
@@ -41,9 +41,9 @@ export function Viewer() {
       onKeyDown={(event) => handleKey(state, event)}
     >
       <Toolbar toggleFullScreen={toggleFullScreen} />
-      <Slot at="Bar" />
+      <FeatureSlot at="Bar" />
       <Graph />
-      <Slot at="Notice" />
+      <FeatureSlot at="Notice" />
       {scene.errors.map((error) => (
         <p key={error} class="nbt-notice nbt-error">
           {error}

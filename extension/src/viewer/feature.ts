@@ -7,15 +7,15 @@ export interface Tab {
   name: string;
   Panel: ComponentType;
   /** The phases in which it is shown until the user chooses a tab. The first that lists one wins. */
-  suits?: (Phase | "start")[];
+  defaultFor?: (Phase | "start")[];
   /** Without this, every tape has the tab. */
   isOffered?: (state: ViewerState) => boolean;
 }
 
 /** What a feature adds to the viewer, by place. A part that has nothing to show renders nothing. */
 export interface Feature {
-  /** It looks ahead of the timeline, so it is off until a quiz is over. */
-  spoils?: boolean;
+  /** Whether it can show gradients that the timeline has not reached. If so, it is off during a quiz. */
+  revealsAnswers?: boolean;
   tab?: Tab;
   /** At the right of the toolbar. */
   Tool?: ComponentType;

@@ -12,16 +12,16 @@ import { quiz } from "./quiz/index.ts";
 import { useViewer } from "./state.ts";
 import { whatIf } from "./whatif/index.ts";
 
-/** A function, since the tabs in it have slots of their own. */
+/** A function, not a constant, because of an import cycle: some of these tabs import `FeatureSlot`. */
 const features = (): Feature[] => [
-  { tab: { name: "Chain rule", Panel: ChainRuleTab, suits: ["backward", "tangent"] } },
-  { tab: { name: "Value", Panel: ValueTab, suits: ["start", "forward"] } },
+  { tab: { name: "Chain rule", Panel: ChainRuleTab, defaultFor: ["backward", "tangent"] } },
+  { tab: { name: "Value", Panel: ValueTab, defaultFor: ["start", "forward"] } },
   { tab: { name: "Gradient", Panel: GradientTab } },
   { tab: { name: "Tape", Panel: TapeTab } },
   quiz,
-  { ...findings, spoils: true },
+  { ...findings, revealsAnswers: true },
   live,
-  { ...whatIf, spoils: true },
+  { ...whatIf, revealsAnswers: true },
   explore,
   { Tool: ExportButton },
 ];
@@ -29,14 +29,14 @@ const features = (): Feature[] => [
 /** A feature that is off keeps its place in the list, so that the others' parts keep their state. */
 export function useFeatures(): Feature[] {
   const { isQuizzing } = useViewer();
-  return features().map((feature) => (feature.spoils && isQuizzing ? {} : feature));
+  return features().map((feature) => (feature.revealsAnswers && isQuizzing ? {} : feature));
 }
 
-type Place = Exclude<keyof Feature, "tab" | "spoils">;
+type Place = Exclude<keyof Feature, "tab" | "revealsAnswers">;
 type PropsAt<At extends Place> = ComponentProps<NonNullable<Feature[At]>>;
 
 /** Every feature's part for one place. */
-export function Slot<At extends Place>({ at, ...props }: { at: At } & PropsAt<At>) {
+export function FeatureSlot<At extends Place>({ at, ...props }: { at: At } & PropsAt<At>) {
   const parts = useFeatures().map((feature) => feature[at] as ComponentType<object> | undefined);
   return <>{parts.map((Part, i) => Part && <Part key={i} {...props} />)}</>;
 }

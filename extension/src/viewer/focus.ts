@@ -1,4 +1,4 @@
-/** Gives the keys to the viewer around `part`, where they would otherwise fall to the notebook. */
+/** Focuses the viewer that holds `part`. Otherwise key presses would go to the notebook. */
 export function focusViewer(part: Element | null): void {
   part?.closest<HTMLElement>(".nbtensor")?.focus({ preventScroll: true });
 }

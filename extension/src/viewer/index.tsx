@@ -21,7 +21,7 @@ export interface MountedViewer {
   unmount(): void;
 }
 
-/** Starts all that a page's first drawing must wait for. */
+/** Starts the layout worker and loads the fonts, which a page's first drawing must wait for. */
 export function warmUp(): Promise<unknown> {
   startElk();
   return installStyles();

@@ -5,13 +5,13 @@ import type { ViewerState } from "./state.ts";
 
 const back = (state: ViewerState) => state.stepBy(-1);
 const forward = (state: ViewerState) => state.stepBy(1);
-const going = ({ shiftKey }: KeyboardEvent): Direction => (shiftKey ? -1 : 1);
+const directionOf = ({ shiftKey }: KeyboardEvent): Direction => (shiftKey ? -1 : 1);
 
 const KEYS: Record<string, (state: ViewerState, event: KeyboardEvent) => void> = {
   ArrowLeft: (state, { shiftKey }) => (shiftKey ? stepOver(state, -1) : back(state)),
   ArrowRight: (state, { shiftKey }) => (shiftKey ? stepOver(state, 1) : forward(state)),
-  ArrowDown: (state, event) => stepInto(state, going(event)),
-  ArrowUp: (state, event) => stepOut(state, going(event)),
+  ArrowDown: (state, event) => stepInto(state, directionOf(event)),
+  ArrowUp: (state, event) => stepOut(state, directionOf(event)),
   // These are what a presenter's remote sends.
   PageUp: back,
   PageDown: forward,
@@ -36,14 +36,14 @@ function shutCurrentFold(state: ViewerState): void {
 }
 
 export function handleKey(state: ViewerState, event: KeyboardEvent): void {
-  // Saving and running cells still work. Any plain key is a notebook's shortcut, and "x" cuts the cell.
+  // Let the shortcuts that save and run cells through. Stop plain keys: in a notebook, "x" cuts the cell.
   if (event.ctrlKey || event.metaKey || event.altKey || (event.shiftKey && event.key === "Enter")) return;
-  const { lit, lightAll } = exploring.of(state);
-  if (event.key === "Escape" && !state.selection.value && !lit.value) return;
+  const { highlighted, clearHighlight } = exploring.of(state);
+  if (event.key === "Escape" && !state.selection.value && !highlighted.value) return;
   event.stopPropagation();
   if (event.key === "Escape") {
     state.select(undefined);
-    lightAll();
+    clearHighlight();
   }
   const target = event.target as Element;
   if (target.matches("input:not(.nbt-scrubber), select")) return;

@@ -24,25 +24,25 @@ export class ViewerState {
   /** A quiz's questions. The timeline stops short of the first that is not yet `answered`. */
   readonly questions: Question[] | undefined;
   readonly answered = signal(0);
-  /** The tape and its layout change together, so that neither is ever drawn with the other's past. */
+  /** The tape and its layout, in one signal. Otherwise a new tape could be drawn with the old layout. */
   readonly drawing;
   readonly position;
   /** Until one is chosen, the tab follows the phase. */
   readonly tab;
   readonly selection = signal<{ id: string; op?: number } | null>(null);
   /** While there is one, the graph dims all but these ops and what lies between them. */
-  readonly spotlight = signal<ReadonlySet<number> | null>(null);
+  readonly highlightedOps = signal<ReadonlySet<number> | null>(null);
   readonly visible = signal<View | null>(null);
   readonly playing = signal(false);
   readonly speed = signal(1);
   readonly fullScreen = signal(false);
   /** Why the graph is about to change, or could not. */
-  readonly activity = signal("");
+  readonly statusMessage = signal("");
   private redraws = 0;
-  /** The folds that the user has opened or shut, which a newer scene leaves so. */
-  private readonly chosen = new Map<string, boolean>();
+  /** The folds that the user has opened (true) or shut (false). They stay so when a newer scene comes. */
+  private readonly userFolds = new Map<string, boolean>();
   private openedAt = 0;
-  private newest: Scene;
+  private newestScene: Scene;
   private showing: Promise<void> | undefined;
 
   readonly moment = computed((): Moment => {
@@ -55,14 +55,14 @@ export class ViewerState {
     const selected = selection && this.tape.item(selection.id);
     if (selected) return { item: selected, op: selection.op ?? (isFold(selected) ? undefined : selected.op) };
     const { step } = this.moment.value;
-    return step && { item: this.tape.placeOf(step.op), op: step.op };
+    return step && { item: this.tape.itemOf(step.op), op: step.op };
   });
 
   constructor(drawing: Drawing, host: Host, options: Options) {
     this.host = host;
     this.precision = options.precision;
-    this.newest = drawing.tape.scene;
-    this.program = new Program(host, this.newest.session);
+    this.newestScene = drawing.tape.scene;
+    this.program = new Program(host, this.newestScene.session);
     this.drawing = signal(drawing);
     this.questions = options.quiz;
     this.position = signal(Math.min(options.step ?? this.end, this.furthest));
@@ -83,7 +83,7 @@ export class ViewerState {
     return question ? question.at - 1 : this.end;
   }
 
-  /** While this holds, nothing may tell of a gradient that the timeline has not reached. */
+  /** While this is true, nothing may show a gradient that the timeline has not reached. */
   get isQuizzing(): boolean {
     return this.furthest < this.end;
   }
@@ -98,18 +98,18 @@ export class ViewerState {
 
   goTo(position: number): void {
     this.playing.value = false;
-    this.program.reach(Math.min(position, this.end), this.end);
+    this.program.runTo(Math.min(position, this.end), this.end);
     this.advanceTo(position);
   }
 
   /** Past the end of a live tape, this runs the program. */
   stepBy(steps: number): void {
     this.playing.value = false;
-    this.playTo(Math.max(0, (this.program.ahead?.position ?? this.position.value) + steps));
+    this.playTo(Math.max(0, (this.program.pending?.position ?? this.position.value) + steps));
   }
 
   playTo(position: number): void {
-    if (this.program.isLive) this.program.reach(position, this.end);
+    if (this.program.isLive) this.program.runTo(position, this.end);
     else if (position >= this.furthest) this.playing.value = false;
     this.advanceTo(position);
   }
@@ -136,13 +136,13 @@ export class ViewerState {
   selectOp(op: number): void {
     batch(() => {
       this.goTo(Math.max(this.position.value, this.tape.forwardAt[op] ?? 0));
-      this.selection.value = { id: this.tape.placeOf(op).id, op };
+      this.selection.value = { id: this.tape.itemOf(op).id, op };
     });
   }
 
   /** Shows a newer scene. A viewer that was at the end stays at the end. */
   show(scene: Scene): Promise<void> {
-    this.newest = scene;
+    this.newestScene = scene;
     this.showing ??= this.catchUp().finally(() => {
       this.showing = undefined;
       this.openAtBreakpoint();
@@ -153,7 +153,7 @@ export class ViewerState {
   toggleFold(fold: Fold): Promise<void> {
     const open = new Set(this.drawing.value.open);
     if (!open.delete(fold.id)) for (const { id } of [...this.tape.ancestors(fold), fold]) open.add(id);
-    if (fold.sealed) this.activity.value = `Asking for the inside of ${fold.title}…`;
+    if (fold.sealed) this.statusMessage.value = `Asking for the inside of ${fold.title}…`;
     return this.refold(open, fold.id);
   }
 
@@ -162,26 +162,26 @@ export class ViewerState {
     await this.showing;
     const before = this.drawing.value.open;
     const { tape } = this;
-    const isHeld = [...open].every((id) => before.has(id) || tape.folds.get(id)?.sealed === false);
+    const isInScene = [...open].every((id) => before.has(id) || tape.folds.get(id)?.sealed === false);
     return this.redraw(async () => {
-      const drawing = await (isHeld
+      const drawing = await (isInScene
         ? layOut(tape, open, this.precision, changed)
         : this.fetch(open, changed));
       for (const id of [...before, ...drawing.open]) {
-        if (before.has(id) !== drawing.open.has(id)) this.chosen.set(id, drawing.open.has(id));
+        if (before.has(id) !== drawing.open.has(id)) this.userFolds.set(id, drawing.open.has(id));
       }
       return drawing;
     });
   }
 
-  /** Each stop does this once, so that the user can shut the folds again. */
+  /** Opens the folds around the op at a breakpoint. Only once for each stop, so the user can shut them. */
   private openAtBreakpoint(): void {
     const { tape, end, drawing } = this;
     const op = tape.steps.at(-1)?.op;
     if (op === undefined || end === this.openedAt || !this.program.breakpoints.some(({ hit }) => hit)) return;
     this.openedAt = end;
-    const place = tape.placeOf(op);
-    if (isFold(place) || !drawing.value.cards.has(place.id))
+    const item = tape.itemOf(op);
+    if (isFold(item) || !drawing.value.cards.has(item.id))
       void this.refold(new Set([...drawing.value.open, `op${op}`]));
   }
 
@@ -192,8 +192,8 @@ export class ViewerState {
 
   /** Scenes can come faster than they are laid out, and then all but the newest are skipped. */
   private async catchUp(): Promise<void> {
-    for (let shown: Scene | undefined; shown !== this.newest; ) {
-      shown = this.newest;
+    for (let shown: Scene | undefined; shown !== this.newestScene; ) {
+      shown = this.newestScene;
       const { session } = shown;
       if (session && session.revision === this.tape.scene.session?.revision) {
         this.program.report.value = session;
@@ -201,31 +201,31 @@ export class ViewerState {
       }
       const tape = new Tape(shown);
       const open = new Set(
-        [...shown.open, ...this.chosen.keys()].filter((id) => this.chosen.get(id) ?? true),
+        [...shown.open, ...this.userFolds.keys()].filter((id) => this.userFolds.get(id) ?? true),
       );
-      const isSealed = [...open].some((id) => this.chosen.has(id) && tape.folds.get(id)?.sealed);
-      const asItIs = () => layOut(tape, open, this.precision);
-      await this.redraw(isSealed ? () => this.fetch(open).catch(asItIs) : asItIs);
+      const isSealed = [...open].some((id) => this.userFolds.has(id) && tape.folds.get(id)?.sealed);
+      const withoutFetch = () => layOut(tape, open, this.precision);
+      await this.redraw(isSealed ? () => this.fetch(open).catch(withoutFetch) : withoutFetch);
     }
   }
 
   private async redraw(draw: () => Promise<Drawing>): Promise<void> {
-    const turn = ++this.redraws;
+    const redraw = ++this.redraws;
     try {
       const drawing = await draw();
-      if (turn !== this.redraws) return;
+      if (redraw !== this.redraws) return;
       batch(() => {
         const [before, wasAtEnd] = [this.position.value, this.position.value === this.end];
-        const wanted = this.program.ahead?.position ?? (wasAtEnd ? Number.POSITIVE_INFINITY : before);
+        const wanted = this.program.pending?.position ?? (wasAtEnd ? Number.POSITIVE_INFINITY : before);
         const report = drawing.tape === this.tape ? undefined : drawing.tape.scene.session;
         this.drawing.value = drawing;
-        this.activity.value = "";
+        this.statusMessage.value = "";
         if (drawing.changed || Math.min(wanted, this.end) !== before) this.advanceTo(wanted);
-        const halts = report && this.program.hear(report, this.end);
-        if (halts && this.position.value === this.end) this.playing.value = false;
+        const shouldStop = report && this.program.update(report, this.end);
+        if (shouldStop && this.position.value === this.end) this.playing.value = false;
       });
     } catch (error) {
-      if (turn === this.redraws) this.activity.value = messageOf(error);
+      if (redraw === this.redraws) this.statusMessage.value = messageOf(error);
     }
   }
 }

@@ -5,15 +5,15 @@ import { messageOf, useViewer } from "./state.ts";
 
 export type Outcome<Answer> = { answer?: Answer; error?: string };
 
-/** Stepping or scrubbing past something is no reason to ask about it. */
-const SETTLE_MS = 120;
-const MAX_REMEMBERED = 48;
-/** The next scene may have other numbers under the same keys, so answers go when their scene does. */
-const remembered = new WeakMap<Scene, Map<string, unknown>>();
+/** Wait this long before asking, so that stepping or scrubbing past something sends no request. */
+const DEBOUNCE_MS = 120;
+const MAX_CACHED = 48;
+/** Answers are cached for each scene, since the next may have other numbers under the same keys. */
+const cache = new WeakMap<Scene, Map<string, unknown>>();
 
 /**
- * Asks the host once the user has rested on something. The outcome is empty until the answer comes,
- * and while there is no request.
+ * Sends a request to the host once it has stayed the same for a moment. The outcome is empty until the
+ * answer comes, and while there is no request.
  */
 export function useRequest<Kind extends keyof Requests>(
   kind: Kind,
@@ -23,10 +23,10 @@ export function useRequest<Kind extends keyof Requests>(
   const { scene } = tape;
   const key = JSON.stringify([kind, request]);
   const [latest, setLatest] = useState<{ key: string; scene: Scene; error?: string }>();
-  const answers = remembered.get(scene) ?? new Map<string, unknown>();
-  remembered.set(scene, answers);
+  const answers = cache.get(scene) ?? new Map<string, unknown>();
+  cache.set(scene, answers);
   const answer = answers.get(key) as Requests[Kind]["answer"] | undefined;
-  // Not looked up in the effect: an answer that was given up on may come after this render and before that.
+  // Decide this now, not in the effect. A late answer could reach the cache in between, and never be shown.
   const isNeeded = request !== undefined && answer === undefined;
 
   useEffect(() => {
@@ -35,12 +35,12 @@ export function useRequest<Kind extends keyof Requests>(
     const timer = setTimeout(async () => {
       try {
         answers.set(key, await host.request(kind, request));
-        if (answers.size > MAX_REMEMBERED) answers.delete(answers.keys().next().value ?? "");
+        if (answers.size > MAX_CACHED) answers.delete(answers.keys().next().value ?? "");
         if (wanted) setLatest({ key, scene });
       } catch (error) {
         if (wanted) setLatest({ key, scene, error: messageOf(error) });
       }
-    }, SETTLE_MS);
+    }, DEBOUNCE_MS);
     return () => {
       wanted = false;
       clearTimeout(timer);

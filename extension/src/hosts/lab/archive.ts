@@ -4,12 +4,12 @@ import { Unzip, UnzipInflate } from "fflate";
 
 const MEMBER = "viewer.json";
 const MAX_BYTES = 16 * 2 ** 20;
-/** A manifest comes first, and takes no more than this. */
+/** How much of the file is read in search of the bundle. Only the manifest comes before it. */
 const MAX_FETCHED = 64 * 2 ** 20;
-/** A piece of this size cannot unpack to much more than `MAX_BYTES`. */
+/** Bytes are unpacked this many at a time, so that a zip bomb cannot get far past `MAX_BYTES`. */
 const PIECE = 2 ** 14;
 
-/** Rejects with words that follow the file's name. */
+/** An error's message continues a sentence that starts with the file's name, such as "is empty". */
 export async function bundleIn(stream: ReadableStream<Uint8Array>): Promise<unknown> {
   const decoder = new TextDecoder();
   let [text, fetched, isFound, isWhole] = ["", 0, false, false];

@@ -14,7 +14,7 @@ function putUnderTape({ content, model, sessionContext }: NotebookPanel): void {
   const { sharedModel } = activeCell.model;
   if (!/^\s*%%tape\b/.test(sharedModel.getSource())) sharedModel.updateSource(0, 0, "%%tape\n");
 
-  // The notebook must also run from the top in a new kernel.
+  // Add a `%load_ext` cell if none is above. Otherwise Run All would fail in a new kernel.
   const above = model.sharedModel.cells.slice(0, activeCellIndex).filter((one) => one.cell_type === "code");
   if (!above.some((one) => /^\s*%(re)?load_ext\s+nbtensor\b/m.test(one.getSource()))) {
     model.sharedModel.insertCell(activeCellIndex, {

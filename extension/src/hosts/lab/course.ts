@@ -11,7 +11,7 @@ import { icon } from "./icon.ts";
 const COMMAND = "nbtensor:tour";
 const FOLDER = "nbtensor-notebooks";
 
-/** Any failure but "not found" leaves it in doubt, and then nothing may be written. */
+/** Throws on any failure but "not found", so that a file which may exist is never overwritten. */
 async function exists(contents: Contents.IManager, path: string): Promise<boolean> {
   try {
     await contents.get(path, { content: false });
@@ -63,8 +63,9 @@ export const course: JupyterFrontEndPlugin<void> = {
         return app.commands.execute("docmanager:open", { path: PathExt.join(folder, "tour.ipynb") });
       },
     });
-    // A card among the notebooks has an image, and no icon.
-    const kernelIconUrl = `data:image/svg+xml,${encodeURIComponent(icon.svgstr.replace("#616161", "#e8690f").replace('width="16"', 'width="64"'))}`;
+    // The launcher's Notebook section shows `kernelIconUrl`, and ignores the command's icon.
+    const image = icon.svgstr.replace("#616161", "#e8690f").replace('width="16"', 'width="64"');
+    const kernelIconUrl = `data:image/svg+xml,${encodeURIComponent(image)}`;
     launcher?.add({ command: COMMAND, category: "Notebook", rank: 1000, kernelIconUrl });
     palette?.addItem({ command: COMMAND, category: "nbtensor", args: { isPalette: true } });
   },

@@ -16,7 +16,7 @@ import { SavedView } from "./SavedView.ts";
 
 const [TYPE, FACTORY] = ["nbtape", "Tape viewer"];
 
-/** JupyterLab would load the whole of a file that has a format, and a tape may be gigabytes. */
+/** Has no file format, so that JupyterLab does not load the file. A tape may be gigabytes. */
 class UnloadedModelFactory extends Base64ModelFactory {
   override get name(): string {
     return TYPE;

@@ -1,4 +1,4 @@
-/** Offers the viewer to a kernel's widgets, and loads it while that imports nbtensor, to draw a tape sooner. */
+/** Shares the viewer's code with widgets. It loads while the kernel imports nbtensor, to save time. */
 
 import type { JupyterFrontEndPlugin } from "@jupyterlab/application";
 import { NotebookActions } from "@jupyterlab/notebook";

@@ -1,4 +1,4 @@
-/** Reads what nbtensor/view/saved/bundle.py wrote, which may come from anyone. */
+/** Reads what nbtensor/view/saved/bundle.py wrote. A bundle is not trusted: anyone may have made it. */
 
 import type { Options } from "../../viewer/model/host.ts";
 import type { Scene } from "../../viewer/model/scene.ts";
@@ -12,7 +12,7 @@ export type Entry = [kind: string, request: Record<string, unknown>, answer: unk
 
 export interface Bundle {
   options: Options;
-  /** A sentence, or nothing. */
+  /** A sentence on what the bundle had no room for, or "". */
   leftOut: string;
   /** The viewer opens with the first. The others hold the insides of its folds. */
   scenes: [Scene, ...Scene[]];
@@ -23,7 +23,8 @@ export async function readBundle(payload: unknown): Promise<Bundle> {
   const { version, options, leftOut, gzip } = Object(payload);
   if (version > VERSION) {
     throw new Error(
-      `This tape was saved as version ${version}, and this viewer reads version ${VERSION}. Upgrade nbtensor.`,
+      `This tape was saved as version ${version}, and this viewer reads version ${VERSION}. ` +
+        "Upgrade nbtensor.",
     );
   }
   try {
@@ -54,7 +55,7 @@ async function unzip(base64: string): Promise<string> {
   return text;
 }
 
-/** Refuses what would make the viewer loop for ever. Any other nonsense makes it throw. */
+/** Refuses a scene that would hang the viewer. Other bad data only makes it throw, so needs no check. */
 function check(scene: Scene): Scene {
   const { runs, packed, folds } = scene;
   const total = (counts: number[]) => counts.reduce((sum, count) => sum + Math.abs(count) + 1, 0);

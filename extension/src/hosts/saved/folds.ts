@@ -2,7 +2,7 @@
 
 import type { Fold, Scene } from "../../viewer/model/scene.ts";
 
-/** The scene that holds the last of these folds, which is the one just asked for, and most of the rest. */
+/** Of the scenes that can open the last address, which the user just clicked, the one that opens most. */
 export function sceneWith(scenes: Scene[], addresses: string[]): Scene | undefined {
   let best: Scene | undefined;
   for (const scene of scenes) {
@@ -14,7 +14,7 @@ export function sceneWith(scenes: Scene[], addresses: string[]): Scene | undefin
   return best;
 }
 
-/** Nothing, if the scene does not hold their insides. */
+/** The folds that an address opens. Undefined if the scene does not hold their insides. */
 function foldsAt({ folds }: Scene, address: string): Fold[] | undefined {
   const [, op, level, turn] = address.match(/^(?:op|fold)(\d+)(?:-(\d+))?(?:#(\d+))?$/) ?? [];
   const around = folds.filter(({ first, last }) => first <= Number(op) && Number(op) <= last);

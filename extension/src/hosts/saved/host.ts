@@ -1,6 +1,6 @@
-/** Answers the viewer from a bundle, and says at once what that cannot do. */
+/** Answers the viewer's requests from a saved bundle. One that it has no answer for fails at once. */
 
-import { accountKey, type StepKey } from "../../viewer/model/account.ts";
+import { explanationKey, type StepKey } from "../../viewer/model/explanation.ts";
 import type { Host, Requests } from "../../viewer/model/host.ts";
 import type { Scene } from "../../viewer/model/scene.ts";
 import type { Bundle, Entry } from "./bundle.ts";
@@ -8,19 +8,19 @@ import { sceneWith } from "./folds.ts";
 
 type Measure = Requests["measure"];
 
-const REMEDY = "needs a kernel, and this is a saved copy. Run the code again to use it.";
+const NEEDS_KERNEL = "needs a kernel, and this is a saved copy. Run the code again to use it.";
 const leftOut = (what: string) => `${what} left out of this saved copy, and needs a kernel.`;
-const REFUSALS: Partial<Record<keyof Requests, string>> = {
+const ERRORS: Partial<Record<keyof Requests, string>> = {
   scene: leftOut("The inside of this group was"),
   account: leftOut("This step's chain rule was"),
   tensor: leftOut("The rest of this tensor was"),
   findings: leftOut("The diagnosis was"),
   measure: leftOut("This measure was"),
   search: "The rest needs a kernel.",
-  "check-custom-gradients": `This check ${REMEDY}`,
+  "check-custom-gradients": `This check ${NEEDS_KERNEL}`,
 };
 
-/** The same for requests that differ in the order of their fields, or in naming a default. */
+/** A key for a request that ignores the order of its fields, and any field that is at its default. */
 function keyOf(kind: string, request: object): string {
   const isGiven = (field: unknown) => field != null && !(Array.isArray(field) && !field.some(Boolean));
   return JSON.stringify([kind, ...Object.entries(request).filter(([, field]) => isGiven(field))].sort());
@@ -29,18 +29,21 @@ function keyOf(kind: string, request: object): string {
 export function savedHost(bundle: Bundle): { scene: Scene; host: Host } {
   const answers = new Map(bundle.entries.map(([kind, request, answer]) => [keyOf(kind, request), answer]));
   const ofKind = (wanted: string) => bundle.entries.filter(([kind]) => kind === wanted);
-  const accounts = Object.fromEntries(
-    ofKind("account").map(([, step, account]) => [accountKey(step as unknown as StepKey), account]),
+  const explanations = Object.fromEntries(
+    ofKind("account").map(([, step, explanation]) => [
+      explanationKey(step as unknown as StepKey),
+      explanation,
+    ]),
   ) as Scene["accounts"];
   const [{ findings, session }] = bundle.scenes;
   const isLive = session?.status === "paused" || session?.status === "running";
   const reason = "A live session needs a kernel. This is a saved copy of it, from when it was displayed.";
   const restore = (scene: Scene): Scene => ({
     ...scene,
-    accounts,
+    accounts: explanations,
     findings: findings ?? (ofKind("findings")[0]?.[2] as Scene["findings"]) ?? null,
     session: isLive ? { ...session, status: "closed", reason } : session,
-    noReplay: `Trying other numbers ${REMEDY}`,
+    noReplay: `Trying other numbers ${NEEDS_KERNEL}`,
     notes: [...scene.notes, bundle.leftOut].filter(Boolean),
   });
 
@@ -56,14 +59,14 @@ export function savedHost(bundle: Bundle): { scene: Scene; host: Host } {
     host: {
       async request(kind, request) {
         const answer = find(kind, request);
-        if (answer === undefined) throw new Error(REFUSALS[kind] ?? `This ${REMEDY}`);
+        if (answer === undefined) throw new Error(ERRORS[kind] ?? `This ${NEEDS_KERNEL}`);
         return answer as never;
       },
     },
   };
 }
 
-/** A bundle measures all the cards that its scenes can draw, of which a viewer asks about some. */
+/** Picks the cards that the viewer asks about from the bundle's answers, which cover all of its scenes. */
 function measure(entries: Entry[], wanted: Measure["request"]): Measure["answer"] | undefined {
   const names = ({ spans, values }: Measure["request"]) => [...spans, ...values].map(String);
   const known = new Map(

@@ -3,7 +3,7 @@ import { gradientAt } from "../model/moment.ts";
 import type { Fold, Value } from "../model/scene.ts";
 import { isFold } from "../model/tape.ts";
 import { useViewer } from "../state.ts";
-import { AccountView } from "./AccountView.tsx";
+import { ExplanationView } from "./ExplanationView.tsx";
 
 export function ChainRuleTab() {
   const state = useViewer();
@@ -12,24 +12,24 @@ export function ChainRuleTab() {
   if (!subject) return <p class="nbt-hint">Step forward. Each op has a rule for passing a gradient back.</p>;
 
   const { item, op } = subject;
-  if (isFold(item) && op === undefined) return <OfFold fold={item} />;
+  if (isFold(item) && op === undefined) return <FoldHint fold={item} />;
   const isLeaf = item.kind === "leaf" || item.kind === "parameter";
   if (isLeaf && item.values[0] !== undefined && (op === undefined || state.selection.value)) {
-    return <OfLeaf value={tape.value(item.values[0])} />;
+    return <LeafExplanation value={tape.value(item.values[0])} />;
   }
   // A selected op is shown at the last step that the timeline has taken through it.
   let at = state.position.value - 1;
   while (at >= 0 && tape.steps[at]?.op !== op) at--;
   const step = tape.steps[at];
-  return step ? <AccountView step={step} /> : <p class="nbt-hint">This op has not run yet.</p>;
+  return step ? <ExplanationView step={step} /> : <p class="nbt-hint">This op has not run yet.</p>;
 }
 
 /** A leaf passes nothing on, so it shows how its own gradient came about. */
-function OfLeaf({ value }: { value: Value }) {
+function LeafExplanation({ value }: { value: Value }) {
   const { tape, moment } = useViewer();
   const arrival = gradientAt(value, moment.value)?.arrived.at(-1);
   const step = arrival && tape.steps[arrival.at - 1];
-  if (step?.phase === "backward") return <AccountView step={step} only={value.index} />;
+  if (step?.phase === "backward") return <ExplanationView step={step} only={value.index} />;
   return (
     <p class="nbt-hint">
       The chain rule ends at <b>{value.name}</b>.{" "}
@@ -38,7 +38,7 @@ function OfLeaf({ value }: { value: Value }) {
   );
 }
 
-function OfFold({ fold }: { fold: Fold }) {
+function FoldHint({ fold }: { fold: Fold }) {
   const state = useViewer();
   return (
     <p class="nbt-hint">

@@ -1,6 +1,6 @@
 import katex, { type KatexOptions } from "katex";
 import { useLayoutEffect, useRef } from "preact/hooks";
-import type { Formula } from "../model/account.ts";
+import type { Formula } from "../model/explanation.ts";
 
 const COLOURS = ["nbt-upstream", "nbt-local"];
 const OPTIONS: KatexOptions = {

@@ -1,5 +1,5 @@
-import type { Panel } from "../model/account.ts";
-import { faultOf, formatNumber, formatShape } from "../model/format.ts";
+import type { Panel } from "../model/explanation.ts";
+import { formatNumber, formatShape, nonfiniteLabel } from "../model/format.ts";
 import { useViewer } from "../state.ts";
 import { thumbnail } from "../tensor/heat.ts";
 import { indexOf } from "./links.ts";
@@ -15,19 +15,19 @@ interface Props {
 /** One labelled tensor of a picture. */
 export function PanelView({ panel, cell, marked, point }: Props) {
   const { precision } = useViewer();
-  const { glance, shape } = panel;
+  const { glance: preview, shape } = panel;
   const only = marked.length === 1 ? marked[0] : undefined;
-  const number = only !== undefined && "numbers" in glance ? glance.numbers[only] : undefined;
+  const number = only !== undefined && "numbers" in preview ? preview.numbers[only] : undefined;
   const reading = number === undefined ? "" : ` = ${formatNumber(number, precision)}`;
-  const isScalar = "numbers" in glance && glance.numbers.length === 1;
-  const fault = faultOf(glance);
+  const isScalar = "numbers" in preview && preview.numbers.length === 1;
+  const nonfinite = nonfiniteLabel(preview);
   return (
     <figure class="nbt-operand" data-role={panel.of} style={{ width: `${cell.panel}px` }}>
       <figcaption title={panel.label}>{panel.label}</figcaption>
-      {"missing" in glance ? (
-        <p class="nbt-hint">{glance.missing}</p>
+      {"missing" in preview ? (
+        <p class="nbt-hint">{preview.missing}</p>
       ) : isScalar ? (
-        <code>{formatNumber(glance.numbers[0] ?? "", precision)}</code>
+        <code>{formatNumber(preview.numbers[0] ?? "", precision)}</code>
       ) : (
         <Cells panel={panel} cell={cell} marked={marked} point={point} />
       )}
@@ -36,16 +36,16 @@ export function PanelView({ panel, cell, marked, point }: Props) {
           (only === undefined || isScalar
             ? formatShape(shape)
             : `[${indexOf(only, shape).join(", ")}]${reading}`)}
-        {panel.part && <span>{fault ? `has ${fault}` : panel.part}</span>}
+        {panel.part && <span>{nonfinite ? `has ${nonfinite}` : panel.part}</span>}
       </p>
     </figure>
   );
 }
 
-function Cells({ panel: { glance, of, label, part }, cell, marked, point }: Props) {
+function Cells({ panel: { glance: preview, of, label, part }, cell, marked, point }: Props) {
   const { precision } = useViewer();
-  if ("missing" in glance) return null;
-  const { rows, columns } = glance;
+  if ("missing" in preview) return null;
+  const { rows, columns } = preview;
   const x = (element: number) => (element % columns) * cell.width;
   const y = (element: number) => Math.floor(element / columns) * cell.height;
 
@@ -70,10 +70,10 @@ function Cells({ panel: { glance, of, label, part }, cell, marked, point }: Prop
       onPointerMove={part ? undefined : onPointerMove}
       onPointerLeave={() => point(undefined)}
     >
-      <image href={thumbnail(glance, of)} width={width} height={height} preserveAspectRatio="none" />
+      <image href={thumbnail(preview, of)} width={width} height={height} preserveAspectRatio="none" />
       {cell.digits &&
-        "numbers" in glance &&
-        glance.numbers.map((number, i) => (
+        "numbers" in preview &&
+        preview.numbers.map((number, i) => (
           <text key={i} x={x(i) + cell.width / 2} y={y(i) + cell.height / 2}>
             {formatNumber(number, precision)}
           </text>

@@ -1,12 +1,12 @@
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
-import type { Row } from "../model/account.ts";
+import type { Row } from "../model/explanation.ts";
 import { useViewer } from "../state.ts";
 import { useRequest } from "../useRequest.ts";
 import { linked, type Pointed } from "./links.ts";
 import { PanelView } from "./PanelView.tsx";
 import { cellSizes, splitSign } from "./sizes.ts";
 
-/** The width that a row last had. The next is likely the same, and then is drawn only once. */
+/** A new row starts with the last one's width. That is usually right, which saves a second render. */
 let lastWidth = 560;
 
 /** A picture of tensors. Pointing at an element marks those that belong with it. */

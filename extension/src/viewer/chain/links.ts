@@ -1,6 +1,6 @@
 /** Which elements of a picture's other panels belong with the one under the pointer. */
 
-import type { Dependencies, Panel, Row } from "../model/account.ts";
+import type { Dependencies, Panel, Row } from "../model/explanation.ts";
 
 /** An element, by its panel's place in the row and its own place in the flattened tensor. */
 export interface Pointed {
@@ -43,7 +43,7 @@ function byPosition(row: Row, { at: from, element }: Pointed, at: number): numbe
   const signs = row.filter((item) => typeof item === "string");
   const [own, other] = [wholeShape(row[from]), wholeShape(row[at])];
   if (!own || !other || !signs.every((sign) => /^[⊙·+=Σ]/.test(sign))) return undefined;
-  // A sum that opens a row is a rule's own, and may keep any axes.
+  // A Σ at the start of a row belongs to the op's rule, not to broadcasting, so positions may not line up.
   if (typeof row[0] === "string") return undefined;
   const index = indexOf(element, own);
   const matches = (candidate: number) =>

@@ -1,6 +1,6 @@
 /** How large a picture's cells are. They are alike in every panel, so that shapes can be compared. */
 
-import type { Panel, Row } from "../model/account.ts";
+import type { Panel, Row } from "../model/explanation.ts";
 import { formatNumber, formatShape } from "../model/format.ts";
 
 export interface Size {
@@ -13,21 +13,21 @@ export interface Size {
 }
 
 /** In pixels, as chain.css draws them. */
-const TALLEST = 100;
-const THINNEST = 10;
-const LARGEST_CELL = 26;
+const MAX_HEIGHT = 100;
+const MIN_SIDE = 10;
+const MAX_CELL = 26;
 const LINE = 19;
 const CHARACTER = 6.7;
 const GAP = 10;
 const SIGN = 18;
 
-function measure({ glance, label, shape, part = "" }: Panel, precision: number, widestLabel: number) {
+function measure({ glance: preview, label, shape, part = "" }: Panel, precision: number, maxLabel: number) {
   const extent = Math.max(formatShape(shape ?? []).length, part.length) * 5.3;
-  const labels = Math.max(Math.min(label.length * 6.5 + 4, widestLabel), extent);
-  if ("missing" in glance) return { rows: 1, columns: 1, labels: Math.max(labels, 60), number: 0 };
-  const lengths = "numbers" in glance && glance.numbers.map((n) => formatNumber(n, precision).length);
+  const labels = Math.max(Math.min(label.length * 6.5 + 4, maxLabel), extent);
+  if ("missing" in preview) return { rows: 1, columns: 1, labels: Math.max(labels, 60), number: 0 };
+  const lengths = "numbers" in preview && preview.numbers.map((n) => formatNumber(n, precision).length);
   const number = lengths ? Math.max(2, ...lengths) * CHARACTER + 8 : Number.POSITIVE_INFINITY;
-  const { rows, columns } = glance;
+  const { rows, columns } = preview;
   return {
     rows,
     columns,
@@ -43,28 +43,28 @@ export function splitSign(sign: string): [symbol: string, words: string] {
 
 export function cellSizes(row: Row, room: number, precision: number): (Size | undefined)[] {
   // In a long row, labels wrap.
-  const widestLabel = row.length > 7 ? 80 : 170;
+  const maxLabel = row.length > 7 ? 80 : 170;
   const grids = row.map((item) =>
-    typeof item === "string" ? undefined : measure(item, precision, widestLabel),
+    typeof item === "string" ? undefined : measure(item, precision, maxLabel),
   );
   const signs = row.flatMap((item) =>
     typeof item === "string" ? Math.max(SIGN, splitSign(item)[1].length * 6) : [],
   );
   const spare = signs.reduce((left, sign) => left - sign, room - GAP * row.length);
-  const mostRows = Math.max(...grids.map((grid) => grid?.rows ?? 1));
+  const maxRows = Math.max(...grids.map((grid) => grid?.rows ?? 1));
   const sized = (side: number, digits: boolean) =>
     grids.map((grid) => {
       if (!grid) return undefined;
-      const width = digits ? grid.number : Math.max(side, THINNEST / grid.columns);
+      const width = digits ? grid.number : Math.max(side, MIN_SIDE / grid.columns);
       const panel = Math.max(grid.labels, width * grid.columns);
-      return { panel, width, height: Math.max(side, THINNEST / grid.rows), digits };
+      return { panel, width, height: Math.max(side, MIN_SIDE / grid.rows), digits };
     });
   const fits = (sizes: (Size | undefined)[]) =>
     sizes.reduce((sum, size) => sum + (size?.panel ?? 0), 0) <= spare;
 
-  let side = Math.min(LARGEST_CELL, TALLEST / mostRows);
+  let side = Math.min(MAX_CELL, MAX_HEIGHT / maxRows);
   if (side >= LINE && fits(sized(side, true))) return sized(side, true);
-  // Past this, it is the labels that do not fit, and the row scrolls.
+  // Cells shrink no further than this. A row that still does not fit scrolls.
   const smallest = Math.min(side, 48 / Math.max(...grids.map((grid) => grid?.columns ?? 1)));
   while (side > smallest && !fits(sized(side, false))) side *= 0.95;
   return sized(side, false);

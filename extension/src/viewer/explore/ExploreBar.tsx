@@ -6,7 +6,7 @@ import { exploring } from "./exploring.ts";
 import { currentCard, foldInside, stepInto, stepOut, stepOver } from "./moves.ts";
 import { Search } from "./Search.tsx";
 
-/** A tape with fewer of both needs no help to get around it. The keys work all the same. */
+/** The bar is hidden for a tape with fewer ops and fewer folds than this. Its keys still work. */
 const [MIN_OPS, MIN_FOLDS] = [16, 2];
 const MAX_CRUMBS = 4;
 
@@ -15,7 +15,7 @@ export function ExploreBar() {
   const { folds, opSites } = state.tape.scene;
   if (opSites.length < MIN_OPS && folds.length < MIN_FOLDS) return null;
   const hasFolds = folds.length > 0;
-  const going = (event?: MouseEvent) => (event?.shiftKey ? -1 : 1);
+  const directionOf = (event?: MouseEvent) => (event?.shiftKey ? -1 : 1);
   return (
     <div class="nbt-explore">
       {hasFolds && (
@@ -26,13 +26,13 @@ export function ExploreBar() {
             icon="into"
             name="Step into"
             hint="↓"
-            act={(e?: MouseEvent) => stepInto(state, going(e))}
+            act={(e?: MouseEvent) => stepInto(state, directionOf(e))}
           />
           <IconButton
             icon="out"
             name="Step out"
             hint="↑"
-            act={(e?: MouseEvent) => stepOut(state, going(e))}
+            act={(e?: MouseEvent) => stepOut(state, directionOf(e))}
           />
         </div>
       )}

@@ -36,11 +36,11 @@ function hitsInScene(tape: Tape, text: string): Hit[] {
 async function goToHit(state: ViewerState, { kind, title, op }: Hit): Promise<void> {
   await reveal(state, op);
   const { tape } = state;
-  const place = tape.placeOf(op);
+  const opItem = tape.itemOf(op);
   // A title in a box leaves out the path of that box.
   const isNamed = (name: string) => title === name || title.endsWith(`.${name}`);
-  const box = tape.ancestors(place).findLast((fold) => isNamed(fold.count ? fold.type : fold.title));
-  const inputs = (tape.edgesInto.get(place.id) ?? []).map(({ source }) => tape.nodes.get(source));
+  const box = tape.ancestors(opItem).findLast((fold) => isNamed(fold.count ? fold.type : fold.title));
+  const inputs = (tape.edgesInto.get(opItem.id) ?? []).map(({ source }) => tape.nodes.get(source));
   const leaf = inputs.find((node) => node && isNamed(node.title));
   if (kind === "leaf" && leaf) state.select(leaf);
   if (kind === "group" && box) {
@@ -117,7 +117,7 @@ export function Search() {
       <div class="nbt-hits" hidden={!isOpen} onMouseDown={(event) => event.preventDefault()}>
         <div id={list} role="listbox" aria-label="Matches">
           {hits.map((hit, i) => (
-            // biome-ignore lint/a11y/useKeyWithClickEvents: the field has the keys
+            // biome-ignore lint/a11y/useKeyWithClickEvents: the search field handles the keys
             <div
               key={i}
               ref={(row) => void (i === active && row?.scrollIntoView({ block: "nearest" }))}

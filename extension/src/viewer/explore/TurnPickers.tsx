@@ -26,7 +26,7 @@ function TurnPicker({ box: { fold, x, y, heading } }: { box: PlacedBox }) {
   const turns = state.drawing.value.boxes.filter((box) => box.fold.parent === fold.id);
   const open = turns.length === 1 ? turns[0]?.fold.turn : undefined;
   const field = useRef<HTMLInputElement>(null);
-  // Were `value` a prop, each step of a playing tape would undo what is being typed.
+  // Set the value here, not as a prop. Otherwise each step of a playing tape would undo what is being typed.
   useLayoutEffect(() => {
     if (field.current) field.current.value = `${open ?? ""}`;
   }, [open]);
@@ -34,8 +34,8 @@ function TurnPicker({ box: { fold, x, y, heading } }: { box: PlacedBox }) {
     const turn = Math.max(1, Math.min(Math.round(valueAsNumber), count));
     if (!Number.isNaN(turn)) void openTurn(state, fold, turn);
   };
-  // These would reach the graph, which would pan and select.
-  const keep = (event: Event) => event.stopPropagation();
+  // Keep mouse events from the graph, which would pan and select.
+  const stopPropagation = (event: Event) => event.stopPropagation();
   return (
     <foreignObject x={x + heading} y={y + 5} width={PICKER_WIDTH} height={24}>
       <input
@@ -48,9 +48,9 @@ function TurnPicker({ box: { fold, x, y, heading } }: { box: PlacedBox }) {
         max={count}
         ref={field}
         onChange={(event) => pick(event.currentTarget)}
-        onMouseDown={keep}
-        onClick={keep}
-        onDblClick={keep}
+        onMouseDown={stopPropagation}
+        onClick={stopPropagation}
+        onDblClick={stopPropagation}
       />
     </foreignObject>
   );

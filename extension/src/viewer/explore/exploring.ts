@@ -1,6 +1,6 @@
 import { computed, signal } from "@preact/signals";
 import { perViewer } from "../feature.ts";
-import { litBy } from "../model/spotlight.ts";
+import { highlightedBy } from "../model/highlight.ts";
 import { coneOf, type Side } from "./cone.ts";
 import type { Tint } from "./tints.ts";
 
@@ -11,14 +11,14 @@ export const exploring = perViewer((state) => {
     /** By the id of a card's item. */
     tints: signal<ReadonlyMap<string, Tint>>(new Map()),
     /** The ids of the items that are not dimmed, or null while none is. */
-    lit: computed(() => {
+    highlighted: computed(() => {
       const { tape } = state;
       if (cone.value && tape.item(cone.value.id)) return coneOf(tape, cone.value.id, cone.value.side);
-      return state.spotlight.value && litBy(tape, state.spotlight.value);
+      return state.highlightedOps.value && highlightedBy(tape, state.highlightedOps.value);
     }),
-    lightAll() {
+    clearHighlight() {
       cone.value = null;
-      state.spotlight.value = null;
+      state.highlightedOps.value = null;
     },
   };
 });

@@ -25,21 +25,17 @@ function holds(fold: Fold, op: number | undefined): boolean {
 export function toggle(state: ViewerState, fold: Fold, op = state.moment.value.step?.op): Promise<void> {
   const repeat = state.tape.folds.get(fold.parent ?? "");
   if (!repeat || !fold.turn || fold.kind !== "range") return state.toggleFold(fold);
-  return openInPlaceOfTurns(
-    state,
-    repeat,
-    `fold${holds(fold, op) ? op : fold.first}-${levelOf(state, fold)}`,
-  );
+  return openOnlyTurn(state, repeat, `fold${holds(fold, op) ? op : fold.first}-${levelOf(state, fold)}`);
 }
 
 export function openTurn(state: ViewerState, repeat: Fold, turn: number): Promise<void> {
-  const held = state.tape.scene.folds.find(
+  const inScene = state.tape.scene.folds.find(
     (fold) => fold.parent === repeat.id && fold.turn === turn && fold.kind !== "range",
   );
-  return openInPlaceOfTurns(state, repeat, held?.id ?? `${repeat.id}#${turn}`);
+  return openOnlyTurn(state, repeat, inScene?.id ?? `${repeat.id}#${turn}`);
 }
 
-function openInPlaceOfTurns(state: ViewerState, repeat: Fold, address: string): Promise<void> {
+function openOnlyTurn(state: ViewerState, repeat: Fold, address: string): Promise<void> {
   const { tape, drawing } = state;
   const kept = [...drawing.value.open].filter((id) => !isInside(state, id, repeat));
   const around = [...tape.ancestors(repeat), repeat].map(({ id }) => id);
@@ -53,8 +49,8 @@ function levelOf({ tape }: ViewerState, fold: Fold): number {
 /** Opens every fold around an op, in place of other turns of the repeats that it is in, and selects it. */
 export async function reveal(state: ViewerState, op: number): Promise<void> {
   const { tape } = state;
-  const place = tape.placeOf(op);
-  const around = isFold(place) ? [`op${op}`] : tape.ancestors(place).map(({ id }) => id);
+  const item = tape.itemOf(op);
+  const around = isFold(item) ? [`op${op}`] : tape.ancestors(item).map(({ id }) => id);
   const { open } = state.drawing.value;
   const isOtherTurn = (id: string) => {
     const fold = tape.folds.get(id);
@@ -96,7 +92,7 @@ export function stepOver(state: ViewerState, direction: Direction): void {
   const { tape } = state;
   const first = state.position.value + (direction > 0 ? 1 : 0);
   const step = tape.steps[first - 1];
-  const card = step && cardOf(state, tape.placeOf(step.op));
+  const card = step && cardOf(state, tape.itemOf(step.op));
   const end = runEnd(tape.steps, first, direction, (op) => !!card && isFold(card) && holds(card, op));
   state.stepBy(end - (direction > 0 ? 0 : 1) - state.position.value);
 }
@@ -111,7 +107,7 @@ export async function stepInto(state: ViewerState, direction: Direction): Promis
 /** Finishes the group around the current step, or goes back to before it, and folds it. */
 export async function stepOut(state: ViewerState, direction: Direction): Promise<void> {
   const { position, step } = state.moment.value;
-  const around = step && state.tape.ancestors(cardOf(state, state.tape.placeOf(step.op))).at(-1);
+  const around = step && state.tape.ancestors(cardOf(state, state.tape.itemOf(step.op))).at(-1);
   if (!around) return;
   const end = runEnd(state.tape.steps, position, direction, (op) => holds(around, op));
   state.goTo(direction > 0 ? end : end - 1);

@@ -1,4 +1,4 @@
-/** Colours for the figures that nbtensor/view/measures.py gives. */
+/** Colours for the numbers that nbtensor/view/measures.py gives. */
 
 import { formatNumber } from "../model/format.ts";
 import type { Real } from "../model/scene.ts";

@@ -2,7 +2,7 @@ import { messageOf, useViewer } from "../state.ts";
 import { IconButton } from "../toolbar/IconButton.tsx";
 import { graphAsPng, graphAsSvg } from "./picture.ts";
 
-/** A download has begun long before this. */
+/** How long the file's URL stays valid. Revoking it at once could cancel the download. */
 const KEEP_MS = 60_000;
 
 export function ExportButton() {
@@ -18,7 +18,7 @@ export function ExportButton() {
       Object.assign(document.createElement("a"), { href, download }).click();
       setTimeout(() => URL.revokeObjectURL(href), KEEP_MS);
     } catch (error) {
-      state.activity.value = `The picture could not be made: ${messageOf(error)}`;
+      state.statusMessage.value = `The picture could not be made: ${messageOf(error)}`;
     }
   }
 

@@ -16,7 +16,7 @@ export function graphAsSvg(graph: SVGSVGElement): Blob {
   const copy = graph.cloneNode(true) as SVGSVGElement;
   const originals = graph.querySelectorAll("*");
   copy.querySelectorAll("*").forEach((part, i) => {
-    freeze(part, getComputedStyle(originals[i] as Element));
+    inlineStyles(part, getComputedStyle(originals[i] as Element));
   });
   for (const control of copy.querySelectorAll(CONTROLS)) control.remove();
 
@@ -26,8 +26,8 @@ export function graphAsSvg(graph: SVGSVGElement): Blob {
   setAll(copy, { ...size, viewBox: `0 0 ${size.width} ${size.height}`, role: "img" });
   const style = create("style", {});
   style.textContent = `${fontFaces()} text { white-space: pre }`;
-  copy.prepend(style, create("rect", { ...size, fill: plain(paper) }));
-  // XML has no way to write these.
+  copy.prepend(style, create("rect", { ...size, fill: toRgb(paper) }));
+  // Replace control characters, which XML cannot hold.
   const text = new XMLSerializer()
     .serializeToString(copy)
     .replace(/(?![\t\n\r])[\p{Cc}\uFFFE\uFFFF]/gu, "\uFFFD");
@@ -44,12 +44,12 @@ export async function graphAsPng(graph: SVGSVGElement): Promise<Blob> {
 }
 
 /** Turns styles into attributes, which slide programs and editors read best. */
-function freeze(part: Element, style: CSSStyleDeclaration): void {
+function inlineStyles(part: Element, style: CSSStyleDeclaration): void {
   part.removeAttribute("style");
   for (const name of BY_TAG[part.tagName] ?? PAINT) {
     const setting = style.getPropertyValue(name);
     const isColour = (name === "fill" || name === "stroke") && setting !== "none";
-    part.setAttribute(name, isColour ? plain(setting) : setting);
+    part.setAttribute(name, isColour ? toRgb(setting) : setting);
   }
   if (style.display === "none") part.setAttribute("display", "none");
   if (style.transform !== "none") part.setAttribute("transform", style.transform);
@@ -63,8 +63,8 @@ function freeze(part: Element, style: CSSStyleDeclaration): void {
   }
 }
 
-/** A mixed colour is computed as `color(srgb …)`, which only browsers read. */
-function plain(colour: string): string {
+/** Rewrites a colour as `rgb(…)`. Mixed colours are computed as `color(srgb …)`, which only browsers read. */
+function toRgb(colour: string): string {
   const [red, green, blue, alpha = 1] = colour.match(/[\d.]+(e-\d+)?/g)?.map(Number) ?? [];
   const unit = colour.startsWith("color(") ? 255 : 1;
   const channels = [red, green, blue].map((channel = 0) => Math.round(channel * unit)).join();

@@ -2,8 +2,8 @@ import { useEffect } from "preact/hooks";
 import { useViewer } from "../state.ts";
 import { diagnosis } from "./report.ts";
 
-/** A live session sends scene after scene, and only the one that it rests on is worth a diagnosis. */
-const SETTLE_MS = 300;
+/** Wait this long before asking. A running session sends many scenes, and only the last needs findings. */
+const DEBOUNCE_MS = 300;
 
 export function Badge() {
   const { scene } = useViewer().tape;
@@ -11,7 +11,7 @@ export function Badge() {
 
   useEffect(() => {
     if (scene.findings) return;
-    const timer = setTimeout(() => ask("findings"), SETTLE_MS);
+    const timer = setTimeout(() => ask("findings"), DEBOUNCE_MS);
     return () => clearTimeout(timer);
   }, [scene]);
 

@@ -34,11 +34,11 @@ export function FindingsTab() {
 }
 
 function FindingView({ finding }: { finding: Finding }) {
-  const { spotlight } = useViewer();
+  const { highlightedOps } = useViewer();
   const { isShown, show } = diagnosis.use();
   const pressed = isShown(finding);
   const toggle = () => {
-    if (pressed) spotlight.value = null;
+    if (pressed) highlightedOps.value = null;
     else show(finding);
   };
   return (

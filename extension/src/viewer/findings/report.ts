@@ -24,7 +24,7 @@ export interface Report {
   count: number;
   /** A sentence for each diagnosis that could not read the tape. */
   failures: string[];
-  /** The functions with a backward of their own, whether they can be run again, and whether they have been. */
+  /** The functions with a custom backward, whether they can be checked, and whether they have been. */
   customs: string[];
   checkable: boolean;
   checked: boolean;
@@ -60,34 +60,34 @@ export const diagnosis = perViewer((state) => {
       const { scene } = state.tape;
       const before = current.value;
       waiting.value++;
-      const news = await state.host.request(kind, {}).then(
+      const result = await state.host.request(kind, {}).then(
         (report) => ({ report, error: undefined }),
         (error) => ({ error: messageOf(error) }),
       );
       batch(() => {
         waiting.value--;
-        if (scene === state.tape.scene) outcome.value = { ...before, ...news, scene };
+        if (scene === state.tape.scene) outcome.value = { ...before, ...result, scene };
       });
     },
 
-    /** The graph may have put the spotlight out since, or turned it elsewhere. */
+    /** Whether this finding's ops are still highlighted. A click on the graph may have cleared them. */
     isShown: ({ message }: Finding) =>
-      shown.value?.message === message && shown.value.ops === state.spotlight.value,
+      shown.value?.message === message && shown.value.ops === state.highlightedOps.value,
 
-    show({ message, step, op: culprit, path }: Finding) {
+    show({ message, step, op: cause, path }: Finding) {
       const ops = new Set<number>();
       for (const [first, last] of path) for (let op = first; op <= last; op++) ops.add(op);
       batch(() => {
         state.tab.value = TAB;
         state.goTo(step);
-        state.spotlight.value = ops;
+        state.highlightedOps.value = ops;
         shown.value = { message, ops };
       });
       const { tape, open } = state.drawing.value;
-      if (culprit === null || tape.steps[step - 1]?.op !== culprit) return;
-      const place = tape.placeOf(culprit);
-      if (isFold(place) || tape.ancestors(place).some(({ id }) => !open.has(id))) {
-        state.refold(new Set([...open, `op${culprit}`]));
+      if (cause === null || tape.steps[step - 1]?.op !== cause) return;
+      const item = tape.itemOf(cause);
+      if (isFold(item) || tape.ancestors(item).some(({ id }) => !open.has(id))) {
+        state.refold(new Set([...open, `op${cause}`]));
       }
     },
   };

@@ -1,16 +1,15 @@
 import { useMemo } from "preact/hooks";
 import type { Tint } from "../explore/tints.ts";
-import { faultOf } from "../model/format.ts";
-import { gradientAt, type Moment, tangentAt } from "../model/moment.ts";
+import { nonfiniteLabel } from "../model/format.ts";
+import { type Moment, type Reading, readingAt } from "../model/moment.ts";
 import { isLeaf } from "../model/picture.ts";
-import type { Phase, Value } from "../model/scene.ts";
-import { isFold, type Tape } from "../model/tape.ts";
+import type { Phase } from "../model/scene.ts";
+import { isFold } from "../model/tape.ts";
 import { useViewer } from "../state.ts";
-import type { Role } from "../tensor/heat.ts";
 import { Badge } from "./Badge.tsx";
 import { CHEVRON, HEADER, isScalar, PADDING, ROW, type Section } from "./face.ts";
 import type { PlacedCard } from "./layout.ts";
-import { Numbers, type Reading, Shape, Thumbnails } from "./Readings.tsx";
+import { Numbers, Shape, Thumbnails } from "./Readings.tsx";
 import { fitText, textWidth } from "./text.ts";
 
 interface Props {
@@ -23,32 +22,24 @@ interface Props {
   tint: Tint | undefined;
 }
 
-function read(value: Value, role: Role, tape: Tape, moment: Moment): Reading {
-  const glance = (index: number | undefined) => (index === undefined ? undefined : tape.glance(index));
-  if (role === "data") return { role, glance: glance(value.at <= moment.position ? value.data : undefined) };
-  if (role === "tangent") return { role, glance: glance(tangentAt(value, moment)) };
-  const soFar = gradientAt(value, moment);
-  return { role, glance: glance(soFar?.glance), partial: soFar && !soFar.complete, stale: soFar?.stale };
-}
-
 export function CardView({ card, moment, current, selected, dim, tint: colouring }: Props) {
   const { tape } = useViewer();
 
   const readings = card.sections.map(({ value }) =>
-    value ? card.roles.map((role) => read(value, role, tape, moment)) : [],
+    value ? card.roles.map((role) => readingAt(value, role, tape, moment)) : [],
   );
   const failed = card.item.failure !== undefined && card.item.failure.at <= moment.position;
-  const hasGradient = readings.flat().some(({ role, glance }) => role === "gradient" && glance);
+  const hasGradient = readings.flat().some(({ role, preview }) => role === "gradient" && preview);
   const tint = colouring?.by === "gradient" && !hasGradient ? undefined : colouring;
-  // A step changes few of the cards, and the rest are not drawn again.
-  const shown = readings.flat().flatMap(({ glance, partial, stale }) => [glance, partial, stale]);
+  // Render a card again only if what it shows has changed. A step changes few of them.
+  const shown = readings.flat().flatMap(({ preview, partial, stale }) => [preview, partial, stale]);
   return useMemo(
-    () => <CardFace {...{ card, readings, failed, current, selected, dim, tint }} />,
+    () => <CardBody {...{ card, readings, failed, current, selected, dim, tint }} />,
     [card, failed, current, selected, dim, tint, ...shown],
   );
 }
 
-function CardFace({
+function CardBody({
   card,
   readings,
   failed,
@@ -57,9 +48,9 @@ function CardFace({
   dim,
   tint,
 }: Omit<Props, "moment"> & { readings: Reading[][]; failed: boolean }) {
-  const { item, width, height, depth, remarks } = card;
-  const faults = readings.flat().map(({ glance }) => faultOf(glance));
-  const alarm = failed ? "failed" : faults.includes("NaN") ? "NaN" : faults.find(Boolean);
+  const { item, width, height, stackOffset, remarks } = card;
+  const labels = readings.flat().map(({ preview }) => nonfiniteLabel(preview));
+  const alarm = failed ? "failed" : labels.includes("NaN") ? "NaN" : labels.find(Boolean);
   const radius = isLeaf(card) ? 15 : 8;
   return (
     <g
@@ -80,7 +71,9 @@ function CardFace({
       {selected && (
         <rect class="nbt-halo" x={-5} y={-5} width={width + 10} height={height + 10} rx={radius + 5} />
       )}
-      {depth > 0 && <rect class="nbt-stack" x={depth} y={-depth} width={width} height={height} rx={radius} />}
+      {stackOffset > 0 && (
+        <rect class="nbt-stack" x={stackOffset} y={-stackOffset} width={width} height={height} rx={radius} />
+      )}
       <rect class="nbt-frame" width={width} height={height} rx={radius} />
       {card.sections.map((section, i) => (
         <SectionView key={section.top} card={card} section={section} readings={readings[i] ?? []} />
@@ -97,7 +90,9 @@ function CardFace({
           <path d={`M${PADDING + 1},9v8l6,-4z`} />
         </g>
       )}
-      {card.place && <Badge kind={item.transfer ? "transfer" : "device"} text={card.place} x={8} y={-4} />}
+      {card.deviceLabel && (
+        <Badge kind={item.transfer ? "transfer" : "device"} text={card.deviceLabel} x={8} y={-4} />
+      )}
       {tint && <Badge kind="figure" text={tint.text} x={width - 6} y={height + 3} />}
       {alarm && (
         <g class="nbt-alarm" transform={`translate(${width - 28} -4)`}>
@@ -127,7 +122,7 @@ function SectionView({
   const left = PADDING + (isFold(card.item) ? CHEVRON : 0);
   const room = card.width - PADDING - left;
   const spare = room - textWidth(title, "title") - 10;
-  // A fold's name matters more than its class, which its tooltip has too.
+  // If both do not fit, keep a fold's name and drop its class, which the tooltip also gives.
   const isCrowded = isFold(card.item) && textWidth(section.label, "label") > spare + 0.5;
   const label = isCrowded ? "" : fitText(section.label, "label", Math.max(room / 2, spare));
   const Body = card.shapesOnly ? Shape : value && isScalar(value) ? Numbers : Thumbnails;

@@ -1,18 +1,18 @@
 import { exploring } from "../explore/exploring.ts";
 import { toggle } from "../explore/moves.ts";
-import { Slot } from "../features.tsx";
+import { FeatureSlot } from "../features.tsx";
 import { isFold } from "../model/tape.ts";
 import { useViewer } from "../state.ts";
 import { IconButton } from "../toolbar/IconButton.tsx";
 import { Box } from "./Box.tsx";
 import { CardView } from "./CardView.tsx";
-import { Landmarks } from "./Landmarks.tsx";
 import { Overview } from "./Overview.tsx";
-import { Parcel, RouteView } from "./RouteView.tsx";
+import { Contribution, RouteView } from "./RouteView.tsx";
 import type { Rect } from "./routes.ts";
 import { Sum } from "./Sum.tsx";
 import { useCamera } from "./useCamera.ts";
 import { useNearby } from "./useNearby.ts";
+import { ZoomedOutLabels } from "./ZoomedOutLabels.tsx";
 
 const ZOOM_STEP = 1.3;
 
@@ -25,22 +25,22 @@ export function Graph() {
   const moment = state.moment.value;
   const { position, step } = moment;
   const reached = ({ at }: { at: number }) => at <= position;
-  const current = step && drawing.owners.get(drawing.tape.placeOf(step.op).id);
+  const current = step && drawing.owners.get(drawing.tape.itemOf(step.op).id);
   const selected = drawing.owners.get(state.selection.value?.id ?? "");
   const cards = [...drawing.cards.values()].filter(reached);
   const routes = drawing.routes
     .filter(reached)
     .filter(({ points }) => isNear(points[0]?.x ?? 0, points.at(-1)?.x ?? 0));
   const inputs = routes.filter(({ target }) => target === current);
-  const { lit: lighting, tints, cone, lightAll } = exploring.use();
-  const lit = lighting.value;
-  const isDim = (id: string) => lit !== null && !lit.has(drawing.cards.get(id)?.item.id ?? id);
+  const { highlighted, tints, cone, clearHighlight } = exploring.use();
+  const ids = highlighted.value;
+  const isDim = (id: string) => ids !== null && !ids.has(drawing.cards.get(id)?.item.id ?? id);
 
   function onClick(event: MouseEvent) {
     const target = event.target as Element;
     const item = drawing.tape.item(target.closest("[data-id]")?.getAttribute("data-id") ?? "");
     const isHandle = target.closest(".nbt-handle") !== null;
-    if (!item || target.matches(".nbt-box > .nbt-frame")) lightAll();
+    if (!item || target.matches(".nbt-box > .nbt-frame")) clearHighlight();
     else if (cone.value && !isHandle) cone.value = { ...cone.value, id: item.id };
     if (item && isFold(item) && (isHandle ? event.detail < 2 : event.detail === 2)) void toggle(state, item);
     else if (!isHandle) state.select(item);
@@ -77,11 +77,11 @@ export function Graph() {
               tint={tints.value.get(card.item.id)}
             />
           ))}
-          <Slot at="Overlay" />
+          <FeatureSlot at="Overlay" />
           {step?.phase === "backward" && (
             <g key={position} data-phase="backward">
               {inputs.map((route) => (
-                <Parcel key={route.key} route={route} />
+                <Contribution key={route.key} route={route} />
               ))}
               {[...new Map(inputs.map((route) => [route.source, route])).values()].map((route) => (
                 <Sum key={route.source} route={route} />
@@ -112,9 +112,9 @@ export function Graph() {
           </button>
         </div>
       )}
-      <Landmarks zoomTo={(rect) => camera.current?.fit(rect)} />
+      <ZoomedOutLabels zoomTo={(rect) => camera.current?.fit(rect)} />
       <Overview panTo={(rect) => camera.current?.panTo(rect)} />
-      {state.activity.value && <p class="nbt-activity">{state.activity.value}</p>}
+      {state.statusMessage.value && <p class="nbt-activity">{state.statusMessage.value}</p>}
     </div>
   );
 }

@@ -1,9 +1,10 @@
 /** The body of a card: a row of digits or a thumbnail for each of a value's data, tangent and gradient. */
 
-import { faultOf, formatNumber, formatShape, glanceText } from "../model/format.ts";
-import type { Glance, Scalar, Value } from "../model/scene.ts";
+import { formatNumber, formatShape, nonfiniteLabel, previewText } from "../model/format.ts";
+import type { Reading } from "../model/moment.ts";
+import type { Role, Scalar, Value } from "../model/scene.ts";
 import { useViewer } from "../state.ts";
-import { cssColour, normalise, type Role, thumbnail } from "../tensor/heat.ts";
+import { cssColour, normalise, thumbnail } from "../tensor/heat.ts";
 import {
   CELL_GAP,
   expects,
@@ -19,14 +20,6 @@ import {
 import type { PlacedCard } from "./layout.ts";
 import { type Font, fitList, fitText, textWidth } from "./text.ts";
 
-export interface Reading {
-  role: Role;
-  /** There is none until the timeline gets there. */
-  glance: Glance | undefined;
-  partial?: boolean;
-  stale?: boolean;
-}
-
 interface Props {
   card: PlacedCard;
   value: Value;
@@ -41,18 +34,24 @@ const CELL_TINT = 0.22;
 
 export function Numbers({ card, value, constants, readings }: Props) {
   const { precision } = useViewer();
-  const aside = [footnote(value), constants].filter(Boolean).join(" · ");
-  return readings.map(({ role, glance, partial, stale }, row) => {
-    if (!glance && !partial) return null;
-    const text = (glance ? (glanceText(glance, precision) ?? "…") : "seed") + (partial ? PARTIAL : "");
+  const details = [footnote(value), constants].filter(Boolean).join(" · ");
+  return readings.map(({ role, preview, partial, stale }, row) => {
+    if (!preview && !partial) return null;
+    const text = (preview ? (previewText(preview, precision) ?? "…") : "seed") + (partial ? PARTIAL : "");
     const y = HEADER + 12 + row * ROW;
     const room = card.width - 2 * PADDING - textWidth(text, "number") - 6;
     const widest = card.width - 2 * PADDING - (role === "data" ? 0 : 12);
     return (
-      <g key={role} class="nbt-reading" data-role={role} data-stale={stale} data-fault={faultOf(glance)}>
-        {(role !== "data" || aside) && (
+      <g
+        key={role}
+        class="nbt-reading"
+        data-role={role}
+        data-stale={stale}
+        data-fault={nonfiniteLabel(preview)}
+      >
+        {(role !== "data" || details) && (
           <text class={role === "data" ? "nbt-remark" : "nbt-symbol"} x={PADDING} y={y}>
-            {SYMBOLS[role] || fitList(aside, "small", room)}
+            {SYMBOLS[role] || fitList(details, "small", room)}
           </text>
         )}
         <text
@@ -80,7 +79,7 @@ export function Shape({ card, value, readings }: Props) {
       <text class="nbt-remark nbt-constants" x={right} y={HEADER + 12 + ROW}>
         {value.dtype}
       </text>
-      {readings.some(({ role, glance }) => role === "gradient" && glance) && (
+      {readings.some(({ role, preview }) => role === "gradient" && preview) && (
         <text class="nbt-symbol" data-role="gradient" x={PADDING} y={HEADER + 12 + ROW}>
           {SYMBOLS.gradient}
         </text>
@@ -99,14 +98,14 @@ export function Thumbnails({ card, value, constants, table, readings }: Props) {
   const note = fitText(footnote(value), "small", room);
   const spare = room - textWidth(note, "small") - 8;
   const baseline = HEADER + (table ? heightOf(table) : height) + 15;
-  // On a table, the sign of a partial sum would hide a number.
-  const isGrowing = table && slots.some(({ partial }) => partial);
+  // The "+ …" of a partial sum goes under a table. On top of it, it would hide a number.
+  const isPartial = table && slots.some(({ partial }) => partial);
   return (
     <>
-      {slots.map(({ role, glance, partial, stale }, slot) => {
-        const image = glance && thumbnail(glance, role);
-        const numbers = table && glance && "numbers" in glance ? glance.numbers : undefined;
-        const word = glance && "missing" in glance ? glance.missing : glance ? "" : SYMBOLS[role];
+      {slots.map(({ role, preview, partial, stale }, slot) => {
+        const image = preview && thumbnail(preview, role);
+        const numbers = table && preview && "numbers" in preview ? preview.numbers : undefined;
+        const word = preview && "missing" in preview ? preview.missing : preview ? "" : SYMBOLS[role];
         return (
           expects(value, role) && (
             <g
@@ -146,7 +145,7 @@ export function Thumbnails({ card, value, constants, table, readings }: Props) {
       <text class="nbt-remark" x={PADDING} y={baseline}>
         {note}
       </text>
-      {isGrowing ? (
+      {isPartial ? (
         <text class="nbt-symbol nbt-constants" data-role="gradient" x={card.width - PADDING} y={baseline}>
           {PARTIAL.trim()}
         </text>
@@ -193,7 +192,7 @@ function Cells({
   });
 }
 
-/** A what-if puts new numbers on cards that were laid out for the old. */
+/** Attributes that squeeze text into `room`. A what-if's numbers may be wider than the card was made for. */
 function squeezed(text: string, font: Font, room: number) {
   return textWidth(text, font) > room + 0.5 && { textLength: room, lengthAdjust: "spacingAndGlyphs" };
 }

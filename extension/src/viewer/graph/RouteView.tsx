@@ -1,9 +1,9 @@
 import { useMemo } from "preact/hooks";
-import { faultOf, glanceText } from "../model/format.ts";
+import { nonfiniteLabel, previewText } from "../model/format.ts";
 import { flowsAt, type Moment } from "../model/moment.ts";
 import { useViewer } from "../state.ts";
 import { thumbnail } from "../tensor/heat.ts";
-import { type Route, rise, trace } from "./routes.ts";
+import { type Route, rise, svgPaths } from "./routes.ts";
 import { textWidth } from "./text.ts";
 
 interface Props {
@@ -17,18 +17,18 @@ interface Props {
 export function RouteView({ route, moment, intoCurrent, dim }: Props) {
   const { begun, active } = flowsAt(route.flows, moment);
   const phase = moment.step?.phase;
-  const lit =
+  const isActive =
     intoCurrent && (phase === "backward" ? active.length > 0 : phase === "forward" || route.carries);
-  const reversed = begun.length > 0 && !(lit && phase !== "backward");
-  const litBy = lit ? phase : undefined;
+  const reversed = begun.length > 0 && !(isActive && phase !== "backward");
+  const activePhase = isActive ? phase : undefined;
   return useMemo(() => {
-    const { line, head } = trace(route, reversed);
+    const { line, head } = svgPaths(route, reversed);
     return (
       <g
         class="nbt-edge"
         data-carries={route.carries}
         data-reversed={reversed}
-        data-phase={litBy}
+        data-phase={activePhase}
         data-dim={dim}
       >
         {!route.carries && <title>No gradient goes along this edge</title>}
@@ -36,23 +36,23 @@ export function RouteView({ route, moment, intoCurrent, dim }: Props) {
         <path class="nbt-head" d={head} />
       </g>
     );
-  }, [route, reversed, litBy, dim]);
+  }, [route, reversed, activePhase, dim]);
 }
 
 /** The contribution that the current step sends back along an edge. */
-export function Parcel({ route }: { route: Route }) {
+export function Contribution({ route }: { route: Route }) {
   const state = useViewer();
   const [flow, ...others] = flowsAt(route.flows, state.moment.value).active;
   if (flow?.glance === undefined || others.length) return null;
-  const glance = state.tape.glance(flow.glance);
-  const text = glanceText(glance, state.precision);
-  const width = text ? textWidth(text, "parcel") + 10 : 26;
+  const preview = state.tape.preview(flow.glance);
+  const text = previewText(preview, state.precision);
+  const width = text ? textWidth(text, "pill") + 10 : 26;
 
   return (
     <g
       class="nbt-parcel"
-      data-fault={faultOf(glance)}
-      style={{ offsetPath: `path("${trace(route, true).line}")` }}
+      data-fault={nonfiniteLabel(preview)}
+      style={{ offsetPath: `path("${svgPaths(route, true).line}")` }}
     >
       <g transform={`translate(${besideLine(route, width)})`}>
         {text ? (
@@ -64,7 +64,7 @@ export function Parcel({ route }: { route: Route }) {
           <>
             <rect class="nbt-chip" x={-13} y={-10} width={26} height={20} rx={3} />
             <image
-              href={thumbnail(glance, "gradient")}
+              href={thumbnail(preview, "gradient")}
               x={-11}
               y={-8}
               width={22}
@@ -78,7 +78,7 @@ export function Parcel({ route }: { route: Route }) {
   );
 }
 
-/** A parcel would hide a short edge, so it rides beside one. On a steep edge there is room to sit on it. */
+/** Moves a contribution's label off its edge, which it could hide. A steep edge is long enough to hold it. */
 function besideLine(route: Route, width: number): string {
   const side = route.lower ? 1 : -1;
   if (route.upward) return `${side * (width / 2 + 8)} 0`;

@@ -1,4 +1,4 @@
-import { faultOf, formatSum, glanceText } from "../model/format.ts";
+import { formatSum, nonfiniteLabel, previewText } from "../model/format.ts";
 import { gradientAt } from "../model/moment.ts";
 import { useViewer } from "../state.ts";
 import { type Route, rise } from "./routes.ts";
@@ -6,7 +6,7 @@ import { textWidth } from "./text.ts";
 
 const MAX_TERMS = 3;
 
-/** By a card that has just been given a second contribution, or a later one: how they add up. */
+/** Shows how a card's contributions add up, at a step that gives it a second or a later one. */
 export function Sum({ route }: { route: Route }) {
   const { tape, drawing, moment, precision } = useViewer();
   const card = drawing.value.cards.get(route.source);
@@ -17,19 +17,21 @@ export function Sum({ route }: { route: Route }) {
   if (!card || !soFar || !before || !newest) return null;
 
   const { arrived, gradient } = soFar;
-  const digits = (index: number) => glanceText(tape.glance(index), precision);
+  const digits = (index: number) => previewText(tape.preview(index), precision);
   const terms =
     arrived.length > MAX_TERMS ? [before.sum, newest.glance] : arrived.map(({ glance }) => glance);
   const count = (arrivals: typeof arrived) => arrivals.reduce((sum, arrival) => sum + arrival.count, 0);
+  const outOf = arrived.length < gradient.arrivals.length ? ` of ${count(gradient.arrivals)}` : " so far";
   const text =
-    digits(newest.sum) && !("missing" in tape.glance(newest.sum))
+    digits(newest.sum) && !("missing" in tape.preview(newest.sum))
       ? `${formatSum(terms.map((term) => digits(term) ?? "…"))} = ${digits(newest.sum)}`
-      : `sum of ${count(arrived)}${soFar.complete ? "" : arrived.length < gradient.arrivals.length ? ` of ${count(gradient.arrivals)}` : " so far"}`;
-  const width = textWidth(text, "parcel") + 14;
+      : `sum of ${count(arrived)}${soFar.complete ? "" : outOf}`;
+  const width = textWidth(text, "pill") + 14;
   // At the graph's left edge, a centred sum would be cut off.
   const x = Math.max(card.x + card.width / 2, width / 2 - 16);
   // It keeps to the side that the contribution does not come from, and clear of a NaN's badge.
-  const y = rise(route) < -16 && !faultOf(tape.glance(newest.sum)) ? card.y - 12 : card.y + card.height + 12;
+  const y =
+    rise(route) < -16 && !nonfiniteLabel(tape.preview(newest.sum)) ? card.y - 12 : card.y + card.height + 12;
   return (
     <g class="nbt-sum" transform={`translate(${x} ${y})`}>
       <rect x={-width / 2} y={-9.5} width={width} height={19} rx={9.5} />

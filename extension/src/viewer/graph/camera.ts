@@ -14,19 +14,19 @@ export type View = Rect & { scale: number };
 
 export const MARGIN = 26;
 /** Below this scale, 13px labels are hard to read, so the view shows a part and follows the step. */
-const MIN_READABLE = 0.68;
-const FOLLOWING = 0.85;
-/** Below this scale a letter is a speck, and hundreds of cards may be in view. */
-const MIN_LETTERED = 0.15;
+const MIN_READABLE_SCALE = 0.68;
+const FOLLOW_SCALE = 0.85;
+/** Below this scale text is hidden. It cannot be read, and drawing it for hundreds of cards is slow. */
+const MIN_TEXT_SCALE = 0.15;
 
 function fitScale(content: Size, view: Size): number {
   return Math.min((view.width - 2 * MARGIN) / content.width, (view.height - 2 * MARGIN) / content.height);
 }
 
-/** `magnify` is 1 in a notebook, and more on a projector. */
+/** `magnify` is 1 in a notebook, and more in full screen. */
 export function readableScale(content: Size, view: Size, magnify: number): number {
   const fit = fitScale(content, view);
-  return fit >= MIN_READABLE ? Math.min(fit, 1.1 * magnify) : FOLLOWING * Math.sqrt(magnify);
+  return fit >= MIN_READABLE_SCALE ? Math.min(fit, 1.1 * magnify) : FOLLOW_SCALE * Math.sqrt(magnify);
 }
 
 export class Camera {
@@ -34,10 +34,10 @@ export class Camera {
   magnify = 1;
   private readonly svg: SVGSVGElement;
   private readonly behaviour = zoom<SVGSVGElement, unknown>();
-  /** It is remembered, since asking in the middle of a step would have the page laid out twice. */
+  /** The SVG's size, cached. Reading it from the DOM during a step would force an extra layout. */
   private view: Size = { width: 0, height: 0 };
-  private glide = false;
-  private isUsers = false;
+  private animate = false;
+  private movedByUser = false;
 
   constructor(svg: SVGSVGElement, stage: SVGGElement, moved: (visible: View) => void) {
     this.svg = svg;
@@ -56,9 +56,9 @@ export class Camera {
           : event.type === "mousedown" && !event.button;
       })
       .on("zoom", ({ transform: { x, y, k }, sourceEvent }: D3ZoomEvent<SVGSVGElement, unknown>) => {
-        this.isUsers ||= Boolean(sourceEvent);
-        stage.classList.toggle("nbt-gliding", this.glide);
-        stage.classList.toggle("nbt-far", k < MIN_LETTERED);
+        this.movedByUser ||= Boolean(sourceEvent);
+        stage.classList.toggle("nbt-gliding", this.animate);
+        stage.classList.toggle("nbt-far", k < MIN_TEXT_SCALE);
         stage.style.transform = `translate(${x}px, ${y}px) scale(${k})`;
         moved({ x: -x / k, y: -y / k, width: this.view.width / k, height: this.view.height / k, scale: k });
       });
@@ -66,7 +66,7 @@ export class Camera {
     select(svg).call(this.behaviour);
   }
 
-  /** A notebook hides the cells that are out of sight, which is no reason to forget the view. */
+  /** Keeps the last size while the SVG has none, as when a notebook hides a cell that is scrolled away. */
   measure(): Size {
     const { clientWidth: width, clientHeight: height } = this.svg;
     if (width) this.view = { width, height };
@@ -78,21 +78,21 @@ export class Camera {
     this.centre(focus, readableScale(this.content, this.view, this.magnify), false);
   }
 
-  /** Glides after a graph that is growing. The scale never bounces back, and the user's own is kept. */
-  keepUp(focus: Rect | undefined): void {
+  /** Follows a live graph as it grows. It never zooms back in, and keeps a zoom that the user chose. */
+  followGrowth(focus: Rect | undefined): void {
     const scale = Math.min(zoomTransform(this.svg).k, readableScale(this.content, this.view, this.magnify));
-    if (!this.isUsers) this.centre(focus, Math.max(scale, FOLLOWING), true);
+    if (!this.movedByUser) this.centre(focus, Math.max(scale, FOLLOW_SCALE), true);
     else if (focus) this.reveal(focus);
   }
 
   /** Fills the view with `part`, or else with everything. */
   fit(part?: Rect): void {
-    this.isUsers = true;
+    this.movedByUser = true;
     this.centre(part, Math.min(fitScale(part ?? this.content, this.view), 1.1 * this.magnify), true);
   }
 
   zoomBy(factor: number): void {
-    this.isUsers = true;
+    this.movedByUser = true;
     this.move(true, () => this.behaviour.scaleBy(select(this.svg), factor));
   }
 
@@ -111,12 +111,12 @@ export class Camera {
   }
 
   /** Whether `rect` can be seen whole without zooming out. */
-  holds(rect: Rect): boolean {
+  canShow(rect: Rect): boolean {
     const { k } = zoomTransform(this.svg);
     return fitScale(rect, this.view) >= k;
   }
 
-  private centre(focus: Rect | undefined, k: number, glide: boolean): void {
+  private centre(focus: Rect | undefined, k: number, animate: boolean): void {
     if (!(k > 0)) return;
     const shift = (middle: number, content: number, room: number) =>
       content * k <= room - 2 * MARGIN + 1
@@ -128,13 +128,13 @@ export class Camera {
       shift(x + width / 2, this.content.width, this.view.width),
       shift(y + height / 2, this.content.height, this.view.height),
     );
-    this.move(glide, () => this.behaviour.transform(select(this.svg), transform));
+    this.move(animate, () => this.behaviour.transform(select(this.svg), transform));
   }
 
-  private move(glide: boolean, change: () => void): void {
-    this.glide = glide;
+  private move(animate: boolean, change: () => void): void {
+    this.animate = animate;
     change();
-    this.glide = false;
+    this.animate = false;
   }
 
   private panSideways(event: WheelEvent): void {

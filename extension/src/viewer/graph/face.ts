@@ -1,10 +1,9 @@
 /** What is written on a card and how large it is. Neither depends on the step, so layout happens once. */
 
-import { counted, formatNumber, formatShape, glanceText } from "../model/format.ts";
+import { counted, formatNumber, formatShape, previewText } from "../model/format.ts";
 import type { Card } from "../model/picture.ts";
-import type { Value } from "../model/scene.ts";
+import type { Role, Value } from "../model/scene.ts";
 import { isFold, type Tape } from "../model/tape.ts";
-import type { Role } from "../tensor/heat.ts";
 import { textWidth } from "./text.ts";
 
 export const PADDING = 10;
@@ -16,9 +15,9 @@ export const TABLE_ROW = 14;
 export const CELL_GAP = 7;
 export const PARTIAL = " + …";
 const MAX_SECTIONS = 3;
-/** Past so many outputs, as from iterating over a tensor, the first stands for all. */
+/** With more outputs, as from iterating over a tensor, a card shows only the first. */
 const MAX_LISTED = 4;
-const [WIDEST, WIDEST_NAMED] = [164, 220];
+const [MAX_WIDTH, MAX_NAMED_WIDTH] = [164, 220];
 const [MAX_ROWS, MAX_COLUMNS] = [4, 3];
 
 /** How the numbers of a tiny tensor are written, in a table for each of `roles`. */
@@ -26,7 +25,7 @@ export interface Table {
   rows: number;
   columns: number;
   roles: Role[];
-  /** Tables of several columns go one above another, since a graph is short of width. */
+  /** Whether the tables go one above another. Those of several columns do, to keep the card narrow. */
   stacked: boolean;
   /** Of one table. */
   height: number;
@@ -46,7 +45,7 @@ export interface Face {
   width: number;
   height: number;
   /** How far the card behind a fold sticks out. */
-  depth: number;
+  stackOffset: number;
   sections: Section[];
   /** Small lines at the bottom. */
   remarks: string[];
@@ -55,7 +54,7 @@ export interface Face {
   thumbnailHeight: number;
   shapesOnly: boolean;
   /** Its device, or the transfer that it made, on a tape that has more than the CPU. */
-  place: string;
+  deviceLabel: string;
 }
 
 export function isScalar(value: Value): boolean {
@@ -81,10 +80,10 @@ export function heightOf({ roles, stacked, height }: Table): number {
   return stacked ? roles.length * (height + THUMBNAIL_GAP) - THUMBNAIL_GAP : height;
 }
 
-/** The shape, and which in-place write to its tensor left this state. */
+/** The shape, and which of the in-place writes to its tensor made this value. */
 export function footnote(value: Value): string {
   const [length = 0, ...more] = value.shape;
-  // Under a column of numbers, a bare length would read as one more.
+  // Write "3 elements" under a column of numbers. A bare "3" would look like one more of them.
   const isColumn = !more.length && length > 1 && length <= MAX_ROWS;
   const parts = isColumn
     ? [counted(length, "element")]
@@ -104,52 +103,53 @@ export function faceOf(card: Card, tape: Tape, precision: number): Face {
   const remarks = remarksOf(card, sections.length);
 
   const { shapesOnly, devices } = tape.scene;
-  const isPlaced = devices.length > 1 || (devices[0] !== "cpu" && !shapesOnly);
-  const place = isPlaced ? (card.item.transfer ?? sections[0]?.value?.device ?? "") : "";
+  const showsDevice = devices.length > 1 || (devices[0] !== "cpu" && !shapesOnly);
+  const deviceLabel = showsDevice ? (card.item.transfer ?? sections[0]?.value?.device ?? "") : "";
 
   let height = 0;
-  let needed = small ? 56 : 80;
-  let wished = Math.max(0, ...remarks.map((remark) => textWidth(remark, "small")));
+  let required = small ? 56 : 80;
+  let preferred = Math.max(0, ...remarks.map((remark) => textWidth(remark, "small")));
   for (const section of sections) {
     const { title, label, constants, value } = section;
     section.top = height;
     height += HEADER;
-    const lead = isFold(card.item) ? CHEVRON : 0;
-    const titled = lead + textWidth(title, "title");
+    const chevron = isFold(card.item) ? CHEVRON : 0;
+    const titled = chevron + textWidth(title, "title");
     const labelled = titled + (label ? 10 + textWidth(label, "label") : 0);
-    wished = Math.max(wished, lead && labelled > WIDEST ? titled : labelled);
+    preferred = Math.max(preferred, chevron && labelled > MAX_WIDTH ? titled : labelled);
     if (!value) continue;
-    const aside = textWidth(`${footnote(value)}  ${constants}`.trim(), "small");
+    const details = textWidth(`${footnote(value)}  ${constants}`.trim(), "small");
     if (shapesOnly) {
       height += 2 * ROW;
-      needed = Math.max(needed, textWidth(formatShape(value.shape), "number"));
+      required = Math.max(required, textWidth(formatShape(value.shape), "number"));
     } else if (isScalar(value)) {
       height += roles.length * ROW;
       const { data, gradient } = numberWidths(value, tape, precision);
-      needed = Math.max(needed, data, gradient + 17);
-      wished = Math.max(wished, data + Math.min(aside, 80) + 8);
+      required = Math.max(required, data, gradient + 17);
+      preferred = Math.max(preferred, data + Math.min(details, 80) + 8);
     } else {
       const table = tableOf(value, roles);
       section.table = table;
-      const abreast = table?.stacked ? 1 : (table?.roles ?? roles).length;
+      const sideBySide = table?.stacked ? 1 : (table?.roles ?? roles).length;
       const each = table ? table.columns * cellWidth(value, tape, precision) : thumbnailWidth;
       height += (table ? heightOf(table) : thumbnailHeight) + ROW;
-      needed = Math.max(needed, abreast * (each + THUMBNAIL_GAP) - THUMBNAIL_GAP);
-      wished = Math.max(wished, Math.min(aside + 6, 130));
+      required = Math.max(required, sideBySide * (each + THUMBNAIL_GAP) - THUMBNAIL_GAP);
+      preferred = Math.max(preferred, Math.min(details + 6, 130));
     }
   }
-  // Half of a name says less than half of an expression.
+  // A name may make its card wider than an expression may, since a name that is cut short is useless.
   const isName = isFold(card.item) || /^[\w.]+$/.test(card.item.title);
-  const width = Math.ceil(Math.max(needed, Math.min(wished, isName ? WIDEST_NAMED : WIDEST))) + 2 * PADDING;
+  const width =
+    Math.ceil(Math.max(required, Math.min(preferred, isName ? MAX_NAMED_WIDTH : MAX_WIDTH))) + 2 * PADDING;
   height += remarks.length * ROW + 5;
-  const depth = isFold(card.item) ? 5 : 0;
-  return { width, height, depth, sections, remarks, roles, thumbnailHeight, shapesOnly, place };
+  const stackOffset = isFold(card.item) ? 5 : 0;
+  return { width, height, stackOffset, sections, remarks, roles, thumbnailHeight, shapesOnly, deviceLabel };
 }
 
 function sectionsOf({ item }: Card, tape: Tape, small: boolean): Section[] {
   const [first, ...others] = item.values.map((index) => tape.value(index));
-  // Batch norm's running statistics would dwarf its result. The inspector has them.
-  const beside = others
+  // Buffers are left to the inspector. Batch norm's running statistics would take more room than its result.
+  const extra = others
     .filter(({ kind }) => kind !== "buffer")
     .slice(0, others.length > MAX_LISTED ? 0 : MAX_SECTIONS - 1);
   const label = isFold(item)
@@ -172,7 +172,7 @@ function sectionsOf({ item }: Card, tape: Tape, small: boolean): Section[] {
       constants,
       value: first,
     },
-    ...beside.map((value) => ({ top: 0, title: value.name, label: "", constants: "", value })),
+    ...extra.map((value) => ({ top: 0, title: value.name, label: "", constants: "", value })),
   ];
 }
 
@@ -199,16 +199,16 @@ function remarksOf({ item }: Card, drawn: number): string[] {
 function cellWidth({ data, tangent, gradients }: Value, tape: Tape, precision: number): number {
   const sums = gradients.flatMap(({ total, arrivals }) => [total, ...arrivals.map(({ sum }) => sum)]);
   const numbers = [data, ...(tangent ? [tangent.glance] : []), ...sums].flatMap((index) => {
-    const glance = tape.glance(index);
-    return "numbers" in glance ? glance.numbers : [];
+    const preview = tape.preview(index);
+    return "numbers" in preview ? preview.numbers : [];
   });
   const widths = numbers.map((number) => textWidth(formatNumber(number, precision), "cell"));
   return widths.reduce((most, width) => Math.max(most, width), 0) + CELL_GAP;
 }
 
 function numberWidths(value: Value, tape: Tape, precision: number) {
-  const width = (glance: number, suffix = "") =>
-    textWidth((glanceText(tape.glance(glance), precision) ?? "…") + suffix, "number");
+  const width = (preview: number, suffix = "") =>
+    textWidth((previewText(tape.preview(preview), precision) ?? "…") + suffix, "number");
   const derivatives = value.gradients.flatMap(({ total, arrivals, last }) => [
     width(total),
     ...arrivals.filter(({ at }) => at < last).map(({ sum }) => width(sum, PARTIAL)),

@@ -27,7 +27,7 @@ export const ARROW = 7;
 
 export function routeLinks(
   links: Link[],
-  cards: ReadonlyMap<string, Rect & { under?: string; depth: number }>,
+  cards: ReadonlyMap<string, Rect & { under?: string; stackOffset: number }>,
   bends: ReadonlyMap<number, Point[]>,
 ): Route[] {
   const ends = links.flatMap((link, key) => {
@@ -36,9 +36,9 @@ export function routeLinks(
     const upward = source.under !== undefined;
     const start = upward
       ? { x: source.x + source.width / 2, y: source.y }
-      : side(source, source.width + source.depth);
+      : side(source, source.width + source.stackOffset);
     const end = upward ? { x: target.x + target.width / 2, y: target.y + target.height } : side(target, 0);
-    // A bend level with the end beside it would only pull a spread end back to the middle.
+    // Drop bends that lie right beside an end. They would pull the line back after its end is spread out.
     const between = (bends.get(key) ?? []).filter((bend) => !isBeside(bend, start) && !isBeside(bend, end));
     const route: Route = { ...link, key, points: [start, ...between, end], upward, lower: false };
     return [
@@ -70,7 +70,7 @@ export function routeLinks(
       start[route.upward ? "x" : "y"] += offset(i, group.length, source.height - 24, SPREAD);
     });
   }
-  // Spreading one end of a level edge would leave it slightly askew, so an end that is alone follows.
+  // Spreading one end would tilt a level link, so move the other end too if no link shares that side.
   for (const { route, start, end } of ends) {
     if (route.upward || Math.abs(rise(route)) > SPREAD) continue;
     if (!route.points.slice(1, -1).every(({ y }) => Math.abs(y - start.y) <= SPREAD)) continue;
@@ -99,7 +99,7 @@ function offset(index: number, count: number, room: number, gap: number): number
 }
 
 /** A route's line and arrowhead, pointing at its target or, when `reversed`, at its source. */
-export function trace({ points, upward }: Route, reversed: boolean): { line: string; head: string } {
+export function svgPaths({ points, upward }: Route, reversed: boolean): { line: string; head: string } {
   const along = reversed ? points.toReversed() : [...points];
   const tip = along.pop() ?? { x: 0, y: 0 };
   const sign = reversed ? -1 : 1;
@@ -115,6 +115,12 @@ export function trace({ points, upward }: Route, reversed: boolean): { line: str
     return `C${controls} ${to.x},${to.y}`;
   });
   const wing = ARROW / 2;
-  const head = `M${base.x + dx * ARROW},${base.y + dy * ARROW}L${base.x + dy * wing},${base.y + dx * wing}L${base.x - dy * wing},${base.y - dx * wing}Z`;
+  const corner = (x: number, y: number) => `${base.x + x},${base.y + y}`;
+  const corners = [
+    corner(dx * ARROW, dy * ARROW),
+    corner(dy * wing, dx * wing),
+    corner(-dy * wing, -dx * wing),
+  ];
+  const head = `M${corners.join("L")}Z`;
   return { line: line.join(""), head };
 }

@@ -8,20 +8,20 @@ const FONTS = {
   small: `11px ${SANS}`,
   number: `13px ${MONO}`,
   cell: `11px ${MONO}`,
-  parcel: `11.5px ${MONO}`,
+  pill: `11.5px ${MONO}`,
   caption: `600 14px ${SANS}`,
 };
 export type Font = keyof typeof FONTS;
 
-const ruler = document.createElement("canvas").getContext("2d");
+const context = document.createElement("canvas").getContext("2d");
 const widths = new Map<string, number>();
 
 export function textWidth(text: string, font: Font): number {
   const key = `${font} ${text}`;
   let width = widths.get(key);
   if (width === undefined) {
-    if (ruler) ruler.font = FONTS[font];
-    width = ruler?.measureText(text).width ?? text.length * 8;
+    if (context) context.font = FONTS[font];
+    width = context?.measureText(text).width ?? text.length * 8;
     if (widths.size > 20_000) widths.clear();
     widths.set(key, width);
   }
@@ -45,7 +45,9 @@ export function fitText(text: string, font: Font, room: number): string {
   if (textWidth(plain, font) <= room) return plain;
   const letters = Array.from(plain);
   for (let kept = Math.min(letters.length, Math.ceil(room / 4)); kept > 1; kept--) {
-    const cut = `${letters.slice(0, Math.ceil(kept / 2)).join("")}…${letters.slice(-Math.floor(kept / 2)).join("")}`;
+    const cut = [...letters.slice(0, Math.ceil(kept / 2)), "…", ...letters.slice(-Math.floor(kept / 2))].join(
+      "",
+    );
     if (textWidth(cut, font) <= room) return cut;
   }
   return "…";

@@ -5,10 +5,10 @@ import { Camera, MARGIN, readableScale } from "./camera.ts";
 import type { Drawing } from "./layout.ts";
 import type { Rect } from "./routes.ts";
 
-const [SHORTEST, TALLEST] = [150, 480];
-const PROJECTOR = 2;
-/** A live graph starts with room to grow, and never shrinks, so that the panes under it stay put. */
-const ROOM_TO_GROW = 260;
+const [MIN_HEIGHT, MAX_HEIGHT] = [150, 480];
+const FULL_SCREEN_MAGNIFY = 2;
+/** A live graph starts with room to grow, and never shrinks, so that the panes under it do not move. */
+const MIN_LIVE_HEIGHT = 260;
 
 function union(rects: Rect[]): Rect {
   const x = Math.min(...rects.map((rect) => rect.x));
@@ -28,7 +28,7 @@ function focusOf(state: ViewerState, drawing: Drawing, camera: Camera): Rect | u
   let focus: Rect = card;
   for (const { source, target } of drawing.routes) {
     const input = target === card.id && drawing.cards.get(source);
-    if (input && camera.holds(union([focus, input]))) focus = union([focus, input]);
+    if (input && camera.canShow(union([focus, input]))) focus = union([focus, input]);
   }
   return focus;
 }
@@ -60,29 +60,31 @@ export function useCamera() {
     return () => observer.disconnect();
   }, []);
 
-  const scale = readableScale(drawing, { width: width.value, height: TALLEST }, 1);
-  const least = useRef(state.program.isLive ? ROOM_TO_GROW : SHORTEST);
-  const height = Math.round(Math.max(least.current, Math.min(drawing.height * scale + 2 * MARGIN, TALLEST)));
-  if (state.program.isLive) least.current = height;
+  const scale = readableScale(drawing, { width: width.value, height: MAX_HEIGHT }, 1);
+  const minHeight = useRef(state.program.isLive ? MIN_LIVE_HEIGHT : MIN_HEIGHT);
+  const height = Math.round(
+    Math.max(minHeight.current, Math.min(drawing.height * scale + 2 * MARGIN, MAX_HEIGHT)),
+  );
+  if (state.program.isLive) minHeight.current = height;
   const framedFor = useRef("");
 
   useLayoutEffect(() => {
     if (!camera.current) return;
     camera.current.measure();
     camera.current.content = drawing;
-    camera.current.magnify = fullScreen ? PROJECTOR : 1;
+    camera.current.magnify = fullScreen ? FULL_SCREEN_MAGNIFY : 1;
     const [before, now] = [framedFor.current, drawing.cards.size ? `${fullScreen} ${width.value}` : ""];
     framedFor.current = now;
     if (state.program.report.peek() && now && now === before && !drawing.changed) {
-      return camera.current.keepUp(focusOf(state, drawing, camera.current));
+      return camera.current.followGrowth(focusOf(state, drawing, camera.current));
     }
     camera.current.frame(undefined);
     const changed =
       drawing.cards.get(drawing.changed ?? "") ??
       drawing.boxes.find(({ fold }) => fold.id === drawing.changed);
     const current = focusOf(state, drawing, camera.current);
-    // A box too large to see whole is shown around the current step if that is inside, or else from its start.
-    if (changed && !camera.current.holds(changed)) {
+    // Of a box too large to see whole, show the current step if that is inside, or else its start.
+    if (changed && !camera.current.canShow(changed)) {
       const inside = current && current.x >= changed.x && current.x <= changed.x + changed.width;
       camera.current.frame(inside ? current : { ...changed, width: width.value / 2 });
     } else camera.current.frame(changed ?? current);

@@ -1,5 +1,5 @@
-import { Slot } from "../features.tsx";
-import { glanceText } from "../model/format.ts";
+import { FeatureSlot } from "../features.tsx";
+import { previewText } from "../model/format.ts";
 import type { TensorKey } from "../model/host.ts";
 import { flowsAt, type GradientSoFar, gradientAt } from "../model/moment.ts";
 import type { Value } from "../model/scene.ts";
@@ -17,7 +17,7 @@ function GradientOf({ value, subject }: { value: Value; subject: Subject }) {
   const { tape } = state;
   const moment = state.moment.value;
   const soFar = gradientAt(value, moment);
-  const editor = <Slot at="Editor" value={value} of="gradient" />;
+  const editor = <FeatureSlot at="Editor" value={value} of="gradient" />;
   const { isLive } = state.program;
   if (!soFar) {
     return (
@@ -28,7 +28,7 @@ function GradientOf({ value, subject }: { value: Value; subject: Subject }) {
     );
   }
 
-  const { gradient, arrived, complete, glance } = soFar;
+  const { gradient, arrived, complete, preview } = soFar;
   const count = arrived.reduce((sum, arrival) => sum + arrival.count, 0);
   const tensor: TensorKey = {
     value: value.index,
@@ -36,24 +36,24 @@ function GradientOf({ value, subject }: { value: Value; subject: Subject }) {
     pass: gradient.pass,
     arrived: complete ? undefined : count,
   };
-  const received = arrived.flatMap(({ from, glance }): Term[] => {
+  const received = arrived.flatMap(({ from, glance: preview }): Term[] => {
     const item = tape.item(from);
-    return item ? [{ item, glance }] : [];
+    return item ? [{ item, preview }] : [];
   });
   const sent = (tape.edgesInto.get(subject.item.id) ?? []).flatMap(({ source, flows }): Term[] => {
     const item = tape.item(source);
     const flow = flowsAt(flows, moment).begun.find(({ pass }) => pass === gradient.pass);
-    return item && flow ? [{ item, glance: flow.glance }] : [];
+    return item && flow ? [{ item, preview: flow.glance }] : [];
   });
   const remarks = remarksOn(soFar, isLive, (index) => {
-    const found = tape.glance(index);
-    return "missing" in found ? undefined : glanceText(found, state.precision);
+    const found = tape.preview(index);
+    return "missing" in found ? undefined : previewText(found, state.precision);
   });
   if (tape.scene.passes > 1) remarks.unshift(`From backward pass ${gradient.pass + 1}.`);
   return (
     <>
       {editor}
-      {glance !== undefined && <TensorView tensor={tensor} glance={glance} shape={value.shape} />}
+      {preview !== undefined && <TensorView tensor={tensor} preview={preview} shape={value.shape} />}
       <div class="nbt-neighbours">
         <Terms label={received.length > 1 ? "Sum of" : "Comes from"} terms={received} of="gradient" summed />
         <Terms label="Passes on to" terms={sent} of="gradient" />
@@ -66,7 +66,7 @@ function GradientOf({ value, subject }: { value: Value; subject: Subject }) {
 function remarksOn(
   { gradient, arrived, complete }: GradientSoFar,
   isLive: boolean,
-  shown: (glance: number) => string | undefined,
+  shown: (preview: number) => string | undefined,
 ) {
   const remarks: string[] = [];
   const sum = arrived.at(-1)?.sum;
@@ -80,7 +80,7 @@ function remarksOn(
   else if (!gradient.seeded && sum === undefined) remarks.push("It came from a use outside the tape.");
   else if (!gradient.seeded && sum !== undefined) {
     const [expected, total] = [shown(sum), shown(gradient.total)];
-    // Contributions that arrived as one were added in another order than torch's, and may round otherwise.
+    // Say nothing if a fold's contributions were summed first. That order can round differently from torch's.
     if (expected && total && total !== expected && arrived.every(({ count }) => count === 1)) {
       remarks.push(
         `The contributions come to ${expected}. A hook, an edit or a use outside the tape changed that.`,

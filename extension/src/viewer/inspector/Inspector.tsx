@@ -6,7 +6,8 @@ export function Inspector() {
   const phase = state.moment.value.step?.phase ?? "start";
   const tabs = useFeatures().flatMap(({ tab }) => (tab && (tab.isOffered?.(state) ?? true) ? [tab] : []));
   const shown =
-    tabs.find(({ name }) => name === state.tab.value) ?? tabs.find(({ suits }) => suits?.includes(phase));
+    tabs.find(({ name }) => name === state.tab.value) ??
+    tabs.find(({ defaultFor }) => defaultFor?.includes(phase));
   return (
     <div class="nbt-inspector">
       <div class="nbt-tabs" role="tablist" aria-label="Inspector">

@@ -1,5 +1,5 @@
 import { useRef, useState } from "preact/hooks";
-import { formatShape, glanceText } from "../model/format.ts";
+import { formatShape, previewText } from "../model/format.ts";
 import { gradientAt } from "../model/moment.ts";
 import { isFold } from "../model/tape.ts";
 import { useViewer } from "../state.ts";
@@ -56,13 +56,13 @@ function Row({ op, current, tabbable }: { op: number; current: boolean; tabbable
   const { tape, precision } = state;
   const moment = state.moment.value;
   const site = tape.site(op);
-  const place = tape.placeOf(op);
-  const node = isFold(place) ? undefined : place;
+  const item = tape.itemOf(op);
+  const node = isFold(item) ? undefined : item;
   const reached = (tape.forwardAt[op] ?? 0) <= moment.position;
   const value = reached && node?.values[0] !== undefined ? tape.value(node.values[0]) : undefined;
   const soFar = value && gradientAt(value, moment);
   const gradient =
-    soFar?.glance === undefined ? "" : (glanceText(tape.glance(soFar.glance), precision) ?? "");
+    soFar?.preview === undefined ? "" : (previewText(tape.preview(soFar.preview), precision) ?? "");
   const name = node?.values[0] === undefined ? "" : tape.value(node.values[0]).name;
 
   function onKeyDown(event: KeyboardEvent) {
@@ -88,7 +88,7 @@ function Row({ op, current, tabbable }: { op: number; current: boolean; tabbable
       <b>{site.name}</b>
       <code>{statement(name, site.expression) || node?.title}</code>
       <code data-role="data">
-        {value ? (glanceText(tape.glance(value.data), precision) ?? formatShape(value.shape)) : ""}
+        {value ? (previewText(tape.preview(value.data), precision) ?? formatShape(value.shape)) : ""}
         {reached && node?.failure && !value && "failed"}
       </code>
       <code data-role="gradient">{soFar && `∇ ${gradient}${soFar.complete ? "" : " + …"}`}</code>

@@ -1,11 +1,11 @@
-import { glanceText } from "../model/format.ts";
-import type { Fold, Node } from "../model/scene.ts";
+import { previewText } from "../model/format.ts";
+import type { Fold, Node, Role } from "../model/scene.ts";
 import { useViewer } from "../state.ts";
-import { type Role, thumbnail } from "../tensor/heat.ts";
+import { thumbnail } from "../tensor/heat.ts";
 
 export interface Term {
   item: Node | Fold;
-  glance: number | undefined;
+  preview: number | undefined;
 }
 
 const MAX_TERMS = 8;
@@ -29,15 +29,15 @@ export function Terms({
     <p class="nbt-terms" data-role={of}>
       <span>{label}</span>
       {omitted > 0 && <span>{omitted} others</span>}
-      {terms.slice(-MAX_TERMS).map(({ item, glance: index }, i) => {
-        const glance = index === undefined ? undefined : tape.glance(index);
-        const text = glance && glanceText(glance, precision);
+      {terms.slice(-MAX_TERMS).map(({ item, preview: index }, i) => {
+        const preview = index === undefined ? undefined : tape.preview(index);
+        const text = preview && previewText(preview, precision);
         return (
           <>
             {summed && (i > 0 || omitted > 0) && "+"}
             <span class="nbt-term">
               <span>{item.title}</span>
-              {text ? <code>{text}</code> : glance && <img alt="" src={thumbnail(glance, of)} />}
+              {text ? <code>{text}</code> : preview && <img alt="" src={thumbnail(preview, of)} />}
             </span>
           </>
         );

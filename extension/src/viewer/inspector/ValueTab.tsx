@@ -1,4 +1,4 @@
-import { Slot } from "../features.tsx";
+import { FeatureSlot } from "../features.tsx";
 import { tangentAt } from "../model/moment.ts";
 import type { Value } from "../model/scene.ts";
 import { isFold } from "../model/tape.ts";
@@ -17,19 +17,19 @@ function ValueOf({ value, subject: { item } }: { value: Value; subject: Subject 
   const inputs = (tape.edgesInto.get(item.id) ?? []).flatMap(({ source }): Term[] => {
     const from = tape.nodes.get(source);
     const only = from?.outputs === 1 ? from.values[0] : undefined;
-    return from ? [{ item: from, glance: only === undefined ? undefined : tape.value(only).data }] : [];
+    return from ? [{ item: from, preview: only === undefined ? undefined : tape.value(only).data }] : [];
   });
   const call = isFold(item) ? undefined : item.call;
   return (
     <>
-      <Slot at="Editor" value={value} of="data" />
-      <TensorView tensor={{ value: value.index, of: "data" }} glance={value.data} shape={value.shape} />
+      <FeatureSlot at="Editor" value={value} of="data" />
+      <TensorView tensor={{ value: value.index, of: "data" }} preview={value.data} shape={value.shape} />
       {tangent !== undefined && (
         <>
           <p class="nbt-heading">
             <span>Tangent</span>
           </p>
-          <TensorView tensor={{ value: value.index, of: "tangent" }} glance={tangent} shape={value.shape} />
+          <TensorView tensor={{ value: value.index, of: "tangent" }} preview={tangent} shape={value.shape} />
         </>
       )}
       {call && (

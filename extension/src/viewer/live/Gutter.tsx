@@ -4,7 +4,7 @@ import { useViewer } from "../state.ts";
 export function Gutter({ file, line }: { file: string; line: number }) {
   const { program } = useViewer();
   if (!program.isLive) return null;
-  const present = program.breakpoints.filter((stop) => stop.line === line && (stop.file ?? file) === file);
+  const present = program.breakpoints.filter((one) => one.line === line && (one.file ?? file) === file);
   return (
     <button
       type="button"

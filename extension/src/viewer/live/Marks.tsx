@@ -5,7 +5,7 @@ import type { Drawing, PlacedCard } from "../graph/layout.ts";
 import { textWidth } from "../graph/text.ts";
 import type { Fold, Node } from "../model/scene.ts";
 import { useViewer } from "../state.ts";
-import { stopAt } from "./Program.ts";
+import { targetOf } from "./Program.ts";
 
 interface Mark {
   card: PlacedCard;
@@ -41,7 +41,7 @@ export function Marks() {
 function marksOf({ tape, cards, owners }: Drawing, waiting: number[]): Mark[] {
   const mark = (value: number, op: number | null, text: string, at: number): Mark[] => {
     const node = tape.scene.nodes.find(({ values }) => values.includes(value));
-    const item = node ?? (op === null ? undefined : tape.placeOf(op));
+    const item = node ?? (op === null ? undefined : tape.itemOf(op));
     const card = cards.get(owners.get(item?.id ?? "") ?? "");
     return card ? [{ card, text, at: Math.max(at, card.at) }] : [];
   };
@@ -72,12 +72,12 @@ function Badge({ card, text }: { card: PlacedCard; text: string }) {
 
 function Dot({ item, x, y }: { item: Node | Fold; x: number; y: number }) {
   const { program } = useViewer();
-  const stop = stopAt(item);
-  if (!stop) return null;
+  const target = targetOf(item);
+  if (!target) return null;
   const present = program.breakpointsAt(item);
   const toggle = (event: MouseEvent) => {
     event.stopPropagation();
-    program.toggle(present, stop);
+    program.toggle(present, target);
   };
   return (
     // biome-ignore lint/a11y/noStaticElementInteractions: the bar has a button that does the same

@@ -2,15 +2,15 @@ import { signal } from "@preact/signals";
 import type { Host } from "../model/host.ts";
 import type { Fold, Node } from "../model/scene.ts";
 import { isFold } from "../model/tape.ts";
-import type { Breakpoint, Command, Session, Stop } from "./session.ts";
+import type { Breakpoint, BreakpointTarget, Command, Session } from "./session.ts";
 
 /** The program behind a live session's viewer. Other tapes have none, and are never live. */
 export class Program {
   readonly report;
   /** Why the kernel turned down the last command. */
   readonly refusal = signal("");
-  /** While steps are on their way: how many the tape will have, and where the user has stepped to. */
-  ahead: { steps: number; position: number } | undefined;
+  /** While requested steps have yet to arrive: how many the tape will have, and the position to show then. */
+  pending: { steps: number; position: number } | undefined;
   private readonly host: Host;
 
   constructor(host: Host, report: Session | undefined) {
@@ -32,31 +32,31 @@ export class Program {
   }
 
   /** Runs the program as far as it takes to show `position`. */
-  reach(position: number, end: number): void {
-    const steps = this.ahead?.steps ?? end;
-    if (position > steps && this.isRunning && !this.ahead) this.command({ do: "pause" });
-    else if (position > steps || this.ahead) {
+  runTo(position: number, end: number): void {
+    const steps = this.pending?.steps ?? end;
+    if (position > steps && this.isRunning && !this.pending) this.command({ do: "pause" });
+    else if (position > steps || this.pending) {
       if (position > steps) this.command({ do: "step", to: position });
-      this.ahead = { steps: Math.max(steps, position), position };
+      this.pending = { steps: Math.max(steps, position), position };
     }
   }
 
   /** Takes the report that came with a tape of `end` steps. Returns whether playing should stop there. */
-  hear(report: Session, end: number): boolean {
+  update(report: Session, end: number): boolean {
     this.report.value = report;
-    if (!this.isLive || end >= (this.ahead?.steps ?? 0)) this.ahead = undefined;
+    if (!this.isLive || end >= (this.pending?.steps ?? 0)) this.pending = undefined;
     return !this.isLive || report.breakpoints.some(({ hit }) => hit);
   }
 
   command(command: Command): void {
-    this.ahead = undefined;
+    this.pending = undefined;
     this.ask(this.host.request("command", command));
   }
 
   /** Removes these breakpoints or, if there are none, sets one. */
-  toggle(present: Breakpoint[], stop?: Stop): void {
+  toggle(present: Breakpoint[], target?: BreakpointTarget): void {
     if (present.length) this.ask(this.host.request("unbreak", { ids: present.map(({ id }) => id) }));
-    else if (stop) this.ask(this.host.request("break", stop));
+    else if (target) this.ask(this.host.request("break", target));
   }
 
   breakpointsAt(item: Node | Fold): Breakpoint[] {
@@ -66,19 +66,19 @@ export class Program {
   private ask(request: Promise<unknown>): void {
     this.refusal.value = "";
     request.catch((error) => {
-      this.ahead = undefined;
+      this.pending = undefined;
       this.refusal.value = reasonOf(error);
     });
   }
 }
 
 /** The breakpoint that a node or fold can take. */
-export function stopAt(item: Node | Fold): Stop | undefined {
+export function targetOf(item: Node | Fold): BreakpointTarget | undefined {
   if (isFold(item)) return item.kind === "module" ? { first: item.first, last: item.last } : undefined;
   return item.op === undefined ? undefined : { op: item.op };
 }
 
-/** A refusal is a whole sentence without the name of its exception. */
+/** The kernel's message, without the name of its exception. */
 export function reasonOf(error: unknown): string {
   return String(error).replace(/^(\w*Error: )+/, "");
 }

@@ -1,11 +1,11 @@
 import { batch } from "@preact/signals";
 import type { Fold, Node, Value } from "../model/scene.ts";
 import { useViewer, type ViewerState } from "../state.ts";
-import { stopAt } from "./Program.ts";
+import { targetOf } from "./Program.ts";
 import { Sentence } from "./Sentence.tsx";
 import type { Session } from "./session.ts";
 
-const MAX_OFFERS = 3;
+const MAX_EDIT_BUTTONS = 3;
 const STATUS: Record<Session["status"], string> = {
   paused: "Paused",
   running: "Running",
@@ -29,7 +29,7 @@ export function SessionBar() {
             <Sentence text={reason} />
           </span>
         ) : (
-          report.status === "paused" && <Whereabouts report={report} />
+          report.status === "paused" && <PauseDetails report={report} />
         )}
       </div>
       {program.isLive && <Breakpoints />}
@@ -37,7 +37,7 @@ export function SessionBar() {
   );
 }
 
-function Whereabouts({ report }: { report: Session }) {
+function PauseDetails({ report }: { report: Session }) {
   const state = useViewer();
   if (state.end === 0) return <span>before the first op</span>;
   if (state.position.value < state.end) {
@@ -59,7 +59,7 @@ function Whereabouts({ report }: { report: Session }) {
   return (
     <>
       {report.breakpoints.some(({ hit }) => hit) && <span>at a breakpoint</span>}
-      {offers(state, report).map(({ item, value }) => (
+      {editableValues(state, report).map(({ item, value }) => (
         <button
           key={value.index}
           type="button"
@@ -75,41 +75,41 @@ function Whereabouts({ report }: { report: Session }) {
 }
 
 /** The results of the step just done or, going backward, the gradients that it has added to. */
-function offers({ tape, end }: ViewerState, report: Session): { item: Node; value: Value }[] {
+function editableValues({ tape, end }: ViewerState, report: Session): { item: Node; value: Value }[] {
   const isFresh = ({ index, gradients }: Value) =>
     report.editable.includes(index) || gradients.at(-1)?.arrivals.at(-1)?.at === end;
   return tape.scene.nodes
     .flatMap((item) => item.values.slice(0, 1).map((index) => ({ item, value: tape.value(index) })))
     .filter(({ value }) => isFresh(value))
-    .slice(0, MAX_OFFERS);
+    .slice(0, MAX_EDIT_BUTTONS);
 }
 
 function Breakpoints() {
   const { program, selection, subject, tape } = useViewer();
-  const nonfinite = program.breakpoints.filter((stop) => stop.nonfinite);
+  const nonfinite = program.breakpoints.filter((breakpoint) => breakpoint.nonfinite);
   const item = selection.value ? subject.value?.item : undefined;
-  const stop = item && !program.breakpointsAt(item).length && stopAt(item);
+  const target = item && !program.breakpointsAt(item).length && targetOf(item);
   return (
     <div class="nbt-stops">
-      {stop && (
-        <button type="button" class="nbt-pill" onClick={() => program.toggle([], stop)}>
-          Break at <code>{"op" in stop ? tape.site(stop.op).name : item.title}</code>
+      {target && (
+        <button type="button" class="nbt-pill" onClick={() => program.toggle([], target)}>
+          Break at <code>{"op" in target ? tape.site(target.op).name : item.title}</code>
         </button>
       )}
       {program.breakpoints.map(
-        (stop) =>
-          !stop.nonfinite && (
+        (breakpoint) =>
+          !breakpoint.nonfinite && (
             <button
-              key={stop.id}
+              key={breakpoint.id}
               type="button"
               class="nbt-pill nbt-stop"
               data-set="true"
-              data-hit={stop.hit}
-              aria-label={`Remove the breakpoint at ${stop.label}`}
+              data-hit={breakpoint.hit}
+              aria-label={`Remove the breakpoint at ${breakpoint.label}`}
               title="Remove this breakpoint"
-              onClick={() => program.toggle([stop])}
+              onClick={() => program.toggle([breakpoint])}
             >
-              <code>{stop.label}</code>×
+              <code>{breakpoint.label}</code>×
             </button>
           ),
       )}

@@ -38,7 +38,7 @@ export interface Edit {
 export type Command = { do: "step"; to: number } | { do: "resume" | "pause" | "close" };
 
 /** A line, an op, the module of a fold's ops, or wherever a NaN or an infinity is made. */
-export type Stop =
+export type BreakpointTarget =
   { file: string; line: number } | { op: number } | { first: number; last: number } | { nonfinite: true };
 
 /** `number` and `index` are as typed. With no index, it changes every element. */
@@ -60,7 +60,7 @@ declare module "../model/scene.ts" {
 declare module "../model/host.ts" {
   interface Requests {
     command: { request: Command; answer: unknown };
-    break: { request: Stop; answer: unknown };
+    break: { request: BreakpointTarget; answer: unknown };
     unbreak: { request: { ids: string[] }; answer: unknown };
     edit: { request: Change; answer: unknown };
   }

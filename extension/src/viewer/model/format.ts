@@ -1,4 +1,4 @@
-import type { Glance, Real, Scalar } from "./scene.ts";
+import type { Preview, Real, Scalar } from "./scene.ts";
 
 export function formatNumber(number: Scalar, precision: number): string {
   if (!Array.isArray(number)) return formatReal(number, precision);
@@ -25,15 +25,15 @@ export function toReal(number: Scalar): number {
   return typeof number === "string" ? Number(number.replace("inf", "Infinity")) : Number(number);
 }
 
-/** A glance as a few characters, unless it needs a picture. */
-export function glanceText(glance: Glance, precision: number): string | undefined {
-  if ("missing" in glance) return glance.missing;
-  const only = "numbers" in glance && glance.numbers.length === 1 ? glance.numbers[0] : undefined;
+/** A preview as a few characters, unless it needs a picture. */
+export function previewText(preview: Preview, precision: number): string | undefined {
+  if ("missing" in preview) return preview.missing;
+  const only = "numbers" in preview && preview.numbers.length === 1 ? preview.numbers[0] : undefined;
   return only === undefined ? undefined : formatNumber(only, precision);
 }
 
-export function faultOf(glance: Glance | undefined): "NaN" | "inf" | undefined {
-  return glance?.nan ? "NaN" : glance?.inf ? "inf" : undefined;
+export function nonfiniteLabel(preview: Preview | undefined): "NaN" | "inf" | undefined {
+  return preview?.nan ? "NaN" : preview?.inf ? "inf" : undefined;
 }
 
 /** "1.6 − 0.564" rather than "1.6 + -0.564". */

@@ -1,7 +1,7 @@
-import type { Account, Dependencies, StepKey } from "./account.ts";
+import type { Dependencies, Explanation, StepKey } from "./explanation.ts";
 import type { Real, Scalar, Scene } from "./scene.ts";
 
-/** A value's data, tangent or gradient: with `arrived`, the sum of just so many contributions. */
+/** Names a value's data, tangent or gradient. With `arrived`, the sum of that many first contributions. */
 export type TensorKey =
   | { value: number; of: "data" | "tangent" }
   | { value: number; of: "gradient"; pass: number; arrived?: number };
@@ -29,7 +29,7 @@ export interface Detail {
 /** What nbtensor/view/requests.py answers. */
 export interface Requests {
   scene: { request: { open: string[] }; answer: Scene };
-  account: { request: StepKey; answer: Account };
+  account: { request: StepKey; answer: Explanation };
   dependencies: { request: { op: number }; answer: Dependencies };
   tensor: {
     request: TensorKey & { index?: number[]; around?: [number, number] };

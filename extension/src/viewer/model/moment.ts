@@ -1,6 +1,7 @@
-/** What the timeline has reached at one position. */
+/** What the viewer shows after so many steps. nbtensor/export/moment.py must agree with it. */
 
-import type { Arrival, Flow, Gradient, Value } from "./scene.ts";
+import type { Arrival, Flow, Gradient, Preview, Role, Value } from "./scene.ts";
+import type { Tape } from "./tape.ts";
 import type { Step } from "./timeline.ts";
 
 export interface Moment {
@@ -13,10 +14,28 @@ export interface GradientSoFar {
   gradient: Gradient;
   arrived: Arrival[];
   complete: boolean;
-  /** The total, or else the sum so far. There is none while only a seed of unknown size has come. */
-  glance: number | undefined;
-  /** From an earlier pass, the current one never reaching this value. */
+  /** The total, or else the sum so far. There is none while the seed is all that has arrived. */
+  preview: number | undefined;
+  /** Whether it is from an earlier pass, since the current one does not reach this value. */
   stale: boolean;
+}
+
+/** What a card shows of a value's data, tangent or gradient. */
+export interface Reading {
+  role: Role;
+  /** There is none until the timeline gets there. */
+  preview: Preview | undefined;
+  partial?: boolean;
+  stale?: boolean;
+}
+
+export function readingAt(value: Value, role: Role, tape: Tape, moment: Moment): Reading {
+  const preview = (index: number | undefined) => (index === undefined ? undefined : tape.preview(index));
+  if (role === "data")
+    return { role, preview: preview(value.at <= moment.position ? value.data : undefined) };
+  if (role === "tangent") return { role, preview: preview(tangentAt(value, moment)) };
+  const soFar = gradientAt(value, moment);
+  return { role, preview: preview(soFar?.preview), partial: soFar && !soFar.complete, stale: soFar?.stale };
 }
 
 export function gradientAt(value: Value, { position, step }: Moment): GradientSoFar | undefined {
@@ -27,7 +46,7 @@ export function gradientAt(value: Value, { position, step }: Moment): GradientSo
   if (stale && value.gradients.some(({ pass }) => pass === current)) return undefined;
   const arrived = gradient.arrivals.filter(({ at }) => at <= position);
   const complete = position >= gradient.last;
-  return { gradient, arrived, complete, stale, glance: complete ? gradient.total : arrived.at(-1)?.sum };
+  return { gradient, arrived, complete, stale, preview: complete ? gradient.total : arrived.at(-1)?.sum };
 }
 
 export function tangentAt(value: Value, { position }: Moment): number | undefined {

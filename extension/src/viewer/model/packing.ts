@@ -1,6 +1,6 @@
 /** Reads back what nbtensor/view/packing.py wrote. */
 
-import type { Copies, Run, Scene } from "./scene.ts";
+import type { Packed, Run, Scene } from "./scene.ts";
 
 export function unpack(scene: Scene): Scene {
   const { packed, ...plain } = scene;
@@ -15,7 +15,7 @@ export function unpack(scene: Scene): Scene {
   return { ...plain, runs, opSites: expand(packed.opSites) };
 }
 
-function expand<Item>(copies: Copies<Item>): Item[] {
+function expand<Item>(copies: Packed<Item>): Item[] {
   const items: Item[] = [];
   for (const [back, count, next] of copies) {
     for (let i = 0; i < count; i++) items.push(items[items.length - back] as Item);

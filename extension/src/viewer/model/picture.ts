@@ -1,4 +1,7 @@
-/** The graph as it is drawn while some folds are open: cards, the links between them, and boxes. */
+/**
+ * What the viewer draws of a scene: cards, the links between them, and a box for each open fold.
+ * nbtensor/export/picture.py must agree with it.
+ */
 
 import type { Flow, Fold, Node } from "./scene.ts";
 import { isFold, type Tape } from "./tape.ts";
@@ -8,7 +11,7 @@ export interface Card {
   item: Node | Fold;
   parent: string | null;
   at: number;
-  /** The card that this small one hangs under, which is its only user. */
+  /** For a leaf that is drawn small, below the only card that uses it: that card. */
   under?: string;
   /** One of several cards for the same leaf. */
   copy?: boolean;
@@ -32,7 +35,7 @@ export interface Picture {
   owners: Map<string, string>;
 }
 
-/** Past this many users, a leaf's edges would cross the whole picture. */
+/** A leaf that more cards use is repeated beside each of them. Its links would cross the whole picture. */
 const MAX_USERS = 6;
 const MAX_HANGING = 4;
 
@@ -75,7 +78,7 @@ export function isLeaf(card: Card | undefined): boolean {
 }
 
 /** Hangs a parameter under the op that uses it, and a copy of a much-used leaf under each of its users. */
-function hangLeaves(cards: Map<string, Card>, links: Link[], ofTensors: boolean): void {
+function hangLeaves(cards: Map<string, Card>, links: Link[], hasTensors: boolean): void {
   const incoming = Map.groupBy(links, (link) => link.target);
   const hanging = new Map<string, number>();
   const hangUnder = (user: Card) => {
@@ -103,20 +106,20 @@ function hangLeaves(cards: Map<string, Card>, links: Link[], ofTensors: boolean)
         });
         for (const link of own) link.source = copy;
       } else if (uses.length === 1 && user.parent === leaf.parent) {
-        // Among tensors, a bias or a loss's labels joins the main line from below, as a parameter does.
-        const joinsLine = incoming.get(target)?.some(({ source }) => !isLeaf(cards.get(source)));
-        if (leaf.item.kind === "parameter" || (ofTensors && joinsLine)) leaf.under = hangUnder(user);
+        // On a tape of tensors, side inputs such as a loss's labels hang too, to keep the graph narrow.
+        const isFedByOp = incoming.get(target)?.some(({ source }) => !isLeaf(cards.get(source)));
+        if (leaf.item.kind === "parameter" || (hasTensors && isFedByOp)) leaf.under = hangUnder(user);
       }
     });
   }
 }
 
-/** An optimiser reads `.grad`, not the loss, so no edge says that it came after the loss. */
+/** Links that put an optimiser's step after the op before it. No edge does: it reads only `.grad`. */
 function orderOptimizers(tape: Tape, owners: Map<string, string>): Link[] {
   return tape.scene.folds.flatMap((fold): Link[] => {
     if (fold.kind !== "optimizer" || fold.first === 0) return [];
-    const source = owners.get(tape.placeOf(fold.first - 1).id);
-    const target = owners.get(tape.placeOf(fold.first).id);
+    const source = owners.get(tape.itemOf(fold.first - 1).id);
+    const target = owners.get(tape.itemOf(fold.first).id);
     if (!source || !target || source === target) return [];
     return [{ source, target, at: fold.at, carries: false, flows: [], ordering: true }];
   });

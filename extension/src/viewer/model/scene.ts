@@ -1,18 +1,21 @@
 /**
- * A recording as the viewer gets it, from nbtensor/view/scene.py.
+ * A recording as the viewer gets it. nbtensor/view/schema.py declares the same types in Python.
  *
  * A position is a number of steps done, and `at` is the position from which a thing is shown.
+ * Saved tapes hold these keys, so none can be renamed: a `glance` is a preview, an `account` an explanation.
  */
 
-import type { Account } from "./account.ts";
+import type { Explanation } from "./explanation.ts";
 
 /** NaN, infinities and long integers come as text. */
 export type Real = number | boolean | string;
 export type Scalar = Real | [Real, Real];
 export type Phase = "forward" | "backward" | "tangent";
+/** The three tensors that a value can have. */
+export type Role = "data" | "gradient" | "tangent";
 
-/** What a node shows of a tensor. `nan` and `inf` count over all of it. */
-export type Glance = { nan?: number; inf?: number } & (
+/** What a card shows of a tensor: its numbers, or a thumbnail. `nan` and `inf` count over all of it. */
+export type Preview = { nan?: number; inf?: number } & (
   | { missing: string }
   | { rows: number; columns: number; numbers: Scalar[] }
   | { rows: number; columns: number; cells: string }
@@ -105,7 +108,7 @@ export interface Fold {
   at: number;
   values: number[];
   sealed: boolean;
-  /** How many turns a repeat has. */
+  /** How many turns a repeat has. A turn is one iteration of a loop, or one of several like layers. */
   count?: number;
   /** Which turn of its parent this is, from 1. A range of turns has its first. */
   turn?: number;
@@ -113,7 +116,7 @@ export interface Fold {
   failure?: Failure;
 }
 
-/** A pass going back along an edge, with a glance if it took one contribution. */
+/** A pass going back along an edge, with a preview if it carried exactly one contribution. */
 export interface Flow {
   pass: number;
   first: number;
@@ -126,6 +129,7 @@ export interface Edge {
   source: string;
   target: string;
   at: number;
+  /** Whether a gradient can go along it. */
   carries: boolean;
   flows: Flow[];
 }
@@ -154,12 +158,12 @@ export interface Excerpt {
 
 export type Run = [phase: Phase, pass: number | null, firstOp: number, count: number, stride: number];
 
-/** Go so far back, copy so many items, then add this one. */
-export type Copies<Item> = [back: number, count: number, next: Item][];
+/** LZ77. Each entry says: go `back` items back, copy `count` items from there, then add `next`. */
+export type Packed<Item> = [back: number, count: number, next: Item][];
 
 export interface Scene {
   /** On a long tape, this stands for `runs` and `opSites` until `Tape` unpacks it. */
-  packed?: { runs: Copies<Run>; opSites: Copies<number> };
+  packed?: { runs: Packed<Run>; opSites: Packed<number> };
   /** Whether ops' times were measured. */
   timed: boolean;
   /** Whether it was traced, and has no numbers. */
@@ -173,9 +177,9 @@ export interface Scene {
   /** The folds that are open to begin with. */
   open: string[];
   values: Record<string, Value>;
-  glances: Glance[];
-  /** Those of a small tape's steps, by `accountKey`. The others come on request. */
-  accounts: Record<string, Account>;
+  glances: Preview[];
+  /** A small tape's explanations, by `explanationKey`. Any others come on request. */
+  accounts: Record<string, Explanation>;
   sites: Site[];
   /** The site of each op. */
   opSites: number[];

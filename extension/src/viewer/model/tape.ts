@@ -1,5 +1,5 @@
 import { unpack } from "./packing.ts";
-import type { Edge, Fold, Glance, Node, Scene, Site, Value } from "./scene.ts";
+import type { Edge, Fold, Node, Preview, Scene, Site, Value } from "./scene.ts";
 import { expandRuns, type Step } from "./timeline.ts";
 
 /** A scene with the look-ups that stepping needs. */
@@ -14,10 +14,10 @@ export class Tape {
   readonly hasTensors: boolean;
   /** By op: the position of its forward step. */
   readonly forwardAt: number[] = [];
-  private readonly places: (Node | Fold)[];
+  private readonly itemsByOp: (Node | Fold)[];
 
-  constructor(sent: Scene) {
-    const scene = unpack(sent);
+  constructor(packed: Scene) {
+    const scene = unpack(packed);
     this.scene = scene;
     this.steps = expandRuns(scene.runs);
     this.folds = new Map(scene.folds.map((fold) => [fold.id, fold]));
@@ -25,17 +25,17 @@ export class Tape {
     this.edgesInto = Map.groupBy(scene.edges, (edge) => edge.target);
     this.hasTangents = Object.values(scene.values).some((value) => value.tangent);
     this.hasTensors = Object.values(scene.values).some(({ shape }) => shape.some((size) => size > 1));
-    this.places = new Array(scene.opSites.length);
-    for (const fold of scene.folds) if (fold.sealed) this.places.fill(fold, fold.first, fold.last + 1);
-    for (const node of scene.nodes) if (node.op !== undefined) this.places[node.op] = node;
+    this.itemsByOp = new Array(scene.opSites.length);
+    for (const fold of scene.folds) if (fold.sealed) this.itemsByOp.fill(fold, fold.first, fold.last + 1);
+    for (const node of scene.nodes) if (node.op !== undefined) this.itemsByOp[node.op] = node;
     this.steps.forEach((step, i) => {
       if (step.phase === "forward") this.forwardAt[step.op] = i + 1;
     });
   }
 
   /** An op's own node, or the sealed fold that hides it. */
-  placeOf(op: number): Node | Fold {
-    return present(this.places[op], `op ${op}`);
+  itemOf(op: number): Node | Fold {
+    return present(this.itemsByOp[op], `op ${op}`);
   }
 
   item(id: string): Node | Fold | undefined {
@@ -50,8 +50,8 @@ export class Tape {
     return present(this.scene.values[index], `value ${index}`);
   }
 
-  glance(index: number): Glance {
-    return present(this.scene.glances[index], `glance ${index}`);
+  preview(index: number): Preview {
+    return present(this.scene.glances[index], `preview ${index}`);
   }
 
   /** The folds around a node or fold, outermost first. */

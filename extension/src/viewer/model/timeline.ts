@@ -4,7 +4,7 @@ export interface Step {
   phase: Phase;
   op: number;
   pass: number | null;
-  /** Its place in its sweep, from 1: all forward steps, all tangent steps, or one backward pass. */
+  /** Its number in its sweep, from 1. A sweep is all forward steps, all tangent steps, or one pass. */
   ordinal: number;
   sweep: { length: number };
   /** The pass of the newest backward step so far, or -1. */

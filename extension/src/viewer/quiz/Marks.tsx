@@ -9,11 +9,11 @@ import { answerText, type Question } from "./question.ts";
 function cardOf({ drawing }: ViewerState, { value, uses }: Question): PlacedCard | undefined {
   const { tape, cards, owners } = drawing.value;
   const own = [...tape.scene.nodes, ...tape.scene.folds].find(({ values }) => values.includes(value));
-  const item = own ?? (uses[0] && tape.placeOf(uses[0].op));
+  const item = own ?? (uses[0] && tape.itemOf(uses[0].op));
   return cards.get(owners.get(item?.id ?? "") ?? "");
 }
 
-/** Rings the card in question, and tags those whose answers wait for the rest of their step's. */
+/** Rings the card that is asked about. Labels those already answered, until the timeline shows their step. */
 export function Marks() {
   const state = useViewer();
   const { questions, index, outcomes } = practice.use();
@@ -28,7 +28,7 @@ export function Marks() {
         const { x, y, width, height } = card;
         const isKnown = waiting.includes(question);
         const text = `∇ ${isKnown ? answerText(question, state.precision) : "?"}`;
-        const size = textWidth(text, "parcel") + 14;
+        const size = textWidth(text, "pill") + 14;
         const radius = isLeaf(card) ? 19 : 12;
         return (
           <g key={card.id} data-marks={card.item.id} data-asked={question === asked}>

@@ -16,14 +16,15 @@ export function QuizBar() {
   const { questions, outcomes, index } = practice.use();
   const bar = useRef<HTMLElement>(null);
   const question = questions[index.value];
-  const turn = `${index.value} ${outcomes.value.length}`;
-  const focusedFor = useRef(turn);
+  const progress = `${index.value} ${outcomes.value.length}`;
+  const focusedFor = useRef(progress);
 
-  // Only the student's own moves take the focus: a quiz that appears leaves it with the notebook.
+  // Take the focus only after the student acts. Taking it when the quiz appears would interrupt typing.
   useLayoutEffect(() => {
-    if (focusedFor.current !== turn) bar.current?.querySelector<HTMLElement>("input, [tabindex]")?.focus();
-    focusedFor.current = turn;
-  }, [turn]);
+    if (focusedFor.current !== progress)
+      bar.current?.querySelector<HTMLElement>("input, [tabindex]")?.focus();
+    focusedFor.current = progress;
+  }, [progress]);
 
   if (!state.questions) return null;
   if (!questions.length) return <p class="nbt-notice">This tape has no gradient to predict.</p>;
@@ -40,7 +41,7 @@ export function QuizBar() {
           ))}
         </div>
       </div>
-      {question ? <Asking question={question} /> : <Result />}
+      {question ? <QuestionForm question={question} /> : <Result />}
       <div class="nbt-quiz-feedback" aria-live="polite">
         <Feedback />
       </div>
@@ -48,7 +49,7 @@ export function QuizBar() {
   );
 }
 
-function Asking({ question }: { question: Question }) {
+function QuestionForm({ question }: { question: Question }) {
   const { precision } = useViewer();
   const { isReviewing, answer, next, showMe, showAll } = practice.use();
   const field = useRef<HTMLInputElement>(null);
@@ -102,14 +103,14 @@ function Asking({ question }: { question: Question }) {
       </div>
       {!isOver && (
         <p class="nbt-hint">
-          <Sentence text={setting(question, precision)} />
+          <Sentence text={contextOf(question, precision)} />
         </p>
       )}
     </>
   );
 }
 
-function setting({ name, uses, given }: Question, precision: number): string {
+function contextOf({ name, uses, given }: Question, precision: number): string {
   const use = uses.at(-1);
   if (!use) return `The backward pass starts at ${code(name)}.`;
   const seeds = given.map((seed) => ` The pass is given that ${statement(seed, precision)}.`);

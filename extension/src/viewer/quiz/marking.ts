@@ -3,17 +3,17 @@
 import { toReal } from "../model/format.ts";
 import type { Real } from "../model/scene.ts";
 import { code, type Question } from "./question.ts";
-import { type Reading, readNumber, readShape } from "./typed.ts";
+import { type ParsedNumber, readNumber, readShape } from "./typed.ts";
 
 export type Mark =
   | { verdict: "right" }
-  /** A `slip` is recognised, and any other hint says how to go about it. Code is in backticks. */
+  /** A `slip` is a known mistake, which its hint names. Other hints give the method. Code is in backticks. */
   | { verdict: "slip" | "wrong" | "unreadable"; hint: string };
 
-/** Rounding a factor and then the product to three digits can each cost half of this. */
+/** The relative error allowed. Rounding a factor to three digits can cost half, and the product half. */
 const TOLERANCE = 0.01;
-/** How much nearer to a slip an answer within that must be, to count as the slip. */
-const CLEARLY = 0.002;
+/** An answer within the tolerance is still a slip if it is this much nearer to the slip's number. */
+const SLIP_MARGIN = 0.002;
 
 export function mark(question: Question, typed: string): Mark {
   if (question.answer === null) {
@@ -21,7 +21,7 @@ export function mark(question: Question, typed: string): Mark {
     const hint = "This gradient is a tensor. Type its shape, with × or a comma between the sizes.";
     return shape ? markShape(question, shape) : { verdict: "unreadable", hint };
   }
-  const marks = readNumber(typed).map((reading) => markNumber(question, reading));
+  const marks = readNumber(typed).map((parsed) => markNumber(question, parsed));
   const hint = "Type a number: a decimal, a fraction, a product of numbers, inf or nan.";
   return marks.find(({ verdict }) => verdict === "right") ?? marks[0] ?? { verdict: "unreadable", hint };
 }
@@ -29,7 +29,7 @@ export function mark(question: Question, typed: string): Mark {
 const real = (number: Real | null) => (number === null ? Number.NaN : toReal(number));
 const sum = (numbers: number[]) => numbers.reduce((total, number) => total + number, 0);
 
-function markNumber(question: Question, { number, digits = 0 }: Reading): Mark {
+function markNumber(question: Question, { number, digits = 0 }: ParsedNumber): Mark {
   const answer = real(question.answer);
   const rounds = (exact: number) =>
     digits >= 2 && digits <= 17 && Number(exact.toPrecision(digits)) === number;
@@ -43,19 +43,19 @@ function markNumber(question: Question, { number, digits = 0 }: Reading): Mark {
   // A slope near 1, or a faint second path, puts a slip within the tolerance. The nearer of the two counts.
   const explains = (slipped: number) => {
     const from = Math.abs(number - slipped);
-    if (isNear) return from + CLEARLY * scale < off;
+    if (isNear) return from + SLIP_MARGIN * scale < off;
     return (
       number === slipped ||
       (Number.isFinite(from) && (rounds(slipped) || from <= TOLERANCE * Math.abs(slipped)))
     );
   };
-  // Zero times infinity is NaN, and whoever says 0 has not just copied the gradient from above.
+  // For 0 × inf = NaN, an answer of 0 is no slip, though it equals the gradient from above.
   const slips = Number.isNaN(answer) && number === 0 ? [] : slipsOf(question);
   const [slip] = slips
     .filter(([slipped]) => explains(slipped))
     .sort(([one], [other]) => Math.abs(number - one) - Math.abs(number - other));
   if (slip) return { verdict: "slip", hint: slip[1] };
-  return isNear ? { verdict: "right" } : { verdict: "wrong", hint: method(question, number) };
+  return isNear ? { verdict: "right" } : { verdict: "wrong", hint: generalHint(question, number) };
 }
 
 /** The number that each of the usual slips leads to, likeliest first. */
@@ -67,20 +67,20 @@ function slipsOf({ name, uses, useCount, ...question }: Question): [number, stri
   const above = [...new Set(uses.map(({ gradient }) => gradient))].join(" or ");
   const calls = [...new Set(uses.map(({ call }) => code(call)))].join(" or ");
   const used = `${name} is used ${times(useCount)}`;
-  const forked = (useCount > 1 ? uses : []).map((use, i) => ({ use, part: sent[i] ?? Number.NaN }));
+  const paths = (useCount > 1 ? uses : []).map((use, i) => ({ use, part: sent[i] ?? Number.NaN }));
   return [
-    ...forked.map(({ use, part }): [number, string] => [
+    ...paths.map(({ use, part }): [number, string] => [
       part,
       `That is one path alone, through ${code(use.call)}. ${used}: add what each use sends back.`,
     ]),
-    ...(useCount > 2 ? forked : []).map(({ use, part }): [number, string] => [
+    ...(useCount > 2 ? paths : []).map(({ use, part }): [number, string] => [
       answer - part,
       `A path is missing: ${name} also goes into ${code(use.call)}. Add what that sends back.`,
     ]),
     [all("slope"), `That is the local slope alone. Multiply it by the gradient from above, ${above}.`],
     [all("above"), `That is the gradient from above alone. Multiply it by the local slope of ${calls}.`],
     [-answer, `Check the sign: does the result go up or down as ${name} goes up?`],
-    ...forked.map(({ use, part }): [number, string] => [
+    ...paths.map(({ use, part }): [number, string] => [
       answer - 2 * part,
       `Check the sign of what ${code(use.call)} sends back.`,
     ]),
@@ -97,17 +97,19 @@ function slipsOf({ name, uses, useCount, ...question }: Question): [number, stri
   ];
 }
 
-function method({ name, answer, uses, useCount }: Question, number: number): string {
+function generalHint({ name, answer, uses, useCount }: Question, number: number): string {
   const [use] = uses;
   if (!use) return `If ${name} goes up a little, by how many times that much does ${name} go up?`;
   if (!Number.isFinite(real(answer)) && Number.isFinite(number)) {
     return "Work it out as floating point would. Is every factor finite here?";
   }
   if (useCount > 1) {
-    return `${name} is used ${times(useCount)}. For each use, multiply the gradient from above by the local slope. Then add.`;
+    const method = "For each use, multiply the gradient from above by the local slope. Then add.";
+    return `${name} is used ${times(useCount)}. ${method}`;
   }
   const summed = use.shape.some((size) => size > 1) ? ", and sum over its elements" : "";
-  return `Multiply the gradient from above, ${use.gradient}, by the slope of ${code(use.call)} with respect to ${name}${summed}.`;
+  const slope = `the slope of ${code(use.call)} with respect to ${name}`;
+  return `Multiply the gradient from above, ${use.gradient}, by ${slope}${summed}.`;
 }
 
 function markShape({ name, shape, uses }: Question, typed: number[]): Mark {
@@ -118,11 +120,14 @@ function markShape({ name, shape, uses }: Question, typed: number[]): Mark {
   const whose = output ? `That is the shape of the output, ${output.name}. ` : "";
   const rule = `A gradient has one number for each element of ${name}.`;
   const extra = typed.length - shape.length;
-  const isSpread = extra >= 0 && shape.every((size, axis) => size === 1 || size === typed[axis + extra]);
+  const isBroadcast = extra >= 0 && shape.every((size, axis) => size === 1 || size === typed[axis + extra]);
   const slips: [boolean, string][] = [
     [extra === 0 && same(typed.toSorted(), shape.toSorted()), `That is transposed. ${rule}`],
     [same(withoutOnes(typed), withoutOnes(shape)), `Check the axes of size 1. ${rule}`],
-    [isSpread, `A sum is missing: each element of ${name} is used many times, and what comes back adds up.`],
+    [
+      isBroadcast,
+      `A sum is missing: each element of ${name} is used many times, and what comes back adds up.`,
+    ],
     [output !== undefined, rule],
   ];
   const slip = slips.find(([fits]) => fits);

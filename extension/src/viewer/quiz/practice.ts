@@ -4,10 +4,10 @@ import { perViewer } from "../feature.ts";
 import { experiments } from "../whatif/experiment.ts";
 import { type Mark, mark } from "./marking.ts";
 
-/** Right at once, right after a hint, or given away. */
+/** Right at once, right after a hint, or revealed. */
 export type Outcome = "right" | "hinted" | "shown";
 
-/** It has the numbers that the op in question was given. */
+/** The tab to show during a question. It has the inputs of the op that is asked about. */
 const TAB = "Value";
 
 export const practice = perViewer((state) => {
@@ -40,7 +40,7 @@ export const practice = perViewer((state) => {
     });
   }
 
-  function giveAway() {
+  function revealAnswer() {
     batch(() => {
       const question = questions[index.value];
       setOutcomes([...outcomes.value, "shown"]);
@@ -70,13 +70,13 @@ export const practice = perViewer((state) => {
         if (marked.verdict === "unreadable") return;
         // Pressing Enter twice is not a second try.
         firstTry ??= typed.trim();
-        if (firstTry !== typed.trim()) giveAway();
+        if (firstTry !== typed.trim()) revealAnswer();
       });
     },
 
     showMe() {
       remark.value = null;
-      giveAway();
+      revealAnswer();
     },
 
     showAll() {
@@ -88,7 +88,7 @@ export const practice = perViewer((state) => {
       const experiment = experiments.of(state);
       if (experiment.changed.value.length) experiment.reset();
       batch(() => {
-        exploring.of(state).lightAll();
+        exploring.of(state).clearHighlight();
         setOutcomes([]);
         next();
       });

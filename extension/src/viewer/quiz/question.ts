@@ -1,6 +1,6 @@
 /** What nbtensor/view/quiz.py says of each gradient that a quiz asks for. */
 
-import type { Part } from "../model/account.ts";
+import type { Part } from "../model/explanation.ts";
 import { formatNumber, formatShape } from "../model/format.ts";
 import type { Real } from "../model/scene.ts";
 

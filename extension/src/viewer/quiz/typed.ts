@@ -4,9 +4,9 @@ const UNSIGNED = String.raw`(?:(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?|inf|nan)`;
 const FACTOR = String.raw`(?:[+-]?${UNSIGNED}|\([+-]?${UNSIGNED}\))`;
 const TERM = `${FACTOR}(?:[*/]${FACTOR})*`;
 const SUM = new RegExp(`^${TERM}(?:[+-]${TERM})*$`);
-const LONGEST = 120;
+const MAX_LENGTH = 120;
 
-export interface Reading {
+export interface ParsedNumber {
   number: number;
   /** How many significant digits it was given to, if it is one decimal number. */
   digits?: number;
@@ -21,8 +21,8 @@ function tidy(typed: string): string {
     .trim();
 }
 
-/** A number, or sums, products and fractions of numbers. "1,250" has two readings, and nonsense has none. */
-export function readNumber(typed: string): Reading[] {
+/** A number, or sums, products and fractions of numbers. "1,250" gives two results, and nonsense none. */
+export function readNumber(typed: string): ParsedNumber[] {
   const text = tidy(typed)
     .replace(/^=|^tensor(?=\()/, "")
     .replace(/∞|infinity/g, "inf")
@@ -31,7 +31,7 @@ export function readNumber(typed: string): Reading[] {
     .replace(/[*x]10\^/g, "e");
   const thousands = text.replace(/(?<![\d.,])[1-9]\d{0,2}(,\d{3})+(?![\d,])/g, (n) => n.replaceAll(",", ""));
   return [...new Set([text.replaceAll(",", "."), thousands])]
-    .filter((spelling) => spelling.length <= LONGEST && SUM.test(spelling))
+    .filter((spelling) => spelling.length <= MAX_LENGTH && SUM.test(spelling))
     .map((spelling) => ({
       number: evaluate(spelling),
       digits: spelling

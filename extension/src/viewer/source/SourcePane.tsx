@@ -75,7 +75,7 @@ function isNamedFile(file: string): boolean {
   return !/^<|(^|[\\/])\d+\.py$/.test(file);
 }
 
-/** `scrollIntoView` would scroll the notebook too. */
+/** Scrolls only this pane. `scrollIntoView` would scroll the notebook too. */
 function scrollToMark(pane: HTMLElement): void {
   const mark = pane.querySelector("mark");
   if (!mark) return;

@@ -28,7 +28,7 @@ export function opAt(tape: Tape, excerpt: number, place: Place, position: number
 
 /** The input of an op that goes by `name`. */
 export function inputNamed(tape: Tape, op: number, name: string): Node | undefined {
-  const edges = tape.edgesInto.get(tape.placeOf(op).id) ?? [];
+  const edges = tape.edgesInto.get(tape.itemOf(op).id) ?? [];
   return edges.map(({ source }) => tape.nodes.get(source)).find((node) => node?.title === name);
 }
 

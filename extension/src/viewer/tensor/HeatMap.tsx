@@ -1,8 +1,9 @@
 import { useMemo, useState } from "preact/hooks";
 import { formatNumber } from "../model/format.ts";
 import type { Detail } from "../model/host.ts";
+import type { Role } from "../model/scene.ts";
 import { useViewer } from "../state.ts";
-import { cssColour, heatImage, normalise, type Role } from "./heat.ts";
+import { cssColour, heatImage, normalise } from "./heat.ts";
 
 interface Props {
   detail: Detail;
@@ -11,11 +12,11 @@ interface Props {
   zoomTo: (around: [number, number] | undefined) => void;
 }
 
-const [WIDEST, TALLEST] = [300, 128];
+const [MAX_WIDTH, MAX_HEIGHT] = [300, 128];
 
 /** Square cells, unless that would leave a sliver. */
 export function heatMapSize(rows: number, columns: number) {
-  const cell = Math.min(WIDEST / columns, TALLEST / rows);
+  const cell = Math.min(MAX_WIDTH / columns, MAX_HEIGHT / rows);
   return { width: `${Math.max(columns * cell, 128)}px`, height: `${Math.max(rows * cell, 32)}px` };
 }
 

@@ -1,7 +1,7 @@
 import { formatNumber } from "../model/format.ts";
-import type { Scalar } from "../model/scene.ts";
+import type { Role, Scalar } from "../model/scene.ts";
 import { useViewer } from "../state.ts";
-import { cssColour, normalise, type Role } from "./heat.ts";
+import { cssColour, normalise } from "./heat.ts";
 
 /** Faint enough that the digits on it keep their contrast in both themes. */
 const TINT = 0.35;

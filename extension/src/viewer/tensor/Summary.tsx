@@ -1,7 +1,8 @@
 import { formatNumber, toReal } from "../model/format.ts";
 import type { Statistics } from "../model/host.ts";
+import type { Role } from "../model/scene.ts";
 import { useViewer } from "../state.ts";
-import { cssColour, type Role } from "./heat.ts";
+import { cssColour } from "./heat.ts";
 
 /** The histogram and statistics of a whole tensor. */
 export function Summary({ statistics, of }: { statistics: Statistics; of: Role }) {

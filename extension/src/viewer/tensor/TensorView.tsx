@@ -1,7 +1,7 @@
 import { useMemo, useState } from "preact/hooks";
-import { faultOf, glanceText } from "../model/format.ts";
+import { nonfiniteLabel, previewText } from "../model/format.ts";
 import type { Detail, TensorKey } from "../model/host.ts";
-import type { Glance } from "../model/scene.ts";
+import type { Preview } from "../model/scene.ts";
 import { useViewer } from "../state.ts";
 import { useRequest } from "../useRequest.ts";
 import { HeatMap, heatMapSize } from "./HeatMap.tsx";
@@ -11,7 +11,7 @@ import { Summary } from "./Summary.tsx";
 
 interface Props {
   tensor: TensorKey;
-  glance: number;
+  preview: number;
   shape: number[];
 }
 
@@ -27,24 +27,24 @@ function Missing({ reason }: { reason: string }) {
 }
 
 /** A tensor in the inspector. Only one too large for the scene to hold is asked for. */
-export function TensorView({ tensor, glance: index, shape }: Props) {
+export function TensorView({ tensor, preview: index, shape }: Props) {
   const { tape, precision } = useViewer();
-  const glance = tape.glance(index);
-  if ("missing" in glance) return <Missing reason={glance.missing} />;
-  if ("cells" in glance)
-    return <Fetched key={JSON.stringify(tensor)} tensor={tensor} glance={glance} shape={shape} />;
-  if (glance.numbers.length > 1) return <NumberTable {...glance} of={tensor.of} />;
+  const preview = tape.preview(index);
+  if ("missing" in preview) return <Missing reason={preview.missing} />;
+  if ("cells" in preview)
+    return <Fetched key={JSON.stringify(tensor)} tensor={tensor} preview={preview} shape={shape} />;
+  if (preview.numbers.length > 1) return <NumberTable {...preview} of={tensor.of} />;
   const partial = tensor.of === "gradient" && tensor.arrived !== undefined;
   return (
-    <p class="nbt-scalar" data-role={tensor.of} data-fault={faultOf(glance)}>
+    <p class="nbt-scalar" data-role={tensor.of} data-fault={nonfiniteLabel(preview)}>
       {tensor.of === "gradient" && "∇ "}
-      {glanceText(glance, precision)}
+      {previewText(preview, precision)}
       {partial && " + …"}
     </p>
   );
 }
 
-function Fetched({ tensor, glance, shape }: { tensor: TensorKey; glance: Glance; shape: number[] }) {
+function Fetched({ tensor, preview, shape }: { tensor: TensorKey; preview: Preview; shape: number[] }) {
   const [index, setIndex] = useState<number[]>();
   const [around, setAround] = useState<[number, number]>();
   const { answer, error } = useRequest("tensor", { ...tensor, index, around });
@@ -63,7 +63,7 @@ function Fetched({ tensor, glance, shape }: { tensor: TensorKey; glance: Glance;
           <img
             class="nbt-heat"
             alt="Thumbnail"
-            src={thumbnail(glance, tensor.of)}
+            src={thumbnail(preview, tensor.of)}
             style={heatMapSize(rows, columns)}
           />
         </div>

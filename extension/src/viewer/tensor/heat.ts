@@ -4,9 +4,8 @@
  */
 
 import { toReal } from "../model/format.ts";
-import type { Glance, Scalar } from "../model/scene.ts";
+import type { Preview, Role, Scalar } from "../model/scene.ts";
 
-export type Role = "data" | "gradient" | "tangent";
 type Rgb = [number, number, number];
 
 const HUES: Record<Role, { negative: Rgb; positive: Rgb }> = {
@@ -47,11 +46,11 @@ export function heatImage(levels: number[], columns: number, role: Role): string
     for (let corner = 0; corner < 4; corner++) {
       const x = (cell % columns) * 2 + (corner % 2);
       const y = Math.floor(cell / columns) * 2 + (corner >> 1);
-      const lit = Number.isNaN(level) && (x + y) % 2 ? 0 : 1;
+      const brightness = Number.isNaN(level) && (x + y) % 2 ? 0 : 1;
       const at = (y * image.width + x) * 4;
-      data[at] = red * lit;
-      data[at + 1] = green * lit;
-      data[at + 2] = blue * lit;
+      data[at] = red * brightness;
+      data[at + 1] = green * brightness;
+      data[at + 2] = blue * brightness;
       data[at + 3] = alpha * 255;
     }
   });
@@ -61,15 +60,15 @@ export function heatImage(levels: number[], columns: number, role: Role): string
   return canvas.toDataURL();
 }
 
-const thumbnails = new WeakMap<Glance, Partial<Record<Role, string>>>();
+const thumbnails = new WeakMap<Preview, Partial<Record<Role, string>>>();
 
-export function thumbnail(glance: Glance, role: Role): string | undefined {
-  if ("missing" in glance) return undefined;
-  const made = thumbnails.get(glance) ?? {};
-  thumbnails.set(glance, made);
+export function thumbnail(preview: Preview, role: Role): string | undefined {
+  if ("missing" in preview) return undefined;
+  const made = thumbnails.get(preview) ?? {};
+  thumbnails.set(preview, made);
   made[role] ??= heatImage(
-    "cells" in glance ? decode(glance.cells) : normalise(glance.numbers).levels,
-    glance.columns,
+    "cells" in preview ? decode(preview.cells) : normalise(preview.numbers).levels,
+    preview.columns,
     role,
   );
   return made[role];

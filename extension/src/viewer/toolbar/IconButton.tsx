@@ -3,7 +3,7 @@ interface Props {
   name: string;
   /** The key that does the same. */
   hint?: string;
-  /** It has nothing left to do. Disabling it would drop the focus, and the arrow keys with it. */
+  /** Makes it look disabled. A really disabled button would lose the focus, and the arrow keys would stop. */
   spent?: boolean;
   act: () => void;
 }

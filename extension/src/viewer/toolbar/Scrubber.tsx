@@ -47,7 +47,7 @@ export function Scrubber({ caption }: { caption: string }) {
         value={position}
         onInput={({ currentTarget }) => {
           state.goTo(currentTarget.valueAsNumber);
-          // A quiz may have held the position where it was, and then nothing is drawn again.
+          // Put the thumb back if a quiz refused the move. The position is unchanged, so no render would.
           currentTarget.valueAsNumber = state.position.value;
         }}
       />

@@ -1,6 +1,6 @@
 import { useSignalEffect } from "@preact/signals";
 import { useMemo } from "preact/hooks";
-import { Slot } from "../features.tsx";
+import { FeatureSlot } from "../features.tsx";
 import { useViewer } from "../state.ts";
 import { captionOf, longestCaption } from "./caption.ts";
 import { IconButton } from "./IconButton.tsx";
@@ -44,7 +44,7 @@ export function Toolbar({ toggleFullScreen }: { toggleFullScreen: () => void }) 
         <strong>{phase}</strong> {rest}
       </div>
       <div class="nbt-tools">
-        <Slot at="Tool" />
+        <FeatureSlot at="Tool" />
         <button
           type="button"
           class="nbt-button nbt-speed"

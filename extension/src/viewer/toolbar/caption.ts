@@ -5,7 +5,7 @@ import type { ViewerState } from "../state.ts";
 
 const SO_FAR = " so far";
 
-/** A live pass knows how many steps it will have. How many ops a program will run, nobody does. */
+/** In a live session, a pass's total is the planned one. The forward total is unknown, so it is "so far". */
 export function captionOf({ tape, moment, end, program }: ViewerState): [phase: string, rest: string] {
   const { step } = moment.value;
   if (!step) return ["Start", `· ${end ? "inputs" : program.isLive ? "nothing has run" : "no ops"}`];

@@ -42,7 +42,7 @@ export function Descent() {
           />
         </label>
       </p>
-      <LossCurve losses={experiment.losses.value} name={experiment.standing.value?.output ?? "loss"} />
+      <LossCurve losses={experiment.losses.value} name={experiment.lossAndSlopes.value?.output ?? "loss"} />
     </div>
   );
 }

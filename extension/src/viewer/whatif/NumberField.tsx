@@ -4,7 +4,7 @@ import type { Value } from "../model/scene.ts";
 import { useViewer } from "../state.ts";
 import { followDrag } from "./drag.ts";
 import { experiments } from "./experiment.ts";
-import { isSmooth, moved } from "./leaves.ts";
+import { afterDrag, isFloat } from "./leaves.ts";
 
 const PIXELS_PER_KEY: Record<string, number> = { ArrowUp: 10, ArrowDown: -10 };
 
@@ -21,7 +21,7 @@ export function NumberField({ value, element, number, label }: Props) {
   const experiment = experiments.use();
   // What is being typed, which no answer may overwrite.
   const [draft, setDraft] = useState<string>();
-  const text = isSmooth(value) ? formatNumber(number, precision + 1) : String(number);
+  const text = isFloat(value) ? formatNumber(number, precision + 1) : String(number);
 
   function enter(typed: string) {
     setDraft(typed);
@@ -46,7 +46,7 @@ export function NumberField({ value, element, number, label }: Props) {
         if (event.key === "Enter") setDraft(undefined);
         if (!pixels) return;
         event.preventDefault();
-        enter(String(moved(value, Number(draft || number), pixels, experiment.scaleOf(value))));
+        enter(String(afterDrag(value, Number(draft || number), pixels, experiment.scaleOf(value))));
       }}
       onPointerDown={(event) => {
         // Once the field has the caret, a drag selects its text.
@@ -54,7 +54,7 @@ export function NumberField({ value, element, number, label }: Props) {
         const [field, scale] = [event.currentTarget, experiment.scaleOf(value)];
         followDrag(event, (pixels) => {
           field.blur();
-          experiment.set(value, element, moved(value, number, pixels, scale));
+          experiment.set(value, element, afterDrag(value, number, pixels, scale));
         });
       }}
     />

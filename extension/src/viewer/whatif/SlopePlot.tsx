@@ -6,15 +6,15 @@ import { messageOf, useViewer } from "../state.ts";
 import { axis, pathThrough } from "./axes.ts";
 import { followDrag } from "./drag.ts";
 import { experiments } from "./experiment.ts";
-import { moved } from "./leaves.ts";
-import type { Sample, Standing } from "./requests.ts";
+import { afterDrag } from "./leaves.ts";
+import type { LossAndSlopes, Sample } from "./requests.ts";
 
 type Range = [number, number];
 type Swept = { key: string; answer?: Requests["sweep"]["answer"]; error?: string };
 
 const [WIDTH, HEIGHT] = [300, 146];
 const [LEFT, RIGHT, TOP, BOTTOM] = [46, WIDTH - 8, 8, HEIGHT - 20];
-const SETTLE_MS = 150;
+const DEBOUNCE_MS = 150;
 
 /** The output against one scalar leaf, with the tangent that the leaf's gradient gives. */
 export function SlopePlot({ leaf, number }: { leaf: Value; number: number }) {
@@ -35,7 +35,7 @@ export function SlopePlot({ leaf, number }: { leaf: Value; number: number }) {
         (error) => ({ error: messageOf(error) }),
       );
       if (wanted) setSwept({ key, ...outcome });
-    }, SETTLE_MS);
+    }, DEBOUNCE_MS);
     return () => {
       wanted = false;
       clearTimeout(timer);
@@ -55,14 +55,14 @@ export function SlopePlot({ leaf, number }: { leaf: Value; number: number }) {
     );
   }
   const { points } = swept.answer;
-  const standing = experiment.standing.value ?? swept.answer.standing;
+  const standing = experiment.lossAndSlopes.value ?? swept.answer.standing;
   if (!standing.output) {
     return <p class="nbt-hint">To see a slope, end with a backward pass from one scalar.</p>;
   }
   return <Plot {...{ leaf, number, range, points, standing }} stale={swept.key !== key} />;
 }
 
-/** It stays still until the number leaves it, or becomes too small for it. */
+/** The plot's x range. It changes only when the number leaves it, or when it is far too wide for `scale`. */
 function useRange(number: number, scale: number): Range {
   const range = useRef<Range | undefined>(undefined);
   const [low, high] = range.current ?? [number, number];
@@ -78,7 +78,7 @@ interface Props {
   number: number;
   range: Range;
   points: Sample[];
-  standing: Standing;
+  standing: LossAndSlopes;
   stale: boolean;
 }
 
@@ -107,7 +107,7 @@ function Plot({ leaf, number, range, points, standing, stale }: Props) {
     const scale = experiment.scaleOf(leaf);
     const go = (pixels: number) => {
       const { x } = new DOMPoint(event.clientX + pixels, 0).matrixTransform(frame);
-      experiment.set(leaf, 0, moved(leaf, across.read(Math.max(LEFT, Math.min(x, RIGHT))), 0, scale));
+      experiment.set(leaf, 0, afterDrag(leaf, across.read(Math.max(LEFT, Math.min(x, RIGHT))), 0, scale));
     };
     if (event.button) return;
     go(0);

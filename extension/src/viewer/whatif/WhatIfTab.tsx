@@ -3,7 +3,7 @@ import type { Value } from "../model/scene.ts";
 import { useViewer } from "../state.ts";
 import { Descent } from "./Descent.tsx";
 import { experiments } from "./experiment.ts";
-import { elementsOf, isSmooth, scalarOf, whyNot } from "./leaves.ts";
+import { elementsOf, isFloat, scalarOf, whyNoWhatIf } from "./leaves.ts";
 import { NumberField } from "./NumberField.tsx";
 import { SlopePlot } from "./SlopePlot.tsx";
 
@@ -13,7 +13,7 @@ export function WhatIfTab() {
   const state = useViewer();
   const { tape } = state;
   const experiment = experiments.use();
-  const reason = whyNot(state);
+  const reason = whyNoWhatIf(state);
   if (reason) return <p class="nbt-hint">{reason}</p>;
 
   const leaves = experiment.leaves.value.filter((leaf) => elementsOf(tape, leaf));
@@ -36,7 +36,7 @@ export function WhatIfTab() {
       </div>
       <div class="nbt-study">
         {chosen ? (
-          <Study key={chosen.index} leaf={chosen} />
+          <LeafDetails key={chosen.index} leaf={chosen} />
         ) : (
           <p class="nbt-hint">No leaf on screen is small enough to type in. Open a group to see its own.</p>
         )}
@@ -62,7 +62,7 @@ function LeafRow({ leaf, chosen }: { leaf: Value; chosen: boolean }) {
   );
 }
 
-function Study({ leaf }: { leaf: Value }) {
+function LeafDetails({ leaf }: { leaf: Value }) {
   const { tape } = useViewer();
   const [number, elements] = [scalarOf(tape, leaf), elementsOf(tape, leaf)];
   if (!elements) {
@@ -73,7 +73,7 @@ function Study({ leaf }: { leaf: Value }) {
     );
   }
   if (number !== undefined) {
-    if (isSmooth(leaf)) return <SlopePlot leaf={leaf} number={number} />;
+    if (isFloat(leaf)) return <SlopePlot leaf={leaf} number={number} />;
     return (
       <p class="nbt-hint">
         <b>{leaf.name}</b> is {leaf.dtype}, so there is no slope along it.

@@ -1,15 +1,15 @@
-/** Less than this is a click. */
-const SLACK = 3;
+/** A move of fewer pixels is a click. */
+const MIN_DRAG = 3;
 
 /** Follows a press sideways, anywhere on the page. `move` gets pixels, a tenth as many with Shift. */
 export function followDrag(press: PointerEvent, move: (pixels: number) => void): void {
   const root = (press.target as Element).closest(".nbtensor");
-  const over = new AbortController();
+  const listeners = new AbortController();
   let [last, pixels, dragging] = [press.clientX, 0, false];
 
   function onMove(event: PointerEvent) {
     if (!event.buttons) return finish();
-    dragging ||= Math.abs(event.clientX - press.clientX) > SLACK;
+    dragging ||= Math.abs(event.clientX - press.clientX) > MIN_DRAG;
     if (!dragging || event.clientX === last) return;
     root?.toggleAttribute("data-dragging", true);
     pixels += (event.clientX - last) * (event.shiftKey ? 0.1 : 1);
@@ -19,15 +19,15 @@ export function followDrag(press: PointerEvent, move: (pixels: number) => void):
 
   function finish() {
     root?.removeAttribute("data-dragging");
-    // The click that ends a drag comes after this.
-    setTimeout(() => over.abort());
+    // Remove the listeners later, since `onClick` must still stop the click that ends the drag.
+    setTimeout(() => listeners.abort());
   }
 
   function onClick(click: MouseEvent) {
     if (dragging) click.stopPropagation();
   }
 
-  const options = { signal: over.signal, capture: true };
+  const options = { signal: listeners.signal, capture: true };
   window.addEventListener("pointermove", onMove, options);
   window.addEventListener("pointerup", finish, options);
   window.addEventListener("pointercancel", finish, options);

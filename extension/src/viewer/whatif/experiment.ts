@@ -1,53 +1,54 @@
 import { batch, computed, effect, signal, untracked } from "@preact/signals";
 import { perViewer } from "../feature.ts";
-import { accountKey } from "../model/account.ts";
+import { explanationKey } from "../model/explanation.ts";
 import { toReal } from "../model/format.ts";
 import { gradientAt } from "../model/moment.ts";
 import type { Scene, Value } from "../model/scene.ts";
 import { Tape } from "../model/tape.ts";
 import { messageOf, type ViewerState } from "../state.ts";
-import { elementsOf, scaleOf, whyNot } from "./leaves.ts";
-import { refill } from "./refill.ts";
-import type { Changes, Copy, Sight, Standing } from "./requests.ts";
+import { elementsOf, scaleOf, whyNoWhatIf } from "./leaves.ts";
+import type { Changes, LossAndSlopes, SceneQuery, WhatIfAnswer } from "./requests.ts";
+import { reuseLayout } from "./reuseLayout.ts";
 
-type Job = { changes: Changes } | { rate: number } | "reset" | "accounts";
+type Job = { changes: Changes } | { rate: number } | "reset" | "explanations";
 
-/** After this long without a change, the scene gets back the accounts that haste left out. */
-const REST_MS = 400;
+/** To be quick, a change's scene explains only the steps in view. After this long idle, ask for the rest. */
+const IDLE_MS = 400;
 
 /** One viewer's changes to its copy of the tape. It has one request out at a time. */
 export class Experiment {
   /** The values that differ from the recording. While there are none, the recording is shown. */
   readonly changed = signal<number[]>([]);
-  readonly standing = signal<Standing | undefined>(undefined);
+  readonly lossAndSlopes = signal<LossAndSlopes | undefined>(undefined);
   /** The loss before the steps of descent since the last other change, and after each. */
   readonly losses = signal<number[]>([]);
   readonly refusal = signal("");
   readonly rate = signal(0.1);
   /** The leaf that the tab is about. */
   readonly chosen = signal<number | undefined>(undefined);
-  /** Counts the changes to everything, and those to each value by hand. */
+  /** Counts all changes, and those made to one value alone. A plot uses them to tell when it is outdated. */
   readonly revisions = signal({ all: 0, byValue: {} as Record<number, number> });
   readonly leaves = computed(() => {
     const { tape } = this.state;
-    return whyNot(this.state) ? [] : tape.scene.changeable.map((index) => tape.value(index));
+    return whyNoWhatIf(this.state) ? [] : tape.scene.changeable.map((index) => tape.value(index));
   });
 
   private readonly state: ViewerState;
   private readonly jobs: Job[] = [];
   private readonly scales = new Map<number, number>();
   private readonly outdated = new WeakSet<Scene>();
-  private newest: Scene | undefined;
+  private newestScene: Scene | undefined;
   private working = false;
-  private starts = 0;
+  private generation = 0;
   private layingOut = false;
-  private rest: ReturnType<typeof setTimeout> | undefined;
+  private idleTimer: ReturnType<typeof setTimeout> | undefined;
 
   constructor(state: ViewerState) {
     this.state = state;
     effect(() => {
-      // A fold that was being laid out as new numbers came has brought the old ones back.
-      if (this.outdated.has(state.tape.scene)) untracked(() => this.newest && this.put(this.newest));
+      // A layout that began before the newest numbers came brings back the old scene. Replace it again.
+      if (this.outdated.has(state.tape.scene))
+        untracked(() => this.newestScene && this.showScene(this.newestScene));
     });
     effect(() => {
       const id = state.selection.value?.id;
@@ -85,24 +86,24 @@ export class Experiment {
   /** The host has a new scene, and has dropped this viewer's copy. */
   async startOver(scene: Scene): Promise<void> {
     const { state } = this;
-    const start = ++this.starts;
+    const generation = ++this.generation;
     this.jobs.length = 0;
-    clearTimeout(this.rest);
+    clearTimeout(this.idleTimer);
     const { open } = state.tape.scene;
     const isAlike = scene.rerun && new Tape(scene).steps.length === state.end;
     // The kernel does not know which groups are open here.
     const asking = isAlike && `${scene.open}` !== `${open}`;
     const opened = asking ? await state.host.request("scene", { open }).catch(() => scene) : scene;
-    if (start !== this.starts) return;
+    if (generation !== this.generation) return;
     batch(() => {
-      this.forget();
-      if (scene.rerun) this.put(opened);
+      this.clearChanges();
+      if (scene.rerun) this.showScene(opened);
       else void state.show(opened);
     });
   }
 
   private add(job: Job): void {
-    clearTimeout(this.rest);
+    clearTimeout(this.idleTimer);
     this.jobs.push(job);
     if (!this.working) void this.work();
   }
@@ -110,14 +111,14 @@ export class Experiment {
   private async work(): Promise<void> {
     this.working = true;
     for (let job = this.jobs.shift(); job; job = this.jobs.shift()) {
-      const start = this.starts;
+      const generation = this.generation;
       const show = await this.ask(job).catch((error) => () => {
-        if (job !== "accounts") this.refusal.value = messageOf(error);
+        if (job !== "explanations") this.refusal.value = messageOf(error);
       });
-      if (start !== this.starts) continue;
+      if (generation !== this.generation) continue;
       batch(show);
       if (typeof job === "object" && this.changed.value.length && !this.jobs.length)
-        this.rest = setTimeout(() => this.add("accounts"), REST_MS);
+        this.idleTimer = setTimeout(() => this.add("explanations"), IDLE_MS);
     }
     this.working = false;
   }
@@ -125,56 +126,60 @@ export class Experiment {
   /** Resolves with a function that shows the answer. */
   private async ask(job: Job): Promise<() => void> {
     const { host } = this.state;
-    const sight = sightOf(this.state);
+    const query = sceneQueryOf(this.state);
     if (typeof job === "string") {
-      const scene = await host.request(job === "reset" ? job : "scene", sight.scene);
+      const scene = await host.request(job === "reset" ? job : "scene", query.scene);
       return () => {
-        if (job === "reset") this.forget();
-        this.put(scene);
+        if (job === "reset") this.clearChanges();
+        this.showScene(scene);
       };
     }
     if ("changes" in job) {
-      const copy = await host.request("change", { ...sight, ...job });
-      return () => this.adopt(copy, [], Object.keys(job.changes).map(Number));
+      const answer = await host.request("change", { ...query, ...job });
+      return () => this.showAnswer(answer, [], Object.keys(job.changes).map(Number));
     }
-    const copy = await host.request("descend", { ...sight, ...job });
-    const past = this.losses.value.length ? this.losses.value : [copy.before];
-    const losses = [...past, copy.standing.loss].flatMap((loss) => (loss === null ? [] : [toReal(loss)]));
-    return () => this.adopt(copy, losses);
+    const answer = await host.request("descend", { ...query, ...job });
+    const past = this.losses.value.length ? this.losses.value : [answer.before];
+    const losses = [...past, answer.standing.loss].flatMap((loss) => (loss === null ? [] : [toReal(loss)]));
+    return () => this.showAnswer(answer, losses);
   }
 
-  private adopt({ scene, changed, standing }: Copy, losses: number[], byHand: number[] = []): void {
+  private showAnswer(
+    { scene, changed, standing }: WhatIfAnswer,
+    losses: number[],
+    byHand: number[] = [],
+  ): void {
     this.changed.value = changed;
-    this.standing.value = standing;
+    this.lossAndSlopes.value = standing;
     this.losses.value = losses;
     this.refusal.value = "";
-    this.revise(byHand);
-    this.put(scene);
+    this.countRevision(byHand);
+    this.showScene(scene);
   }
 
-  private forget(): void {
+  private clearChanges(): void {
     this.changed.value = [];
-    this.standing.value = undefined;
+    this.lossAndSlopes.value = undefined;
     this.losses.value = [];
     this.refusal.value = "";
     this.scales.clear();
-    this.revise([]);
+    this.countRevision([]);
   }
 
-  private revise(byHand: number[]): void {
+  private countRevision(byHand: number[]): void {
     const { all, byValue } = this.revisions.value;
     const only = byHand.length === 1 ? byHand : [];
     const counts = Object.fromEntries(only.map((index) => [index, (byValue[index] ?? 0) + 1]));
     this.revisions.value = { all: all + 1, byValue: { ...byValue, ...counts } };
   }
 
-  private put(scene: Scene): void {
+  private showScene(scene: Scene): void {
     const { state } = this;
-    // A layout on its way would land on top of these numbers.
+    // Do not reuse the layout while a new one is being computed. Its result would overwrite these numbers.
     const drawing = this.layingOut
       ? undefined
-      : refill(state.drawing.value, new Tape(scene), state.precision);
-    this.newest = drawing && scene;
+      : reuseLayout(state.drawing.value, new Tape(scene), state.precision);
+    this.newestScene = drawing && scene;
     if (drawing) {
       this.outdated.add(state.tape.scene);
       state.drawing.value = drawing;
@@ -187,8 +192,8 @@ export class Experiment {
   }
 }
 
-/** The steps that the Chain rule tab may be explaining: the subject's last, or a leaf's last arrival. */
-function sightOf(state: ViewerState): Sight {
+/** Asks for the open folds, and to explain the steps that the Chain rule tab may be showing. */
+function sceneQueryOf(state: ViewerState): SceneQuery {
   const { tape } = state;
   const [subject, moment] = [state.subject.value, state.moment.value];
   const index = subject?.item.kind === "op" ? undefined : subject?.item.values[0];
@@ -197,7 +202,10 @@ function sightOf(state: ViewerState): Sight {
     tape.steps.findLast(({ op }, i) => op === subject?.op && i < moment.position),
     arrival && tape.steps[arrival.at - 1],
   ].flatMap((step) => (step && (state.tab.value ?? "Chain rule") === "Chain rule" ? [step] : []));
-  const keyed = steps.map(({ phase, op, pass }) => [accountKey({ phase, op, pass }), { phase, op, pass }]);
+  const keyed = steps.map(({ phase, op, pass }) => [
+    explanationKey({ phase, op, pass }),
+    { phase, op, pass },
+  ]);
   return { scene: { open: tape.scene.open }, steps: Object.fromEntries(keyed) };
 }
 

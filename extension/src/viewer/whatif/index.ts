@@ -1,11 +1,11 @@
 import type { Feature } from "../feature.ts";
-import { Grips } from "./Grips.tsx";
-import { Strip } from "./Strip.tsx";
+import { ChangeNotice } from "./ChangeNotice.tsx";
+import { DragHandles } from "./DragHandles.tsx";
 import { LeafEditor, TAB, WhatIfTab } from "./WhatIfTab.tsx";
 
 export const whatIf: Feature = {
   tab: { name: TAB, Panel: WhatIfTab, isOffered: ({ program }) => !program.isLive },
-  Notice: Strip,
-  Overlay: Grips,
+  Notice: ChangeNotice,
+  Overlay: DragHandles,
   Editor: LeafEditor,
 };

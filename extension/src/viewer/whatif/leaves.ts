@@ -7,22 +7,22 @@ import type { Tape } from "../model/tape.ts";
 import type { ViewerState } from "../state.ts";
 
 /** Why this viewer has no what-if controls, if it has none. */
-export function whyNot({ tape: { scene } }: ViewerState): string | null {
+export function whyNoWhatIf({ tape: { scene } }: ViewerState): string | null {
   const advice = "To try other inputs, show the session's tape in another cell.";
   return scene.session ? `This viewer follows the program itself. ${advice}` : scene.noReplay;
 }
 
 /** A value's elements, if they are real and few enough for the scene to hold. */
 export function elementsOf(tape: Tape, value: Value): number[] | undefined {
-  const glance = tape.glance(value.data);
-  return "numbers" in glance && !value.dtype.includes("complex") ? glance.numbers.map(toReal) : undefined;
+  const preview = tape.preview(value.data);
+  return "numbers" in preview && !value.dtype.includes("complex") ? preview.numbers.map(toReal) : undefined;
 }
 
 export function scalarOf(tape: Tape, value: Value): number | undefined {
   return isScalar(value) ? elementsOf(tape, value)?.[0] : undefined;
 }
 
-export function isSmooth(value: Value): boolean {
+export function isFloat(value: Value): boolean {
   return value.dtype.includes("float");
 }
 
@@ -32,11 +32,11 @@ export function scaleOf(numbers: number[]): number {
   return 10 ** Math.round(Math.log10(largest || 1));
 }
 
-/** A number that a drag of so many pixels leads to. A hundred of them cover one `scale`. */
-export function moved(value: Value, from: number, pixels: number, scale: number): number {
+/** The number after a drag of so many pixels. A hundred pixels change it by one `scale`. */
+export function afterDrag(value: Value, from: number, pixels: number, scale: number): number {
   const start = Number.isFinite(from) ? from : 0;
   if (value.dtype === "bool") return pixels ? Number(pixels > 0) : start;
-  if (!isSmooth(value)) return start + Math.round(pixels / 10);
+  if (!isFloat(value)) return start + Math.round(pixels / 10);
   const step = scale / 100;
   return Number((Math.round(start / step + pixels) * step).toPrecision(12));
 }

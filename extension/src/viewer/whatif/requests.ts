@@ -1,11 +1,11 @@
 /** What nbtensor/jupyter/what_if.py answers. After a change, all of a view's requests are about its copy. */
 
-import type { StepKey } from "../model/account.ts";
+import type { StepKey } from "../model/explanation.ts";
 import type { Requests } from "../model/host.ts";
 import type { Real, Scene } from "../model/scene.ts";
 
 /** The scalar that the newest backward pass began at, and its derivative by each scalar leaf. */
-export interface Standing {
+export interface LossAndSlopes {
   output: string | null;
   loss: Real | null;
   slopes: Record<string, Real>;
@@ -16,26 +16,26 @@ export type Changes = Record<number, Record<number, number>>;
 /** There is no output where a branch would flip, or it is not finite. */
 export type Sample = [input: number, output: number | null];
 
-/** Which scene to answer with, and the steps whose accounts it should hold, by their keys. */
-export interface Sight {
+/** Which scene to answer with, and the steps whose explanations it should hold, by their keys. */
+export interface SceneQuery {
   scene: Requests["scene"]["request"];
   steps: Record<string, StepKey>;
 }
 
-export interface Copy {
+export interface WhatIfAnswer {
   scene: Scene;
   changed: number[];
-  standing: Standing;
+  standing: LossAndSlopes;
 }
 
 declare module "../model/host.ts" {
   interface Requests {
-    change: { request: Sight & { changes: Changes }; answer: Copy };
-    descend: { request: Sight & { rate: number }; answer: Copy & { before: Real | null } };
+    change: { request: SceneQuery & { changes: Changes }; answer: WhatIfAnswer };
+    descend: { request: SceneQuery & { rate: number }; answer: WhatIfAnswer & { before: Real | null } };
     reset: Requests["scene"];
     sweep: {
       request: { value: number; range: [number, number]; asked: boolean };
-      answer: { points: Sample[]; standing: Standing } | { withheld: true };
+      answer: { points: Sample[]; standing: LossAndSlopes } | { withheld: true };
     };
   }
 }

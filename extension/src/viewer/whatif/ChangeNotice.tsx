@@ -1,13 +1,16 @@
 import { focusViewer } from "../focus.ts";
-import { glanceText } from "../model/format.ts";
+import { previewText } from "../model/format.ts";
 import { useViewer } from "../state.ts";
 import { experiments } from "./experiment.ts";
 import { TAB } from "./WhatIfTab.tsx";
 
 const MAX_NAMED = 3;
 
-/** Says whose numbers are on the graph. It is there with the tab too, so that no control moves under a click. */
-export function Strip() {
+/**
+ * Says whether the graph has the recorded numbers or changed ones. It shows as soon as the tab is open.
+ * Appearing at the first change would move the controls under the pointer.
+ */
+export function ChangeNotice() {
   const { tape, precision, tab } = useViewer();
   const experiment = experiments.use();
   const [changed, refusal] = [experiment.changed.value, experiment.refusal.value];
@@ -17,7 +20,7 @@ export function Strip() {
     .flatMap((index) => tape.scene.values[index] ?? [])
     .slice(0, MAX_NAMED)
     .map((value) => {
-      const number = glanceText(tape.glance(value.data), precision);
+      const number = previewText(tape.preview(value.data), precision);
       return number ? `${value.name} = ${number}` : value.name;
     });
   const more = changed.length - named.length;
@@ -38,7 +41,7 @@ export function Strip() {
             type="button"
             class="nbt-action"
             onClick={(event) => {
-              // The button is about to go, and the focus must not fall to the notebook.
+              // Resetting removes this button. Move the focus first, or key presses would go to the notebook.
               focusViewer(event.currentTarget);
               experiment.reset();
             }}

@@ -1,6 +1,6 @@
 /** What the Chain rule tab says of one step, from nbtensor/view/explanations.py. */
 
-import type { Glance, Phase } from "./scene.ts";
+import type { Phase, Preview } from "./scene.ts";
 
 /** LaTeX in which `\upstream{…}` and `\local{…}` mark the parts to colour. `numbers` continues `rule`. */
 export interface Formula {
@@ -13,14 +13,14 @@ export interface Panel {
   label: string;
   of: "data" | "gradient" | "tangent";
   shape: number[] | null;
-  glance: Glance;
-  /** What is drawn of a large tensor. Without it, cell i of the glance is element i. */
+  glance: Preview;
+  /** What is drawn of a large tensor. Without it, cell i of the preview is element i. */
   part?: string;
   /** The op's input or result, if each element here belongs to the same element of that. */
   value?: number;
 }
 
-/** Panels with signs between them. It is empty for scalars. */
+/** Panels, with a sign such as "@" or "=" between each two. It is empty for scalars. */
 export type Row = (Panel | string)[];
 
 /** One argument's term, or the sum for a value used several times. Going forward, it is the `call`. */
@@ -33,7 +33,7 @@ export interface Part extends Partial<Formula> {
   picture: Row;
 }
 
-export interface Account {
+export interface Explanation {
   parts: Part[];
   /** Going forward: the rules that a backward pass will use here. */
   ahead?: Formula[];
@@ -49,7 +49,7 @@ export interface StepKey {
 }
 
 /** The key of a step in `Scene.accounts`. */
-export function accountKey({ phase, op, pass }: StepKey): string {
+export function explanationKey({ phase, op, pass }: StepKey): string {
   return `${phase}${phase === "backward" ? pass : ""} ${op}`;
 }
 

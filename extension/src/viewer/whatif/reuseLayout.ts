@@ -4,16 +4,16 @@ import { drawPicture } from "../model/picture.ts";
 import type { Tape } from "../model/tape.ts";
 
 /**
- * Another tape's numbers in a drawing's places, if it has the same cards and links.
- * `owners` stays the same object, by which the camera knows that nothing has moved.
+ * The drawing with another tape's numbers, or undefined unless that has the same cards and links.
+ * `owners` stays the same object, which tells the camera that nothing has moved.
  */
-export function refill(drawing: Drawing, tape: Tape, precision: number): Drawing | undefined {
+export function reuseLayout(drawing: Drawing, tape: Tape, precision: number): Drawing | undefined {
   const { cards: wanted, links, boxes: folds } = drawPicture(tape, drawing.open);
   const cards = new Map<string, PlacedCard>();
   for (const card of wanted) {
-    const [placed, face] = [drawing.cards.get(card.id), faceOf(card, tape, precision)];
-    if (placed?.height !== face.height || placed.parent !== card.parent) return undefined;
-    cards.set(card.id, { ...placed, ...card, ...face, width: placed.width });
+    const [placed, content] = [drawing.cards.get(card.id), faceOf(card, tape, precision)];
+    if (placed?.height !== content.height || placed.parent !== card.parent) return undefined;
+    cards.set(card.id, { ...placed, ...card, ...content, width: placed.width });
   }
   const routes = drawing.routes.flatMap((route) => {
     const link = links[route.key];

@@ -8,19 +8,19 @@ import type { Rect } from "./routes.ts";
 import { textWidth } from "./text.ts";
 
 /** Below this scale, the graph's own titles are under 7px. */
-const LEGIBLE = 0.5;
+const MIN_LEGIBLE_SCALE = 0.5;
 const ROW = 20;
-/** So many rows may cover the top of a graph that leaves no room above it. */
+/** This many rows of labels are shown even if they have to cover the top of the graph. */
 const MIN_ROWS = 2;
 /** What the overview bar and the zoom buttons take. */
-const FOOT = 26;
-const WIDEST_FLAG = 240;
+const FOOTER_HEIGHT = 26;
+const MAX_LABEL_WIDTH = 240;
 
-/** Names a graph's boxes and its current card when it is too small to read. Clicking a name zooms in on it. */
-export function Landmarks({ zoomTo }: { zoomTo: (rect: Rect) => void }) {
+/** Names a graph's boxes and its current card when it is too small to read. Clicking a name zooms in. */
+export function ZoomedOutLabels({ zoomTo }: { zoomTo: (rect: Rect) => void }) {
   const state = useViewer();
   const view = state.visible.value;
-  if (!view || view.scale >= LEGIBLE) return null;
+  if (!view || view.scale >= MIN_LEGIBLE_SCALE) return null;
   const { tape, boxes, cards } = state.drawing.value;
   const { position, step } = state.moment.value;
   const current = currentCard(state);
@@ -33,7 +33,7 @@ export function Landmarks({ zoomTo }: { zoomTo: (rect: Rect) => void }) {
   const top = Math.max(2, above - ((bands.at(-1)?.row ?? 0) + 1) * ROW);
   const card = cards.get(current?.id ?? "");
   const goTo = (rect: Rect) => (event: MouseEvent) => {
-    // The button is about to go, and would take the keys with it.
+    // Zooming removes this button. Move the focus first, or key presses would go to the notebook.
     focusViewer(event.target as Element);
     zoomTo(rect);
   };
@@ -51,7 +51,7 @@ export function Landmarks({ zoomTo }: { zoomTo: (rect: Rect) => void }) {
           {span.fold.title}
         </button>
       ))}
-      {card && <Flag card={card} view={view} onClick={goTo(card)} />}
+      {card && <CardLabel card={card} view={view} onClick={goTo(card)} />}
     </div>
   );
 }
@@ -60,22 +60,22 @@ function inPixels(lengths: Record<string, number>): Record<string, string> {
   return Object.fromEntries(Object.entries(lengths).map(([name, length]) => [name, `${length}px`]));
 }
 
-interface FlagProps {
+interface CardLabelProps {
   card: PlacedCard;
   view: View;
   onClick: (event: MouseEvent) => void;
 }
 
 /** A card's name under the graph, with a line up to the card. */
-function Flag({ card, view, onClick }: FlagProps) {
+function CardLabel({ card, view, onClick }: CardLabelProps) {
   const { title } = card.item;
   const { height } = useViewer().drawing.value;
   const x = (card.x + card.width / 2 - view.x) * view.scale;
   const y = (card.y + card.height - view.y) * view.scale;
   const room = view.width * view.scale;
   if (x < 0 || x > room) return null;
-  const top = Math.min((height - view.y) * view.scale + 10, view.height * view.scale - FOOT - ROW);
-  const width = Math.min(textWidth(title, "title") + 12, WIDEST_FLAG);
+  const top = Math.min((height - view.y) * view.scale + 10, view.height * view.scale - FOOTER_HEIGHT - ROW);
+  const width = Math.min(textWidth(title, "title") + 12, MAX_LABEL_WIDTH);
   const left = Math.max(0, Math.min(x - width / 2, room - width));
   return (
     <>
