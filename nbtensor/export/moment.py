@@ -97,15 +97,16 @@ class Moment:
                 terms = [part["glance"] for part in arrived]
                 terms = terms if len(terms) <= _MAX_TERMS else [arrived[-2]["sum"], terms[-1]]
                 *digits, total = (preview_text(self._previews[i]) or "" for i in (*terms, arrived[-1]["sum"]))
-                if not total:
+                if not total or "missing" in self._previews[arrived[-1]["sum"]]:
                     return f"sum of {sum(part['count'] for part in arrived)}"
                 return f"{' + '.join(digits)} = {total}".replace("+ -", "+ -" if "j" in total else "− ")
         return None
 
     def _gradient(self, value: Json) -> Json | None:
+        """The newest that has begun. None if the current pass has yet to replace that one."""
         gradients: list[Json] = value["gradients"]
         begun = [gradient for gradient in gradients if gradient["first"] <= self.position]
-        awaited = any(gradient["pass"] == self._pass for gradient in gradients[len(begun) :])
+        awaited = any(one["pass"] == self._pass and one["first"] > self.position for one in gradients)
         return begun[-1] if begun and not awaited else None
 
     def _arrived(self, gradient: Json) -> list[Json]:

@@ -72,6 +72,13 @@ def test_contributions_travel_and_add_up(tape):
     assert "12 − 3.5 = 8.5" in svg_words(exported(tape, "svg"))
 
 
+def test_a_sum_that_the_tape_did_not_keep_only_counts_its_terms():
+    w = torch.ones(100, 100, requires_grad=True)
+    with nt.GradientTape(max_bytes=0) as tape:
+        (w * 3 + w).sum().backward()
+    assert "sum of 2" in svg_words(exported(tape, "svg"))
+
+
 def test_depth_unfolds_modules_and_tensors_have_heat_maps():
     model, x = nn.Sequential(nn.Linear(3, 6), nn.Tanh()), torch.randn(5, 3)
     with nt.GradientTape() as tape:
