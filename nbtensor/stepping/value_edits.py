@@ -67,7 +67,7 @@ class PendingResult:
                     "pass, so that cannot be edited. Edit the result of the next op."
                 )
             # Have the node keep copies of what it saved. Its backward needs the numbers that the op made.
-            for _, saved in saved_tensors(base.grad_fn):
+            for _, saved in saved_tensors([base.grad_fn]):
                 if isinstance(saved.data, Tensor) and saved.unpack_hook is None:
                     saved.register_hooks(lambda kept: kept.detach().clone(), lambda copy: copy)
         tensor.data.copy_(new)
