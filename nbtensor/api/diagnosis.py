@@ -4,11 +4,12 @@ import warnings
 from collections.abc import Iterable
 
 from nbtensor.checks.custom_backward import disagreements
+from nbtensor.common.assets import template
 from nbtensor.common.torch_state import unobserved
 from nbtensor.findings import CUSTOM, Finding, custom_ops, find, kinds_in
 from nbtensor.recording import Recording
-from nbtensor.view.elements import Json
-from nbtensor.view.findings import html, report
+from nbtensor.view.findings import report
+from nbtensor.view.schema import Report
 
 
 class Findings(list[Finding]):
@@ -18,7 +19,7 @@ class Findings(list[Finding]):
         return "\n\n".join(map(str, self)) or "No findings."
 
     def _repr_html_(self) -> str:
-        return html(self)
+        return template("reports", "findings.html").render(findings=self)
 
 
 def diagnose(recording: Recording, ignore: str | Iterable[str] = ()) -> Findings:
@@ -31,7 +32,7 @@ def diagnose(recording: Recording, ignore: str | Iterable[str] = ()) -> Findings
     return Findings(finding for finding in findings if finding.kind not in ignored)
 
 
-def check_custom_gradients(recording: Recording) -> Json:
+def check_custom_gradients(recording: Recording) -> Report:
     """The viewer's report, once its button has been pressed."""
     slopes = disagreements(custom_ops(recording))
     with unobserved():

@@ -168,7 +168,7 @@ class Session:
         return {**data, "text/plain": repr(self)}, metadata
 
     def _ipython_display_(self) -> None:
-        jupyter().show(self.show(), text=repr(self))
+        self.show().display(text=repr(self))
 
     def _find(self, key: Key) -> Value:
         self._program.require_pause()

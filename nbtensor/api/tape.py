@@ -189,7 +189,7 @@ class Tape(RecordingOwner):
         return self.show()._repr_mimebundle_(**options)
 
     def _ipython_display_(self) -> None:
-        self.show()._ipython_display_()
+        self.show().display()
 
     def _read(self) -> Recording:
         self._recording.update()

@@ -7,7 +7,7 @@ from nbtensor.common.words import counted, shape_text
 from nbtensor.export.moment import PARTIAL
 from nbtensor.export.picture import Card, Picture
 from nbtensor.export.text_metrics import CELL, LABEL, NUMBER, SMALL, TITLE, preview_text, table_rows, width_of
-from nbtensor.view.elements import Json
+from nbtensor.view.schema import Fold, Preview, Value
 
 PADDING, HEADER, ROW, THUMBNAIL_GAP, TABLE_ROW = 10, 24, 18, 5, 14
 #: How far the card behind a fold sticks out.
@@ -24,7 +24,7 @@ class Section:
     title: str
     label: str
     constants: str
-    value: Json | None
+    value: Value | None
 
     @property
     def is_scalar(self) -> bool:
@@ -87,7 +87,7 @@ def contents_of(picture: Picture) -> dict[Card, CardContent]:
     return {card: CardContent(card, picture, roles) for card in picture.cards}
 
 
-def _sections(card: Card, values: list[Json], small: bool) -> list[Section]:
+def _sections(card: Card, values: list[Value], small: bool) -> list[Section]:
     item, first = card.item, values[0] if values else None
     if card.is_fold:
         label, constants = item["type"], _op_count(item) if first and item["kind"] != "range" else ""
@@ -115,18 +115,18 @@ def _remarks(card: Card, drawn: int) -> list[str]:
     return list(filter(None, [*remarks, item.get("transfer")]))
 
 
-def _op_count(fold: Json) -> str:
+def _op_count(fold: Fold) -> str:
     return counted(fold["last"] - fold["first"] + 1, "op")
 
 
-def _table_width(value: Json, previews: list[Json]) -> float:
+def _table_width(value: Value, previews: list[Preview]) -> float:
     shown = [value["data"], *([value["tangent"]["glance"]] if value["tangent"] else [])]
     for gradient in value["gradients"]:
         shown += gradient["total"], *(part["sum"] for part in gradient["arrivals"])
     return max((width_of(row, CELL) + 8 for index in shown for row in table_rows(previews[index])), default=0)
 
 
-def _number_widths(value: Json, previews: list[Json]) -> tuple[float, float]:
+def _number_widths(value: Value, previews: list[Preview]) -> tuple[float, float]:
     def width(index: int, suffix: str = "") -> float:
         return width_of((preview_text(previews[index]) or "…") + suffix, NUMBER)
 

@@ -1,4 +1,4 @@
-"""The picture that stands in for the viewer where that cannot run."""
+"""The picture that a notebook shows where the viewer cannot run."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from nbtensor.export.svg import svg_text
 from nbtensor.export.text_metrics import LABEL, width_of
 from nbtensor.recording import Recording
 from nbtensor.reports.text import summary
-from nbtensor.view.elements import Json
+from nbtensor.view.schema import Scene
 
 MAX_BYTES = 90_000
 #: More would be neither quick nor legible.
@@ -18,7 +18,7 @@ _MAX_CARDS = 100
 
 
 def fallback_svg(
-    recording: Recording, scene: Json | None = None, step: int | None = None, aim: int = MAX_BYTES
+    recording: Recording, scene: Scene | None = None, step: int | None = None, aim: int = MAX_BYTES
 ) -> str:
     """An SVG of at most `MAX_BYTES`, after `step` steps or all. Pass the scene, if it is built already.
 

@@ -29,13 +29,11 @@ def export(
     kind = format_of(place, format)
     if quiz and kind is not FORMATS["html"]:
         raise ValueError(f"A quiz needs the viewer, so export it as .html, not to {name_of(place)}.")
-    subject = ExportJob(
-        recording, None if depth is None else whole_number("depth", depth, 0), explainer, quiz
-    )
+    job = ExportJob(recording, None if depth is None else whole_number("depth", depth, 0), explainer, quiz)
     files = planned(place, kind, step, len(recording.steps))
     for target, steps in files:
         with writing(target) as file:
-            kind.write(subject, steps, file)
+            kind.write(job, steps, file)
     return [name_of(target) for target, _ in files]
 
 

@@ -11,12 +11,12 @@ from nbtensor.export.painter import Painter
 from nbtensor.export.svg import svg_text
 from nbtensor.recording import Recording
 from nbtensor.reports.text import summary
-from nbtensor.view.elements import Json
-from nbtensor.view.explanations import Explainer, NoAccounts
+from nbtensor.view.explanations import Explainer
 from nbtensor.view.options import viewer_options
 from nbtensor.view.quiz import as_quiz
 from nbtensor.view.saved.bundle import for_file
 from nbtensor.view.scene import build_scene
+from nbtensor.view.schema import Json
 
 
 @dataclass
@@ -34,41 +34,41 @@ class ExportJob:
 
     @cached_property
     def painter(self) -> Painter:
-        return Painter(self.recording, build_scene(self.recording, depth=self.depth, explainer=NoAccounts()))
+        return Painter(self.recording, build_scene(self.recording, depth=self.depth, explain=()))
 
 
 @dataclass(frozen=True)
 class Format:
-    #: Writes the subject as it is after each of so many steps. It is given just one, unless it `has_pages`.
+    #: Writes the job as it is after each of so many steps. It is given just one, unless it `has_pages`.
     write: Callable[[ExportJob, Sequence[int], IO[bytes]], object]
     has_pages: bool = False
 
 
-def _svg(subject: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
-    file.write(svg_text(subject.painter.draw(steps[0])).encode())
+def _svg(job: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
+    file.write(svg_text(job.painter.draw(steps[0])).encode())
 
 
-def _dot(subject: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
-    file.write(dot_text(subject.painter, steps[0]).encode())
+def _dot(job: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
+    file.write(dot_text(job.painter, steps[0]).encode())
 
 
-def _html(subject: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
-    options = viewer_options(len(subject.recording.steps), step=steps[0], tab=None, precision=None)
-    if subject.quiz:
-        options = as_quiz(options, subject.recording, subject.depth, subject.explainer)
-    file.write(page_text(summary(subject.recording), {**subject.bundle, "options": options}).encode())
+def _html(job: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
+    options = viewer_options(len(job.recording.steps), step=steps[0], tab=None, precision=None)
+    if job.quiz:
+        options = as_quiz(options, job.recording, job.depth, job.explainer)
+    file.write(page_text(summary(job.recording), {**job.bundle, "options": options}).encode())
 
 
-def _png(subject: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
+def _png(job: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
     from nbtensor.export.figure import write_png
 
-    write_png(subject.painter.draw(steps[0]), file)
+    write_png(job.painter.draw(steps[0]), file)
 
 
-def _pdf(subject: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
+def _pdf(job: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
     from nbtensor.export.figure import write_pdf
 
-    write_pdf(map(subject.painter.draw, steps), file)
+    write_pdf(map(job.painter.draw, steps), file)
 
 
 FORMATS = {

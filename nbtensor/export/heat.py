@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from nbtensor.view.elements import Json
 from nbtensor.view.preview import INFINITE, NAN, ZERO, heat
+from nbtensor.view.schema import Preview
 
 #: For negative numbers, and for positive ones.
 _HUES = {
@@ -24,7 +24,7 @@ _MIN_PIXELS = 40
 _COARSE_CELLS = 10
 
 
-def heat_map(preview: Json, role: str, faded: bool = False) -> Image.Image:
+def heat_map(preview: Preview, role: str, faded: bool = False) -> Image.Image:
     """Infinity is yellow, and NaN a yellow and black check."""
     cells = preview.get("cells") or heat(_matrix(preview))["cells"]
     codes = np.frombuffer(base64.b64decode(cells), np.uint8).reshape(preview["rows"], preview["columns"])
@@ -60,6 +60,6 @@ def _png_size(image: Image.Image) -> int:
     return png.tell()
 
 
-def _matrix(preview: Json) -> torch.Tensor:
+def _matrix(preview: Preview) -> torch.Tensor:
     numbers = [abs(complex(*map(float, n))) if isinstance(n, list) else float(n) for n in preview["numbers"]]
     return torch.tensor(numbers, dtype=torch.float64, device="cpu").view(preview["rows"], preview["columns"])

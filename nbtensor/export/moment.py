@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from nbtensor.export.picture import Card, Link, Picture
 from nbtensor.export.text_metrics import nonfinite_label, preview_text
 from nbtensor.recording import Recording
-from nbtensor.view.elements import Json
+from nbtensor.view.schema import Arrival, Flow, Gradient, Preview, Value
 
 PARTIAL = " + …"
 _MAX_TERMS = 3
@@ -19,7 +19,7 @@ class Reading:
     #: Whether the value can have one at all.
     expected: bool
     #: None until the timeline gets there.
-    preview: Json | None = None
+    preview: Preview | None = None
     partial: bool = False
     #: Whether it is from an earlier pass, since the current one does not reach this value.
     stale: bool = False
@@ -49,14 +49,14 @@ class Moment:
             if pass_index is not None and len(recording.passes) > 1:
                 self.caption += f" · pass {pass_index + 1} of {len(recording.passes)}"
 
-    def reading(self, value: Json, role: str) -> Reading:
+    def reading(self, value: Value, role: str) -> Reading:
         if role == "data":
             reached = value["at"] <= self.position
             return Reading(role, True, self._previews[value["data"]] if reached else None)
         if role == "tangent":
             found = value["tangent"]
-            reached = found and found["at"] <= self.position
-            return Reading(role, bool(found), self._previews[found["glance"]] if reached else None)
+            shown = self._previews[found["glance"]] if found and found["at"] <= self.position else None
+            return Reading(role, bool(found), shown)
         gradient = self._gradient(value)
         if gradient is None:
             return Reading(role, value["requiresGrad"] or bool(value["gradients"]))
@@ -84,7 +84,7 @@ class Moment:
         """A link points back at its source once a gradient has gone along it."""
         return bool(self._flows(link)) and (self.phase == "backward" or not self.is_active(link))
 
-    def contribution(self, link: Link) -> Json | None:
+    def contribution(self, link: Link) -> Preview | None:
         """What the current pass has sent back along a link, if that is a single contribution."""
         flows = self._flows(link) if self.is_reversed(link) else []
         return self._previews[flows[0]["glance"]] if len(flows) == 1 and "glance" in flows[0] else None
@@ -102,15 +102,15 @@ class Moment:
                 return f"{' + '.join(digits)} = {total}".replace("+ -", "+ -" if "j" in total else "− ")
         return None
 
-    def _gradient(self, value: Json) -> Json | None:
+    def _gradient(self, value: Value) -> Gradient | None:
         """The newest that has begun. None if the current pass has yet to replace that one."""
-        gradients: list[Json] = value["gradients"]
+        gradients = value["gradients"]
         begun = [gradient for gradient in gradients if gradient["first"] <= self.position]
         awaited = any(one["pass"] == self._pass and one["first"] > self.position for one in gradients)
         return begun[-1] if begun and not awaited else None
 
-    def _arrived(self, gradient: Json) -> list[Json]:
+    def _arrived(self, gradient: Gradient) -> list[Arrival]:
         return [arrival for arrival in gradient["arrivals"] if arrival["at"] <= self.position]
 
-    def _flows(self, link: Link) -> list[Json]:
+    def _flows(self, link: Link) -> list[Flow]:
         return [flow for flow in link.flows if flow["pass"] == self._pass and flow["first"] <= self.position]

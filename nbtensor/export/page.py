@@ -5,8 +5,8 @@ import gzip
 from functools import cache
 
 from nbtensor.common.assets import read_static, template
-from nbtensor.view.elements import Json
 from nbtensor.view.saved.bundle import MIME
+from nbtensor.view.schema import Json
 
 
 def page_text(title: str, bundle: Json) -> str:

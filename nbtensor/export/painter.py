@@ -32,7 +32,7 @@ from nbtensor.export.shapes import (
 )
 from nbtensor.export.text_metrics import CAPTION, PILL, nonfinite_label, preview_text, width_of
 from nbtensor.recording import Recording
-from nbtensor.view.elements import Json
+from nbtensor.view.schema import Scene
 
 _BACKWARD = HUES["backward"]
 
@@ -46,7 +46,7 @@ def link_paint(link: Link, moment: Moment) -> Paint:
 
 
 class Painter:
-    def __init__(self, recording: Recording, scene: Json) -> None:
+    def __init__(self, recording: Recording, scene: Scene) -> None:
         self.recording, self.picture = recording, Picture(scene)
         self.contents = contents_of(self.picture)
         self._uses = Counter(link.source.item["id"] for link in self.picture.links if link.flows)
@@ -102,7 +102,7 @@ class Painter:
     def _contribution(self, link: Link, moment: Moment) -> Iterator[Shape]:
         """Labels a link with the current step's contribution, or an earlier one that is part of a sum."""
         preview, active, route = moment.contribution(link), moment.is_active(link), self.layout.routes[link]
-        text = preview and preview_text(preview)
+        text = preview_text(preview) if preview else None
         if preview is None or not (active or (text and self._uses[link.source.item["id"]] > 1)):
             return
         (x, y), width = route.middle, width_of(text, PILL) + 12 if text else 26

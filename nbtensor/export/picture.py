@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
-from nbtensor.view.elements import Json
+from nbtensor.view.schema import Flow, Fold, Scene, Value
 
 #: A leaf that more cards use is repeated beside each of them. Its links would cross the whole picture.
 _MAX_USERS = 6
@@ -19,7 +20,8 @@ _MAX_HANGING = 4
 class Card:
     """A node of the scene, or a shut fold."""
 
-    item: Json
+    #: A `schema.Node` or a `schema.Fold`.
+    item: Any
     #: The ids of the open folds around it, outermost first.
     boxes: tuple[str, ...]
     at: int
@@ -44,15 +46,15 @@ class Link:
     target: Card
     at: int
     carries: bool = False
-    flows: list[Json] = field(default_factory=list)
+    flows: list[Flow] = field(default_factory=list)
 
 
 class Picture:
-    def __init__(self, scene: Json) -> None:
+    def __init__(self, scene: Scene) -> None:
         self.scene = scene
         self.cards: list[Card] = []
         #: The open folds, by id.
-        self.boxes: dict[str, Json] = {}
+        self.boxes: dict[str, Fold] = {}
         #: For each node and fold of the scene that is not a box, its card or that of the fold that hides it.
         self._owners: dict[str, Card] = {}
         self._add_cards()
@@ -66,7 +68,7 @@ class Picture:
             if card.item.get("op") == op or (card.is_fold and card.item["first"] <= op <= card.item["last"])
         )
 
-    def values(self, card: Card) -> list[Json]:
+    def values(self, card: Card) -> list[Value]:
         return [self.scene["values"][str(index)] for index in card.item["values"]]
 
     def orderings(self) -> list[tuple[Card, Card]]:
@@ -80,7 +82,8 @@ class Picture:
     def _add_cards(self) -> None:
         opened = set(self.scene["open"])
         around: dict[str | None, tuple[str, ...]] = {None: ()}
-        for item in [*self.scene["folds"], *self.scene["nodes"]]:
+        items: list[Any] = [*self.scene["folds"], *self.scene["nodes"]]
+        for item in items:
             parent = item["parent"]
             if parent in self._owners:
                 self._owners[item["id"]] = self._owners[parent]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from PIL import ImageFont
 
-from nbtensor.view.elements import Json
+from nbtensor.view.schema import Preview
 
 #: Characters that XML forbids, that break a line, or that change the direction of text.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\ud800-\udfff\ufffe\uffff]")
@@ -76,13 +76,13 @@ def format_number(number: Any) -> str:
     return f"{number:.0f}" if abs(number) >= 10**_DIGITS else f"{float(f'{number:.{_DIGITS}g}'):g}"
 
 
-def preview_text(preview: Json) -> str | None:
+def preview_text(preview: Preview) -> str | None:
     """A preview as a few characters, unless it needs a picture."""
     numbers = preview.get("numbers", ())
     return format_number(numbers[0]) if len(numbers) == 1 else preview.get("missing")
 
 
-def table_rows(preview: Json) -> list[str]:
+def table_rows(preview: Preview) -> list[str]:
     """A few numbers in aligned columns. A vector stands upright, which takes less width."""
     cells = [format_number(number) for number in preview.get("numbers", ())]
     count = preview["columns"] if cells and preview["rows"] > 1 else 1
@@ -91,5 +91,5 @@ def table_rows(preview: Json) -> list[str]:
     return [_SPACE.join(padded[at : at + count]) for at in range(0, len(cells), count)]
 
 
-def nonfinite_label(preview: Json | None) -> str | None:
+def nonfinite_label(preview: Preview | None) -> str | None:
     return next((label for label in ("NaN", "inf") if preview and label.lower() in preview), None)

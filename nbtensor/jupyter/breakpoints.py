@@ -7,9 +7,7 @@ from itertools import takewhile
 from nbtensor.common.words import shorten
 from nbtensor.recording import Recording
 from nbtensor.stepping.breakpoints import Condition, makes_non_finite
-from nbtensor.view.elements import Json
-
-_ENDS = ("first", "last")
+from nbtensor.view.schema import Json, Scene
 
 
 def condition_at(place: Json, recording: Recording) -> Condition:
@@ -31,7 +29,7 @@ def id_of(condition: Condition) -> str:
     return str(id(condition))
 
 
-def describe(condition: Condition, scene: Json, recording: Recording) -> Json:
+def describe(condition: Condition, scene: Scene, recording: Recording) -> Json:
     return {
         "id": id_of(condition),
         "label": shorten(str(condition)),
@@ -42,7 +40,7 @@ def describe(condition: Condition, scene: Json, recording: Recording) -> Json:
     }
 
 
-def _items(condition: Condition, scene: Json, recording: Recording) -> Iterator[str]:
+def _items(condition: Condition, scene: Scene, recording: Recording) -> Iterator[str]:
     """The nodes and folds at which it may hold."""
     if replace(condition, phase=None, when=None) == Condition():
         return
@@ -50,10 +48,12 @@ def _items(condition: Condition, scene: Json, recording: Recording) -> Iterator[
         if "op" in node and condition.covers(recording.ops[node["op"]]):
             yield node["id"]
     for fold in scene["folds"]:
-        if fold["kind"] == "module" and all(condition.covers(recording.ops[fold[end]]) for end in _ENDS):
+        if fold["kind"] == "module" and all(
+            condition.covers(recording.ops[at]) for at in (fold["first"], fold["last"])
+        ):
             yield fold["id"]
 
 
 def _module_of(fold: Json, recording: Recording) -> str:
-    pairs = zip(*(recording.ops[fold[end]].module.split(".") for end in _ENDS), strict=False)
+    pairs = zip(*(recording.ops[fold[end]].module.split(".") for end in ("first", "last")), strict=False)
     return ".".join(first for first, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))

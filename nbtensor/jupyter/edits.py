@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nbtensor.recording import Value
 from nbtensor.stepping.value_edits import Change
-from nbtensor.view.elements import Json
+from nbtensor.view.schema import Json
 
 _WAYS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"set": Tensor.fill_, "scale": Tensor.mul_}
 

@@ -1,4 +1,4 @@
-"""The viewer of a live session. `extension/src/viewer/live/program.ts` describes what the two exchange.
+"""The viewer of a live session. `extension/src/viewer/live/session.ts` describes what the two exchange.
 
 A short-lived thread moves the program and sends the scene, so the kernel stays free whether it hears the
 browser on its main thread or on a subshell.
@@ -16,6 +16,7 @@ from typing import Any, ClassVar
 from nbtensor.api.tape import Tape
 from nbtensor.common.torch_state import unobserved
 from nbtensor.common.words import shorten
+from nbtensor.export.notebook import full_outputs
 from nbtensor.jupyter import breakpoints
 from nbtensor.jupyter.edits import change_of
 from nbtensor.jupyter.request import ViewerRequest
@@ -23,8 +24,8 @@ from nbtensor.jupyter.step_commands import StepCommands
 from nbtensor.jupyter.widget import TapeWidget
 from nbtensor.recording import Recording
 from nbtensor.stepping.program import LiveProgram
-from nbtensor.view.elements import Json
 from nbtensor.view.requests import answer
+from nbtensor.view.schema import Excerpt, Json, Scene, Session
 
 #: The fewest seconds in which changes are gathered into one scene.
 _MIN_DELAY = 0.02
@@ -48,11 +49,11 @@ class SessionWidget(TapeWidget):
             super().__init__(tape, **options)
             program.worker.observers.append(self._changed)
 
-    def _draw(self, recording: Recording) -> Json:
+    def _draw(self, recording: Recording) -> Scene:
         """A program that is running keeps its last scene, with a new report."""
         program = self._program()
         if program is None or (program.worker.status == "running" and self._scenes_sent):
-            return {**self._scene, "session": self._report(self._scene)}
+            return self._with_report(self._scene)
         with program.worker.lock:
             start = time.monotonic()
             self._scenes_sent += 1
@@ -60,7 +61,7 @@ class SessionWidget(TapeWidget):
             self._seconds = time.monotonic() - start
         return scene
 
-    def saved_outputs(self) -> Json:
+    def saved_outputs(self, make: Callable[..., Json] = full_outputs) -> Json:
         program = self._program()
         if program is None:
             return {}
@@ -68,21 +69,24 @@ class SessionWidget(TapeWidget):
             if program.worker.status == "running":
                 return {}
             self._scene = self._draw(program.recording)
-            return super().saved_outputs()
+            return super().saved_outputs(make)
 
-    def _complete(self, scene: Json) -> Json:
+    def _complete(self, scene: Scene) -> Scene:
         program = self._program()
         if program is not None:
             if not program.finished:  # it is too early for advice
                 scene["notes"] = list(program.recording.notes)
             if program.code and all(excerpt["file"] != program.code[0] for excerpt in scene["excerpts"]):
-                scene["excerpts"] += _excerpts(*program.code)
+                scene["excerpts"] = [*scene["excerpts"], *_excerpts(*program.code)]
+        return self._with_report(scene)
+
+    def _with_report(self, scene: Scene) -> Scene:
         return {**scene, "session": self._report(scene)}
 
-    def _report(self, scene: Json) -> Json:
+    def _report(self, scene: Scene) -> Session:
         program = self._program()
         if program is None:
-            last: Json = self._scene["session"]
+            last: Session = self._scene["session"]
             is_live = last["status"] in ("paused", "running")
             return {**last, "status": "closed", "reason": _DROPPED} if is_live else last
         stepper, worker = program.stepper, program.worker
@@ -113,7 +117,7 @@ class SessionWidget(TapeWidget):
         program = self._program()
         if program is None:
             self._is_due = False
-            self._scene = {**self._scene, "session": self._report(self._scene)}
+            self._scene = self._with_report(self._scene)
             return
         with program.worker.lock, unobserved():
             try:
@@ -157,12 +161,12 @@ class SessionWidget(TapeWidget):
         edit(value, change_of(request, value))
         return {}
 
-    def _unfold(self, question: ViewerRequest) -> Json:
+    def _unfold(self, question: ViewerRequest) -> Scene:
         if self._scene["session"]["status"] == "running":
             raise RuntimeError("The program is running. Pause it to open this group.")
         return self._complete(answer(question.recording, "scene", question.request, question.explainer))
 
-    HANDLERS: ClassVar[dict[str, Callable[[Any, ViewerRequest], Json]]] = {
+    HANDLERS: ClassVar[dict[str, Callable[[Any, ViewerRequest], object]]] = {
         **TapeWidget.HANDLERS,
         "command": _command,
         "break": _break,
@@ -178,7 +182,7 @@ def _condition_failure(error: Exception | None) -> str:
     return f"A breakpoint's condition raised {traceback.format_exception_only(error)[-1].strip()}"
 
 
-def _excerpts(file: str, lines: range) -> list[Json]:
+def _excerpts(file: str, lines: range) -> list[Excerpt]:
     """The program's own lines, while no op has brought them into the scene."""
     text = [line.rstrip("\r\n") for line in linecache.getlines(file)]
     if len(text) <= _MAX_LINES:

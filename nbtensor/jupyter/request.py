@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from nbtensor.api.tape import Tape, recording_of
 from nbtensor.recording import Recording
-from nbtensor.view.elements import Json
 from nbtensor.view.explanations import Explainer
+from nbtensor.view.schema import Json
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import time
 
 from nbtensor.recording import Step
 from nbtensor.stepping.program import LiveProgram
-from nbtensor.view.elements import Json
+from nbtensor.view.schema import Json
 
 #: Seconds after which the viewer is told how things stand, even if there is more to do.
 _REPORT_SECONDS = 0.3

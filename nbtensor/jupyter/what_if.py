@@ -4,8 +4,6 @@
 """
 
 import time
-from contextlib import suppress
-from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -15,22 +13,23 @@ from nbtensor.recording import Recording, Value
 from nbtensor.recording.op_facts import runs_users_code
 from nbtensor.replay.errors import ReplayError, not_kept
 from nbtensor.replay.scenario import Scenario
-from nbtensor.view.elements import Json, encode
-from nbtensor.view.explanations import Explainer
+from nbtensor.view.numbers import encode
 from nbtensor.view.preview import MAX_NUMBERS
-from nbtensor.view.requests import answer
+from nbtensor.view.requests import step_for
+from nbtensor.view.scene import build_scene
+from nbtensor.view.schema import Json
 
 #: A browser that is reloaded does not say that its views are gone.
 MAX_COPIES = 4
 #: A larger tape is swept only on request, since each point runs all of it.
-_LIGHT_OPS, _LIGHT_ELEMENTS = 1000, 1_000_000
+_QUICK_OPS, _QUICK_ELEMENTS = 1000, 1_000_000
 #: A sweep halves its spacing until it has this many intervals, or has taken this long.
 _INTERVALS, _SWEEP_SECONDS = 64, 0.5
 
 
 class WhatIfViews:
     def __init__(self) -> None:
-        #: Oldest first. None stands for a copy that was let go while its view may still show it.
+        #: Oldest first. None stands for a copy that was released while its view may still show it.
         self._by_view: dict[str, Tape | None] = {}
 
     def shown(self, view: str, original: Tape) -> Tape:
@@ -42,7 +41,7 @@ class WhatIfViews:
     def drop(self, view: str) -> None:
         self._by_view.pop(view, None)
 
-    def let_go(self, keeping: int = 0) -> None:
+    def release(self, keeping: int = 0) -> None:
         for view in list(self._by_view)[::-1][keeping:]:
             self._by_view[view] = None
 
@@ -59,43 +58,30 @@ class WhatIfViews:
     def descend(self, question: ViewerRequest) -> Json:
         scenario = scenario_of(question.tape)
         stepped = scenario.descended(question.request["rate"])
-        return {**self._adopt(question, stepped), "before": _standing(scenario)["loss"]}
+        return {**self._adopt(question, stepped), "before": _summary(scenario)["loss"]}
 
     def _adopt(self, question: ViewerRequest, scenario: Scenario) -> Json:
         """A change that is refused leaves the view's copy as it was."""
         tape = tape_of(scenario)
-        explainer = _Hurried(
-            question.explainer.digits, question.explainer.jacobians, question.request["steps"]
+        recording, request = scenario.recording, question.request
+        # Explaining every step takes several times as long as the replay, so only those on screen are.
+        steps = [step_for(recording, step) for step in request["steps"].values()]
+        scene = build_scene(
+            recording, opened=request["scene"]["open"], explainer=question.explainer, explain=steps
         )
-        scene = answer(scenario.recording, "scene", question.request["scene"], explainer)
         self.drop(question.view)
         self._by_view[question.view] = tape
-        self.let_go(keeping=MAX_COPIES)
-        return {"scene": scene, "changed": list(scenario.changes), "standing": _standing(scenario)}
-
-
-@dataclass(frozen=True)
-class _Hurried(Explainer):
-    """A scene's accounts take several times as long as its replay, so it gets only those on screen."""
-
-    steps: dict[str, Json] = field(default_factory=dict)
-
-    def for_scene(self, recording: Recording) -> dict[str, Json]:
-        accounts = {}
-        for key, step in self.steps.items():
-            # The viewer will ask for this account, and show the error.
-            with suppress(Exception):
-                accounts[key] = answer(recording, "account", step, self)
-        return accounts
+        self.release(keeping=MAX_COPIES)
+        return {"scene": scene, "changed": list(scenario.changes), "standing": _summary(scenario)}
 
 
 def sweep(question: ViewerRequest) -> Json:
     """The output against one scalar. Merely opening a tab runs nothing slow, and nothing of the user's."""
     request, recording = question.request, question.recording
-    if not request["asked"] and not _is_light(recording):
+    if not request["asked"] and not _is_quick(recording):
         return {"withheld": True}
     scenario, value = scenario_of(question.tape), recording.values[request["value"]]
-    standing = _standing(scenario)
+    summary = _summary(scenario)
     deadline = time.monotonic() + _SWEEP_SECONDS
     points: dict[float, float | None] = {}
     (low, high), intervals = request["range"], 8
@@ -103,16 +89,17 @@ def sweep(question: ViewerRequest) -> Json:
         new = [x for x in np.linspace(low, high, intervals + 1).tolist() if x not in points]
         points.update(zip(new, scenario.sweep(value, new), strict=True))
         intervals *= 2
-    return {"points": sorted(points.items()), "standing": standing}
+    return {"points": sorted(points.items()), "standing": summary}
 
 
-def _is_light(recording: Recording) -> bool:
-    small = len(recording.ops) <= _LIGHT_OPS
-    small = small and sum(value.shape.numel() for value in recording.values) <= _LIGHT_ELEMENTS
+def _is_quick(recording: Recording) -> bool:
+    small = len(recording.ops) <= _QUICK_OPS
+    small = small and sum(value.shape.numel() for value in recording.values) <= _QUICK_ELEMENTS
     return small and not any(map(runs_users_code, recording.ops))
 
 
-def _standing(scenario: Scenario) -> Json:
+def _summary(scenario: Scenario) -> Json:
+    """The output's name and number, and its slope along each scalar leaf."""
     output, loss = scenario.output, scenario.loss
     scalars = [leaf for leaf in scenario.leaves if leaf.shape.numel() == 1 and leaf.dtype.is_floating_point]
     slopes = {str(leaf.index): scenario.slope(leaf) for leaf in scalars}

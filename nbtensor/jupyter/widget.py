@@ -6,6 +6,7 @@ So in a kernel, the newest widgets also keep their recordings until their last v
 """
 
 import json
+import sys
 import uuid
 import weakref
 from collections.abc import Callable
@@ -14,25 +15,25 @@ from typing import Any, ClassVar
 import anywidget
 import traitlets
 from IPython.core.getipython import get_ipython
+from IPython.display import DisplayHandle
 
 from nbtensor.api.diagnosis import check_custom_gradients
 from nbtensor.api.tape import Tape, recording_of
 from nbtensor.common.assets import read_static
 from nbtensor.common.torch_state import unobserved
-from nbtensor.export.notebook import is_small, outputs
-from nbtensor.jupyter.output import show
+from nbtensor.export.notebook import full_outputs, is_small, quick_outputs
 from nbtensor.jupyter.request import ViewerRequest
 from nbtensor.jupyter.viewer_code import ViewerCode, page_can_ask
 from nbtensor.jupyter.what_if import WhatIfViews, sweep
 from nbtensor.recording import Recording
 from nbtensor.replay.errors import ReplayError
 from nbtensor.replay.jacobian import local_jacobians
-from nbtensor.view.elements import Json
-from nbtensor.view.explanations import Explainer
+from nbtensor.view.explanations import Explainer, default_steps
 from nbtensor.view.options import viewer_options, whole_number
 from nbtensor.view.quiz import as_quiz
 from nbtensor.view.requests import answer
 from nbtensor.view.scene import build_scene
+from nbtensor.view.schema import Json, Scene
 
 #: A browser that is closed or reloaded does not say that its views are gone, hence a limit.
 MAX_KEPT = 32
@@ -52,14 +53,14 @@ class TapeWidget(anywidget.AnyWidget):
 
     #: The requests that take more than reading a recording, by kind. The rest are in view/requests.py.
     #: A subclass adds its own with `HANDLERS = {**TapeWidget.HANDLERS, "kind": method}`.
-    HANDLERS: ClassVar[dict[str, Callable[[Any, ViewerRequest], Json]]] = {
-        "change": lambda widget, question: widget._copies.change(question),
-        "descend": lambda widget, question: widget._copies.descend(question),
+    HANDLERS: ClassVar[dict[str, Callable[[Any, ViewerRequest], object]]] = {
+        "change": lambda widget, question: widget._what_ifs.change(question),
+        "descend": lambda widget, question: widget._what_ifs.descend(question),
         "check-custom-gradients": lambda _, question: check_custom_gradients(question.recording),
         "sweep": lambda _, question: sweep(question),
     }
 
-    _scene = traitlets.Dict().tag(sync=True)
+    _scene: Any = traitlets.Dict().tag(sync=True)
     _options = traitlets.Dict().tag(sync=True)
     _bundle = traitlets.Unicode().tag(sync=True)
     #: anywidget does not tell a view which model it belongs to.
@@ -81,6 +82,7 @@ class TapeWidget(anywidget.AnyWidget):
         self._explainer = Explainer(options["precision"], local_jacobians)
         if quiz:
             options = as_quiz(options, recording, self._depth, self._explainer)
+        self._opening_step = options["step"]
         self._point_at(recording, tape)
         self._esm = read_static("loader.js").decode()
         scene = self._draw(recording)
@@ -95,6 +97,36 @@ class TapeWidget(anywidget.AnyWidget):
             widget.close()
 
     def _repr_mimebundle_(self, **kwargs: Any) -> Any:
+        data, metadata = self._live_outputs(**kwargs)
+        return {**data, **self.saved_outputs()}, metadata
+
+    def _ipython_display_(self) -> None:
+        self.display()
+
+    def display(self, text: str | None = None) -> None:
+        """Show the viewer at once, then add the full saved copy to the same output. `text` replaces its own.
+
+        Both happen before the cell ends, so that Run All and nbconvert get all of it.
+        """
+        (live, metadata), output = self._live_outputs(), DisplayHandle()
+        plain = {"text/plain": text} if text else {}
+        send = output.display
+        if hasattr(get_ipython(), "kernel"):  # a terminal cannot replace an output
+            send({**live, **self.saved_outputs(quick_outputs), **plain}, metadata=metadata, raw=True)
+            # This waits until the kernel's other thread has sent the message, which our work would delay.
+            sys.stdout.flush()
+            send = output.update
+        send({**live, **self.saved_outputs(), **plain}, metadata=metadata, raw=True)
+
+    def saved_outputs(self, make: Callable[..., Json] = full_outputs) -> Json:
+        """The outputs that a notebook shows once the widget's kernel has gone."""
+        if (recording := self._recording()) is None:
+            return {}
+        with unobserved():
+            return make(recording, self._scene, self._options, self._explainer)
+
+    def _live_outputs(self, **kwargs: Any) -> tuple[Json, Json]:
+        """The widget's own output, after drawing whatever its tape has recorded since it was made."""
         if (recording := self._recording()) is not None:
             # This may be inside a tape's block, which must not record the making of thumbnails.
             with unobserved():
@@ -103,18 +135,7 @@ class TapeWidget(anywidget.AnyWidget):
                     self._point_at(recording, self._tape_of(recording))
                     self._scene = self._draw(recording)
         self._keep()
-        data, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})
-        return {**data, **self.saved_outputs()}, metadata
-
-    def _ipython_display_(self) -> None:
-        show(self)
-
-    def saved_outputs(self) -> Json:
-        """The outputs that stand in for the widget once its kernel has gone."""
-        if (recording := self._recording()) is None:
-            return {}
-        with unobserved():
-            return outputs(recording, self._scene, self._options, self._explainer)
+        return super()._repr_mimebundle_(**kwargs) or ({}, {})
 
     def rerun(self, tape: Tape) -> None:
         """Shows the tape of another run of the same code, with the layout kept if its ops are the same."""
@@ -128,7 +149,7 @@ class TapeWidget(anywidget.AnyWidget):
     def close(self) -> None:
         _off_screen.discard(self)
         if self.comm is not None:
-            self._let_go()
+            self._release()
             self.layout.close()
         super().close()
 
@@ -136,10 +157,11 @@ class TapeWidget(anywidget.AnyWidget):
         self._recording = weakref.ref(recording)
         self._tape = weakref.ref(tape)
         self._revision = recording.revision
-        self._copies = WhatIfViews()
+        self._what_ifs = WhatIfViews()
 
-    def _draw(self, recording: Recording) -> Json:
-        return build_scene(recording, depth=self._depth, explainer=self._explainer)
+    def _draw(self, recording: Recording) -> Scene:
+        steps = default_steps(recording, self._opening_step)
+        return build_scene(recording, depth=self._depth, explainer=self._explainer, explain=steps)
 
     def _keep(self) -> None:
         _off_screen.discard(self)
@@ -148,11 +170,11 @@ class TapeWidget(anywidget.AnyWidget):
         if recording is not None and hasattr(get_ipython(), "kernel"):
             _kept[self] = recording, self._tape_of(recording)
             if len(_kept) > MAX_KEPT:
-                next(iter(_kept))._let_go()
+                next(iter(_kept))._release()
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         _kept.pop(self, None)
-        self._copies.let_go()
+        self._what_ifs.release()
 
     def _tape_of(self, recording: Recording) -> Tape:
         """The tape that made a recording also knows which of its values the user's tensors are."""
@@ -164,11 +186,11 @@ class TapeWidget(anywidget.AnyWidget):
             self.send({"id": message.get("id"), **self._reply(message)})
             return
         # A view that comes has no copy yet, and one that goes has no more use for it.
-        self._copies.drop(message.get("view", ""))
+        self._what_ifs.drop(message.get("view", ""))
         if message["views"]:
             self._keep()
         else:
-            self._let_go()
+            self._release()
             _off_screen.add(self)
 
     def _reply(self, message: dict[str, Any]) -> dict[str, Any]:
@@ -179,9 +201,9 @@ class TapeWidget(anywidget.AnyWidget):
             with unobserved():
                 kind, view = message["kind"], message.get("view", "")
                 if kind == "reset":
-                    self._copies.drop(view)
+                    self._what_ifs.drop(view)
                     kind = "scene"
-                tape = self._copies.shown(view, self._tape_of(recording))
+                tape = self._what_ifs.shown(view, self._tape_of(recording))
                 question = ViewerRequest(message["request"], tape, self._explainer, view)
                 if kind in self.HANDLERS:
                     return {"answer": self.HANDLERS[kind](self, question)}

@@ -72,7 +72,7 @@ class Member:
     trainable: tuple[str, ...]
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Saved:
     """A tensor that an op kept for its backward pass, under torch's `name` for it.
 

@@ -1,7 +1,7 @@
-"""What the Chain rule tab says of a step. `extension/src/viewer/model/account.ts` describes each field."""
+"""What the Chain rule tab says of a step. `extension/src/viewer/model/explanation.ts` has the fields."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -15,47 +15,61 @@ from nbtensor.explain.names import Names
 from nbtensor.explain.notation import significant_digits
 from nbtensor.explain.tangents import explain_tangent
 from nbtensor.recording import Op, Recording, Step, Value
-from nbtensor.view.elements import Json
+from nbtensor.view import schema
 from nbtensor.view.labels import call_text
 from nbtensor.view.panels import drawn
+from nbtensor.view.schema import Json
 
-#: A scene holds accounts if its tape is this small, and then until they fill so many bytes.
+#: A scene explains every step if its tape is this small, and then until they fill so many bytes.
 _MAX_STEPS, _MAX_ELEMENTS, _MAX_BYTES = 160, 100_000, 48_000
+#: The picture does not wait for the explanation of a larger op.
+_MAX_OPENING_ELEMENTS = 1_000_000
 #: A rule's arithmetic can take several times an op's memory, which merely looking at a tape must not risk.
-_LARGEST_OP = 50_000_000
+_MAX_OP_ELEMENTS = 50_000_000
 #: `cat` may have thousands of arguments.
 _MAX_PARTS, _MAX_INPUTS, _MAX_ITEMS = 12, 4, 15
 _HUES = {"upstream": "gradient", "local": "data", "result": "gradient"}
 _TANGENT_HUES = {"upstream": "tangent", "local": "data", "result": "tangent"}
 
 
+def step_key(step: Step) -> str:
+    """Its key among a scene's explanations."""
+    return f"{step.phase}{'' if step.pass_index is None else step.pass_index} {step.op.index}"
+
+
+def default_steps(recording: Recording, position: int | None = None) -> list[Step]:
+    """The steps to explain ahead: the one that a viewer opens after and, on a small tape, all the others."""
+    opening = recording.steps[:position][-1:]
+    if len(recording.steps) <= _MAX_STEPS and _elements(recording.values) <= _MAX_ELEMENTS:
+        return list(dict.fromkeys([*opening, *reversed(recording.steps)]))
+    return [
+        step for step in opening if _elements({*step.op.inputs, *step.op.outputs}) <= _MAX_OPENING_ELEMENTS
+    ]
+
+
 @dataclass(frozen=True)
 class Explainer:
-    """Gives accounts to so many `digits`. This layer runs no op again, so a host supplies `jacobians`."""
+    """Explains steps to so many `digits`. This layer runs no op again, so its caller supplies `jacobians`."""
 
     digits: int = 3
     jacobians: Callable[[Op], Mapping[int, Tensor]] | None = None
 
-    def for_scene(self, recording: Recording) -> dict[str, Json]:
-        """The accounts of a small tape's steps, from the last one, at which a viewer opens."""
-        elements = (value.shape.numel() for value in recording.values)
-        if len(recording.steps) > _MAX_STEPS or sum(elements) > _MAX_ELEMENTS:
-            return {}
-        accounts, room = {}, _MAX_BYTES
-        for step in reversed(recording.steps):
-            # The graph must still be drawn. The viewer will ask for this account, and show the error.
+    def by_key(self, steps: Iterable[Step]) -> dict[str, schema.Explanation]:
+        """As a scene holds them: those of the first steps, up to so many bytes."""
+        found, bytes_left = {}, _MAX_BYTES
+        for step in steps:
+            # The graph must still be drawn. The viewer will ask for this step, and show the error.
             with suppress(Exception):
-                account = self.account(step)
-                room -= len(json.dumps(account))
-                if room < 0:
+                explanation = self.explain(step)
+                bytes_left -= len(json.dumps(explanation))
+                if bytes_left < 0:
                     break
-                pass_index = step.pass_index if step.phase == "backward" else ""
-                accounts[f"{step.phase}{pass_index} {step.op.index}"] = account
-        return accounts
+                found[step_key(step)] = explanation
+        return found
 
-    def account(self, step: Step) -> Json:
+    def explain(self, step: Step) -> schema.Explanation:
         op = step.op
-        if sum(value.shape.numel() for value in {*op.inputs, *op.outputs}) > _LARGEST_OP:
+        if _elements({*op.inputs, *op.outputs}) > _MAX_OP_ELEMENTS:
             note = (
                 f"This {op.name} is too large to work through here. Use tape.explain(tape.ops[{op.index}])."
             )
@@ -83,7 +97,7 @@ class Explainer:
             for value, marks in merged.items()
         }
 
-    def _backward(self, op: Op, pass_index: int) -> Json:
+    def _backward(self, op: Op, pass_index: int) -> schema.Explanation:
         explanation = explain(op, pass_index, most=_MAX_PARTS)
         if self.jacobians and not all(term.closed_form for term in explanation.terms):
             explanation = explain(op, pass_index, self.jacobians(op), _MAX_PARTS)
@@ -99,10 +113,10 @@ class Explainer:
 
     def _part(self, part: Term | Sum, op: Op) -> Json:
         value = part.input if isinstance(part, Term) else part.value
-        stands_for: dict[Panel | str, Value] = {}
+        value_of: dict[Panel | str, Value] = {}
         if isinstance(part, Term):
             above = [item for item in part.picture if isinstance(item, Panel) and item.label == "from above"]
-            stands_for = {part.picture[-1]: value} | dict.fromkeys(
+            value_of = {part.picture[-1]: value} | dict.fromkeys(
                 above * (len(op.outputs) == 1), op.outputs[0]
             )
         name = Names(op, pass_index=-1).word(value)
@@ -111,10 +125,10 @@ class Explainer:
             "value": value.index,
             "text": part.text,
             **_formula(part.formula),
-            "picture": self._picture(part.picture, _HUES, stands_for),
+            "picture": self._picture(part.picture, _HUES, value_of),
         }
 
-    def _tangent(self, op: Op) -> Json:
+    def _tangent(self, op: Op) -> schema.Explanation:
         tangent = explain_tangent(op)
         if tangent is None:
             return {"parts": [], "note": f"No tangent went through {op.name}."}
@@ -122,7 +136,7 @@ class Explainer:
         part = {"text": tangent.text, **_formula(tangent.formula), "picture": picture}
         return {"parts": [part], "latex": equations([tangent.formula])}
 
-    def _forward(self, op: Op) -> Json:
+    def _forward(self, op: Op) -> schema.Explanation:
         """What the op made and saved, and the rule that a pass will use, without that pass's numbers."""
         if not op.outputs:
             return {"parts": [], "note": f"{op.name} {'failed' if op.error else 'returned no tensor'}."}
@@ -143,7 +157,7 @@ class Explainer:
         }
 
     def _picture(
-        self, picture: Picture, hues: Mapping[str, str], stands_for: Mapping[Panel | str, Value]
+        self, picture: Picture, hues: Mapping[str, str], value_of: Mapping[Panel | str, Value]
     ) -> list[Json | str]:
         """Empty if it would show only scalars, which the formula has."""
         tensors = [item.tensor for item in picture if isinstance(item, Panel)]
@@ -154,7 +168,7 @@ class Explainer:
 
         def panel(item: Panel) -> Json:
             found = drawn(item.tensor, digits=self.digits, crop="⊙" in picture)
-            value = stands_for.get(item)
+            value = value_of.get(item)
             if value is not None and found["shape"] == list(value.shape):
                 found["value"] = value.index
             return {"label": item.label, "of": hues[item.role], **found}
@@ -162,11 +176,8 @@ class Explainer:
         return [item if isinstance(item, str) else panel(item) for item in picture]
 
 
-class NoAccounts(Explainer):
-    """For a scene whose accounts nobody will read."""
-
-    def for_scene(self, recording: Recording) -> dict[str, Json]:
-        return {}
+def _elements(values: Iterable[Value]) -> int:
+    return sum(value.shape.numel() for value in values)
 
 
 def _formula(formula: Formula) -> Json:

@@ -3,12 +3,10 @@
 import math
 from collections.abc import Callable
 
-import torch
-
-from nbtensor.common.elements import ordered, readable, stored, why_unreadable, widest_float
-from nbtensor.common.stats import Kept, Sketch
+from nbtensor.common.stats import norm
 from nbtensor.recording import Op, Recording, Value
-from nbtensor.view.elements import Json, encode
+from nbtensor.view.numbers import encode
+from nbtensor.view.schema import Json
 
 
 def measure(recording: Recording, request: Json) -> Json:
@@ -24,18 +22,8 @@ def measure(recording: Recording, request: Json) -> Json:
 def _largest_gradient(values: list[Value]) -> float | None:
     """The greatest norm, or NaN if there is one, among the gradients of the newest pass to reach each."""
     gradients = (value.gradients[max(value.gradients)] for value in values if value.gradients)
-    norms = [norm for gradient in gradients if (norm := _norm(gradient.kept)) is not None]
-    return max(norms, key=lambda norm: (math.isnan(norm), norm), default=None)
-
-
-def _norm(kept: Kept) -> float | None:
-    if isinstance(kept, Sketch):
-        figures = kept.stats
-        return math.nan if figures.nan else math.inf if figures.inf else figures.norm
-    if kept is None or why_unreadable(kept):
-        return None
-    # In single precision, the squares of a vanishing gradient are zero.
-    return float(torch.linalg.vector_norm(ordered(stored(readable(kept))), dtype=widest_float(kept)))
+    norms = [found for gradient in gradients if (found := norm(gradient.kept)) is not None]
+    return max(norms, key=lambda size: (math.isnan(size), size), default=None)
 
 
 def _seconds(ops: list[Op]) -> float | None:

@@ -3,7 +3,7 @@
 import operator
 from typing import SupportsIndex
 
-from nbtensor.view.elements import Json
+from nbtensor.view.schema import Json
 
 #: The inspector's tabs, as extension/src/viewer/features.tsx names them.
 TABS = ("Chain rule", "Value", "Gradient", "Tape", "Findings", "What if")

@@ -5,15 +5,15 @@ import math
 from torch import Tensor
 
 from nbtensor.common.elements import grid, matrix_shape, readable, why_unreadable
-from nbtensor.view.elements import Json, encode
-from nbtensor.view.preview import faults, heat
+from nbtensor.view.preview import heat, listed, nonfinite_counts
+from nbtensor.view.schema import Json, Preview
 
 MAX_CELLS = (32, 64)
 MAX_NUMBERS = 128
 
 
 def drawn(tensor: Tensor | None, *, digits: int, crop: bool) -> Json:
-    """A tensor's shape and glance, with `part` saying what is drawn if it is not every element.
+    """A tensor's shape and preview, with `part` saying what is drawn if it is not every element.
 
     A small tensor is reshaped to a matrix, so that cell i is element i. A large one is pooled or, with
     `crop`, cut down to a corner: pooled cells would not multiply out as an elementwise product says.
@@ -24,7 +24,7 @@ def drawn(tensor: Tensor | None, *, digits: int, crop: bool) -> Json:
         return {"shape": None, "glance": {"missing": reason}}
     tensor = readable(tensor)
     shape, (rows, columns) = list(tensor.shape), matrix_shape(tensor.shape)
-    found = faults(tensor)
+    found = nonfinite_counts(tensor)
     for split in range(0 if tensor.is_sparse else max(1, len(shape)))[::-1]:
         height, width = math.prod(shape[:split]), math.prod(shape[split:])
         if height <= MAX_CELLS[0] and width <= MAX_CELLS[1]:
@@ -40,13 +40,5 @@ def drawn(tensor: Tensor | None, *, digits: int, crop: bool) -> Json:
     return {"shape": shape, "glance": {**heat(cells), **found}, "part": part}
 
 
-def _cells(matrix: Tensor, digits: int) -> Json:
-    if matrix.numel() > MAX_NUMBERS:
-        return heat(matrix)
-    numbers = [encode(_rounded(number, digits)) for number in matrix.flatten().tolist()]
-    return {"rows": matrix.shape[0], "columns": matrix.shape[1], "numbers": numbers}
-
-
-def _rounded(number: complex, digits: int) -> complex:
-    """Digits that nobody will see are most of a scene's size. The viewer shows a large number's all."""
-    return float(f"{number:.{digits}g}") if isinstance(number, float) and abs(number) < 1 else number
+def _cells(matrix: Tensor, digits: int) -> Preview:
+    return heat(matrix) if matrix.numel() > MAX_NUMBERS else listed(matrix, digits)

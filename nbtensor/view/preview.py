@@ -1,47 +1,45 @@
-"""What a node shows of a tensor: its numbers if they are few, and else a thumbnail."""
+"""What a card shows of a tensor: its numbers if they are few, and else a thumbnail."""
 
 import base64
-import json
 
+import msgspec
 import numpy as np
 from torch import Tensor
 
-from nbtensor.common.elements import (
-    matrix_shape,
-    ordered,
-    readable,
-    stored,
-    thumbnail,
-    unexpanded,
-    why_unreadable,
-)
-from nbtensor.common.stats import Kept, Sketch
+from nbtensor.common.elements import matrix_shape, ordered, readable, thumbnail, why_unreadable
+from nbtensor.common.stats import Kept, Sketch, count_nonfinite
 from nbtensor.recording import Value
 from nbtensor.recording.lookup import why_missing
-from nbtensor.view.elements import Json, encode
+from nbtensor.view.numbers import encode_all
+from nbtensor.view.schema import Preview
 
 MAX_NUMBERS = 36
 #: A thumbnail has a byte per cell: 0 to 252 run from -limit to +limit, and these mark the rest.
 ZERO, INFINITE, NAN = 126, 254, 255
 
+#: Previews by the `id` of their tensor, which is held too, so that no other gets that `id`.
+PreviewCache = dict[int, tuple[Kept, Preview]]
 
-def preview(tensor: Kept, missing: str = "not kept") -> Json:
-    if tensor is None:
+
+def preview(kept: Kept, missing: str = "not kept") -> Preview:
+    if kept is None:
         return {"missing": missing}
-    if isinstance(tensor, Sketch):
-        figures = tensor.stats
-        return {**heat(tensor.thumbnail), **_counted(figures.nan, figures.inf)}
-    if reason := why_unreadable(tensor):
+    if isinstance(kept, Sketch):
+        return heat(kept.thumbnail) | nonfinite_counts(kept)
+    if reason := why_unreadable(kept):
         return {"missing": reason}
-    tensor = readable(tensor)
+    tensor = readable(kept)
     if tensor.numel() == 1 or (tensor.numel() <= MAX_NUMBERS and tensor.dim() <= 2):
-        rows, columns = matrix_shape(tensor.shape)
-        numbers = [encode(number) for number in tensor.flatten().tolist()]
-        return {"rows": rows, "columns": columns, "numbers": numbers, **faults(tensor)}
-    return {**heat(thumbnail(tensor).cells), **faults(tensor)}
+        return listed(tensor) | nonfinite_counts(tensor)
+    return heat(thumbnail(tensor).cells) | nonfinite_counts(tensor)
 
 
-def heat(matrix: Tensor) -> Json:
+def listed(matrix: Tensor, digits: int | None = None) -> Preview:
+    rows, columns = matrix_shape(matrix.shape)
+    return {"rows": rows, "columns": columns, "numbers": encode_all(matrix, digits)}
+
+
+def heat(matrix: Tensor) -> Preview:
     """A small matrix, as a byte per cell."""
     cells = ordered(matrix.cpu()).double().numpy()
     finite = np.where(np.isfinite(cells), cells, 0)
@@ -51,41 +49,34 @@ def heat(matrix: Tensor) -> Json:
     return {"rows": cells.shape[0], "columns": cells.shape[1], "cells": encoded}
 
 
-def faults(tensor: Tensor) -> Json:
-    """Counted over the whole tensor, so that a NaN outside the thumbnail still marks its node."""
-    elements = ordered(unexpanded(stored(tensor)))
-    if not elements.is_floating_point() or elements.sum().isfinite():
-        return {}
-    repeats = stored(tensor).numel() // elements.numel()
-    return _counted(int(elements.isnan().sum()) * repeats, int(elements.isinf().sum()) * repeats)
-
-
-def _counted(nan: int, inf: int) -> Json:
-    return {fault: count for fault, count in (("nan", nan), ("inf", inf)) if count}
+def nonfinite_counts(kept: Kept) -> Preview:
+    """Counted over the whole tensor, so that a NaN outside the thumbnail still marks its card."""
+    nan, inf = count_nonfinite(kept)
+    return (Preview(nan=nan) if nan else Preview()) | (Preview(inf=inf) if inf else Preview())
 
 
 class PreviewTable:
-    """The scene's table of glances. Equal ones, such as a gradient and its only contribution, share a row."""
+    """One scene's previews. Equal ones, such as a gradient and its only contribution, share a row."""
 
-    def __init__(self, traced: bool) -> None:
-        self._traced = traced
-        self.rows: list[Json] = []
-        self._by_content: dict[str, int] = {}
-        # The tensor is held so that its id cannot be used again.
-        self._by_id: dict[int, tuple[Kept, int]] = {}
+    def __init__(self, cache: PreviewCache, traced: bool) -> None:
+        self._cache, self._traced = cache, traced
+        self.rows: list[Preview] = []
+        self._by_content: dict[bytes, int] = {}
 
-    def add(self, tensor: Kept, value: Value) -> int:
-        """The row for a tensor that is the value's data, or a derivative of it."""
-        if tensor is None:
+    def add(self, kept: Kept, value: Value) -> int:
+        """The row for a tensor of the recording: the value's data, or a derivative of it."""
+        if kept is None:
             return self.add_temporary(None, value)
-        if id(tensor) not in self._by_id:
-            self._by_id[id(tensor)] = (tensor, self.add_temporary(tensor, value))
-        return self._by_id[id(tensor)][1]
+        if id(kept) not in self._cache:
+            self._cache[id(kept)] = kept, preview(kept)
+        return self._row(self._cache[id(kept)][1])
 
-    def add_temporary(self, tensor: Kept, value: Value) -> int:
-        """Like `add`, without keeping the tensor alive."""
-        row = preview(tensor, why_missing(value, self._traced))
-        index = self._by_content.setdefault(json.dumps(row), len(self.rows))
+    def add_temporary(self, kept: Kept, value: Value) -> int:
+        """Like `add`, for a tensor that is not to be kept alive, such as a running sum."""
+        return self._row(preview(kept, why_missing(value, self._traced)))
+
+    def _row(self, row: Preview) -> int:
+        index = self._by_content.setdefault(msgspec.json.encode(row), len(self.rows))
         if index == len(self.rows):
             self.rows.append(row)
         return index

@@ -11,13 +11,12 @@ from nbtensor.explain import notation
 from nbtensor.explain.names import Names
 from nbtensor.explain.quiz import number_of, path_of
 from nbtensor.recording import Contribution, Pass, Recording, Step, Value
-from nbtensor.view.elements import Json, encode
 from nbtensor.view.explanations import Explainer
-from nbtensor.view.folds import Outline
 from nbtensor.view.folds.first_picture import MAX_NODES
-from nbtensor.view.graph import Graph
 from nbtensor.view.labels import call_text
-from nbtensor.view.timeline import Clock
+from nbtensor.view.numbers import encode
+from nbtensor.view.scene import first_graph
+from nbtensor.view.schema import Explanation, Json
 
 _MAX_QUESTIONS = 100
 _MAX_USES = 4
@@ -29,9 +28,9 @@ def as_quiz(options: Json, recording: Recording, depth: int | None, explainer: E
     phases = [step.phase for step in recording.steps]
     forward = phases.index("backward") if "backward" in phases else len(phases)
     step = forward if options["step"] is None else min(options["step"], forward)
-    account = cache(explainer.account)
+    explain = cache(explainer.explain)
     questions = [
-        _question(at, value, run, account, explainer.digits)
+        _question(at, value, run, explain, explainer.digits)
         for at, value, run in islice(_asked(recording, depth), _MAX_QUESTIONS)
     ]
     return {**options, "step": step, "quiz": questions}
@@ -39,8 +38,7 @@ def as_quiz(options: Json, recording: Recording, depth: int | None, explainer: E
 
 def _asked(recording: Recording, depth: int | None) -> Iterator[tuple[int, Value, Pass]]:
     """The gradients on the first picture's cards, each with the position at which it would be shown."""
-    outline, clock = Outline(recording, depth, None), Clock(recording)
-    graph = Graph(recording, outline, outline.held(0, 10 * MAX_NODES), clock)
+    graph = first_graph(recording, depth, 10 * MAX_NODES)
     steps = [step for step in recording.steps if step.phase == "backward"]
     # Of a training loop whose later turns are folded, nobody could follow the later passes.
     in_view = [step for step in steps if not graph.is_sealed(step.op)] or steps[:1]
@@ -49,9 +47,9 @@ def _asked(recording: Recording, depth: int | None) -> Iterator[tuple[int, Value
         for value in graph.shown:
             if _can_be_predicted(value, run):
                 parts = value.gradients[run.index].contributions
-                at = max((clock.backward(part.op, run.index) for part in parts), default=0)
+                at = max((graph.index.position(part.op, "backward", run.index) for part in parts), default=0)
                 order = (bool(parts), parts[-1].positions if parts else (), value.index)
-                found.append((at or clock.pass_start(run.index), order, value, run))
+                found.append((at or graph.index.position(None, "backward", run.index), order, value, run))
     return ((at, value, run) for at, _, value, run in sorted(found, key=lambda entry: entry[:2]))
 
 
@@ -69,15 +67,15 @@ def _target(run: Pass) -> Value | None:
     return run.roots[0] if seed and number_of(seed.total) == 1 else None
 
 
-def _question(at: int, value: Value, run: Pass, account: Callable[[Step], Json], digits: int) -> Json:
+def _question(at: int, value: Value, run: Pass, explain: Callable[[Step], Explanation], digits: int) -> Json:
     gradient, name = value.gradients[run.index], notation.shorten(value.name)
     parts = gradient.contributions
     worked = []
     for op in dict.fromkeys(part.op for part in parts[-_MAX_USES:]):
         # As in a scene, a step that cannot be explained must not cost the whole viewer.
         with suppress(Exception):
-            told = account(Step("backward", op, run.index))["parts"]
-            worked += [{**part, "picture": []} for part in told if part["value"] == value.index]
+            terms = explain(Step("backward", op, run.index))["parts"]
+            worked += [{**part, "picture": []} for part in terms if part["value"] == value.index]
     return {
         "at": at,
         "pass": run.index,

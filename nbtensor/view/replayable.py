@@ -1,9 +1,10 @@
 """Whether the viewer may offer to replay a recording on other numbers, and which it may change."""
 
-from collections.abc import Container
+from collections.abc import Iterable
 
 from nbtensor.common.words import shorten
 from nbtensor.recording import Recording, Value
+from nbtensor.recording.index import index_of, starting_state
 
 
 def why_no_replay(recording: Recording) -> str | None:
@@ -19,25 +20,23 @@ def why_no_replay(recording: Recording) -> str | None:
     return None
 
 
-def changeable(recording: Recording, shown: Container[Value]) -> list[int]:
+def changeable(recording: Recording, shown: Iterable[Value]) -> list[int]:
     """What the program starts from: tensors from outside, leaves, and tensors made out of nothing.
 
-    One that is made in the block counts from its first use, since its initialisation would undo a change.
+    Each is given by the state that `what_if` would change, in the order of their first use.
     """
-    firsts: dict[Value, Value] = {}
-    for value in recording.values:
-        firsts[value] = firsts[value.previous] if value.previous else value
-    starts: dict[Value, Value] = {}
-    for op in recording.ops:
-        for value in op.inputs:
-            first = firsts[value]
-            is_initialised = op.name == "Parameter" or (value.next is not None and value.next.op is op)
-            if first.op is None:
-                starts[first] = first
-            elif not is_initialised and (value.kind != "result" or not first.op.inputs):
-                starts.setdefault(first, value)
-    return [
-        value.index
-        for first, value in starts.items()
-        if value in shown and first.origin is None and first.grad_of is None
-    ]
+    index = index_of(recording)
+    starts: dict[Value, tuple[int, int, int]] = {}
+    for value in sorted(shown, key=lambda value: value.index):
+        first = index.first_states[value]
+        is_computed = value.kind == "result" and first.op is not None and bool(first.op.inputs)
+        if is_computed or first.origin is not None or first.grad_of is not None:
+            continue
+        # An op that initialises a tensor made in the block is no use of it.
+        writer = value.next and value.next.op
+        uses = (
+            op for op in index.users[value] if not first.op or (op is not writer and op.name != "Parameter")
+        )
+        if (op := next(uses, None)) and starting_state(value) is value:
+            starts.setdefault(first, (op.index, op.inputs.index(value), value.index))
+    return [value for _, _, value in sorted(starts.values())]

@@ -1,37 +1,26 @@
 """Answers to what the viewer asks for beyond its scene. A request is data, and is never run as code."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import reduce
+from typing import Any
 
 from nbtensor.common.elements import add
 from nbtensor.common.stats import Kept
 from nbtensor.recording import Recording, Step
 from nbtensor.view import findings
 from nbtensor.view.detail import detail
-from nbtensor.view.elements import Json
 from nbtensor.view.explanations import Explainer
 from nbtensor.view.measures import measure
 from nbtensor.view.scene import build_scene
+from nbtensor.view.schema import Json
 from nbtensor.view.search import search
 
 
-def _scene(recording: Recording, request: Json, explainer: Explainer) -> Json:
-    return build_scene(recording, opened=set(request["open"]), explainer=explainer)
+def step_for(recording: Recording, request: Json) -> Step:
+    return Step(request["phase"], recording.ops[request["op"]], request["pass"])
 
 
-def _account(recording: Recording, request: Json, explainer: Explainer) -> Json:
-    return explainer.account(Step(request["phase"], recording.ops[request["op"]], request["pass"]))
-
-
-def _dependencies(recording: Recording, request: Json, explainer: Explainer) -> Json:
-    return explainer.dependencies(recording.ops[request["op"]])
-
-
-def _tensor(recording: Recording, request: Json, _: Explainer) -> Json:
-    return detail(_find(recording, request), request.get("index", ()), request.get("around"))
-
-
-def _find(recording: Recording, request: Json) -> Kept:
+def kept_for(recording: Recording, request: Json) -> Kept:
     value = recording.values[request["value"]]
     match request["of"]:
         case "data":
@@ -47,18 +36,24 @@ def _find(recording: Recording, request: Json) -> Kept:
 
 
 #: `Requests` in extension/src/viewer/model/host.ts gives the fields of each request and its answer.
-ANSWERS: dict[str, Callable[[Recording, Json, Explainer], Json]] = {
-    "scene": _scene,
-    "tensor": _tensor,
-    "account": _account,
-    "dependencies": _dependencies,
+ANSWERS: dict[str, Callable[[Recording, Json, Explainer], Mapping[str, Any]]] = {
+    "scene": lambda recording, request, explainer: build_scene(
+        recording, opened=set(request["open"]), explainer=explainer
+    ),
+    "tensor": lambda recording, request, _: detail(
+        kept_for(recording, request), request.get("index", ()), request.get("around")
+    ),
+    "account": lambda recording, request, explainer: explainer.explain(step_for(recording, request)),
+    "dependencies": lambda recording, request, explainer: explainer.dependencies(
+        recording.ops[request["op"]]
+    ),
     "findings": lambda recording, *_: findings.report(recording),
     "search": lambda recording, request, _: search(recording, request["text"]),
     "measure": lambda recording, request, _: measure(recording, request),
 }
 
 
-def answer(recording: Recording, kind: str, request: Json, explainer: Explainer | None = None) -> Json:
+def answer(recording: Recording, kind: str, request: Json, explainer: Explainer | None = None) -> Any:
     if kind not in ANSWERS:
         raise ValueError(f"unknown request {kind!r}")
     return ANSWERS[kind](recording, request, explainer or Explainer())

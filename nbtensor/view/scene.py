@@ -1,44 +1,47 @@
-"""A recording as a scene: the JSON that the viewer steps through without asking for anything more.
-
-`extension/src/viewer/model/scene.ts` describes each field.
-"""
+"""A recording as a scene: the JSON that the viewer steps through without asking for anything more."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from functools import cache, partial
 from typing import NamedTuple
 
 from nbtensor.common.words import shape_text, shorten
-from nbtensor.recording import Recording
+from nbtensor.recording import Recording, Step
 from nbtensor.recording.lookup import has_only_shapes
 from nbtensor.view import findings
 from nbtensor.view.edits import edits
-from nbtensor.view.elements import Json
-from nbtensor.view.explanations import Explainer
-from nbtensor.view.folds import Outline
-from nbtensor.view.graph import Graph
-from nbtensor.view.packing import packed
-from nbtensor.view.preview import MAX_NUMBERS, PreviewTable
+from nbtensor.view.explanations import Explainer, default_steps
+from nbtensor.view.folds import FoldTree, Outline
+from nbtensor.view.graph import Graph, transfers
+from nbtensor.view.preview import MAX_NUMBERS, PreviewCache, PreviewTable
 from nbtensor.view.replayable import changeable, why_no_replay
+from nbtensor.view.schema import Scene
 from nbtensor.view.sources import sources
-from nbtensor.view.timeline import Clock, runs
+from nbtensor.view.timeline import packed, runs
 from nbtensor.view.values import describe_values
 
+#: A scene describes every pass of a tape that has no more than this.
 _ALL_PASSES = 20
 _MAX_ERRORS = 3
 _MAX_BYTES = 700_000
 
 
-class _Room(NamedTuple):
-    """How many nodes a scene holds unasked and at most, how many passes, and whether all ops' code."""
-
-    spare: int
+class _Limits(NamedTuple):
+    #: Up to so many nodes, a scene also holds the insides of shut folds, so that they open at once.
+    spare_nodes: int
     nodes: int
     passes: int
-    all_code: bool
+    #: Whether it has the source of ops inside sealed folds.
+    all_sources: bool
 
 
 #: Each is tried in turn until the scene is small enough.
-_ROOMS = (_Room(200, 400, 40, True), _Room(0, 200, 8, False), _Room(0, 80, 2, False), _Room(0, 0, 1, False))
+_LIMITS = (
+    _Limits(200, 400, 40, True),
+    _Limits(0, 200, 8, False),
+    _Limits(0, 80, 2, False),
+    _Limits(0, 0, 1, False),
+)
 
 
 def build_scene(
@@ -46,59 +49,95 @@ def build_scene(
     *,
     depth: int | None = None,
     opened: Collection[str] | None = None,
-    explainer: Explainer | None = None,
-) -> Json:
-    """The scene with the folds at the addresses in `opened` (see `Outline`), or `depth` levels, open."""
+    explainer: Explainer = Explainer(),  # noqa: B008 (it is frozen)
+    explain: Iterable[Step] | None = None,
+) -> Scene:
+    """The scene with the folds at the addresses in `opened` (see `Outline`), or `depth` levels, open.
+
+    It has the explanations of the steps in `explain`: by default, those that are quick to work out.
+    """
     recording.update()
-    outline = Outline(recording, depth, opened)
-    explained = {
-        "accounts": (explainer or Explainer()).for_scene(recording),
-        "findings": findings.for_scene(recording),
-    }
-    for room in _ROOMS:
-        scene = {**_scene(recording, outline, room), **explained}
+    builder = recording.cached(_SceneBuilder)
+    outline = Outline(builder.tree, depth, opened)
+    explanations = explainer.by_key(default_steps(recording) if explain is None else explain)
+    for limits in _LIMITS:
+        scene = builder.scene(outline, limits)
+        scene["accounts"] = explanations
         if len(json.dumps(scene)) <= _MAX_BYTES:
             break
     return scene
 
 
-def _scene(recording: Recording, outline: Outline, room: _Room) -> Json:
-    # A node with thumbnails takes three times the bytes of one with numbers.
-    has_thumbnails = any(value.shape.numel() > MAX_NUMBERS for value in recording.values)
-    held = outline.held(room.spare // 3 if has_thumbnails else room.spare, room.nodes)
-    clock, previews = Clock(recording), PreviewTable(has_only_shapes(recording))
-    graph = Graph(recording, outline, held, clock)
-    telling = _passes_to_describe(recording, graph)
-    passes = set(sorted(telling)[-room.passes :])
-    graph.add_flows(passes, previews)
-    code = sources(recording, lambda op: room.all_code or not graph.is_sealed(op))
+def first_graph(recording: Recording, depth: int | None, max_nodes: int) -> Graph:
+    """The graph of just what is in view when a viewer opens."""
+    builder = recording.cached(_SceneBuilder)
+    outline = Outline(builder.tree, depth, None)
+    return Graph(recording, outline, outline.held(0, max_nodes), builder.transfers)
 
-    notes = [*recording.notes, *_advice(recording)]
-    if any(fold not in held and outline.is_in_view(fold, held) for fold in outline.wanted):
-        notes.append("Some groups stay folded, as there is too much to draw. Fold one to open another.")
-    if len(passes) < len(telling):
-        notes.append(f"Of the backward passes through these ops, only the last {len(passes)} are drawn.")
-    elif len(passes) < len(recording.passes):
-        notes.append("A folded group shows only its last backward pass. Open it to see the others.")
-    return {
-        "passes": len(recording.passes),
-        "nodes": list(graph.nodes.values()),
-        "folds": graph.folds,
-        "edges": list(graph.edges.values()),
-        "open": [fold.id for fold in outline.wanted if fold in held],
-        "values": describe_values(recording, graph, passes, clock, previews),
-        "glances": previews.rows,
-        "timed": any(op.seconds is not None for op in recording.ops),
-        "shapesOnly": has_only_shapes(recording),
-        "devices": sorted(map(str, {value.device for value in recording.values})),
-        "errors": list(_errors(recording))[-_MAX_ERRORS:],
-        "notes": notes,
-        "edits": edits(recording),
-        "changeable": changeable(recording, graph.shown),
-        "noReplay": why_no_replay(recording),
-        **code,
-        **packed(runs(recording.steps), code["opSites"]),
-    }
+
+class _SceneBuilder:
+    """Holds what all the scenes of one recording share, so that opening a fold does not work it out again."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self.tree, self.transfers = FoldTree(recording), transfers(recording)
+        self._previews: PreviewCache = {}
+        self._runs, self._edits = runs(recording.steps), edits(recording)
+        self._all_sources = cache(partial(sources, recording, lambda op: True))
+        self._traced, self._no_replay = has_only_shapes(recording), why_no_replay(recording)
+        self._has_thumbnails = any(value.shape.numel() > MAX_NUMBERS for value in recording.values)
+        self._devices = sorted(map(str, {value.device for value in recording.values}))
+        self._errors = list(_errors(recording))[-_MAX_ERRORS:]
+        self._notes = [*recording.notes, *_advice(recording)]
+
+    def scene(self, outline: Outline, limits: _Limits) -> Scene:
+        recording, notes = self._recording, list(self._notes)
+        # A node with thumbnails takes three times the bytes of one with numbers.
+        held = outline.held(
+            limits.spare_nodes // 3 if self._has_thumbnails else limits.spare_nodes, limits.nodes
+        )
+        graph, previews = (
+            Graph(recording, outline, held, self.transfers),
+            PreviewTable(self._previews, self._traced),
+        )
+        relevant = _passes_to_describe(recording, graph)
+        passes = set(sorted(relevant)[-limits.passes :])
+        graph.add_flows(passes, previews)
+        code = (
+            self._all_sources()
+            if limits.all_sources
+            else sources(recording, lambda op: not graph.is_sealed(op))
+        )
+        if any(fold not in held and outline.is_in_view(fold, held) for fold in outline.wanted):
+            notes.append("Some groups stay folded, as there is too much to draw. Fold one to open another.")
+        if len(passes) < len(relevant):
+            notes.append(f"Of the backward passes through these ops, only the last {len(passes)} are drawn.")
+        elif len(passes) < len(recording.passes):
+            notes.append("A folded group shows only its last backward pass. Open it to see the others.")
+        scene: Scene = {
+            "nodes": list(graph.nodes.values()),
+            "folds": graph.folds,
+            "edges": list(graph.edges.values()),
+            "open": [fold.id for fold in outline.wanted if fold in held],
+            "values": describe_values(graph, passes, previews),
+            "glances": previews.rows,
+            "accounts": {},
+            "findings": findings.if_quick(recording),
+            "passes": len(recording.passes),
+            "runs": self._runs,
+            "opSites": code.op_sites,
+            "sites": code.sites,
+            "excerpts": code.excerpts,
+            "timed": any(op.seconds is not None for op in recording.ops),
+            "shapesOnly": self._traced,
+            "devices": self._devices,
+            "errors": self._errors,
+            "notes": notes,
+            "edits": self._edits,
+            "changeable": changeable(recording, graph.shown),
+            "noReplay": self._no_replay,
+        }
+        return packed(scene)
 
 
 def _passes_to_describe(recording: Recording, graph: Graph) -> set[int]:

@@ -5,7 +5,7 @@ from unicodedata import normalize
 
 from nbtensor.common.words import shorten
 from nbtensor.recording import Op, Recording
-from nbtensor.view.elements import Json
+from nbtensor.view.schema import Json
 
 _MAX_HITS = 40
 

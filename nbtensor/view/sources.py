@@ -2,17 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from typing import NamedTuple
 
 from nbtensor.common.words import shorten
 from nbtensor.recording import Op, Recording, Source
-from nbtensor.view.elements import Json
+from nbtensor.view.schema import Excerpt, Site, Span
 
 _WHOLE_FILE = 150
 _CONTEXT = 6
 _LONGEST_LINE = 500
 
 
-def sources(recording: Recording, is_located: Callable[[Op], bool]) -> Json:
+class Sources(NamedTuple):
+    sites: list[Site]
+    #: Each op's index into `sites`.
+    op_sites: list[int]
+    excerpts: list[Excerpt]
+
+
+def sources(recording: Recording, is_located: Callable[[Op], bool]) -> Sources:
     """A site is an op's name and place. A loop has few sites, so each op costs the scene one number."""
     sites: dict[tuple[str, Source | None], int] = {}
     places = ((op.name, op.source if is_located(op) else None) for op in recording.ops)
@@ -22,8 +30,8 @@ def sources(recording: Recording, is_located: Callable[[Op], bool]) -> Json:
         if source and source.line <= len(recording.files.get(source.file, ())):
             by_file[source.file].append(source)
 
-    excerpts: list[Json] = []
-    spans: dict[Source | None, Json] = {}
+    excerpts: list[Excerpt] = []
+    spans: dict[Source | None, Span] = {}
     for file, found in by_file.items():
         lines = recording.files[file]
         context = len(lines) if len(lines) <= _WHOLE_FILE else _CONTEXT
@@ -38,20 +46,13 @@ def sources(recording: Recording, is_located: Callable[[Op], bool]) -> Json:
                 "start": [source.line, source.column],
                 "end": [source.end_line, source.end_column],
             }
-    return {
-        "opSites": op_sites,
-        "excerpts": excerpts,
-        "sites": [
-            {
-                "name": name,
-                "expression": shorten(source.expression) if source else "",
-                "span": spans.get(source),
-            }
-            for name, source in sites
-        ],
-    }
+    described: list[Site] = [
+        {"name": name, "expression": shorten(source.expression) if source else "", "span": spans.get(source)}
+        for name, source in sites
+    ]
+    return Sources(described, op_sites, excerpts)
 
 
-def _end(excerpt: Json) -> int:
+def _end(excerpt: Excerpt) -> int:
     """The number of the first line after an excerpt."""
-    return int(excerpt["first"]) + len(excerpt["lines"])
+    return excerpt["first"] + len(excerpt["lines"])

@@ -1,49 +1,57 @@
-"""When things appear. A position on the timeline is a number of steps done: 0 is the start."""
+"""The steps of a scene, in few bytes. `extension/src/viewer/model/packing.ts` reads them back."""
 
+from collections.abc import Hashable, Sequence
 from typing import Any
 
-from nbtensor.recording import Op, Recording, Step, Value
+from nbtensor.recording import Step
+from nbtensor.view.schema import Scene
 
-
-class Clock:
-    """The position at which each step of a recording has just been done."""
-
-    def __init__(self, recording: Recording) -> None:
-        self.end = len(recording.steps)
-        self._positions: dict[tuple[str, int, int | None], int] = {}
-        self._starts: dict[tuple[str, int | None], int] = {}
-        for position, step in enumerate(recording.steps, 1):
-            pass_index = step.pass_index if step.phase == "backward" else None
-            self._positions.setdefault((step.phase, step.op.index, pass_index), position)
-            self._starts.setdefault((step.phase, pass_index), position)
-
-    def forward(self, op: Op) -> int:
-        return self._positions.get(("forward", op.index, None), self.end)
-
-    def backward(self, op: Op | None, pass_index: int) -> int:
-        """When a pass went through `op` or, if it did not, when it began."""
-        found = op and self._positions.get(("backward", op.index, pass_index))
-        return found or self.pass_start(pass_index)
-
-    def pass_start(self, pass_index: int) -> int:
-        # A pass that starts at a leaf, or fails at once, has no steps.
-        return self._starts.get(("backward", pass_index), self.end)
-
-    def tangent(self, value: Value) -> int:
-        found = value.op and self._positions.get(("tangent", value.op.index, None))
-        return found or self._starts.get(("tangent", None), self.end)
+_MAX_UNPACKED = 2000
+#: How many items must match for `_copies` to look further.
+_CONTEXT = 3
 
 
 def runs(steps: list[Step]) -> list[list[Any]]:
     """The steps as `[phase, pass, first op, count, stride]`, since most just count up or down."""
     found: list[list[Any]] = []
+    run: list[Any] = [None] * 5
     for step in steps:
-        if found and found[-1][:2] == [step.phase, step.pass_index]:
-            run = found[-1]
+        if step.phase == run[0] and step.pass_index == run[1]:
             if run[3] == 1:
                 run[4] = step.op.index - run[2]
             if step.op.index == run[2] + run[3] * run[4]:
                 run[3] += 1
                 continue
-        found.append([step.phase, step.pass_index, step.op.index, 1, 1])
+        found.append(run := [step.phase, step.pass_index, step.op.index, 1, 1])
+    return found
+
+
+def packed(scene: Scene) -> Scene:
+    """The scene as it is or, if its `runs` and `opSites` are long, with those compressed into `packed`."""
+    if len(scene["runs"]) + len(scene["opSites"]) <= _MAX_UNPACKED:
+        return scene
+    # Counted from the last run of its phase, a run is the same at each turn of a training loop.
+    latest: dict[str, tuple[int, int]] = {}
+    changes = []
+    for phase, pass_index, first, count, stride in scene["runs"]:
+        old_pass, old_first = latest.get(phase, (0, 0))
+        latest[phase] = (old_pass if pass_index is None else pass_index, first)
+        more_passes = None if pass_index is None else pass_index - old_pass
+        changes.append((phase, more_passes, first - old_first, count, stride))
+    both = {"runs": _copies(changes), "opSites": _copies(scene["opSites"])}
+    return {**scene, "runs": [], "opSites": [], "packed": both}
+
+
+def _copies(items: Sequence[Hashable]) -> list[tuple[int, int, Hashable]]:
+    """LZ77: go so far back, copy so many items, then add this one. zlib's would need an async reader."""
+    found = []
+    seen: dict[Hashable, int] = {}
+    index = 0
+    while index < len(items):
+        start = seen.setdefault(tuple(items[index : index + _CONTEXT]), index)
+        count = 0
+        while start < index < len(items) - count - 1 and items[start + count] == items[index + count]:
+            count += 1
+        found.append((index - start, count, items[index + count]))
+        index += count + 1
     return found

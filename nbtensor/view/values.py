@@ -5,68 +5,67 @@ from functools import reduce
 from itertools import groupby
 
 from nbtensor.common.elements import add
-from nbtensor.common.words import shorten
-from nbtensor.recording import Recording, Value
-from nbtensor.view.elements import Json
+from nbtensor.common.words import dtype_text, shorten
+from nbtensor.recording import Value
+from nbtensor.view import schema
 from nbtensor.view.graph import Graph
 from nbtensor.view.preview import PreviewTable
-from nbtensor.view.timeline import Clock
 
 
-def describe_values(
-    recording: Recording, graph: Graph, passes: set[int], clock: Clock, previews: PreviewTable
-) -> dict[str, Json]:
-    states: dict[Value | None, int] = {None: 0}
-    for value in recording.values:
-        states[value] = states.get(value.previous, 0) + 1
-
-    described = {}
+def describe_values(graph: Graph, passes: set[int], previews: PreviewTable) -> dict[str, schema.Value]:
+    described: dict[str, schema.Value] = {}
+    state_numbers: dict[Value | None, int] = {None: 0}
     for value in sorted(graph.shown, key=lambda value: value.index):
+        earlier, count = value.previous, 1
+        while earlier is not None and earlier not in state_numbers:
+            earlier, count = earlier.previous, count + 1
+        state_numbers[value] = state_numbers[earlier] + count
         tangent = value.tangent
         described[str(value.index)] = {
             "index": value.index,
             "name": shorten(value.name),
             "shape": list(value.shape),
-            "dtype": str(value.dtype).removeprefix("torch."),
+            "dtype": dtype_text(value.dtype),
             "device": str(value.device),
             "requiresGrad": value.requires_grad,
             "kind": value.kind,
-            "state": states[value],
-            "at": clock.forward(value.op) if value.op else 0,
+            "state": state_numbers[value],
+            "at": graph.index.position(value.op) if value.op else 0,
             "data": previews.add(value.kept, value),
             "tangent": None
             if tangent is None
-            else {"at": clock.tangent(value), "glance": previews.add(tangent, value)},
+            else {"at": graph.index.position(value.op, "tangent"), "glance": previews.add(tangent, value)},
             "gradients": [
-                _gradient(value, pass_index, graph, clock, previews)
+                _gradient(value, pass_index, graph, previews)
                 for pass_index in sorted(passes.intersection(value.gradients))
             ],
         }
     return described
 
 
-def _gradient(value: Value, pass_index: int, graph: Graph, clock: Clock, previews: PreviewTable) -> Json:
-    arrivals = list(_arrivals(value, pass_index, graph, clock, previews))
+def _gradient(value: Value, pass_index: int, graph: Graph, previews: PreviewTable) -> schema.Gradient:
+    arrivals = list(_arrivals(value, pass_index, graph, previews))
     run, gradient = value.recording.passes[pass_index], value.gradients[pass_index]
     seeded = value in run.roots
-    cut_short = gradient.partial or (run.error is not None and gradient.kept is None and bool(arrivals))
-    if seeded:
-        first = clock.pass_start(pass_index)
+    if arrivals and not seeded:
+        first = arrivals[0]["at"]
     else:
-        first = arrivals[0]["at"] if arrivals else clock.backward(value.op, pass_index)
+        first = graph.index.position(None if seeded else value.op, "backward", pass_index)
+    last = max((arrival["at"] for arrival in arrivals), default=first)
+    is_unfinished = gradient.partial or (run.error is not None and gradient.kept is None and bool(arrivals))
     return {
         "pass": pass_index,
         "seeded": seeded,
         "first": first,
-        "last": clock.end + 1 if cut_short else max((arrival["at"] for arrival in arrivals), default=first),
+        "last": len(value.recording.steps) + 1 if is_unfinished else last,
         "total": previews.add(gradient.kept, value),
         "arrivals": arrivals,
     }
 
 
 def _arrivals(
-    value: Value, pass_index: int, graph: Graph, clock: Clock, previews: PreviewTable
-) -> Iterator[Json]:
+    value: Value, pass_index: int, graph: Graph, previews: PreviewTable
+) -> Iterator[schema.Arrival]:
     """Each contribution with the sum so far. Those from one sealed fold arrive as one, after the last."""
     contributions = value.gradients[pass_index].contributions
     total, count = None, 0
@@ -80,7 +79,7 @@ def _arrivals(
             previews.add(parts[0].kept, value) if len(parts) == 1 else previews.add_temporary(grad, value)
         )
         yield {
-            "at": clock.backward(parts[-1].op, pass_index),
+            "at": graph.index.position(parts[-1].op, "backward", pass_index),
             "from": graph.places[parts[-1].op.index],
             "count": len(parts),
             "glance": preview,

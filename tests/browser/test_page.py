@@ -96,7 +96,7 @@ def test_tensors_slices_and_colours_come_from_the_bundle(show):
 
 
 def test_a_turn_that_was_saved_opens_and_one_that_was_not_says_so(show, monkeypatch):
-    monkeypatch.setattr(bundle, "_FOR_FILE", bundle.Budget(14_000, 60))
+    monkeypatch.setattr(bundle, "_FOR_FILE", bundle.Budget(14_000, 10**6))
     h = torch.tensor(0.0, requires_grad=True)
     with nt.GradientTape() as tape:
         for _ in range(100):

@@ -52,7 +52,7 @@ class Notebook:
         return "".join(content.get("text", "") for content in self.under(cell))
 
     def command(self, cell, status, subshell=None, **request):
-        (model,) = (c["data"][WIDGET]["model_id"] for c in self.under(cell) if WIDGET in c.get("data", {}))
+        (model,) = {c["data"][WIDGET]["model_id"] for c in self.under(cell) if WIDGET in c.get("data", {})}
         content = {"id": "0", "kind": "command", "request": request}
         self.send("comm_msg", {"comm_id": model, "data": {"method": "custom", "content": content}}, subshell)
         self.await_status(status)

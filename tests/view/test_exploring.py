@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import nbtensor as nt
-from nbtensor.view.packing import packed
 from nbtensor.view.requests import answer
 from nbtensor.view.scene import build_scene
+from nbtensor.view.timeline import packed
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ def test_a_transfer_is_marked_on_its_op_and_on_the_fold_around_it():
 
 def test_packed_sites_are_short_and_spell_out_the_same():
     sites = [*itertools.islice(itertools.cycle([0, 1, 1, 2]), 50_001), 7, 0, 1, 1, 8, 8, 8, 8, 8]
-    copies = packed([], sites)["packed"]["opSites"]
+    copies = packed({"runs": [], "opSites": sites})["packed"]["opSites"]
     unpacked = []
     for back, count, site in copies:
         for _ in range(count):

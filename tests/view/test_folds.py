@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import nbtensor as nt
-from nbtensor.view.folds import Fold, Outline
+from nbtensor.view.folds import Fold, FoldTree, Outline
 from nbtensor.view.scene import build_scene
 
 
@@ -25,7 +25,7 @@ def leaf(*shape):
 
 
 def titles(recording, kind):
-    return [fold.name for fold in Outline(recording, None, None).root.walk() if fold.kind == kind]
+    return [fold.name for fold in Outline(FoldTree(recording), None, None).root.walk() if fold.kind == kind]
 
 
 def in_view(scene):
@@ -252,7 +252,7 @@ def test_any_program_folds_into_a_first_picture_of_thirty_nodes_and_loses_no_op(
     exec(compile(file.read_text(), str(file), "exec"), namespace)
     recording = record(namespace["program"], leaf(8))
 
-    for fold in Outline(recording, None, None).root.walk():
+    for fold in Outline(FoldTree(recording), None, None).root.walk():
         spans = (range(c.first, c.last + 1) if isinstance(c, Fold) else [c.index] for c in fold.children)
         assert [op for span in spans for op in span] == list(range(fold.first, fold.last + 1))
     scene = build_scene(recording)

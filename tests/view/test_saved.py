@@ -84,8 +84,8 @@ def test_a_large_scene_and_its_outputs_stay_under_1_MB_together():
     assert len(nbformat.writes(notebook(widget)).encode()) + len(json.dumps(widget.get_state())) < 1_000_000
 
 
-@pytest.mark.parametrize("budget", [Budget(15_000, 60), Budget(10**6, 0)])
-def test_a_bundle_keeps_to_its_size_and_its_time(budget):
+@pytest.mark.parametrize("budget", [Budget(15_000, 10**6), Budget(10**6, 0)])
+def test_a_bundle_keeps_to_its_size_and_its_work(budget):
     recording, explainer = network()._read(), Explainer()
     payload = bundle(recording, build_scene(recording), {}, explainer, budget)
     assert len(payload["gzip"]) <= budget.size

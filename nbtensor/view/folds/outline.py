@@ -1,8 +1,9 @@
-"""The folds of one scene: which are open, and which are sealed until someone asks what is in them."""
+"""A recording's folds, and which of them one scene holds. A fold whose inside it lacks is called sealed."""
 
 import re
 from bisect import bisect_right
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 from nbtensor.recording import Op, Recording
 from nbtensor.view.folds import ranges
@@ -19,6 +20,23 @@ _MAX_CHILDREN, _MAX_RANGES = 60, 12
 _ADDRESS = re.compile(r"op(?P<op>\d+)|fold(?P<inside>\d+)-(?P<level>\d+)(#(?P<turn>\d+))?")
 
 
+class FoldTree:
+    """All the folds of a recording, and those that are open to begin with. It never changes."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.root = root = nest(recording)
+        ops: list[Child] = [*recording.ops]
+        small = len(ops) <= _SMALL and Leaves(recording, root, MAX_NODES).nodes(ops) <= MAX_NODES
+        tidy(root, fold_repeats=not small)
+        self.leaves = Leaves(recording, root, MAX_NODES if small else _MAX_SHARED_LEAVES)
+        self.first_open = FirstPicture(recording.ops, root, self.leaves, small=small).opened[1:]
+        for fold in root.walk():
+            if len(fold.children) > _MAX_CHILDREN and not fold.count:
+                fold.children = ranges.by_position(fold.children, _MAX_RANGES)
+            for child in fold.folds:
+                child.parent, child.level = fold, fold.level + 1
+
+
 class Outline:
     """The tree with `depth` levels open, or with the folds at the addresses in `opened`.
 
@@ -26,23 +44,21 @@ class Outline:
     repeat's fifth turn, and "op7" is every fold around op 7.
     """
 
-    def __init__(self, recording: Recording, depth: int | None, opened: Collection[str] | None) -> None:
-        self.root = root = nest(recording)
-        self.leaves = Leaves(recording, root, MAX_NODES)
-        small = len(recording.ops) <= _SMALL and self.leaves.nodes([*recording.ops]) <= MAX_NODES
-        tidy(root, fold_repeats=not small)
-        if not small:
-            self.leaves = Leaves(recording, root, _MAX_SHARED_LEAVES)
-        wanted = FirstPicture(recording.ops, root, self.leaves, small=small).opened[1:]
-        for fold in root.walk():
-            if len(fold.children) > _MAX_CHILDREN and not fold.count:
-                fold.children = ranges.by_position(fold.children, _MAX_RANGES)
-            for child in fold.folds:
-                child.parent, child.level = fold, fold.level + 1
+    def __init__(self, tree: FoldTree, depth: int | None, opened: Collection[str] | None) -> None:
+        # It has a copy of the tree, since each outline groups the turns of a repeat in its own way.
+        copies = {fold: replace(fold) for fold in tree.root.walk()}
+        for fold in copies.values():
+            fold.parent = fold.parent and copies[fold.parent]
+            fold.children = [copies[child] if isinstance(child, Fold) else child for child in fold.children]
+        self.root, self.leaves = copies[tree.root], tree.leaves
         if opened is not None:
             wanted = [fold for address in opened for fold in self._at(address)]
         elif depth is not None:
-            wanted = [fold for fold in root.walk() if 0 < fold.level <= depth and not _is_later_turn(fold)]
+            wanted = [
+                fold for fold in copies.values() if 0 < fold.level <= depth and not _is_later_turn(fold)
+            ]
+        else:
+            wanted = [copies[fold] for fold in tree.first_open]
         #: Outermost first.
         self.wanted = sorted(set(wanted), key=lambda fold: (fold.level, fold.first))
         self._show_turns()

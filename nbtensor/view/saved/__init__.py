@@ -1,5 +1,5 @@
 """A tape for a viewer that has no kernel to ask.
 
-`wishes` lists what a viewer may ask, `bundle` packs as many answers as fit, and `outputs` puts that in a
-notebook beside a picture. `extension/src/hosts/saved/` reads a bundle.
+`prefetch` lists what a viewer may ask, `work` estimates what each answer costs, and `bundle` packs as many as
+fit. `extension/src/hosts/saved/` reads a bundle.
 """

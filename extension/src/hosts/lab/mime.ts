@@ -16,13 +16,27 @@ const timelineOf = (view?: Widget) => view?.node.querySelector<HTMLInputElement>
 
 class TapeOutput extends Panel implements IRenderMime.IRenderer {
   private model: IRenderMime.IMimeModel | undefined;
+  private widgetId: string | undefined;
+  private wasTrusted = false;
   private saved: SavedView | undefined;
   private live: IRenderMime.IRenderer | undefined;
   /** Ends the timers and the observer of the output on show. */
   private showing: AbortController | undefined;
 
   async renderModel(model: IRenderMime.IMimeModel): Promise<void> {
+    const widget = Object(model.data[WIDGET]).model_id;
+    const isSameWidget = widget !== undefined && widget === this.widgetId && model.trusted === this.wasTrusted;
     this.model = model;
+    this.widgetId = widget;
+    this.wasTrusted = model.trusted;
+    // The kernel sends the picture first and the full saved copy after it. That must not restart the viewer.
+    if (isSameWidget && this.showing) {
+      const step = timelineOf(this.saved)?.valueAsNumber;
+      if (!this.saved) return;
+      this.saved.dispose();
+      this.saved = undefined;
+      return this.showSaved(step);
+    }
     this.clear();
     if (this.isAttached) this.draw(model);
   }
@@ -47,7 +61,7 @@ class TapeOutput extends Panel implements IRenderMime.IRenderer {
     let area = this.parent;
     while (area && !("rendermime" in area)) area = area.parent;
     const { rendermime, future } = (area ?? {}) as Partial<OutputArea>;
-    if (!rendermime || !model.trusted || !model.data[WIDGET]) this.showSaved(model);
+    if (!rendermime || !model.trusted || !model.data[WIDGET]) this.showSaved();
     else this.followWidget(model, rendermime, future ? PATIENCE_MS : 0, this.showing.signal);
   }
 
@@ -71,7 +85,7 @@ class TapeOutput extends Panel implements IRenderMime.IRenderer {
       void this.live.renderModel(model);
     };
     const poll = setInterval(tryWidget, POLL_MS);
-    const patience = setTimeout(() => this.showSaved(model), wait);
+    const patience = setTimeout(() => this.showSaved(), wait);
     let step: number | undefined;
     const observer = new MutationObserver(() => {
       const { live } = this;
@@ -84,7 +98,7 @@ class TapeOutput extends Panel implements IRenderMime.IRenderer {
       } else if (live && (!live.isHidden || live.node.querySelector('[data-kernel="false"]'))) {
         live.dispose();
         this.live = undefined;
-        this.showSaved(model, step);
+        this.showSaved(step);
       }
     });
     observer.observe(this.node, {
@@ -113,8 +127,9 @@ class TapeOutput extends Panel implements IRenderMime.IRenderer {
     if (hadFocus) timeline.closest<HTMLElement>(".nbtensor")?.focus({ preventScroll: true });
   }
 
-  private showSaved({ data }: IRenderMime.IMimeModel, step?: number): void {
-    if (this.saved) return;
+  private showSaved(step?: number): void {
+    if (this.saved || !this.model) return;
+    const { data } = this.model;
     const saved = new SavedView();
     this.saved = saved;
     this.addWidget(saved);

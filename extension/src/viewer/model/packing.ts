@@ -1,4 +1,4 @@
-/** Reads back what nbtensor/view/packing.py wrote. */
+/** Reads back what nbtensor/view/timeline.py wrote. */
 
 import type { Packed, Run, Scene } from "./scene.ts";
 

@@ -1,0 +1,39 @@
+"""How much work an answer is, estimated from sizes alone.
+
+A saved copy stops at so much work, not at a deadline, so that a busy machine saves the same as an idle one.
+A unit is about a millisecond on one core of a server.
+"""
+
+import math
+from collections.abc import Iterable
+
+from nbtensor.recording import Recording, Value
+from nbtensor.view.schema import Json
+
+#: An answer about one op or tensor may take several times its memory, so a larger one is never worked out.
+_MAX_ELEMENTS = 4_000_000
+#: By kind of request: the work of any answer, and the work for each million elements that it reads.
+_ABOUT_ONE = {"account": (1.5, 15), "dependencies": (0.5, 15), "tensor": (2.0, 10)}
+#: By kind of request: the work for each thousand ops of the tape, and for each million elements on it.
+_ABOUT_ALL = {"findings": (60, 3), "scene": (15, 1), "measure": (1, 0.3)}
+
+
+def work_of(recording: Recording, kind: str, request: Json) -> float:
+    if kind in _ABOUT_ALL:
+        per_op, per_element = _ABOUT_ALL[kind]
+        return 4 + per_op * len(recording.ops) / 1e3 + per_element * recording.cached(_all_elements) / 1e6
+    if kind == "tensor":
+        elements = _elements([recording.values[request["value"]]])
+    else:
+        op = recording.ops[request["op"]]
+        elements = _elements({*op.inputs, *op.outputs})
+    fixed, per_element = _ABOUT_ONE[kind]
+    return fixed + per_element * elements / 1e6 if elements <= _MAX_ELEMENTS else math.inf
+
+
+def _all_elements(recording: Recording) -> int:
+    return sum(value.shape.numel() for value in recording.values if value.data is not None)
+
+
+def _elements(values: Iterable[Value]) -> int:
+    return sum(value.shape.numel() for value in values if value.data is not None or value.grad is not None)
