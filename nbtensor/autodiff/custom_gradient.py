@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from nbtensor.autodiff.returned_gradients import match_gradients
 from nbtensor.capture import Function, as_one_op, describe
+from nbtensor.common.elements import is_inexact
 from nbtensor.common.nests import leaves
 from nbtensor.common.torch_state import torch_function_off
 
@@ -19,8 +20,8 @@ from nbtensor.common.torch_state import torch_function_off
 def call_custom(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     __tracebackhide__ = True
     name = getattr(forward, "__name__", type(forward).__name__)
-    again = lambda *args, **kwargs: call_custom(forward, args, kwargs)  # noqa: E731
-    function = Function(name, f"{forward.__module__}.{name}", "custom", again, random=True)
+    replay = lambda *args, **kwargs: call_custom(forward, args, kwargs)  # noqa: E731
+    function = Function(name, f"{forward.__module__}.{name}", "custom", replay, random=True)
     return as_one_op(function, args, kwargs, partial(_run, name, forward, args, kwargs))
 
 
@@ -28,7 +29,7 @@ def _run(name: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: 
     # It runs with autograd on, so that what `grad_fn` closes over has a graph for second derivatives.
     __tracebackhide__ = True
     inputs = leaves(args, Tensor)
-    with _Audit(inputs) as audit:
+    with _UseTracker(inputs) as uses:
         returned = forward(*args, **kwargs)
     if not (isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])):
         raise TypeError(f"{name} must return (result, grad_fn), not {type(returned).__name__}.")
@@ -36,43 +37,34 @@ def _run(name: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: 
     outputs, spec = pytree.tree_flatten(result)
     if not outputs or not all(isinstance(output, Tensor) for output in outputs):
         raise TypeError(f"The result of {name} must be a tensor or a nest of them.")
-    audit.note_use(outputs)
+    uses.note_use(outputs)
     if not torch.is_grad_enabled():
         return result
-    variables = list(audit.captured.values())
+    variables = list(uses.captured.values())
     parameters = inspect.signature(grad_fn).parameters
-    if (
-        variables
-        and "variables" not in parameters
-        and all(p.kind != p.VAR_KEYWORD for p in parameters.values())
-    ):
+    takes_variables = "variables" in parameters or any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+    if variables and not takes_variables:
+        kind = "a parameter" if isinstance(variables[0], torch.nn.Parameter) else "a tensor"
         raise TypeError(
-            f"{name} captures {_describe(variables[0])}, which requires grad but is not one of its "
-            "positional arguments, so it would lose its gradient. Pass it as one, or write "
+            f"{name} captures {kind} of shape {tuple(variables[0].shape)}, which requires grad but is not "
+            "one of its positional arguments, so it would lose its gradient. Pass it as one, or write "
             "grad_fn(upstream, variables=None) and return (input_gradients, variable_gradients)."
         )
-    rule = _Rule(name, grad_fn, args, inputs, variables, audit)
-    return pytree.tree_unflatten(_Custom.apply(rule, partial(_detached, outputs), *inputs, *variables), spec)
+    rule = _Rule(name, grad_fn, args, variables, uses)
+    attached = _Custom.apply(rule, lambda: tuple(output.detach() for output in outputs), *inputs, *variables)
+    return pytree.tree_unflatten(attached, spec)
 
 
-def _detached(outputs: list[Tensor]) -> tuple[Tensor, ...]:
-    return tuple(output.detach() for output in outputs)
-
-
-def _describe(tensor: Tensor) -> str:
-    kind = "a parameter" if isinstance(tensor, torch.nn.Parameter) else "a tensor"
-    return f"{kind} of shape {tuple(tensor.shape)}"
-
-
-class _Audit(TorchFunctionMode):
-    """Notes the tensors that the function captures, and what it derives behind autograd's back."""
+class _UseTracker(TorchFunctionMode):
+    """Notes the tensors that the function captures, and those that it derives with no autograd history."""
 
     def __init__(self, inputs: list[Tensor]) -> None:
+        #: The inputs, and the tensors that the function has made.
         self._own = {id(tensor): tensor for tensor in inputs}
-        self._severed: dict[int, Tensor] = {}
+        self._detached: dict[int, Tensor] = {}
         self.captured: dict[int, Tensor] = {}
-        self.used_severed = False
-        self.left_torch = False
+        #: After either of these, autograd's derivative of `grad_fn` would lack a term.
+        self.used_detached = self.left_torch = False
 
     def note_use(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
@@ -82,53 +74,44 @@ class _Audit(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         function = describe(func)
-        if (
-            function.role not in ("op", "escape")
-            or function.name.endswith("_like")
-            or function.name.startswith("new_")
-        ):
+        reads_only_shape = function.name.endswith("_like") or function.name.startswith("new_")
+        if reads_only_shape or function.role not in ("op", "escape"):
             return result
         with torch_function_off():
             given, made = leaves((args, kwargs), Tensor), leaves(result, Tensor)
-            severed = any(id(tensor) in self._severed for tensor in given)
-            varies = severed or any(tensor.requires_grad for tensor in given)
-            self.used_severed |= severed
+            detached = any(id(tensor) in self._detached for tensor in given)
+            varies = detached or any(tensor.requires_grad for tensor in given)
+            self.used_detached |= detached
             self.left_torch |= varies and function.role == "escape" and function.name != "bool"
             if any(tensor.requires_grad for tensor in made):
                 self.note_use(given)
             for tensor in made:
                 if not any(tensor is other for other in given):
                     self._own[id(tensor)] = tensor
-                smooth = tensor.is_floating_point() or tensor.is_complex()
-                if smooth and (severed or (varies and not tensor.requires_grad)):
-                    self._severed[id(tensor)] = tensor
+                if is_inexact(tensor.dtype) and (detached or (varies and not tensor.requires_grad)):
+                    self._detached[id(tensor)] = tensor
         return result
 
 
 class _Rule:
+    """The user's `grad_fn` as a backward: one gradient for each input, then one for each variable."""
+
     def __init__(
-        self,
-        name: str,
-        grad_fn: Callable[..., Any],
-        args: tuple[Any, ...],
-        inputs: list[Tensor],
-        variables: list[Tensor],
-        audit: _Audit,
+        self, name: str, grad_fn: Callable[..., Any], args: Any, variables: list[Tensor], uses: _UseTracker
     ) -> None:
-        self._name, self._args, self._inputs, self._variables = name, args, inputs, variables
+        self._name, self._args, self._variables, self._uses = name, args, variables, uses
+        self._sources = [*leaves(args, Tensor), *variables]
         self._grad_fn = partial(grad_fn, variables=variables) if variables else grad_fn
-        self._audit = audit
 
     def __call__(self, upstream: tuple[Tensor, ...]) -> list[Tensor | None]:
         if not torch.is_grad_enabled():
             return self._gradients(upstream)
-        self._audit.used_severed = False
-        with self._audit as audit:
+        self._uses.used_detached = False
+        with self._uses as uses:
             grads = self._gradients(upstream)
-        if not (audit.used_severed or audit.left_torch):
+        if not (uses.used_detached or uses.left_torch):
             return grads
-        sources = [*self._inputs, *self._variables]
-        return [None if grad is None else _Refuse.apply(self._name, grad, *sources) for grad in grads]
+        return [None if grad is None else _Refuse.apply(self._name, grad, *self._sources) for grad in grads]
 
     def _gradients(self, upstream: tuple[Tensor, ...]) -> list[Tensor | None]:
         returned, label = self._grad_fn(*upstream), f"The grad_fn of {self._name}"

@@ -3,24 +3,18 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nbtensor.capture import (
-    Output,
-    Recorder,
-    active_modes,
-    nodes_below,
-    record_backward,
-    record_unconnected,
-)
+from nbtensor.capture import Output, Recorder, active_modes, nodes_below, record_backward, record_unconnected
 from nbtensor.common.torch_state import torch_function_off
 
 Grads = list[Tensor | None]
 
-# How many numbers a Jacobian's seeds may hold at once.
+#: How many numbers a Jacobian's seeds may hold at once.
 _MAX_SEEDS = 2**24
 
 
@@ -32,32 +26,20 @@ def differentiating_recorders() -> list[Recorder]:
 
 
 def hand_back(grads: Any) -> Any:
-    """Tell the tapes that recorded these gradients how the user's code gets them, so that it names them."""
+    """Return these gradients, having told each tape to name them after the variables that receive them."""
     for recorder in differentiating_recorders():
         recorder.calls.log_returned(grads, recorder.calls.stack())
     return grads
 
 
 @contextmanager
-def through(recorder: Recorder, outputs: Sequence[Output]) -> Iterator[None]:
+def within_tape(recorder: Recorder, outputs: Sequence[Output]) -> Iterator[None]:
     """Set up for passes from `outputs` that stop where the tape's graph begins, and touch no `.grad`."""
     node_map = recorder.node_map
-    with ExitStack() as stack:
-        stack.enter_context(recorder.watched)
-        stack.enter_context(_keep_grads(recorder.live_tensors()))
+    with recorder.watched, _keep_grads(recorder.live_tensors()), ExitStack() as hooks:
         if node_map.has_outside_nodes:
-            stack.enter_context(
-                _cut_at(list(filter(node_map.is_outside, nodes_below(outputs, node_map.is_outside))))
-            )
-        yield
-
-
-@contextmanager
-def _cut_at(nodes: list[Any]) -> Iterator[None]:
-    """Let no gradient through these nodes."""
-    with ExitStack() as stack:
-        for node in nodes:
-            stack.callback(node.register_prehook(lambda grads: (None,) * len(grads)).remove)
+            for node in filter(node_map.is_outside, nodes_below(outputs, node_map.is_outside)):
+                hooks.callback(node.register_prehook(lambda grads: (None,) * len(grads)).remove)
         yield
 
 
@@ -75,28 +57,29 @@ def _keep_grads(tensors: list[Tensor]) -> Iterator[None]:
 
 
 def differentiate_all(recorder: Recorder, scalar: Tensor) -> None:
-    """A whole backward pass from `scalar`, for the tape alone."""
+    """Record a backward pass from `scalar` to all of the tape's inputs, and change no `.grad`."""
     sources = recorder.graph_inputs()
     Differentiator(recorder, sources, [True] * len(sources), persistent=False).gradient([scalar], [None])
 
 
 class Differentiator:
-    """Holds one request: the sources that count, and whether the answer must be differentiable."""
+    """Derivatives by these sources. One that is not `watched` gets None, as an unconnected one does."""
 
     def __init__(
-        self, recorder: Recorder, sources: list[Tensor], counts: list[bool], persistent: bool
+        self, recorder: Recorder, sources: list[Tensor], watched: list[bool], persistent: bool
     ) -> None:
-        self._recorder, self._sources, self._counts = recorder, sources, counts
+        self._recorder, self._sources, self._watched = recorder, sources, watched
+        # Build a graph for the result if a tape that is still recording may be asked to differentiate it.
         recorders = differentiating_recorders()
         self._create_graph = any(other is not recorder or persistent for other in recorders)
 
     def gradient(self, targets: list[Tensor], seeds: Grads) -> Grads:
-        with through(self._recorder, targets):
-            return self._pull(targets, seeds)
+        with within_tape(self._recorder, targets):
+            return self._vjp(targets, seeds)
 
     def jacobian(self, target: Tensor, batched: bool) -> Grads:
         """For each source, the gradient of each element of `target`, or of each element of a row."""
-        with through(self._recorder, [target]):
+        with within_tape(self._recorder, [target]):
             with torch_function_off():
                 count = math.prod(target.shape[batched:])
                 rows = max(1, _MAX_SEEDS // max(1, target.numel()))
@@ -112,12 +95,12 @@ class Differentiator:
             seeds.diagonal(rows.start).fill_(1)
             seeds = seeds.reshape(len(rows), *[1] * batched, *shape).expand(len(rows), *target.shape)
             try:
-                return self._pull([target], [seeds], is_grads_batched=True)
+                return self._vjp([target], [seeds], is_grads_batched=True)
             except (RuntimeError, TypeError):
                 pass  # A backward that leaves torch or branches on its numbers cannot be batched.
-            return _joined(torch.stack, [self._pull([target], [seed]) for seed in seeds])
+            return _joined(torch.stack, [self._vjp([target], [seed]) for seed in seeds])
 
-    def _pull(self, targets: list[Tensor], seeds: Grads, is_grads_batched: bool = False) -> Grads:
+    def _vjp(self, targets: list[Tensor], seeds: Grads, is_grads_batched: bool = False) -> Grads:
         node_map = self._recorder.node_map
         with torch_function_off():
             pairs = [
@@ -125,14 +108,11 @@ class Differentiator:
                 for target, seed in zip(targets, seeds, strict=True)
                 if target.requires_grad and not node_map.is_earlier(target.grad_fn)
             ]
-            counts = [
-                count and source.requires_grad
-                for source, count in zip(self._sources, self._counts, strict=True)
-            ]
-        sources = [source for source, count in zip(self._sources, counts, strict=True) if count]
+            asked = [ok and x.requires_grad for x, ok in zip(self._sources, self._watched, strict=True)]
+        sources = list(compress(self._sources, asked))
         if not pairs or not sources:
             record_unconnected(self._recorder.calls, targets, self._sources)
-            return [None] * len(counts)
+            return [None] * len(asked)
         self._recorder.records_derivatives = False
         try:
             grads = iter(
@@ -149,10 +129,11 @@ class Differentiator:
             )
         finally:
             self._recorder.records_derivatives = True
-        return [next(grads) if count else None for count in counts]
+        return [next(grads) if is_asked else None for is_asked in asked]
 
     def _grad(self, *args: Any, **kwargs: Any) -> Any:
-        # A target made after the block is no op of the tape's, so its pass is one from outside.
+        # After the block no mode sees this call, so record it here. But a target that was made after the
+        # block is not on the tape, and the hooks record its pass as one from outside.
         outside = not all(map(self._recorder.tracker.known_state, args[0]))
         if self._recorder.is_recording or kwargs["is_grads_batched"] or outside:
             return torch.autograd.grad(*args, **kwargs)

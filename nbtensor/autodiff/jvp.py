@@ -4,16 +4,16 @@ A backward pass is linear in its seed, so differentiating it by that seed runs t
 other way. Unlike torch's dual tensors, this needs no change to the program, nests, and works afterwards.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import filterfalse
+from itertools import compress, filterfalse
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nbtensor.autodiff.gradient import Grads, through
+from nbtensor.autodiff.gradient import Grads, within_tape
 from nbtensor.capture import Output, Recorder, muted, nodes_below
 from nbtensor.common.torch_state import torch_function_off
 
@@ -33,52 +33,40 @@ def push_forward(
 ) -> Grads:
     """The tangent of each output; None for one that no primal leads to. `seeds` are ones like them."""
     below = nodes_below(outputs, recorder.node_map.is_outside)
-    # What its function closes over is not in the graph, so the tangent would be silently short.
+    # What its function closes over is not in the graph, so the tangent would silently lack a term.
     if any(node.name() == "CheckpointFunctionBackward" for node in below):
-        raise _refusal("checkpoint")
+        raise _not_differentiable("checkpoint")
     hooked = [*primals, *recorder.live_tensors()]
-    with _without_hooks(hooked, below), through(recorder, outputs), muted(), torch.enable_grad():
+    with _without_hooks(hooked, below), within_tape(recorder, outputs), muted(), torch.enable_grad():
         connected = _connected(outputs, below, primals)
         if not any(connected):
             return [None] * len(outputs)
-        live = [
-            (output, seed.requires_grad_())
-            for output, seed, ok in zip(outputs, seeds, connected, strict=True)
-            if ok
-        ]
-        blame = _Blame(recorder)
-        with blame.noting(below):
-            grads = torch.autograd.grad(
-                [output for output, _ in live],  # type: ignore[arg-type]
-                primals,
-                [seed for _, seed in live],
-                create_graph=True,
-                allow_unused=True,
-            )
-        pairs = [
-            (g.to_dense(), t)
-            for g, t in zip(grads, tangents, strict=True)
-            if g is not None and g.requires_grad
-        ]
-        found = iter([torch.zeros_like(seed) for _, seed in live])
-        if pairs:
-            with blame.naming_failures():
-                found = iter(
-                    torch.autograd.grad(
-                        [grad for grad, _ in pairs],
-                        [seed for _, seed in live],
-                        [tangent for _, tangent in pairs],
-                        retain_graph=True,
-                        create_graph=create_graph,
-                        materialize_grads=True,
-                    )
+        roots: list[Any] = list(compress(outputs, connected))
+        seeds = [seed.requires_grad_() for seed in compress(seeds, connected)]
+        op_names = {node: _op_name(recorder, node) for node in below}
+        with _nodes_made(op_names) as made, _naming_op(op_names, "already been freed", _freed):
+            grads = torch.autograd.grad(roots, primals, seeds, create_graph=True, allow_unused=True)
+        varies = [grad is not None and grad.requires_grad for grad in grads]
+        found: Sequence[Tensor] = [torch.zeros_like(seed) for seed in seeds]
+        if any(varies):
+            roots = [grad.to_dense() for grad in compress(grads, varies)]
+            tangents = list(compress(tangents, varies))
+            with _naming_op(made, "not implemented", _not_differentiable):
+                found = torch.autograd.grad(
+                    roots,
+                    seeds,
+                    tangents,
+                    retain_graph=True,
+                    create_graph=create_graph,
+                    materialize_grads=True,
                 )
-        return [next(found) if ok else None for ok in connected]
+        rest = iter(found)
+        return [next(rest) if is_connected else None for is_connected in connected]
 
 
 @contextmanager
 def _without_hooks(tensors: list[Tensor], nodes: list[Any]) -> Iterator[None]:
-    """Keep the user's backward hooks out of a pass whose numbers are no gradients of theirs."""
+    """Remove the user's backward hooks meanwhile. They would take these passes' numbers for gradients."""
     with torch_function_off():
         tables = [tensor._backward_hooks for tensor in tensors]
     for node in nodes:
@@ -97,7 +85,7 @@ def _without_hooks(tensors: list[Tensor], nodes: list[Any]) -> Iterator[None]:
 
 
 def _connected(outputs: Sequence[Output], nodes: list[Any], primals: list[Tensor]) -> list[bool]:
-    """A tangent of zero is not a missing one, so this is read from the graph and not from the numbers."""
+    """Whether a primal leads to each output. Read from the graph, since a tangent may just be zero."""
     consumers: dict[Any, list[Any]] = {}
     known = set(nodes)
     ends = {_edge(primal) for primal in primals}
@@ -120,69 +108,62 @@ def _edge(output: Output) -> tuple[Any, int]:
     return (torch.autograd.graph.get_gradient_edge(output) if isinstance(output, Tensor) else output)[:2]
 
 
-class _Blame:
-    """Names the op whose backward cannot itself be differentiated."""
+def _op_name(recorder: Recorder, grad_fn: Any) -> str:
+    node = recorder.node_map.find(grad_fn)
+    return node.call.function.name if node and node.call else str(grad_fn.name())
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._node_map = recorder.node_map
-        self._original: set[Any] = set()
-        #: For each node that the first pass made, the op whose backward made it.
-        self._makers: dict[Any, str] = {}
 
-    @contextmanager
-    def noting(self, nodes: list[Any]) -> Iterator[None]:
-        self._original = set(nodes)
-        started: list[str] = []
-        with ExitStack() as stack:
-            for grad_fn in nodes:
-                node = self._node_map.find(grad_fn)
-                name = node.call.function.name if node and node.call else grad_fn.name()
-                in_python = isinstance(grad_fn, torch._C._FunctionBase)
-                stack.callback(grad_fn.register_hook(partial(self._ran, name, in_python)).remove)
-                stack.callback(grad_fn.register_prehook(lambda _, name=name: started.append(name)).remove)
-            try:
-                yield
-            except RuntimeError as error:
-                if started and "already been freed" in str(error):
-                    raise RuntimeError(
-                        f"Forward mode cannot pass through {started[-1]}, since a backward pass has freed "
-                        "what it saved. Give that pass retain_graph=True, or run it after the block."
-                    ) from error
-                raise
+@contextmanager
+def _naming_op(op_names: dict[Any, str], words: str, error_for: Callable[[str], Exception]) -> Iterator[None]:
+    """Replace an error of torch's that has these words with one that names the op whose node raised it."""
+    started: list[str] = []
+    with ExitStack() as hooks:
+        for node, name in op_names.items():
+            hooks.callback(node.register_prehook(lambda _, name=name: started.append(name)).remove)
+        try:
+            yield
+        except RuntimeError as error:
+            if started and words in str(error):
+                raise error_for(started[-1]) from error
+            raise
 
-    @contextmanager
-    def naming_failures(self) -> Iterator[None]:
-        started: list[str] = []
-        with ExitStack() as stack:
-            for node, name in self._makers.items():
-                stack.callback(node.register_prehook(lambda _, name=name: started.append(name)).remove)
-            try:
-                yield
-            except RuntimeError as error:
-                if started and "not implemented" in str(error):
-                    raise _refusal(started[-1]) from error
-                raise
 
-    def _ran(self, name: str, in_python: bool, sent: Grads, given: Grads) -> None:
+@contextmanager
+def _nodes_made(op_names: dict[Any, str]) -> Iterator[dict[Any, str]]:
+    """Collects the nodes that a pass with `create_graph` makes, each with the op whose backward made it."""
+    made: dict[Any, str] = {}
+
+    def is_known(node: Any) -> bool:
+        return node in made or node in op_names
+
+    def after_node(node: Any, sent: Grads, given: Grads) -> None:
         grads = [grad for grad in sent if grad is not None]
-        for node in filterfalse(self._is_known, nodes_below(grads, self._is_known)):
-            self._makers[node] = name
-        # Torch would take such a backward for a constant, and the tangent would be silently short.
-        varies = in_python and any(grad is not None and grad.requires_grad for grad in given)
-        if varies and any(map(_is_severed, grads)):
-            raise _refusal(name)
+        made.update(dict.fromkeys(filterfalse(is_known, nodes_below(grads, is_known)), op_names[node]))
+        # Torch would take a detached gradient for a constant, and the tangent would silently lack a term.
+        varies = any(grad is not None and grad.requires_grad for grad in given)
+        if isinstance(node, torch._C._FunctionBase) and varies and any(map(_is_detached, grads)):
+            raise _not_differentiable(op_names[node])
 
-    def _is_known(self, node: Any) -> bool:
-        return node in self._makers or node in self._original
+    with ExitStack() as hooks:
+        for node in op_names:
+            hooks.callback(node.register_hook(partial(after_node, node)).remove)
+        yield made
 
 
-def _is_severed(grad: Tensor) -> bool:
+def _is_detached(grad: Tensor) -> bool:
     if grad.grad_fn is not None:
-        return grad.grad_fn.name().endswith("::Error")  # what `once_differentiable` leaves
+        return grad.grad_fn.name().endswith("::Error")  # the node that `once_differentiable` adds
     return not grad.requires_grad and bool(grad.any())
 
 
-def _refusal(name: str) -> RuntimeError:
+def _freed(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"Forward mode cannot pass through {name}, since a backward pass has freed "
+        "what it saved. Give that pass retain_graph=True, or run it after the block."
+    )
+
+
+def _not_differentiable(name: str) -> RuntimeError:
     return RuntimeError(
         f"Forward mode cannot pass through {name}, since torch cannot differentiate its backward."
         + _ADVICE.get(name, "")

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.overrides import get_ignored_functions, get_testing_overrides
 
 from nbtensor.autodiff.returned_gradients import match_gradients
 from nbtensor.capture import CheckpointSafeMode, Function, as_one_op, describe
+from nbtensor.common.elements import is_inexact
 from nbtensor.common.nests import leaves, map_leaves
 from nbtensor.common.torch_state import torch_function_off
 
@@ -43,11 +45,12 @@ class Overrides(CheckpointSafeMode):
 
 def _overridden(function: Function, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     __tracebackhide__ = True
-    recorded = replace(function, call=partial(_again, function, rule))
+    recorded = replace(function, call=partial(_replay, function, rule))
     return as_one_op(recorded, args, kwargs, partial(_run, function, rule, args, kwargs))
 
 
-def _again(function: Function, rule: Rule, /, *args: Any, **kwargs: Any) -> Any:
+def _replay(function: Function, rule: Rule, /, *args: Any, **kwargs: Any) -> Any:
+    """A tape gives the operands of `1 - x` in the order written, and torch swaps them."""
     return _overridden(function, rule, args[::-1] if function.reflected else args, kwargs)
 
 
@@ -59,17 +62,17 @@ def _run(function: Function, rule: Rule, args: tuple[Any, ...], kwargs: dict[str
     with torch_function_off():
         # The rule is given the input as it was, so the op writes to a copy.
         given = (args[0].clone(), *args[1:]) if in_place else args
-        call = _Call(function, rule, (given, kwargs), in_place)
+        call = _OverriddenCall(function, rule, (given, kwargs), in_place)
         outputs = iter(_Overridden.apply(call, *leaves((given, kwargs), Tensor)))
         result = map_leaves(call.result, _Slot, lambda _: next(outputs))
         return args[0].copy_(result) if in_place else result
 
 
 class _Slot:
-    """Stands for a tensor, which only autograd's node may hold."""
+    """Marks a tensor's place in a nest. Holding the tensor would keep it alive after its backward."""
 
 
-class _Call:
+class _OverriddenCall:
     def __init__(self, function: Function, rule: Rule, arguments: Any, in_place: bool) -> None:
         self._function, self._rule, self._in_place = function, rule, in_place
         self._arguments = map_leaves(arguments, Tensor, lambda _: _Slot())
@@ -81,18 +84,17 @@ class _Call:
         args, kwargs = self._filled((tensors[0].clone(), *tensors[1:]) if self._in_place else tensors)
         result = self._function.call(*args, **kwargs)
         self.result, outputs = map_leaves(result, Tensor, lambda _: _Slot()), leaves(result, Tensor)
-        self._differentiable = [output.is_floating_point() or output.is_complex() for output in outputs]
+        self._differentiable = [is_inexact(output.dtype) for output in outputs]
         return tuple(outputs)
 
     def backward(self, tensors: tuple[Tensor, ...], grads: tuple[Tensor, ...]) -> list[Tensor | None]:
-        upstream = tuple(grad for grad, smooth in zip(grads, self._differentiable, strict=True) if smooth)
+        upstream = tuple(compress(grads, self._differentiable))
         args, kwargs = self._filled(tensors)
         returned = _call_with_what_it_takes(
             self._rule, (upstream[0] if len(upstream) == 1 else upstream, *args), kwargs
         )
-        wanting = [tensor.requires_grad for tensor in tensors]
-        if not isinstance(returned, tuple | list) and sum(wanting) == 1:
-            returned = [returned if wants else None for wants in wanting]
+        if not isinstance(returned, tuple | list) and sum(tensor.requires_grad for tensor in tensors) == 1:
+            returned = [returned if tensor.requires_grad else None for tensor in tensors]
         return match_gradients(f"The rule for {self._function.name}", returned, (*args, *kwargs.values()))
 
     def _filled(self, tensors: tuple[Tensor, ...]) -> Any:
@@ -119,8 +121,8 @@ def _call_with_what_it_takes(rule: Rule, args: tuple[Any, ...], kwargs: dict[str
 
 class _Overridden(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, *tensors: Tensor) -> Any:
-        ctx.overriding_rule = call
+    def forward(ctx: Any, call: _OverriddenCall, *tensors: Tensor) -> Any:
+        ctx.overriding_rule = call  # the recorder looks for this name, to mark the op as overridden
         ctx.save_for_backward(*tensors)
         return call.forward(tensors)
 

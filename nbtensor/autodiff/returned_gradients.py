@@ -5,7 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from nbtensor.common.convert import as_tensor
+from nbtensor.common.elements import is_inexact
 from nbtensor.common.nests import leaves
+from nbtensor.common.words import counted
 
 
 def match_gradients(
@@ -19,27 +21,26 @@ def match_gradients(
         grads = [grad for given, arg in pairs if leaves(arg, Tensor) for grad in _flat(given)]
     if len(grads) != len(tensors):
         raise ValueError(
-            f"{label} returned {len(grads)} gradient{'s' * (len(grads) != 1)}, but {len(tensors)} "
+            f"{label} returned {counted(len(grads), 'gradient')}, but {len(tensors)} "
             f"expected: one for each tensor {noun}, or None for one that gets none."
         )
     return [
-        _fitted(f"{label} returned a gradient for {noun} {index} that", grad, tensor)
+        _converted(f"{label} returned a gradient for {noun} {index} that", grad, tensor)
         for index, (grad, tensor) in enumerate(zip(grads, tensors, strict=True))
     ]
 
 
 def _flat(returned: Any) -> list[Any]:
+    """Every leaf of a nest, including each None and number."""
     if isinstance(returned, dict):
         returned = list(returned.values())
-    return (
-        [grad for item in returned for grad in _flat(item)]
-        if isinstance(returned, tuple | list)
-        else [returned]
-    )
+    if isinstance(returned, tuple | list):
+        return [grad for item in returned for grad in _flat(item)]
+    return [returned]
 
 
-def _fitted(label: str, grad: Any, tensor: Tensor) -> Tensor | None:
-    if grad is None or not (tensor.is_floating_point() or tensor.is_complex()):
+def _converted(label: str, grad: Any, tensor: Tensor) -> Tensor | None:
+    if grad is None or not is_inexact(tensor.dtype):
         return None
     if isinstance(grad, Tensor) and grad.dim() >= tensor.dim() and grad.shape != tensor.shape:
         sizes = zip(reversed(tensor.shape), reversed(grad.shape), strict=False)
