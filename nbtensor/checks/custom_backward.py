@@ -1,7 +1,5 @@
 """Checks a custom function's backward along a few random directions, however many elements it has."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,18 +13,20 @@ from torch.autograd.graph import get_gradient_edge
 from nbtensor.common.nests import leaves, map_leaves
 from nbtensor.common.torch_state import torch_function_on
 from nbtensor.recording import Op, Value
-from nbtensor.sandbox.float64 import DoublePrecision, off_the_record, wide_copy
+from nbtensor.sandbox.float64 import DoublePrecision, double_copy, gradient_check_settings
 
 _DIRECTIONS = 3
 #: As shares of each element's size. The longer ones serve a function that works in float32 within.
 _STEPS = (1e-6, 1e-5, 1e-3, 1e-2)
-#: How far two steps may differ and be trusted, and how far the backward may be from them.
-_STEADY, _TOLERANCE = 0.005, 0.02
+#: A measured slope is trusted if two steps agree on it to this share.
+_STEP_AGREEMENT = 0.005
+#: How far the backward may be from a measured slope, as a share of it.
+_TOLERANCE = 0.02
 
 
 @dataclass(frozen=True, slots=True)
 class Disagreement:
-    """Two figures for the slope of `op` along one direction of `op.inputs[position]`."""
+    """The slope of `op` along one direction of `op.inputs[position]`, by its backward and by differences."""
 
     op: Op
     position: int
@@ -40,18 +40,18 @@ def disagreements(ops: list[Op]) -> list[Disagreement]:
     if not ops or (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return []
     found = []
-    # The viewer's requests are answered with function modes off, and double precision is one.
+    # The viewer's requests are answered with function modes off, and `DoublePrecision` is one.
     with (
         torch_function_on(),
-        off_the_record(),
+        gradient_check_settings(),
         warnings.catch_warnings(action="ignore"),
         np.errstate(all="ignore"),
     ):
-        mode = DoublePrecision(own=())
+        mode = DoublePrecision()
         for op in ops:
             try:
                 found += _Check(op, mode).run()
-            except Exception:  # the user's code may refuse a second run, float64 or a nudged input
+            except Exception:  # the user's code may refuse a second run, float64 or a perturbed input
                 continue
     return found
 
@@ -61,14 +61,14 @@ class _Check:
         self._op, self._mode = op, mode
         self._random = np.random.default_rng(0)
         given = leaves((op.args, op.kwargs), Value)
-        self._starts = {value: wide_copy(value.data) for value in given if value.data is not None}
+        self._starts = {value: double_copy(value.data) for value in given if value.data is not None}
         wanted = {op.inputs[at] for at in op.differentiable}
         self._varied = [value for value in self._starts if value in wanted and value.shape.numel()]
 
     def run(self) -> list[Disagreement]:
         with self._call({}) as (_, outputs):
             results = [output.detach().clone() for output in outputs]
-        if not self._is_faithful(results) or self._is_identity(results):
+        if not self._is_repeatable(results) or self._is_identity(results):
             return []
         seeds = [self._noise(result) for result in results]
         grads, doubled = self._backward(seeds), self._backward([2 * seed for seed in seeds])
@@ -76,27 +76,24 @@ class _Check:
         for value, grad, twice in zip(self._varied, grads, doubled, strict=True):
             slopes = self._compare(value, grad, seeds)
             if slopes is not None:
-                if slopes[1] == 0 or any(_passes_on(grad, seed) for seed in seeds):
-                    return []  # an estimator, whose other gradients follow from the same pretence
-                deaf = bool(grad.any()) and torch.equal(grad, twice)
-                found.append(Disagreement(self._op, self._op.inputs.index(value), *slopes, deaf))
+                if slopes[1] == 0 or any(_is_passed_through(grad, seed) for seed in seeds):
+                    return []  # a straight-through estimator, whose gradients are meant to differ
+                unscaled = bool(grad.any()) and torch.equal(grad, twice)
+                found.append(Disagreement(self._op, self._op.inputs.index(value), *slopes, unscaled))
         return found
 
     @contextmanager
     def _call(self, moved: dict[Value, Tensor]) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
         """Yields the varied inputs, and the results that autograd follows."""
-        assert self._op.call is not None
+        op = self._op
+        assert op.call is not None
         inputs = {value: start.clone() for value, start in (self._starts | moved).items()}
         varied = [inputs[value].requires_grad_() for value in self._varied]
-        with self._mode.trial(()):
+        with self._mode.active():
             # Clones, because a function may not write to a leaf.
-            args, kwargs = map_leaves(
-                (self._op.args, self._op.kwargs), Value, lambda value: inputs[value].clone()
-            )
-            yield (
-                varied,
-                [output for output in leaves(self._op.call(*args, **kwargs), Tensor) if output.requires_grad],
-            )
+            args, kwargs = map_leaves((op.args, op.kwargs), Value, lambda value: inputs[value].clone())
+            outputs = leaves(op.call(*args, **kwargs), Tensor)
+            yield varied, [output for output in outputs if output.requires_grad]
 
     def _backward(self, seeds: list[Tensor]) -> list[Tensor]:
         with self._call({}) as (varied, outputs):
@@ -106,7 +103,7 @@ class _Check:
         pairs = zip(grads, varied, strict=True)
         return [torch.zeros_like(leaf) if grad is None else grad.detach().to_dense() for grad, leaf in pairs]
 
-    def _is_faithful(self, results: list[Tensor]) -> bool:
+    def _is_repeatable(self, results: list[Tensor]) -> bool:
         """Whether the results are finite, and the same each time."""
         with self._call({}) as (_, outputs):
             pairs = zip(outputs, results, strict=True)
@@ -117,15 +114,10 @@ class _Check:
     def _is_identity(self, results: list[Tensor]) -> bool:
         """Such a function is there only for what its backward does: reverse, scale or clip."""
         starts = [self._starts[value] for value in self._varied]
-        return any(
-            torch.equal(result, start)
-            for result in results[:1]
-            for start in starts
-            if start.dtype == result.dtype
-        )
+        return any(start.dtype == results[0].dtype and torch.equal(results[0], start) for start in starts)
 
     def _compare(self, value: Value, grad: Tensor, seeds: list[Tensor]) -> tuple[float, float] | None:
-        """The claimed and the measured slope, if the measure is sure and they differ."""
+        """The claimed and the measured slope, if the measurement can be trusted and they differ."""
         start = self._starts[value]
         directions = [self._direction(start) for _ in range(_DIRECTIONS)]
         claimed = np.array([_dot(grad, direction) for direction in directions])
@@ -137,11 +129,8 @@ class _Check:
             size = np.linalg.norm(measured)
             if np.linalg.norm(claimed - measured) <= _TOLERANCE * size + 1e-9 * np.linalg.norm(claimed):
                 return None
-            if (
-                verdict is None
-                and earlier is not None
-                and np.linalg.norm(measured - earlier) <= _STEADY * size
-            ):
+            is_trusted = earlier is not None and np.linalg.norm(measured - earlier) <= _STEP_AGREEMENT * size
+            if is_trusted and verdict is None:
                 worst = int(np.argmax(abs(claimed - measured)))
                 verdict = float(claimed[worst]), float(measured[worst])
             earlier = measured
@@ -155,19 +144,16 @@ class _Check:
         return sum(_dot(seed, up - down) for seed, up, down in zip(seeds, *sides, strict=True)) / 2
 
     def _direction(self, start: Tensor) -> Tensor:
-        """Zeros stay put, since a kink or the edge of the domain is often there, and symmetry is kept."""
+        """It keeps a symmetric matrix so, and leaves zeros, where a kink or a domain's edge often is."""
         direction = self._noise(start)
-        if (
-            start.dim() > 1
-            and start.shape[-1] == start.shape[-2]
-            and torch.allclose(start, start.mT, 1e-4, 1e-6)
-        ):
+        is_square = start.dim() > 1 and start.shape[-1] == start.shape[-2]
+        if is_square and torch.allclose(start, start.mT, 1e-4, 1e-6):
             direction = direction + direction.mT
         size = start.abs()
         return direction * (size + 0.1 * size.mean()) * (size > 0) if size.any() else direction
 
     def _noise(self, like: Tensor) -> Tensor:
-        """From a generator of our own, and never near 0."""
+        """Random numbers that are never near 0. They leave the global generators alone."""
         shape = (*like.shape, 2) if like.is_complex() else like.shape
         numbers = torch.as_tensor(self._random.uniform(0.5, 1.5, shape) * self._random.choice((-1, 1), shape))
         return (torch.view_as_complex(numbers) if like.is_complex() else numbers).to(like.device, like.dtype)
@@ -177,8 +163,8 @@ def _dot(left: Tensor, right: Tensor) -> float:
     return float((left.conj() * right).sum().real)
 
 
-def _passes_on(grad: Tensor, seed: Tensor) -> bool:
-    """Whether each element is the one from above, or else its negative, except where it is 0."""
+def _is_passed_through(grad: Tensor, seed: Tensor) -> bool:
+    """Whether each element that is not 0 equals the seed's, or each equals its negative."""
     if grad.numel() != seed.numel() or not grad.any():
         return False
     ratios = (grad.reshape(-1) / seed.reshape(-1))[grad.reshape(-1) != 0]

@@ -1,4 +1,4 @@
-"""A recording like another, whose ops, values and passes are its own and have the same indices."""
+"""Copies a recording. The copy has ops, values and passes of its own, at the same indices."""
 
 from dataclasses import replace
 from typing import Any
@@ -13,38 +13,38 @@ def duplicate(old: Recording, with_gradients: bool) -> Recording:
     new = replace(old, files=dict(old.files), modules=dict(old.modules), notes=list(old.notes), catch_up=None)
     values = new.values = [replace(value, recording=new, gradients={}) for value in old.values]
 
-    def own(nest: Any) -> Any:
+    def copied(nest: Any) -> Any:
         return map_leaves(nest, Value, lambda value: values[value.index])
 
-    def own_request(request: Request | None) -> Request | None:
-        return request and replace(request, seeds=own(request.seeds), asked=own(request.asked))
+    def copy_request(request: Request | None) -> Request | None:
+        return request and replace(request, seeds=copied(request.seeds), asked=copied(request.asked))
 
-    def own_event(event: Event) -> Event:
-        branch, request = event.branch, own_request(event.request)
-        branch = branch and replace(branch, args=own(branch.args), kwargs=own(branch.kwargs))
-        value, assigned = own((event.value, event.assigned))
+    def copy_event(event: Event) -> Event:
+        branch, request = event.branch, copy_request(event.request)
+        branch = branch and replace(branch, args=copied(branch.args), kwargs=copied(branch.kwargs))
+        value, assigned = copied((event.value, event.assigned))
         return replace(event, value=value, assigned=assigned, branch=branch, request=request)
 
-    groups = new.groups = [replace(group, outputs=own(group.outputs)) for group in old.groups]
+    groups = new.groups = [replace(group, outputs=copied(group.outputs)) for group in old.groups]
     for group in groups:
         group.parent = group.parent and groups[group.parent.index]
     ops = new.ops = [
         replace(
             op,
-            args=own(op.args),
-            kwargs=own(op.kwargs),
-            inputs=own(op.inputs),
-            outputs=own(op.outputs),
+            args=copied(op.args),
+            kwargs=copied(op.kwargs),
+            inputs=copied(op.inputs),
+            outputs=copied(op.outputs),
             group=op.group and groups[op.group.index],
-            saved=tuple(replace(saved, value=own(saved.value)) for saved in op.saved),
+            saved=tuple(replace(saved, value=copied(saved.value)) for saved in op.saved),
         )
         for op in old.ops
     ]
-    new.events = [own_event(event) for event in old.events]
-    events = {id(theirs): ours for theirs, ours in zip(old.events, new.events, strict=False)}
+    new.events = [copy_event(event) for event in old.events]
+    events = {id(original): event for original, event in zip(old.events, new.events, strict=False)}
     for value, original in zip(values, old.values, strict=False):
         value.op = value.op and ops[value.op.index]
-        value.previous, value.next, value.grad_of = own((value.previous, value.next, value.grad_of))
+        value.previous, value.next, value.grad_of = copied((value.previous, value.next, value.grad_of))
         value.origin = events.get(id(value.origin), value.origin)
         for index, gradient in original.gradients.items() if with_gradients else ():
             parts = [replace(part, op=ops[part.op.index]) for part in gradient.contributions]
@@ -53,11 +53,11 @@ def duplicate(old: Recording, with_gradients: bool) -> Recording:
     new.passes = [
         replace(
             run,
-            roots=own(run.roots),
+            roots=copied(run.roots),
             failed=run.failed and ops[run.failed.index],
-            request=own_request(run.request),
+            request=copy_request(run.request),
         )
         for run in old.passes
     ]
-    new.names = own(old.names)
+    new.names = copied(old.names)
     return new

@@ -1,93 +1,111 @@
-"""New tensors for those that the program was given, sharing memory just as they did."""
+"""Makes a replay's input tensors, with the strides and the shared memory that the recorded ones had."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from nbtensor.common.convert import as_tensor
+from nbtensor.common.elements import is_inexact, unexpanded
 from nbtensor.recording import Value
 from nbtensor.replay.errors import ReplayError, not_kept
 
+#: New numbers for some of a program's values.
+Changes = Mapping[Value, Tensor]
 
-def is_input(value: Value) -> bool:
-    return value.op is None and value.previous is None and value.origin is None
-
-
-def _is_rewired_view(value: Value) -> bool:
-    """A view from outside gets a node, out of the tape's sight, when an op writes to its base."""
-    unseen = value.op is not None and value.op.call is None and value.origin is None
-    return unseen and value.memory is not None and value.memory[3]
+#: In bytes. A shared storage starts and ends at a multiple of it, so that it suits tensors of any dtype.
+_ALIGNMENT = 64
 
 
-def make_inputs(values: list[Value], changes: Mapping[Value, Tensor]) -> dict[Value, Tensor]:
-    blocks: dict[object, list[Value]] = defaultdict(list)
-    for value in filter(is_input, values):
-        blocks[(value.memory[0], value.device) if value.memory and value.shape.numel() else value].append(
-            value
-        )
-    for value in filter(_is_rewired_view, values):
-        if value.memory and (block := (value.memory[0], value.device)) in blocks:
-            blocks[block].append(value)
-    tensors: dict[Value, Tensor] = {}
-    for members in blocks.values():
-        tensors |= _sharing(members, changes) if len(members) > 1 else _alone(members[0], changes)
-    return tensors
+def convert_change(label: str, given: Any, old: Value | Tensor, device: torch.device) -> Tensor:
+    """The user's new numbers, in the shape and dtype of `old`. An integer dtype must hold them exactly."""
+    like = torch.empty((), dtype=old.dtype, device=device).expand(old.shape)
+    numbers = as_tensor(label, given, like).detach()
+    if not is_inexact(old.dtype):
+        exact = as_tensor(label, given, torch.empty((), dtype=torch.float64, device="cpu").expand(old.shape))
+        if not torch.equal(numbers.to(exact), exact):
+            raise TypeError(f"{label} does not fit its dtype, {old.dtype}.")
+    return numbers
 
 
-def numbers_of(value: Value, changes: Mapping[Value, Tensor]) -> Tensor:
+def numbers_of(value: Value, changes: Changes) -> Tensor:
     numbers = changes.get(value, value.data)
     if numbers is None:
         raise not_kept(value)
     return numbers
 
 
-def _alone(value: Value, changes: Mapping[Value, Tensor]) -> dict[Value, Tensor]:
-    """Strides decide whether `reshape` gives a view, and in which order sums are rounded."""
+def make_inputs(values: list[Value], changes: Changes) -> dict[Value, Tensor]:
+    by_storage: dict[object, list[Value]] = defaultdict(list)
+    for value in values:
+        if value.op is None and value.previous is None and value.origin is None:
+            key = (value.memory[0], value.device) if value.memory and value.shape.numel() else value
+            by_storage[key].append(value)
+    for value in filter(_is_view_with_new_node, values):
+        if value.memory and (key := (value.memory[0], value.device)) in by_storage:
+            by_storage[key].append(value)
+    tensors: dict[Value, Tensor] = {}
+    for group in by_storage.values():
+        tensors |= _make_shared(group, changes) if len(group) > 1 else {group[0]: _make(group[0], changes)}
+    return tensors
+
+
+def _is_input_view(value: Value) -> bool:
+    return value.memory is not None and value.memory[3]
+
+
+def _is_view_with_new_node(value: Value) -> bool:
+    """A write to its base gives an input view a new node, which the tape shows as an op with no `call`."""
+    return value.op is not None and value.op.call is None and value.origin is None and _is_input_view(value)
+
+
+def _make(value: Value, changes: Changes) -> Tensor:
+    """Keep the strides: they decide whether `reshape` gives a view, and in which order sums are rounded."""
     numbers = numbers_of(value, changes)
     if value.memory is None or numbers.is_quantized or (value in changes and _overlaps_itself(value)):
-        return {value: _connected(value, numbers.clone())}
+        return _with_history(value, numbers.clone(), keep_memory=False)
     tensor = torch.empty_strided(value.shape, value.memory[2], dtype=value.dtype, device=value.device)
     _fill(tensor, numbers)
-    return {value: _connected(value, tensor, keep_strides=True)}
+    return _with_history(value, tensor)
 
 
-def _sharing(members: list[Value], changes: Mapping[Value, Tensor]) -> dict[Value, Tensor]:
-    spans = {value: _span(value) for value in members}
-    start = min(low for low, _ in spans.values()) // 64 * 64
-    size = max(high for _, high in spans.values()) - start
-    storage = torch.empty(-(-size // 64) * 64, dtype=torch.uint8, device=members[0].device).untyped_storage()
+def _make_shared(group: list[Value], changes: Changes) -> dict[Value, Tensor]:
+    """Tensors in one storage, which overlap as the recorded ones did."""
+    spans = {value: _byte_span(value) for value in group}
+    start = min(low for low, _ in spans.values()) // _ALIGNMENT * _ALIGNMENT
+    size = math.ceil((max(high for _, high in spans.values()) - start) / _ALIGNMENT) * _ALIGNMENT
+    storage = torch.empty(size, dtype=torch.uint8, device=group[0].device).untyped_storage()
 
-    def place(value: Value) -> tuple[torch.Size, tuple[int, ...], int]:
+    def whole(value: Value) -> Tensor:
+        return torch.empty(0, dtype=value.dtype, device=value.device).set_(storage)
+
+    def place(value: Value) -> tuple[int, torch.Size, tuple[int, ...]]:
         assert value.memory is not None
-        return value.shape, value.memory[2], (spans[value][0] - start) // value.dtype.itemsize
+        return (spans[value][0] - start) // value.dtype.itemsize, value.shape, value.memory[2]
 
-    tensors = {}
-    for value in members:
-        shape, strides, offset = place(value)
-        empty = torch.empty(0, dtype=value.dtype, device=value.device)
-        tensors[value] = empty.set_(storage, offset, shape, strides)
-    # A tensor that the tape met later may show writes that the replay has yet to make.
-    for value in reversed(members):
+    tensors = {value: whole(value).set_(storage, *place(value)) for value in group}
+    # The earliest copy goes in last, since a later one may show writes that the replay has yet to make.
+    for value in reversed(group):
         _fill(tensors[value], numbers_of(value, changes if value.data is None else {}))
-    for value in filter(changes.__contains__, members):
+    for value in filter(changes.__contains__, group):
         _fill(tensors[value], changes[value])
         if not torch.allclose(tensors[value], changes[value], 0, 0, equal_nan=True):
             raise ReplayError(
                 f"Elements of {value.name} share memory, so they cannot be given different numbers."
             )
 
-    # Autograd must know a view for one, or a write to it would give its base no gradient.
-    views = [value for value in members if value.memory and value.memory[3] and value.kind != "leaf"]
-    bases = sorted(set(members).difference(views), key=lambda value: (not value.requires_grad, value.index))
+    # Make each view from its base. Otherwise a write to the view would give the base no gradient.
+    views = [value for value in group if _is_input_view(value) and value.kind != "leaf"]
+    bases = sorted(set(group).difference(views), key=lambda value: (not value.requires_grad, value.index))
     for value in bases:
-        tensors[value] = _connected(value, tensors[value], keep_strides=True)
-    whole = {
-        value.dtype: torch.empty(0, dtype=value.dtype, device=value.device).set_(storage) for value in views
-    }
+        tensors[value] = _with_history(value, tensors[value])
+    default_bases = {value.dtype: whole(value) for value in views}
     for value in views:
-        low, high = spans[value]
-        fitting = (
+        (low, high), (offset, shape, strides) = spans[value], place(value)
+        candidates = (
             tensors[base]
             for base in bases
             if base.dtype == value.dtype
@@ -95,33 +113,31 @@ def _sharing(members: list[Value], changes: Mapping[Value, Tensor]) -> dict[Valu
             and spans[base][0] <= low
             and high <= spans[base][1]
         )
-        base = next(fitting, whole[value.dtype])
-        tensors[value] = _connected(value, base.as_strided(*place(value)), keep_strides=True)
+        base = next(candidates, default_bases[value.dtype])
+        tensors[value] = _with_history(value, base.as_strided(shape, strides, offset))
     return tensors
 
 
-def _connected(value: Value, tensor: Tensor, keep_strides: bool = False) -> Tensor:
-    """A tensor that was computed before the block is no leaf, so it may be written to."""
+def _with_history(value: Value, tensor: Tensor, keep_memory: bool = True) -> Tensor:
+    """Require grad as the value did. A result from before the block gets a node, so ops may write to it."""
     if not value.requires_grad or tensor.requires_grad or value.op is not None:
         return tensor
     tensor = tensor.detach().requires_grad_()
     if value.kind != "input":
         return tensor
     result = tensor.clone()
-    if keep_strides:
+    if keep_memory:
         result.data = tensor.data
     return result
 
 
 def _fill(tensor: Tensor, numbers: Tensor) -> None:
-    if 0 in tensor.stride():
-        core = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
-        tensor, numbers = tensor[core], numbers[core]
-    tensor.copy_(numbers)
+    """Like `copy_`, which refuses to write to an expanded tensor."""
+    core = unexpanded(tensor)
+    core.copy_(numbers if core is tensor else numbers[tuple(map(slice, core.shape))])
 
 
-def _span(value: Value) -> tuple[int, int]:
-    """In bytes."""
+def _byte_span(value: Value) -> tuple[int, int]:
     assert value.memory is not None
     _, offset, strides, _ = value.memory
     last = sum((size - 1) * stride for size, stride in zip(value.shape, strides, strict=True))

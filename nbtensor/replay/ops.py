@@ -9,17 +9,16 @@ import torch
 from torch import Tensor
 
 from nbtensor.capture import Function, as_one_op, muted
+from nbtensor.common.elements import is_inexact
 from nbtensor.common.nests import leaves, map_leaves
 from nbtensor.common.torch_state import torch_function_off
 from nbtensor.recording import Op, Value
-from nbtensor.recording.op_facts import leaves_uninitialised, runs_users_code
-from nbtensor.replay.errors import ReplayError, op_at
-from nbtensor.replay.tensors import ReplayTensors, fitted, require_grad
-from nbtensor.sandbox.isolation import StandIns, autocast
+from nbtensor.recording.op_facts import DETACHES, leaves_uninitialised, runs_users_code
+from nbtensor.replay.errors import ReplayError, describe_action
+from nbtensor.replay.tensors import ReplayTensors, set_requires_grad
+from nbtensor.sandbox.isolation import autocast
 
 _JACOBIANS = ("nbtensor.GradientTape.jacobian", "nbtensor.GradientTape.batch_jacobian")
-# Their results do not require grad whatever they are given.
-_SEVERING = ("detach", "data", "Parameter", "set_data")
 
 
 class Replaced(torch.autograd.Function):
@@ -34,32 +33,32 @@ class Replaced(torch.autograd.Function):
         return grad, None
 
 
-def run_op(bench: ReplayTensors, op: Op, stand_ins: StandIns) -> list[Tensor]:
+def run_op(tensors: ReplayTensors, op: Op) -> list[Tensor]:
     """Returns the new tensors, one for each output that is the first state of its tensor."""
     if not op.inputs and op.kind == "torch" and op.outputs and all(v.data is not None for v in op.outputs):
-        # Nothing can change these, and the default dtype and device may no longer be what they were.
+        # No change can affect a factory, and the default dtype and device may no longer be what they were.
         with torch_function_off():
             return [value.data.clone() for value in op.outputs if value.data is not None]
-    given = bench.inputs_of(op)
+    given = tensors.inputs_of(op)
     if op.name == "set_data":
-        return _set_data(bench, op, given[0])
+        return _set_data(tensors, op, given[0])
     call = partial(_jacobian, op) if op.function in _JACOBIANS else op.call
     if call is None:
-        raise ReplayError(f"{op_at(op)} cannot be run again: the tape did not see inside it.")
-    args, kwargs = map_leaves((op.args, op.kwargs), Value, bench.get)
+        raise ReplayError(f"{describe_action(op)} cannot be run again: the tape did not see inside it.")
+    args, kwargs = map_leaves((op.args, op.kwargs), Value, tensors.get)
     if op.name == "deepcopy":
-        args = args[0], {}
+        args = args[0], {}  # the tape does not keep its memo
     with torch_function_off():
-        _restore_flags(bench, op, given)
+        _restore_requires_grad(tensors, op, given)
         if op.random_state is not None:
-            args, kwargs = _restore_draws(op, args, kwargs)
+            args, kwargs = _restore_random_state(op, args, kwargs)
     if op.autocast is None and op.grad_enabled and not runs_users_code(op):
         return _new_tensors(op, given, call(*args, **kwargs))
     with ExitStack() as stack:
         if op.autocast is not None:
             stack.enter_context(autocast(given[0].device.type if given else "cpu", op.autocast))
         if runs_users_code(op):
-            stack.enter_context(stand_ins)
+            stack.enter_context(tensors.substitution)
         if not op.grad_enabled:
             stack.enter_context(torch.no_grad())
         run = partial(call, *args, **kwargs)
@@ -68,38 +67,38 @@ def run_op(bench: ReplayTensors, op: Op, stand_ins: StandIns) -> list[Tensor]:
     return _new_tensors(op, given, result)
 
 
-def take_outputs(bench: ReplayTensors, op: Op, made: list[Tensor]) -> None:
+def bind_outputs(tensors: ReplayTensors, op: Op, made: list[Tensor]) -> None:
+    """Give the op's output values their tensors, and apply any change to them."""
     fresh = [value for value in op.outputs if value.previous is None]
     for value, tensor in zip(fresh, made, strict=True):
-        bench.bind(value, tensor)
+        tensors[value] = tensor
         if leaves_uninitialised(op) and value.data is not None and value.shape == tensor.shape:
-            bench.overwrite(tensor, value.data)
+            tensors.overwrite(tensor, value.data)
     for value in op.outputs:
-        if bench.find(value) is None:  # a gradient that the op wrote to through an alias
-            bench.get(bench.program.first[value])
-        if value in bench.changes:
-            _replace(bench, op, value)
+        if tensors.find(value) is None:  # a gradient that the op wrote to through an alias
+            tensors.get(tensors.program.first[value])
+        if value in tensors.changes:
+            _replace(tensors, op, value)
+    # The outputs that the tape met at once have consecutive indices. It met any other, an alias, later.
     for place, value in enumerate(op.outputs):
-        if value.index == op.outputs[0].index + place or value in bench.changes:
-            bench.settle(value)
+        if value.index == op.outputs[0].index + place or value in tensors.changes:
+            tensors.mark_ready(value)
         else:
-            bench.postpone(value)
+            tensors.postpone(value)
 
 
-def _restore_flags(bench: ReplayTensors, op: Op, given: list[Tensor]) -> None:
-    """A leaf requires grad if autograd followed the recorded op back to it."""
+def _restore_requires_grad(tensors: ReplayTensors, op: Op, given: list[Tensor]) -> None:
+    """The flag may have changed between ops. A leaf had it on if autograd followed this op back to it."""
     if op.error is not None or not op.grad_enabled or op.function in _JACOBIANS:
         return
-    followed = {id(bench.find(op.inputs[position])) for position in op.differentiable}
-    could_follow = op.name not in _SEVERING and any(
-        value.dtype.is_floating_point or value.dtype.is_complex for value in op.outputs
-    )
+    followed = {id(tensors.find(op.inputs[position])) for position in op.differentiable}
+    could_follow = op.name not in DETACHES and any(is_inexact(value.dtype) for value in op.outputs)
     for tensor in given:
         if id(tensor) in followed or (could_follow and not op.name.endswith("_like")):
-            require_grad(tensor, id(tensor) in followed)
+            set_requires_grad(tensor, id(tensor) in followed)
 
 
-def _restore_draws(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+def _restore_random_state(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
     assert op.random_state is not None
     args, kwargs = map_leaves((args, kwargs), torch.Generator, torch.Generator.clone_state)
     device = next((value.device for value in (*op.inputs, *op.outputs)), torch.device("cpu"))
@@ -112,18 +111,19 @@ def _restore_draws(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
     return args, kwargs
 
 
-def _set_data(bench: ReplayTensors, op: Op, new: Tensor) -> list[Tensor]:
+def _set_data(tensors: ReplayTensors, op: Op, new: Tensor) -> list[Tensor]:
     if op.outputs[0].previous is None:
         return [new.data]
-    bench.get(op.outputs[0].previous).data = new
+    tensors.get(op.outputs[0].previous).data = new
     return []
 
 
 def _jacobian(op: Op, target: Tensor, *sources: Tensor) -> list[Tensor]:
+    """What `tape.jacobian` or `tape.batch_jacobian` computed. An outer tape has that as one op."""
     batched = op.name == "batch_jacobian"
     with muted(), torch.enable_grad():
         for source, value in zip(sources, op.inputs[1:], strict=False):
-            require_grad(source, value.requires_grad)
+            set_requires_grad(source, value.requires_grad)
         elements = target.reshape(len(target), -1).sum(0) if batched else target.reshape(-1)
         create = any(value.requires_grad for value in op.outputs)
         found: list[Tensor] = []
@@ -150,25 +150,25 @@ def _new_tensors(op: Op, given: list[Tensor], result: Any) -> list[Tensor]:
     if len(returned) == wanted:  # as `contiguous` does, when it finds nothing to do
         return [tensor.clone() if id(tensor) in old else tensor for tensor in returned]
     raise ReplayError(
-        f"{op_at(op)} now gives {len(made)} tensors where it gave {wanted}, "
+        f"{describe_action(op)} now gives {len(made)} tensors where it gave {wanted}, "
         "so the code after it would not run the same ops. Run the code again on these numbers."
     )
 
 
-def _replace(bench: ReplayTensors, op: Op, value: Value) -> None:
-    """The op's own backward still sees the result that it made, so that must not be written to."""
-    tensor = bench.tensors[bench.program.first[value]]
+def _replace(tensors: ReplayTensors, op: Op, value: Value) -> None:
+    """Give a result new numbers. Where the op's backward may read the old ones, use a new tensor."""
+    tensor = tensors[value]
     with torch_function_off():
-        numbers = fitted(value, bench.changes, tensor.shape)
+        numbers = tensors.new_numbers(value)
         connected = bool(op.differentiable) and tensor.grad_fn is not None
         is_saved = any(saved.value in op.outputs for saved in op.saved)
         if value.previous is not None and not (connected and is_saved):
-            bench.overwrite(tensor, numbers)
+            tensors.overwrite(tensor, numbers)
             return
         if value.previous is not None and len(op.outputs) > 1:
             raise ReplayError(
-                f"{value.name} cannot be replaced: {op_at(op)} wrote it into shared memory, "
+                f"{value.name} cannot be replaced: {describe_action(op)} wrote it into shared memory, "
                 "and needs it for its backward."
             )
         own = torch.empty_like(tensor).copy_(numbers) if tensor.layout is torch.strided else numbers.clone()
-    bench.bind(value, Replaced.apply(tensor, lambda: own) if connected else own)
+    tensors[value] = Replaced.apply(tensor, lambda: own) if connected else own

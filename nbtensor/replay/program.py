@@ -2,23 +2,23 @@
 
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from torch import Tensor
 
 from nbtensor.common.nests import leaves
 from nbtensor.recording import Event, Op, Pass, Recording, Value
+from nbtensor.recording.index import index_of
 from nbtensor.recording.op_facts import is_recomputed, runs_users_code
 from nbtensor.replay.duplicate import duplicate
 
-_MIN_BYTES = 2**26
+
+class ForwardMode:
+    """The point at which a `ForwardAccumulator` computed its tangents."""
 
 
-class Tangents:
-    """Forward mode's sweep over all the ops."""
-
-
-Action = Op | Event | Pass | Tangents
+#: An event is a branch, or a use of `.grad`.
+Action = Op | Event | Pass | ForwardMode
 
 
 class Program:
@@ -26,63 +26,50 @@ class Program:
 
     def __init__(self, recording: Recording) -> None:
         self.recording = recording = duplicate(recording, with_gradients=True)
-        #: For each value, the first state of its tensor, which stands for that tensor.
-        self.first: dict[Value, Value] = {}
-        #: The values that each pass gave a gradient.
-        self.reached: dict[int, list[Value]] = defaultdict(list)
-        for value in recording.values:
-            self.first[value] = self.first[value.previous] if value.previous else value
-            for index in value.gradients:
-                self.reached[index].append(value)
+        self.index = index_of(recording)
+        self.first = self.index.first_states
         #: The ops that each pass makes by itself: derivatives, and a checkpoint's second run.
         self.made_by: dict[int, list[Op]] = defaultdict(list)
-        #: The ops whose backward each pass ran.
-        self.stepped: dict[int, set[Op]] = defaultdict(set)
-        #: The reads of `.grad` whose result was used, by identity.
-        self.reads = {id(value.origin) for value in recording.values if isinstance(value.origin, Event)}
+        #: The reads of `.grad` whose result was used, by `id`.
+        self._reads = {id(v.origin): v.origin for v in recording.values if isinstance(v.origin, Event)}
+        #: The tensors whose `.grad` is read, so that a result among them needs `retain_grad`.
+        self.retained = {self.first[read.value] for read in self._reads.values() if read.value}
         self.actions = list(self._schedule())
-        #: How many of them come before the passes at the end.
-        self.needed = max((i + 1 for i, action in enumerate(self.actions) if _is_forward(action)), default=0)
-        #: Tensors that keep a `.grad`, as `retain_grad` has them do.
-        self.retained = {
-            self.first[event.value] for event in recording.events if id(event) in self.reads and event.value
-        }
+        #: The index of the action after the last op or branch.
+        self.final_passes = max((i + 1 for i, a in enumerate(self.actions) if _is_forward(a)), default=0)
         self.runs_users_code = any(map(runs_users_code, recording.ops))
-        #: The tensors that are of no more use after each action.
-        self.spent = self._lifetimes()
-
-        #: What a backward pass makes and uses by itself never comes into the replay's hands.
-        self.replaceable = {value for action in self.actions for value in _handled(action)}
+        #: By the index of an action, the tensors to drop after it. The user's functions may need any of them.
+        self.last_uses = {} if self.runs_users_code else self._last_uses()
+        #: What a change may apply to: not the values that exist only inside a backward pass.
+        self.replaceable = {value for action in self.actions for value in _values_of(action)}
         self.replaceable |= {value for value in recording.values if value.kind in ("parameter", "buffer")}
-        kept = [
-            value.data.numel() * value.dtype.itemsize for value in recording.values if value.data is not None
-        ]
-        self.max_bytes = None if len(kept) == len(recording.values) else max(_MIN_BYTES, 3 * sum(kept))
 
-        # What the first run, on the recorded numbers, finds out.
+        # The validation run, which is the first and changes nothing, fills in the rest.
         self.lock = threading.RLock()
-        self.rehearsed = False
-        #: States that the program reached by writing out of the tape's sight.
+        self.validated = False
+        #: States that came from a write that the tape did not see.
         self.written_unseen: set[Value] = set()
         #: For a `.grad` that was not empty as the tape began, what the tape's own passes added to it.
-        self.accumulated: dict[Value, Tensor] = {}
+        self.added_to_grad: dict[Value, Tensor] = {}
         #: Ops and passes whose exception had a cause that is not on the tape.
-        self.accidents: set[Op | Pass] = set()
+        self.unreproduced_errors: set[Op | Pass] = set()
         #: Aliases that the program no longer held when their memory was written to.
         self.dropped: set[Value] = set()
         self.notes: list[str] = []
 
     def _schedule(self) -> Iterator[Action]:
+        """The actions in the order they happened. Ops that a pass makes go in `made_by` instead."""
         recording = self.recording
         events, waiting = deque(recording.events), deque(recording.passes)
         with_steps = {step.pass_index for step in recording.steps}
+        first_tangent = next(iter(self.index.steps("tangent")), None)
         recomputed: list[Op] = []
-        latest, swept = 0, False
+        latest = 0
 
         def events_until(position: int) -> Iterator[Action]:
             while events and events[0].position <= position:
                 event = events.popleft()
-                if event.branch or event.kind == "grad-set" or id(event) in self.reads:
+                if event.branch or event.kind == "grad-set" or id(event) in self._reads:
                     yield event
                 elif event.kind == "backward" and waiting and _is_call_of(event, waiting[0], with_steps):
                     yield waiting.popleft()
@@ -91,14 +78,13 @@ class Program:
             yield from events_until(position)
             if step.pass_index is not None:
                 latest = step.pass_index
-                self.stepped[latest].add(step.op)
                 self.made_by[latest] += recomputed
                 recomputed = []
                 while waiting and waiting[0].index <= latest:
                     yield waiting.popleft()
             elif step.phase == "tangent":
-                yield from () if swept else [Tangents()]
-                swept = True
+                if step.op is first_tangent:
+                    yield ForwardMode()
             elif step.op.kind == "derivative":
                 self.made_by[latest].append(step.op)
             elif is_recomputed(step.op):
@@ -106,37 +92,29 @@ class Program:
             else:
                 yield step.op
         yield from events_until(len(recording.steps))
-        self.made_by[len(recording.passes) - 1] += recomputed  # of a pass that failed in them
+        self.made_by[len(recording.passes) - 1] += recomputed  # the last pass failed before its next step
         yield from waiting
 
-    def _lifetimes(self) -> dict[int, list[Value]]:
-        """Only results are let go. The user's functions may come back to any tensor that they captured."""
+    def _last_uses(self) -> dict[int, list[Value]]:
+        """Only results are dropped, and not those that have a tangent or whose memory is written to."""
         last: dict[Value, int] = {}
         for index, action in enumerate(self.actions):
-            last.update((self.first[value], index) for value in self._touched(action))
+            used = _values_of(action)
+            used += [v.origin.value for v in used if isinstance(v.origin, Event) and v.origin.value]
+            used += self.index.reached(action.index) if isinstance(action, Pass) else []
+            last.update((self.first[value], index) for value in used)
         written = {value.storage for value in self.recording.values if value.previous is not None}
-        kept = {
-            self.first[value]
-            for value in self.recording.values
-            if value.op is None
-            or value.kind != "result"
-            or value.tangent is not None
-            or value.storage in written
-        }
-        spent = defaultdict(list)
-        for first, index in () if self.runs_users_code else last.items():
-            if first not in kept:
-                spent[index].append(first)
-        return dict(spent)
-
-    def _touched(self, action: Action) -> Iterable[Value]:
-        handled = _handled(action)
-        owners = [value.origin.value for value in handled if isinstance(value.origin, Event)]
-        reached = self.reached[action.index] if isinstance(action, Pass) else ()
-        return [*handled, *filter(None, owners), *reached]
+        for value in self.recording.values:
+            is_result = value.op is not None and value.kind == "result"
+            if not is_result or value.tangent is not None or value.storage in written:
+                last.pop(self.first[value], None)
+        last_uses = defaultdict(list)
+        for first, index in last.items():
+            last_uses[index].append(first)
+        return dict(last_uses)
 
 
-def _handled(action: Action) -> list[Value]:
+def _values_of(action: Action) -> list[Value]:
     if isinstance(action, Op):
         return [*action.inputs, *action.outputs, *(v.previous for v in action.outputs if v.previous)]
     if isinstance(action, Event):
@@ -152,5 +130,5 @@ def _is_forward(action: Action) -> bool:
 
 
 def _is_call_of(event: Event, run: Pass, with_steps: set[int | None]) -> bool:
-    """A pass that has no step, as that of a bare leaf, has only its call to tell when it ran."""
+    """A pass from a bare leaf has no steps, so only the event of its call tells when it ran."""
     return run.index not in with_steps and run.request is not None and run.source == event.source

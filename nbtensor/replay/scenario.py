@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
@@ -10,27 +11,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nbtensor.common.convert import as_tensor
 from nbtensor.common.torch_state import unobserved
 from nbtensor.recording import Recording, Value
 from nbtensor.recording.op_facts import is_recomputed
+from nbtensor.recording.release import release
 from nbtensor.replay.errors import ReplayError
+from nbtensor.replay.inputs import Changes, convert_change
 from nbtensor.replay.interpreter import Interpreter
+from nbtensor.replay.observer import ValueReader
 from nbtensor.replay.program import Program
 from nbtensor.replay.recorder import ReplayRecorder
-from nbtensor.replay.result import transcribe
+from nbtensor.replay.result import ResultBuilder
 from nbtensor.replay.tensors import Lookup
-from nbtensor.replay.validation import caveats, shape_notes
+from nbtensor.replay.validation import shape_notes, validation_notes
 
 
 class Scenario:
-    """It never changes: `changed` and `descended` give new ones, so to reset is to go back to the first.
+    """A program and some changes to it. It is immutable: `changed` and `descended` return new ones.
 
     Wherever a method takes a `Value`, only its index counts. It may be from the tape or from any
     scenario's `recording`. `nbtensor.api.tape.scenario_of(tape)` gives a tape's scenario.
     """
 
-    def __init__(self, program: Program, lookup: Lookup, changes: Mapping[Value, Tensor]) -> None:
+    def __init__(self, program: Program, lookup: Lookup, changes: Changes) -> None:
         self._program, self.lookup, self._changes = program, lookup, changes
 
     @property
@@ -44,7 +47,7 @@ class Scenario:
 
         Its `notes` say what replays as recorded. Raises `ReplayError`.
         """
-        program = self._rehearsed()
+        program = self._validated_program()
         recording = self._replay(self._changes)
         recording.notes += [*program.notes, *shape_notes(program.recording, recording)]
         return recording
@@ -52,7 +55,7 @@ class Scenario:
     def changed(self, changes: Mapping[Value, Any]) -> Scenario:
         """With these new numbers too: each a number, a list, an array or a tensor. Nothing runs yet."""
         with unobserved():
-            added = {self._replaceable(value): _numbers(value, given) for value, given in changes.items()}
+            added = {self._replaceable(v): _new_numbers(v, given) for v, given in changes.items()}
         return Scenario(self._program, self.lookup, {**self._changes, **added})
 
     @property
@@ -77,7 +80,7 @@ class Scenario:
     @property
     def leaves(self) -> list[Value]:
         """The leaves and parameters that the newest pass gave a gradient: those that `descended` moves."""
-        reached = self._program.reached[len(self._program.recording.passes) - 1]
+        reached = self._program.index.reached(len(self._program.recording.passes) - 1)
         return [v for v in reached if v.kind in ("leaf", "parameter") and not is_recomputed(v.op)]
 
     def slope(self, value: Value) -> float | None:
@@ -99,19 +102,18 @@ class Scenario:
         """
         if (output := self.output) is None:
             raise ValueError("There is no output to plot: the newest backward pass must begin at one scalar.")
-        self._rehearsed()
+        interpreter = Interpreter(self._validated_program(), self.lookup)
         points: list[float | None] = []
         for number in numbers:
-            performance = Interpreter(self._program, self.lookup, None)
-            changes = self.changed({value: number})._changes
+            changes, reader = self.changed({value: number})._changes, ValueReader(output)
             try:
-                performance.run(changes, output)
+                interpreter.run(changes, reader)
             except ReplayError:
                 points.append(None)
                 continue
             with unobserved():
-                answer = math.nan if performance.answer is None else float(performance.answer)
-            points.append(answer if math.isfinite(answer) else None)
+                point = math.nan if reader.numbers is None else float(reader.numbers)
+            points.append(point if math.isfinite(point) else None)
         return points
 
     def descended(self, learning_rate: float) -> Scenario:
@@ -121,7 +123,7 @@ class Scenario:
         if not self.leaves:
             raise ReplayError("There is nothing to descend on: no backward pass has reached a leaf.")
         first, moved = self._program.first, set(self.leaves)
-        trained = {first[v] for run in self._program.reached.values() for v in run if v not in moved}
+        trained = {first[v] for v in self._program.recording.values if v.gradients and v not in moved}
         if updated := next((leaf for leaf in self.leaves if first[leaf] in trained), None):
             raise ReplayError(
                 f"This program updates {updated.name} itself between its backward passes. "
@@ -146,33 +148,31 @@ class Scenario:
             raise ReplayError(f"{own.name} is made inside a backward pass, where a replay cannot replace it.")
         return own
 
-    def _rehearsed(self) -> Program:
+    def _validated_program(self) -> Program:
         program = self._program
         with program.lock:
-            if not program.rehearsed:
-                again = self._replay({})
+            if not program.validated:
+                unchanged = self._replay({})
                 with unobserved():
-                    program.notes = caveats(program, again)
-                program.rehearsed = True
+                    program.notes = validation_notes(program, unchanged)
+                program.validated = True
+                # A recording has cycles, so Python would keep it and its tensors until a full collection.
+                temporary = weakref.ref(unchanged)
+                del unchanged
+                release(temporary)
         return program
 
-    def _replay(self, changes: Mapping[Value, Tensor]) -> Recording:
-        performance = Interpreter(self._program, self.lookup, ReplayRecorder(self._program.max_bytes))
-        performance.run(changes)
+    def _replay(self, changes: Changes) -> Recording:
+        recorder = ReplayRecorder(self._program)
+        Interpreter(self._program, self.lookup).run(changes, recorder)
         with unobserved():
-            return transcribe(self._program, performance)
+            result = ResultBuilder(self._program, recorder).build()
+        temporary = weakref.ref(recorder.read())  # freed now, or it would keep the result's tensors alive
+        del recorder
+        release(temporary)
+        return result
 
 
-def _numbers(value: Value, given: Any) -> Tensor:
-    label = f"The new value of {value.name}"
-
-    def like(dtype: torch.dtype, device: torch.device | str) -> Tensor:
-        return torch.empty((), dtype=dtype, device=device).expand(value.shape)
-
-    with torch.inference_mode(False), torch.no_grad():
-        numbers = as_tensor(label, given, like(value.dtype, value.device)).detach().clone()
-        if not (value.dtype.is_floating_point or value.dtype.is_complex):
-            exact = as_tensor(label, given, like(torch.float64, "cpu"))
-            if not torch.equal(numbers.to("cpu", torch.float64), exact):
-                raise TypeError(f"{label} does not fit its dtype, {value.dtype}.")
-    return numbers
+@torch.inference_mode(False)
+def _new_numbers(value: Value, given: Any) -> Tensor:
+    return convert_change(f"The new value of {value.name}", given, value, value.device).clone()

@@ -1,32 +1,30 @@
-"""Runs the user's code in double precision, and undoes whatever it does to the world around it."""
+"""Runs the user's code in double precision, on copies of its tensors."""
 
-import gc
-import random
 import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.overrides import TorchFunctionMode
 
 from nbtensor.capture import Recorder, active_modes
 from nbtensor.common.nests import leaves, map_leaves
+from nbtensor.sandbox.preserve_state import keep_attributes, preserve_state
+from nbtensor.sandbox.substitution import TensorSubstitution, existing
 
 _CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
 _CASTS |= {"cfloat": torch.complex64, "chalf": torch.complex32}
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
+def _double(dtype: torch.dtype) -> torch.dtype:
     return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
 
 
-def wide_copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(wide(tensor.dtype), copy=True)
+def double_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to(_double(tensor.dtype), copy=True)
 
 
 def refuse_lazy(module: nn.Module) -> None:
@@ -36,12 +34,11 @@ def refuse_lazy(module: nn.Module) -> None:
 
 
 @contextmanager
-def off_the_record() -> Iterator[None]:
+def gradient_check_settings() -> Iterator[None]:
     """Autograd on, tapes paused and float64 the default. Gradient overrides stay: they are under test."""
     with ExitStack() as stack:
-        for observer in active_modes(Recorder):
-            if isinstance(observer, Recorder):
-                stack.enter_context(observer.pause())
+        for recorder in active_modes(Recorder):
+            stack.enter_context(recorder.pause())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         if "torch._dynamo" in sys.modules:
@@ -51,83 +48,59 @@ def off_the_record() -> Iterator[None]:
         yield
 
 
-class DoublePrecision(TorchFunctionMode):
-    """Hands torch a float64 copy in place of each tensor that is older than this mode, except its own."""
+class DoublePrecision(TensorSubstitution):
+    """Substitutes a float64 copy for each tensor that exists when this mode is made, except `exempt` ones."""
 
-    def __init__(self, own: Iterable[Tensor]) -> None:
-        # Only age tells a tensor that a function closes over from one that it makes out of a mode's sight,
-        # as `from_numpy` and the autograd engine do. Copying the latter would lose writes to it.
-        self._older = {id(item): item for item in gc.get_objects() if issubclass(type(item), Tensor)}
-        for tensor in own:
-            del self._older[id(tensor)]
+    def __init__(self, exempt: Iterable[Tensor] = ()) -> None:
+        super().__init__()
+        self._originals = existing(Tensor)
+        for tensor in exempt:
+            del self._originals[id(tensor)]
         self._copies: dict[int, Tensor] = {}
-        self._undo = ExitStack()
         self._thread = threading.get_ident()
         #: The dtypes that the code asked for and did not get.
         self.refused: set[torch.dtype] = set()
-        #: The coarsest dtype that it computed in all the same.
+        #: The least precise dtype that it computed in all the same.
         self.coarsest = torch.float64
 
     @contextmanager
-    def trial(self, modules: Iterable[nn.Module]) -> Iterator[None]:
-        """One run, after which random generators and modules are as they were before it."""
+    def active(self, modules: Iterable[nn.Module] = ()) -> Iterator[None]:
+        """One run, on new copies. It restores the generators, these modules and any other that is called."""
         self._copies.clear()
-        with self._undo as undo:
-            undo.callback(random.setstate, random.getstate())
-            undo.callback(np.random.set_state, np.random.get_state())
-            undo.callback(torch.set_rng_state, torch.get_rng_state())
-            if torch.cuda.is_initialized():
-                undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
-            for module in modules:
-                self._keep_attributes(module)
-            undo.enter_context(register_module_forward_pre_hook(self._before_module))
-            with self:
-                yield
+        with preserve_state(modules), self.undo, register_module_forward_pre_hook(self._before_module), self:
+            yield
+
+    def substitute(self, tensor: Tensor) -> Tensor:
+        key = id(tensor)
+        if key in self._originals and key not in self._copies:
+            self._copies[key] = double_copy(tensor).requires_grad_(tensor.requires_grad)
+        return self._copies.get(key, tensor)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         name = getattr(func, "__name__", "")
-        args, kwargs = map_leaves((args, kwargs or {}), Tensor, self._stand_in)
+        args, kwargs = self._substituted(args, kwargs)
         if name in _CASTS:
             return args[0].to(self._widen(_CASTS[name]), **kwargs)
         if name != "view":  # which takes a dtype to reinterpret the bits
             args, kwargs = map_leaves((args, kwargs), torch.dtype, self._widen)
-        if (generator := kwargs.get("generator")) is not None:
-            self._undo.callback(generator.set_state, generator.get_state())
+        # A tensor that no mode saw being made, as by `from_numpy`, may still be float32. Many ops refuse
+        # mixed dtypes, so convert it, unless the op writes: the write would go to the converted copy.
         dtypes = {tensor.dtype for tensor in leaves((args, kwargs), Tensor)}
-        if narrow := {dtype for dtype in dtypes if dtype != wide(dtype)}:
+        if narrow := {dtype for dtype in dtypes if dtype != _double(dtype)}:
             self.coarsest = max(self.coarsest, *narrow, key=lambda dtype: torch.finfo(dtype).eps)
             writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
             if dtypes & {torch.float64, torch.complex128} and not writes:
-                args, kwargs = map_leaves(
-                    (args, kwargs), Tensor, lambda tensor: tensor.to(wide(tensor.dtype))
-                )
+                args, kwargs = map_leaves((args, kwargs), Tensor, lambda item: item.to(_double(item.dtype)))
         return func(*args, **kwargs)
 
-    def _stand_in(self, tensor: Tensor) -> Tensor:
-        key = id(tensor)
-        if key in self._older and key not in self._copies:
-            self._copies[key] = wide_copy(tensor).requires_grad_(tensor.requires_grad)
-        return self._copies.get(key, tensor)
-
     def _widen(self, dtype: torch.dtype) -> torch.dtype:
-        if dtype != wide(dtype):
+        if dtype != _double(dtype):
             self.refused.add(dtype)
-        return wide(dtype)
+        return _double(dtype)
 
     def _before_module(self, module: nn.Module, _: object) -> None:
-        if threading.get_ident() == self._thread:
+        if threading.get_ident() == self._thread:  # the hook is process-wide
             if isinstance(module, nn.modules.lazy.LazyModuleMixin):
                 refuse_lazy(module)
-            self._keep_attributes(module)
-
-    def _keep_attributes(self, module: nn.Module) -> None:
-        """Copies absorb writes to a buffer, but not `self.mean = ...`."""
-        for attributes in vars(module), module._buffers:
-            if isinstance(attributes, dict):  # a scripted module's buffers are not
-                self._undo.callback(_restore, attributes, dict(attributes))
-
-
-def _restore(attributes: dict[str, Any], before: dict[str, Any]) -> None:
-    attributes.clear()
-    attributes.update(before)
+            self.undo.enter_context(keep_attributes([module]))

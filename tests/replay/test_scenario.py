@@ -27,6 +27,19 @@ def test_a_sweep_runs_the_passes_that_the_output_depends_on():
     assert scenario_of(tape).sweep(tape["x"], [1.0, 2.0]) == [9.0, 144.0]
 
 
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_a_sweep_of_an_output_that_is_a_gradient_runs_the_pass_that_gives_it():
+    x = torch.tensor(2.0, requires_grad=True)
+    with nt.GradientTape() as returned:
+        torch.autograd.grad(x**3, x, create_graph=True)[0].backward()
+    x.grad = None
+    with nt.GradientTape() as accumulated:
+        (x**3).backward(create_graph=True)
+        torch.autograd.grad(x.grad, x)
+    for tape in returned, accumulated:
+        assert scenario_of(tape).sweep(tape["x"], [1.0, 3.0]) == [3.0, 27.0]
+
+
 def test_descent_follows_sgd_on_a_copy(device, same):
     model, data = nn.Linear(3, 1), torch.randn(5, 3)
     with nt.GradientTape() as tape:

@@ -1,7 +1,6 @@
 """The user's function and inputs, copied, as a function from one vector of real numbers to another."""
 
 import copy
-import inspect
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,19 +8,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
-from torch.utils.dlpack import from_dlpack
 
+from nbtensor.checks.gradcheck.verdicts import Array
+from nbtensor.common.convert import to_tensor
+from nbtensor.common.elements import as_real, is_inexact
 from nbtensor.common.torch_state import unobserved
-from nbtensor.sandbox.float64 import DoublePrecision, refuse_lazy, wide_copy
-
-Array = NDArray[np.float64]
+from nbtensor.sandbox.arguments import flatten_arguments, module_of
+from nbtensor.sandbox.float64 import DoublePrecision, double_copy, refuse_lazy
 
 #: Each number going in costs several calls of the function, and each coming out a backward pass.
 MAX_NUMBERS = 5_000
-MAX_ENTRIES = 1_000_000
 
 
 @dataclass
@@ -35,21 +33,17 @@ class Variable:
 
 
 class FlatFunction:
-    """Python floats become variables, except those named in `settings`."""
+    """Python floats become variables, except those named in `settings`, which are passed on as they are."""
 
     def __init__(self, fn: Callable[..., Any], inputs: tuple[Any, ...], settings: Collection[str]) -> None:
-        self._specs, given = [], []
-        for name, argument in zip(argument_names(fn, inputs), inputs, strict=True):
-            found, spec = pytree.tree_flatten_with_path(argument, lambda item: isinstance(item, torch.Size))
-            self._specs.append(spec)
-            given += [(name + pytree.keystr(path), item) for path, item in found]
+        given, self._spec = flatten_arguments(fn, inputs, {})
         self.python_numbers = [name for name, item in given if type(item) in (float, complex)]
         given = [(name, item if name in settings else _as_tensor(name, item)) for name, item in given]
-        owner = fn if isinstance(fn, nn.Module) else getattr(fn, "__self__", None)
+        owner = module_of(fn)
         _check_size(_variables(given, owner))
 
         memo: dict[int, Any] = {}
-        if isinstance(owner, nn.Module):
+        if owner is not None:
             owner = _copy_module("fn", owner, memo)
             fn = copy.deepcopy(fn, memo)
         given = [(name, _copy_input(name, item, memo)) for name, item in given]
@@ -59,21 +53,20 @@ class FlatFunction:
         ]
         self._fn, self._items = fn, [item for _, item in given]
         self._modules = [item for item in (owner, *self._items) if isinstance(item, nn.Module)]
-        self.mode = DoublePrecision(own=[variable.leaf for variable in self.variables])
+        self.mode = DoublePrecision(exempt=[variable.leaf for variable in self.variables])
 
     @contextmanager
-    def run(self, moved: Variable | None = None, at: int = 0, to: float = 0) -> Iterator[dict[str, Tensor]]:
-        """Yields the floating outputs by name, after setting real number `at` of `moved`."""
+    def run(self, changed: Variable | None = None, at: int = 0, to: float = 0) -> Iterator[dict[str, Tensor]]:
+        """Yields the floating outputs by name, with real number `at` of the `changed` variable set."""
         for variable in self.variables:
             variable.leaf.data = variable.start.clone()
-        if moved is not None:
-            _as_real(moved.leaf.data).view(-1)[at] = to
-        with self.mode.trial(self._modules):
+        if changed is not None:
+            as_real(changed.leaf.data).view(-1)[at] = to
+        with self.mode.active(self._modules):
             # Clones, because a function may not write to a leaf.
-            items = (item.clone() if isinstance(item, Tensor) else item for item in self._items)
-            result = self._fn(
-                *[spec.unflatten([next(items) for _ in range(spec.num_leaves)]) for spec in self._specs]
-            )
+            items = [item.clone() if isinstance(item, Tensor) else item for item in self._items]
+            inputs, _ = pytree.tree_unflatten(items, self._spec)
+            result = self._fn(*inputs)
             found, _ = pytree.tree_flatten_with_path(result)
             outputs = {"output" + pytree.keystr(path): _as_tensor("output", item) for path, item in found}
             floating = {name: item.to_dense().clone() for name, item in outputs.items() if _is_floating(item)}
@@ -89,53 +82,29 @@ class FlatFunction:
 @unobserved()
 def real_numbers(tensors: Collection[Tensor]) -> Array:
     """All their elements in one row, a complex one as its real and imaginary parts."""
-    rows = [_as_real(tensor.detach().resolve_conj()).numpy(force=True).ravel() for tensor in tensors]
+    rows = [as_real(double_copy(tensor)).numpy(force=True).ravel() for tensor in tensors]
     return np.concatenate(rows, dtype=np.float64)
 
 
-def count(tensor: Tensor) -> int:
+def real_numel(tensor: Tensor) -> int:
     return tensor.numel() * (1 + tensor.is_complex())
 
 
-def _as_real(tensor: Tensor) -> Tensor:
-    tensor = tensor if tensor.dtype in (torch.float64, torch.complex128) else wide_copy(tensor)
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
-
-
 def _is_floating(item: object) -> bool:
-    return isinstance(item, Tensor) and (item.is_floating_point() or item.is_complex())
-
-
-def argument_names(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> list[str]:
-    owner, context = getattr(fn, "__self__", None), 0
-    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
-        fn, context = owner.forward, int(owner.setup_context is torch.autograd.Function.setup_context)
-    try:
-        signature = inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn)
-    except (TypeError, ValueError):  # torch's built-in functions have none
-        return ["input"] if len(inputs) == 1 else [f"inputs[{at}]" for at in range(len(inputs))]
-    try:
-        bound = signature.bind_partial(*[None] * context, *inputs).arguments
-    except TypeError:
-        raise TypeError(f"inputs must fit fn{signature}, but there are {len(inputs)} of them.") from None
-    names = []
-    for name, argument in bound.items():
-        starred = signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
-        names += [f"{name}[{at}]" for at in range(len(argument))] if starred else [name]
-    return names[len(names) - len(inputs) :]
+    return isinstance(item, Tensor) and is_inexact(item.dtype)
 
 
 def _as_tensor(name: str, item: Any) -> Any:
+    """A tensor for a float, an array or a DLPack producer. Anything else is returned as it is."""
     if isinstance(item, float | complex | np.inexact | np.ndarray):
-        array = np.array(item, order="C")
+        array = np.asarray(item)
         if array.dtype.kind not in "biufc":
             raise TypeError(f"{name} must be an array of numbers, not of {array.dtype}.")
-        dtype = {"f": np.float64, "c": np.complex128}.get(array.dtype.kind, array.dtype.newbyteorder("="))
-        return torch.from_numpy(array.astype(dtype))
-    return from_dlpack(item) if hasattr(item, "__dlpack__") and not isinstance(item, Tensor) else item
+        item = array.astype({"f": np.float64, "c": np.complex128}.get(array.dtype.kind, array.dtype))
+    return to_tensor(name, item) if hasattr(item, "__dlpack__") else item
 
 
-def _variables(given: list[tuple[str, Any]], owner: object) -> list[tuple[str, Tensor]]:
+def _variables(given: list[tuple[str, Any]], owner: nn.Module | None) -> list[tuple[str, Tensor]]:
     found = [(name, item) for name, item in given if isinstance(item, Tensor)]
     taken = {name for name, _ in found}
     parameters: dict[int, tuple[str, Tensor]] = {}
@@ -161,10 +130,10 @@ def _check_size(variables: list[tuple[str, Tensor]]) -> None:
             raise TypeError(
                 f"{name} must be a dense tensor that holds numbers, not a sparse, nested or meta one."
             )
-    if (total := sum(count(tensor) for _, tensor in variables)) > MAX_NUMBERS:
-        name, largest = max(variables, key=lambda variable: count(variable[1]))
+    if (total := sum(real_numel(tensor) for _, tensor in variables)) > MAX_NUMBERS:
+        name, largest = max(variables, key=lambda variable: real_numel(variable[1]))
         raise ValueError(
-            f"inputs and parameters hold {total:,} numbers ({name} has {count(largest):,}), and at most "
+            f"inputs and parameters hold {total:,} numbers ({name} has {real_numel(largest):,}), and at most "
             f"{MAX_NUMBERS:,} can be checked, since each takes several calls of fn. Use smaller ones, "
             "or close over those that need no check, as in check_gradients(lambda x: model(x), x)."
         )
@@ -173,7 +142,7 @@ def _check_size(variables: list[tuple[str, Tensor]]) -> None:
 def _copy_input(name: str, item: Any, memo: dict[int, Any]) -> Any:
     if isinstance(item, nn.Module):
         return _copy_module(name, item, memo)
-    return wide_copy(item).resolve_conj().contiguous() if isinstance(item, Tensor) else item
+    return double_copy(item).resolve_conj().contiguous() if isinstance(item, Tensor) else item
 
 
 def _copy_module(name: str, module: nn.Module, memo: dict[int, Any]) -> nn.Module:
@@ -191,5 +160,7 @@ def _copy_module(name: str, module: nn.Module, memo: dict[int, Any]) -> nn.Modul
         ) from error
     for tensor in (*module.parameters(), *module.buffers()):
         tensor.grad = None
-        tensor.data = wide_copy(tensor).contiguous() if tensor.layout is torch.strided else wide_copy(tensor)
+        tensor.data = (
+            double_copy(tensor).contiguous() if tensor.layout is torch.strided else double_copy(tensor)
+        )
     return module

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal, Protocol, get_args
+from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,18 +19,21 @@ PASSING = VERDICTS[: VERDICTS.index("unresolved")]
 
 #: How far autograd may be from a measured slope, as a share of that slope, beyond the measurement's error.
 TOLERANCE = 1e-4
-#: The most error, as a share of the slope, with which a measurement still shows up a gradient 1% off.
+#: The most error, as a share of the slope, at which a measurement still detects a gradient that is 1% off.
 _RESOLUTION = 4e-3
 
 
-class Measurements(Protocol):
-    """What `replay.differences` measures: a row for each real output, and a column for each real input."""
+@dataclass
+class Jacobians:
+    """Matrices with a row for each real number among the outputs, and a column for each among the inputs."""
 
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
     values: Array
     autograd: Array
+    #: Where autograd has a path from the output to the input.
     connected: Mask
+    #: One more backward pass, from every output at once: its seed, and the gradient it gave.
     seed: Array
     seeded: Array
     left: Array
@@ -72,7 +75,7 @@ class Block:
     #: Positions in `VERDICTS`.
     verdicts: NDArray[np.intp]
     worst: Entry
-    #: Whether backward scales with the gradient from above. Seeds of one cannot tell.
+    #: Whether backward scales with the gradient from above. A seed of 1 would not show that it does not.
     proportional: bool
 
     @property
@@ -94,10 +97,10 @@ class Comparison:
 
 
 @np.errstate(all="ignore")
-def compare(measured: Measurements) -> Comparison:
+def compare(measured: Jacobians) -> Comparison:
     rows = [name + index for name, output in measured.outputs.items() for index in _indices(output)]
     differences = measured.left / 2 + measured.right / 2
-    verdicts, faint = _judge(measured)
+    verdicts, tiny = _judge(measured)
     badness = _badness(measured, differences, verdicts)
     proportional = _is_proportional(measured)
     blocks, ranks = [], []
@@ -112,12 +115,12 @@ def compare(measured: Measurements) -> Comparison:
         shape = tuple(measured.inputs[name].shape)
         blocks.append(Block(name, shape, indices, *matrices, worst, bool(proportional[columns].all())))
         ranks.append((not blocks[-1].ok, own.max(), badness[place]))
-    notes = [*measured.notes, *_notes(blocks, int(faint.sum()))]
+    notes = [*measured.notes, *_notes(blocks, int(tiny.sum()))]
     return Comparison(rows, blocks, blocks[ranks.index(max(ranks))], notes)
 
 
-def _judge(measured: Measurements) -> tuple[NDArray[np.intp], Mask]:
-    """Each entry's verdict, and which pass only for being faint beside their neighbours."""
+def _judge(measured: Jacobians) -> tuple[NDArray[np.intp], Mask]:
+    """Each entry's verdict, and the entries that pass only because they are tiny beside their neighbours."""
     claimed, error, values = measured.autograd, measured.error, measured.values[:, None]
     low, high = np.minimum(measured.left, measured.right), np.maximum(measured.left, measured.right)
     steepest = np.maximum(abs(low), abs(high))
@@ -128,14 +131,14 @@ def _judge(measured: Measurements) -> tuple[NDArray[np.intp], Mask]:
     residue = np.where(resolved > 0, 0, np.where(nearby > 0, 1e-9 * nearby, 1e-12))
     slack = error + TOLERANCE * steepest + residue
     between = (low - slack <= claimed) & (claimed <= high + slack)
-    blurred = (error > _RESOLUTION * np.maximum(abs(claimed), steepest)) & (abs(claimed) > 1e-9)
-    faint = abs(claimed) < 1e-3 * nearby
+    uncertain = (error > _RESOLUTION * np.maximum(abs(claimed), steepest)) & (abs(claimed) > 1e-9)
+    tiny = abs(claimed) < 1e-3 * nearby
 
-    # An infinite output is a mask, as in attention, so long as something else is left to check.
+    # Take an infinite output for a masked one, as in attention, unless no finite output is left to check.
     masked = np.isinf(values) & np.isfinite(claimed) & np.isfinite(values).any()
     undefined = ~masked & ~(np.isfinite(values) & np.isfinite(steepest))
     undefined |= np.isinf(claimed) & (error > _RESOLUTION * steepest)
-    # An infinite slope times another output's seed of 0 is NaN: that is no second fault.
+    # An infinite slope times another output's seed of 0 is NaN. Do not report that as a second fault.
     undefined |= ~np.isfinite(claimed) & undefined.any(axis=0)
     rules: dict[Verdict, Mask] = {
         "undefined": undefined,
@@ -144,10 +147,10 @@ def _judge(measured: Measurements) -> tuple[NDArray[np.intp], Mask]:
         "wrong": ~between,
         "jump": measured.jump > 0,
         "kink": high - low > 2 * slack,
-        "unresolved": blurred & ~faint,
+        "unresolved": uncertain & ~tiny,
     }
     verdicts = np.select(list(rules.values()), [*map(VERDICTS.index, rules)], VERDICTS.index("agrees"))
-    return verdicts, blurred & (verdicts == VERDICTS.index("agrees"))
+    return verdicts, uncertain & (verdicts == VERDICTS.index("agrees"))
 
 
 def _largest_nearby(sizes: Array, inputs: Mapping[str, Tensor]) -> Array:
@@ -156,30 +159,30 @@ def _largest_nearby(sizes: Array, inputs: Mapping[str, Tensor]) -> Array:
     return np.asarray(np.maximum(sizes.max(axis=1, keepdims=True), np.concatenate(of_input)))
 
 
-def _badness(measured: Measurements, differences: Array, verdicts: NDArray[np.intp]) -> Array:
+def _badness(measured: Jacobians, differences: Array, verdicts: NDArray[np.intp]) -> Array:
     """Ranks the entries that share a verdict. A NaN that only follows from another entry comes last."""
     gap = abs(measured.autograd - differences) + abs(measured.right - measured.left) + measured.jump
     follows = np.isfinite(measured.values)[:, None] & np.isnan(measured.autograd) & (differences == 0)
-    idle = (verdicts == VERDICTS.index("agrees")) & (measured.autograd == 0) & (differences == 0)
-    return np.select([follows | idle, np.isnan(gap)], [-0.5, np.inf], gap)
+    all_zero = (verdicts == VERDICTS.index("agrees")) & (measured.autograd == 0) & (differences == 0)
+    return np.select([follows | all_zero, np.isnan(gap)], [-0.5, np.inf], gap)
 
 
-def _is_proportional(measured: Measurements) -> Mask:
+def _is_proportional(measured: Jacobians) -> Mask:
     expected, size = measured.seed @ measured.autograd, abs(measured.seed) @ abs(measured.autograd)
-    # A column of mere rounding is proportional to nothing.
-    real = (abs(measured.left) + abs(measured.right) > 2 * measured.error).any(axis=0)
-    # Backward rounds at the scale of the outputs, however flat they are, as a saturated softmax is.
+    # Skip a column whose slopes are all within the measurement's error, since it holds only rounding.
+    nonzero = (abs(measured.left) + abs(measured.right) > 2 * measured.error).any(axis=0)
+    # Backward's rounding scales with the outputs, even where slopes are tiny, as in a saturated softmax.
     rounding = 1e-9 * size.max() + 1e-11 * abs(measured.values[np.isfinite(measured.values)]).sum()
-    return np.asarray(~(real & (abs(measured.seeded - expected) > 1e-3 * size + rounding)))
+    return np.asarray(~(nonzero & (abs(measured.seeded - expected) > 1e-3 * size + rounding)))
 
 
-def _notes(blocks: list[Block], faint: int) -> Iterator[str]:
-    if idle := [b.name for b in blocks if b.ok and not b.autograd.any() and not b.differences.any()]:
-        yield f"The output does not change with {', '.join(idle)} here."
+def _notes(blocks: list[Block], tiny: int) -> Iterator[str]:
+    if unused := [b.name for b in blocks if b.ok and not b.autograd.any() and not b.differences.any()]:
+        yield f"The output does not change with {', '.join(unused)} here."
     if any("masked" in block.counts for block in blocks):
         yield "Outputs that are infinite, as masked ones are, were left out."
-    if faint:
-        yield f"{faint:,} of the smallest entries agree only as far as rounding lets them be measured."
+    if tiny:
+        yield f"{tiny:,} of the smallest entries agree only as far as rounding lets them be measured."
 
 
 def _spans(inputs: Mapping[str, Tensor]) -> Iterator[tuple[str, list[str], slice]]:
