@@ -1,6 +1,7 @@
 """What `what_if` takes, and what it returns."""
 
 import gc
+import re
 import weakref
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import nn
 
 import nbtensor as nt
 from nbtensor.api.auto_backward import AutoBackward
+from nbtensor.common.stats import extremes
 
 from ..test_properties import ARITHMETIC, ROUNDING, VIEWS, WRITES, generate, leaves, listing, run
 
@@ -278,3 +280,53 @@ def test_a_replayed_tape_is_freed():
     del tape
     gc.collect()
     assert [reference() for reference in references] == [None, None]
+
+
+# The replay keeps all of the smaller size. At the larger one it runs out of room too, and keeps sketches.
+@pytest.mark.parametrize("size", [10_000, 2**22])
+def test_a_replay_past_max_bytes_shows_the_new_numbers_and_not_the_old_sketches(size, same):
+    def program(x):
+        y = x * 2
+        z = y * y * 3
+        return {"x": x, "y": y, "z": z, "loss": z.mean() * size}
+
+    x = torch.ones(size, requires_grad=True)
+    with nt.GradientTape(max_bytes=6 * size) as tape:
+        taped = program(x)
+        taped["loss"].backward()
+    assert tape[taped["z"]].data is None and tape[x].grad is None
+    new = tape.what_if({x: 4.0})
+
+    plain = program(torch.full((size,), 4.0, requires_grad=True))
+    grads = torch.autograd.grad(plain["loss"], list(plain.values()))
+    rows = str(new).splitlines()[2:]
+    for (name, expected), grad in zip(plain.items(), grads, strict=True):
+        value = new[taped[name]]
+        for kept, tensor in (value.kept, expected.detach()), (value.gradients[0].kept, grad):
+            assert extremes(kept) == (tensor.min().item(), tensor.max().item())
+            if size == 10_000:
+                same(kept, tensor, name)
+        if name != "loss":
+            shown = [f"{tensor.min():.4g} to {tensor.max():.4g}" for tensor in (expected.detach(), grad)]
+            assert re.search(" +".join(shown), rows[value.index])
+    parts = [part.kept for part in new[taped["y"]].contributions]
+    assert sum(extremes(part)[0] for part in parts) == grads[1].min()
+    assert (new[x].grad is None) == (size > 10_000)
+
+
+def test_a_replay_frees_its_own_recordings_without_the_collector():
+    def count():
+        return sum(type(item) is nt.Value for item in gc.get_objects())
+
+    x = leaf(2.0)
+    with nt.GradientTape() as tape:
+        (x * x).sin().backward()
+    gc.collect()
+    gc.disable()
+    try:
+        size, before = len(tape.values), count()
+        for number in range(3):
+            tape.what_if({"x": number})
+        assert count() == before + size  # the copy that all its replays share
+    finally:
+        gc.enable()
