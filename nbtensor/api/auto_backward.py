@@ -8,7 +8,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from nbtensor.api.gradient_tape import GradientTape
-from nbtensor.autodiff.gradient import differentiate_all
+from nbtensor.autodiff.gradient import record_full_backward
 from nbtensor.capture import State
 from nbtensor.common.torch_state import keep_rng
 
@@ -61,7 +61,7 @@ class AutoBackward:
             return f"This {subject} returns {name} itself, so its gradient is 1."
         try:
             with keep_rng(python_too=False):
-                differentiate_all(self.recorder, scalar)
+                record_full_backward(self.recorder, scalar)
         except Exception as error:  # the user's code itself ran well, so it must not fail
             return f"This {subject} calls no backward, and differentiating {name} failed: {error}"
         return f"This {subject} calls no backward, so the tape differentiated {name}. No .grad was changed."

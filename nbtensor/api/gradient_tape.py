@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nbtensor.api.arguments import Nest, or_zeros, wants_zeros
 from nbtensor.api.block_tape import BlockTape
-from nbtensor.autodiff.gradient import Differentiator, hand_back
+from nbtensor.autodiff.gradient import Differentiator, name_gradients
 from nbtensor.capture import MAX_BYTES, MAX_OPS, Function, as_one_op, is_variable
 from nbtensor.common.torch_state import torch_function_off
 from nbtensor.recording import lookup
@@ -83,7 +83,7 @@ class GradientTape(BlockTape):
         targets, wanted = Nest("target", target, differentiable=False), _sources("sources", sources)
         seeds = targets.seeds("output_gradients", output_gradients)
         grads = self._differentiator("gradient", wanted).gradient(targets.tensors, seeds)
-        return hand_back(wanted.mirror(or_zeros(grads, wanted.tensors, zeros)))
+        return name_gradients(wanted.mirror(or_zeros(grads, wanted.tensors, zeros)))
 
     def jacobian(self, target: Tensor, sources: Any, unconnected_gradients: str = "none") -> Any:
         """For each source, the derivative of each element of `target`: target's shape, then source's."""

@@ -66,7 +66,9 @@ class MonitorRun:
     def __enter__(self) -> Self:
         if self._steps is not None:
             raise RuntimeError("This monitor is already running. Call nt.monitor again for a second one.")
-        steps = Steps(self._model, self._history, self._on_step, self._on_alarm, thorough=self._stop)
+        steps = Steps(
+            self._model, self._history, self._on_step, self._on_alarm, measure_every_step=self._stop
+        )
         if sys.modules.get("IPython") is not None:
             self._charts = jupyter().live_charts(self._history)
         self._steps = steps
@@ -108,6 +110,6 @@ class MonitorRun:
         if self._stop:
             raise NonFiniteGradientError(f"{message} This step's update was not made. Run that {advice}")
         if self._steps is not None:
-            self._steps.armed = False
+            self._steps.reports_alarms = False
         message += f" Stop there with stop_on_nonfinite=True, then run that {advice}"
         warnings.warn(message, RuntimeWarning, stacklevel=user_depth())

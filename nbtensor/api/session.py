@@ -20,7 +20,7 @@ from nbtensor.common.torch_state import unobserved
 from nbtensor.recording import Step, Value
 from nbtensor.stepping.breakpoints import NON_FINITE, Condition, makes_non_finite
 from nbtensor.stepping.program import Code, LiveProgram
-from nbtensor.stepping.stepper import Conditions
+from nbtensor.stepping.stepper import BreakpointList
 from nbtensor.stepping.value_edits import Change
 from nbtensor.view.options import whole_number
 
@@ -45,7 +45,7 @@ def live(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Session:
 class Breakpoint:
     """What `break_at` returns."""
 
-    def __init__(self, conditions: Conditions, condition: Condition, removed: Callable[[], None]) -> None:
+    def __init__(self, conditions: BreakpointList, condition: Condition, removed: Callable[[], None]) -> None:
         self._conditions, self._condition, self._removed = conditions, condition, removed
 
     def remove(self) -> None:

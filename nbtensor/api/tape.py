@@ -230,7 +230,7 @@ def tape_of(scenario: Scenario) -> Tape:
     """A tape of the scenario's replay. The user's tensors find their counterparts on it."""
 
     def find_value(tensor: Tensor) -> Value | None:
-        value = scenario.lookup(tensor)
+        value = scenario.find_value(tensor)
         return value and scenario.recording.values[value.index]
 
     return Tape(scenario.recording, find_value=find_value, scenario=scenario)

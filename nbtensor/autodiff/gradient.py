@@ -25,7 +25,7 @@ def differentiating_recorders() -> list[Recorder]:
     return [recorder for recorder in recorders if with_grad and not (recorder.passive or recorder.paused)]
 
 
-def hand_back(grads: Any) -> Any:
+def name_gradients(grads: Any) -> Any:
     """Return these gradients, having told each tape to name them after the variables that receive them."""
     for recorder in differentiating_recorders():
         recorder.calls.log_returned(grads, recorder.calls.stack())
@@ -56,7 +56,7 @@ def _keep_grads(tensors: list[Tensor]) -> Iterator[None]:
                 tensor.grad = grad
 
 
-def differentiate_all(recorder: Recorder, scalar: Tensor) -> None:
+def record_full_backward(recorder: Recorder, scalar: Tensor) -> None:
     """Record a backward pass from `scalar` to all of the tape's inputs, and change no `.grad`."""
     sources = recorder.graph_inputs()
     Differentiator(recorder, sources, [True] * len(sources), persistent=False).gradient([scalar], [None])

@@ -54,7 +54,7 @@ class StepCommands:
                 stepper.condition_error, self._from = None, stepper.step
                 stepping = self._goal < math.inf
                 self._goal = self._goal if stepping else 0  # whatever pauses a run ends it
-                program.go(stepping)
+                program.resume(stepping)
 
     def _is_stopped(self, program: LiveProgram) -> bool:
         stepper = program.stepper

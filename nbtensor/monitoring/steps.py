@@ -51,7 +51,7 @@ class _Step:
 class Steps:
     """A listener that fills a history. `on_step` follows each new row, and `on_alarm` may raise.
 
-    `thorough` measures every step in full, however large the model.
+    `measure_every_step` measures every step in full, however large the model.
     """
 
     def __init__(
@@ -60,16 +60,16 @@ class Steps:
         history: History,
         on_step: Callable[[], None],
         on_alarm: Callable[[Alarm], None],
-        thorough: bool,
+        measure_every_step: bool,
     ) -> None:
         self._layers = Layers(model)
         self._activations = Activations(self._layers)
         self._history, self._on_step, self._on_alarm = history, on_step, on_alarm
         self._step: _Step | None = None
         self._has_optimizer = False
-        self._measure_every_step = thorough
+        self._measure_every_step = measure_every_step
         #: Whether to call `on_alarm`. Clear it after the first alarm, since finding the origin is slow.
-        self.armed = True
+        self.reports_alarms = True
         self.on_module = self._activations.on_module
         history.types = self._layers.types
 
@@ -217,7 +217,7 @@ class Steps:
             return
         step.failed = True
         step.norms |= {key: norms[key] for key in nonfinite}
-        if self.armed:
+        if self.reports_alarms:
             layer, cause = find_origin(nonfinite, calls, roots, self._layers.parameters)
             if not roots:
                 cause = f"Layer `{layer}` had it when the optimiser was called, not after a backward pass."

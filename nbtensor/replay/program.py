@@ -10,6 +10,7 @@ from nbtensor.common.nests import leaves
 from nbtensor.recording import Event, Op, Pass, Recording, Value
 from nbtensor.recording.index import index_of
 from nbtensor.recording.op_facts import is_recomputed, runs_users_code
+from nbtensor.recording.release import RecordingOwner
 from nbtensor.replay.duplicate import duplicate
 
 
@@ -21,7 +22,7 @@ class ForwardMode:
 Action = Op | Event | Pass | ForwardMode
 
 
-class Program:
+class Program(RecordingOwner):
     """It has a copy of the recording, which stays as it is while the tape goes on growing."""
 
     def __init__(self, recording: Recording) -> None:

@@ -33,8 +33,8 @@ class Scenario:
     scenario's `recording`. `nbtensor.api.tape.scenario_of(tape)` gives a tape's scenario.
     """
 
-    def __init__(self, program: Program, lookup: Lookup, changes: Changes) -> None:
-        self._program, self.lookup, self._changes = program, lookup, changes
+    def __init__(self, program: Program, find_value: Lookup, changes: Changes) -> None:
+        self._program, self.find_value, self._changes = program, find_value, changes
 
     @property
     def changes(self) -> dict[int, Tensor]:
@@ -56,7 +56,7 @@ class Scenario:
         """With these new numbers too: each a number, a list, an array or a tensor. Nothing runs yet."""
         with unobserved():
             added = {self._replaceable(v): _new_numbers(v, given) for v, given in changes.items()}
-        return Scenario(self._program, self.lookup, {**self._changes, **added})
+        return Scenario(self._program, self.find_value, {**self._changes, **added})
 
     @property
     def output(self) -> Value | None:
@@ -102,7 +102,7 @@ class Scenario:
         """
         if (output := self.output) is None:
             raise ValueError("There is no output to plot: the newest backward pass must begin at one scalar.")
-        interpreter = Interpreter(self._validated_program(), self.lookup)
+        interpreter = Interpreter(self._validated_program(), self.find_value)
         points: list[float | None] = []
         for number in numbers:
             changes, reader = self.changed({value: number})._changes, ValueReader(output)
@@ -164,7 +164,7 @@ class Scenario:
 
     def _replay(self, changes: Changes) -> Recording:
         recorder = ReplayRecorder(self._program)
-        Interpreter(self._program, self.lookup).run(changes, recorder)
+        Interpreter(self._program, self.find_value).run(changes, recorder)
         with unobserved():
             result = ResultBuilder(self._program, recorder).build()
         temporary = weakref.ref(recorder.read())  # freed now, or it would keep the result's tensors alive

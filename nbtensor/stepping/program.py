@@ -9,7 +9,7 @@ from typing import Any
 from nbtensor.capture import Recorder
 from nbtensor.recording import Step, Value
 from nbtensor.stepping.breakpoints import Condition
-from nbtensor.stepping.stepper import Conditions, Stepper
+from nbtensor.stepping.stepper import BreakpointList, Stepper
 from nbtensor.stepping.value_edits import Change
 
 #: The file that holds a program, and its own lines in that.
@@ -27,7 +27,7 @@ class LiveProgram:
         code: Code | None,
     ) -> None:
         self.recorder, self.recording, self.code = recorder, recorder.recording, code
-        self.breakpoints = Conditions()
+        self.breakpoints = BreakpointList()
         self.stepper = Stepper(recorder, block, function, self.breakpoints)
         self.worker = self.stepper.worker
         # This also runs at exit. A thread that was left paused inside the engine would abort the process.
@@ -37,7 +37,7 @@ class LiveProgram:
     def finished(self) -> bool:
         return self.worker.status == "finished"
 
-    def go(self, stepping: bool) -> int:
+    def resume(self, stepping: bool) -> int:
         """Run to the next step if `stepping`, else to a breakpoint. Pass the result to `worker.wait`."""
         if self.worker.is_current:
             raise RuntimeError("A session cannot be stepped from inside its own program or a breakpoint.")
@@ -46,11 +46,11 @@ class LiveProgram:
             return self.worker.resume()
 
     def advance(self, stepping: bool) -> Step | None:
-        """As `go`, but wait for the pause and return its step. Raises what the program raised."""
+        """As `resume`, but wait for the pause and return its step. Raises what the program raised."""
         __tracebackhide__ = True
         stepper, worker = self.stepper, self.worker
         with worker.waiting():
-            worker.wait(self.go(stepping))
+            worker.wait(self.resume(stepping))
         # In a plain variable, the exception would form a cycle with this frame and keep tensors alive.
         errors = [stepper.condition_error or worker.error]
         stepper.condition_error = worker.error = None

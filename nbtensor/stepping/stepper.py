@@ -24,7 +24,7 @@ from nbtensor.stepping.worker import Closed, Worker
 _CLOSED = "The session was closed before its program had ended."
 
 
-class Conditions(list[Any]):
+class BreakpointList(list[Any]):
     """A list of breakpoints that can be held weakly. One that refers to its session would keep that alive."""
 
 
@@ -36,7 +36,7 @@ class Stepper:
         recorder: Recorder,
         block: AbstractContextManager[Any],
         program: Callable[[], Any],
-        conditions: Conditions,
+        conditions: BreakpointList,
     ) -> None:
         self._recorder, self.recording = recorder, recorder.recording
         self._settings = ThreadSettings()

@@ -25,7 +25,8 @@ class TapeOutput extends Panel implements IRenderMime.IRenderer {
 
   async renderModel(model: IRenderMime.IMimeModel): Promise<void> {
     const widget = Object(model.data[WIDGET]).model_id;
-    const isSameWidget = widget !== undefined && widget === this.widgetId && model.trusted === this.wasTrusted;
+    const isSameWidget =
+      widget !== undefined && widget === this.widgetId && model.trusted === this.wasTrusted;
     this.model = model;
     this.widgetId = widget;
     this.wasTrusted = model.trusted;

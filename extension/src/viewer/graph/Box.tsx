@@ -1,7 +1,7 @@
 import type { ComponentChildren } from "preact";
 import type { Fold } from "../model/scene.ts";
 import { useViewer } from "../state.ts";
-import { CHEVRON } from "./face.ts";
+import { CHEVRON } from "./cardContent.ts";
 import type { PlacedBox } from "./layout.ts";
 import { fitText, textWidth } from "./text.ts";
 

@@ -7,7 +7,7 @@ import type { Phase } from "../model/scene.ts";
 import { isFold } from "../model/tape.ts";
 import { useViewer } from "../state.ts";
 import { Badge } from "./Badge.tsx";
-import { CHEVRON, HEADER, isScalar, PADDING, ROW, type Section } from "./face.ts";
+import { CHEVRON, HEADER, isScalar, PADDING, ROW, type Section } from "./cardContent.ts";
 import type { PlacedCard } from "./layout.ts";
 import { Numbers, Shape, Thumbnails } from "./Readings.tsx";
 import { fitText, textWidth } from "./text.ts";

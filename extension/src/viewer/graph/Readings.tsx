@@ -16,7 +16,7 @@ import {
   ROW,
   type Table,
   THUMBNAIL_GAP,
-} from "./face.ts";
+} from "./cardContent.ts";
 import type { PlacedCard } from "./layout.ts";
 import { type Font, fitList, fitText, textWidth } from "./text.ts";
 

@@ -5,11 +5,11 @@ import { type Card, drawPicture } from "../model/picture.ts";
 import type { Fold } from "../model/scene.ts";
 import type { Tape } from "../model/tape.ts";
 import { headingWidth, PICKER_WIDTH } from "./Box.tsx";
+import { type CardContent, contentOf } from "./cardContent.ts";
 import { runElk } from "./elk.ts";
-import { type Face, faceOf } from "./face.ts";
 import { type Point, type Rect, type Route, routeLinks } from "./routes.ts";
 
-export type PlacedCard = Card & Face & Rect;
+export type PlacedCard = Card & CardContent & Rect;
 /** `at` is when the first thing inside it appears, and `heading` is how far across its title reaches. */
 export type PlacedBox = Rect & { fold: Fold; at: number; heading: number };
 
@@ -41,7 +41,7 @@ export async function layOut(
 ): Promise<Drawing> {
   const picture = drawPicture(tape, open);
   const cards = new Map<string, PlacedCard>(
-    picture.cards.map((card) => [card.id, { ...card, ...faceOf(card, tape, precision), x: 0, y: 0 }]),
+    picture.cards.map((card) => [card.id, { ...card, ...contentOf(card, tape, precision), x: 0, y: 0 }]),
   );
   const hanging = Map.groupBy(cards.values(), (card) => card.under);
   const standing = hanging.get(undefined) ?? [];

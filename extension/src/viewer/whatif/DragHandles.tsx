@@ -1,6 +1,6 @@
 import { useEffect, useRef } from "preact/hooks";
 import { focusViewer } from "../focus.ts";
-import { HEADER, PADDING, ROW } from "../graph/face.ts";
+import { HEADER, PADDING, ROW } from "../graph/cardContent.ts";
 import type { Rect } from "../graph/routes.ts";
 import { textWidth } from "../graph/text.ts";
 import { previewText } from "../model/format.ts";

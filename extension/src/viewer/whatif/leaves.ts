@@ -1,6 +1,6 @@
 /** Which values can be changed, and in what steps. */
 
-import { isScalar } from "../graph/face.ts";
+import { isScalar } from "../graph/cardContent.ts";
 import { toReal } from "../model/format.ts";
 import type { Value } from "../model/scene.ts";
 import type { Tape } from "../model/tape.ts";

@@ -1,4 +1,4 @@
-import { faceOf } from "../graph/face.ts";
+import { contentOf } from "../graph/cardContent.ts";
 import type { Drawing, PlacedCard } from "../graph/layout.ts";
 import { drawPicture } from "../model/picture.ts";
 import type { Tape } from "../model/tape.ts";
@@ -11,7 +11,7 @@ export function reuseLayout(drawing: Drawing, tape: Tape, precision: number): Dr
   const { cards: wanted, links, boxes: folds } = drawPicture(tape, drawing.open);
   const cards = new Map<string, PlacedCard>();
   for (const card of wanted) {
-    const [placed, content] = [drawing.cards.get(card.id), faceOf(card, tape, precision)];
+    const [placed, content] = [drawing.cards.get(card.id), contentOf(card, tape, precision)];
     if (placed?.height !== content.height || placed.parent !== card.parent) return undefined;
     cards.set(card.id, { ...placed, ...card, ...content, width: placed.width });
   }

@@ -41,7 +41,7 @@ export interface Section {
   table?: Table;
 }
 
-export interface Face {
+export interface CardContent {
   width: number;
   height: number;
   /** How far the card behind a fold sticks out. */
@@ -93,7 +93,7 @@ export function footnote(value: Value): string {
   return [...parts, ...(value.state > 1 ? [`write ${value.state - 1}`] : [])].join(" · ");
 }
 
-export function faceOf(card: Card, tape: Tape, precision: number): Face {
+export function contentOf(card: Card, tape: Tape, precision: number): CardContent {
   const roles: Role[] = ["data"];
   if (tape.hasTangents) roles.push("tangent");
   if (tape.scene.passes || tape.scene.session) roles.push("gradient");
