@@ -47,6 +47,11 @@ def readable(tensor: Tensor) -> Tensor:
     return coordinates.coalesce()
 
 
+def dense(tensor: Tensor) -> Tensor:
+    """The same elements as a strided tensor, however large that is."""
+    return readable(tensor).to_dense()
+
+
 def stored(tensor: Tensor) -> Tensor:
     """The elements that a readable tensor holds in memory. Any others are zero."""
     return tensor.values() if tensor.is_sparse else tensor

@@ -14,6 +14,16 @@ def shorten(text: str, most: int = 160, *, tail: int = 0) -> str:
     return text[: most - 1 - tail] + "…" + text[len(text) - tail :]
 
 
+def capitalised(text: str) -> str:
+    """Unlike `str.capitalize`, this leaves the other letters as they are."""
+    return text[:1].upper() + text[1:]
+
+
+def first_few(names: Sequence[str], most: int = 3) -> str:
+    """Such as "a, b, c and 5 more"."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
 def counted(count: int, one: str, several: str = "") -> str:
     """Such as "1 op" or "2,000 ops". Give `several` where the plural is not made with an s."""
     return f"{count:,} {one if count == 1 else several or one + 's'}"

@@ -1,12 +1,11 @@
 """Matches a recorded call to a rule's parameters."""
 
-from __future__ import annotations
-
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from nbtensor.common.nests import leaves, map_leaves
 from nbtensor.explain.registry import Rule
 from nbtensor.recording import Op, Value
 
@@ -71,33 +70,13 @@ def call(function: Callable[..., Any], signature: inspect.Signature, arguments: 
     return function(*bound.args, **bound.kwargs)
 
 
-def given(op: Op) -> int:
-    """How many of `op.inputs` were arguments. The rest it reached by other means."""
-    return sum(1 for _ in slots(_with_slots(op)))
-
-
-def slots(tree: Any) -> Iterator[Slot]:
-    if isinstance(tree, Slot):
-        yield tree
-    elif isinstance(tree, dict | list | tuple):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from slots(item)
-
-
-def replace(tree: Any, kind: type, by: Callable[[Any], Any]) -> Any:
-    """Rebuild nested arguments with `by(item)` for each item of type `kind`."""
-    if isinstance(tree, kind):
-        return by(tree)
-    if isinstance(tree, dict):
-        return {key: replace(item, kind, by) for key, item in tree.items()}
-    if isinstance(tree, slice):
-        return slice(*replace((tree.start, tree.stop, tree.step), kind, by))
-    if type(tree) in (list, tuple):
-        return type(tree)(replace(item, kind, by) for item in tree)
-    return tree
+def count_given(op: Op) -> int:
+    """How many of `op.inputs` were arguments. The rest, such as the base of a written view, were not."""
+    return len(leaves((op.args, op.kwargs), Value))
 
 
 def _with_slots(op: Op) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The op's `args` and `kwargs`, with each value replaced by the slot for that use of it."""
     free = list(enumerate(op.inputs))
 
     def slot(value: Value) -> Slot:
@@ -106,4 +85,4 @@ def _with_slots(op: Op) -> tuple[tuple[Any, ...], dict[str, Any]]:
             free.remove(found)
         return Slot(found[0] if found else -1, value)
 
-    return replace(op.args, Value, slot), replace(op.kwargs, Value, slot)
+    return map_leaves(op.args, Value, slot), map_leaves(op.kwargs, Value, slot)

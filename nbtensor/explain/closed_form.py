@@ -1,54 +1,50 @@
 """Writes up a rule's outcome as a term: its formula, its sentence and its picture."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from nbtensor.common.nests import leaves
 from nbtensor.explain import notation
-from nbtensor.explain.arguments import slots
+from nbtensor.explain.arguments import Slot
 from nbtensor.explain.evaluation import Outcome
-from nbtensor.explain.explanation import Formula, Panel, Picture, Term
+from nbtensor.explain.explanation import Formula, Panel, Picture, Term, joined
 from nbtensor.explain.names import Names
 from nbtensor.explain.templates import Templates
 
 
 def closed_form_term(outcomes: list[Outcome], positions: tuple[int, ...], grad: Tensor, names: Names) -> Term:
     """There is one outcome, or one for each use that torch merged into a single contribution."""
-    first, value = outcomes[0], outcomes[0].use.input
-    parts = [right_side(outcome, names) for outcome in outcomes]
+    first, value = outcomes[0], outcomes[0].application.input
+    fills = [Templates(outcome, names) for outcome in outcomes]
+    parts = list(map(_right_side, outcomes, fills))
     formula = Formula(
         names.equation(value, " + ".join(part.rule for part in parts)),
-        " + ".join(part.numbers for part in parts) + " = " + notation.figure(grad, grad.shape),
+        " + ".join(part.numbers for part in parts) + " = " + notation.number_or_shape(grad, grad.shape),
         tuple(dict.fromkeys(definition for part in parts for definition in part.where)),
     )
-    text, row = sentence(first, names), picture(first, names)
+    text, row = _sentence(first, fills[0]), _picture(first, fills[0])
     if len(outcomes) > 1:
         text = (
             f"{names.word(value)} was {len(outcomes)} of the arguments of {names.op.name}, so parts add up."
         )
-        panels = [Panel(f"as {outcome.use.rule.wrt}", outcome.grad, "result") for outcome in outcomes]
-        row = (*added(panels), "=", Panel("passed on", grad, "result"))
+        panels = [Panel(f"as {outcome.application.rule.wrt}", outcome.grad, "result") for outcome in outcomes]
+        row = (*joined(panels, "+"), "=", Panel("passed on", grad, "result"))
     return Term(value, positions, grad, True, text, formula, row, first.summed_axes)
 
 
-def added(panels: list[Panel]) -> Picture:
-    return tuple(item for panel in panels for item in ("+", panel))[1:]
-
-
-def right_side(outcome: Outcome, names: Names) -> Formula:
-    rule, worked, fill = outcome.use.rule, outcome.worked, Templates(outcome, names)
+def _right_side(outcome: Outcome, fill: Templates) -> Formula:
+    rule, worked = outcome.application.rule, outcome.worked
     latex = worked.latex or rule.latex
     if outcome.slope is None:
-        sides = [fill.symbols(latex), fill.figures(latex)]
+        sides = [fill.symbols(latex), fill.numbers(latex)]
     else:
         slope = fill.symbols(latex, colour=False)
         slope = rf"\overline{{{slope}}}" if _conjugates(outcome) else notation.factor(slope)
         if worked.averaged != 1:
             slope = rf"\frac{{1}}{{{notation.number(worked.averaged, digits=6)}}} \cdot {slope}"
-        above, local = (notation.figure(part, part.shape) for part in (outcome.above, outcome.slope))
+        above, local = (notation.number_or_shape(part, part.shape) for part in (outcome.above, outcome.slope))
         above = notation.factor(above) if outcome.above.is_complex() else above
         sign = r"\odot" if _sign(outcome) == "⊙" else r"\cdot"
         sides = [
@@ -63,19 +59,20 @@ def right_side(outcome: Outcome, names: Names) -> Formula:
     return Formula(sides[0], sides[1], tuple(fill.symbols(line) for line in worked.where or rule.where))
 
 
-def sentence(outcome: Outcome, names: Names) -> str:
-    rule, fill = outcome.use.rule, Templates(outcome, names)
+def _sentence(outcome: Outcome, fill: Templates) -> str:
+    rule = outcome.application.rule
     template = outcome.worked.text or rule.text
     if outcome.slope is None:
         clauses = [fill.opening(template)]
     elif rule.form == "gate":
         clauses = [
-            fill.words(f"{{op}} passes the gradient {template}", numbers=False) + _passed(outcome, fill)
+            fill.words(f"{{op}} passes the gradient {template}", numbers=False)
+            + _gate_in_words(outcome, fill)
         ]
     else:
         if outcome.worked.averaged != 1:
             template += f", over {notation.number_in_words(outcome.worked.averaged)} for the mean"
-        clauses = [fill.opening(f"{{grad}}, times {template}") + _slopes(outcome.slope)]
+        clauses = [fill.opening(f"{{grad}}, times {template}") + _range_in_words(outcome.slope)]
         if _conjugates(outcome):
             clauses.append("torch conjugates a complex slope")
     if outcome.summed_axes:
@@ -89,22 +86,21 @@ def sentence(outcome: Outcome, names: Names) -> str:
     return "; ".join(clauses) + "."
 
 
-def picture(outcome: Outcome, names: Names) -> Picture:
+def _picture(outcome: Outcome, fill: Templates) -> Picture:
     above, passed = Panel("from above", outcome.above, "upstream"), Panel("passed on", outcome.grad, "result")
-    fill = Templates(outcome, names)
     row = tuple(
         item if isinstance(item, str) else replace(item, label=fill.words(item.label, numbers=False))
         for item in outcome.worked.picture
     )
-    if outcome.slope is not None and outcome.summed_axes and _changes_nothing(outcome):
+    if outcome.slope is not None and outcome.summed_axes and _is_identity(outcome):
         row = ()
     elif outcome.slope is not None:
-        slope = outcome.slope.float() if outcome.use.rule.form == "gate" else outcome.slope
+        slope = outcome.slope.float() if outcome.application.rule.form == "gate" else outcome.slope
         row = (above, _sign(outcome), Panel("local slope", slope, "local"))
     if not outcome.summed_axes:
-        return (*row, "=", passed) if row else (*_from_above(outcome, names), "→", passed)
-    spread = (*row, "=", Panel("before summing", outcome.product, "result")) if row else (above,)
-    return (*spread, f"Σ {notation.axes_in_words(outcome.summed_axes)}", passed)
+        return (*row, "=", passed) if row else (*_from_above(outcome, fill.names), "→", passed)
+    unsummed = (*row, "=", Panel("before summing", outcome.product, "result")) if row else (above,)
+    return (*unsummed, f"Σ {notation.axes_in_words(outcome.summed_axes)}", passed)
 
 
 def _from_above(outcome: Outcome, names: Names) -> list[Panel]:
@@ -116,7 +112,7 @@ def _from_above(outcome: Outcome, names: Names) -> list[Panel]:
     ]
 
 
-def _changes_nothing(outcome: Outcome) -> bool:
+def _is_identity(outcome: Outcome) -> bool:
     return notation.scalar(outcome.slope) == 1 and outcome.above.shape == outcome.product.shape
 
 
@@ -133,17 +129,19 @@ def _takes_real_part(outcome: Outcome) -> bool:
     return outcome.product.is_complex() and not outcome.grad.is_complex()
 
 
-def _passed(outcome: Outcome, fill: Templates) -> str:
+def _gate_in_words(outcome: Outcome, fill: Templates) -> str:
     assert outcome.slope is not None
     if outcome.product.numel() != 1:
         return f": {notation.count_in_words(outcome.slope.expand(outcome.product.shape))}"
-    known = [slot.value for slot in slots(outcome.use.arguments) if slot.value.data is not None]
+    known = [
+        slot.value for slot in leaves(outcome.application.arguments, Slot) if slot.value.data is not None
+    ]
     here = " and ".join(fill.word(value) for value in dict.fromkeys(known))
     return f": here{f', at {here},' if here else ''} it {'passes' if outcome.slope.item() else 'is stopped'}"
 
 
-def _slopes(slope: Tensor) -> str:
-    if slope.numel() <= 1 or slope.is_complex() or not any(slope.stride()):  # or one number, repeated
+def _range_in_words(slope: Tensor) -> str:
+    if slope.numel() <= 1 or slope.is_complex() or not any(slope.stride()):  # all strides 0: one number
         return ""
     low, high = (notation.number_in_words(end.item()) for end in torch.aminmax(slope))
     if low == "NaN":

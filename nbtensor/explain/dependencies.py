@@ -1,7 +1,5 @@
 """Which elements of its inputs each element of a small result depends on."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 
@@ -9,7 +7,7 @@ import torch
 from torch import Tensor
 
 import nbtensor.explain.rules  # noqa: F401 (importing the rules registers them)
-from nbtensor.explain.evaluation import Declined, Use, evaluate, plain_arithmetic, uses
+from nbtensor.explain.evaluation import Application, Declined, applications, evaluate, plain_arithmetic
 from nbtensor.recording import Op
 
 MAX_RESULT = 256
@@ -39,29 +37,28 @@ def dependencies(op: Op, output: int = 0, jacobians: Mapping[int, Tensor] | None
 
 
 def _by_rule(op: Op, output: int, position: int) -> Tensor | None:
-    for use in uses(op, position):
+    for application in applications(op, position):
         try:
-            if not _reached(use, output, None).any():  # else the data's own NaNs would pass for marks
-                return torch.stack(
-                    [_reached(use, output, i) for i in range(op.outputs[output].shape.numel())]
-                )
+            # Probe with zeros first: a NaN that comes from the op's own numbers would look like a mark.
+            if not _reached(application, output, None).any():
+                elements = range(op.outputs[output].shape.numel())
+                return torch.stack([_reached(application, output, element) for element in elements])
         except Declined:
             continue
     return None
 
 
-def _reached(use: Use, output: int, element: int | None) -> Tensor:
-    """Send a NaN back from one element. Unlike a number, it survives being multiplied by 0."""
-    result = use.op.outputs[output]
-    probe = torch.zeros(
-        result.shape, dtype=torch.promote_types(result.dtype, torch.float32), device=result.data_device
-    )
+def _reached(application: Application, output: int, element: int | None) -> Tensor:
+    """The input elements that a gradient from one element reaches. A NaN gets past a slope of 0."""
+    result = application.op.outputs[output]
+    dtype = torch.promote_types(result.dtype, torch.float32)
+    probe = torch.zeros(result.shape, dtype=dtype, device=result.data_device)
     if element is not None:
-        probe.view(-1)[element] = math.nan if use.rule.structural else 1
-    outcome = evaluate(use, [probe if value is result else None for value in use.op.outputs])
-    by_position = use.rule.structural and outcome.slope is not None
+        probe.view(-1)[element] = math.nan if application.rule.structural else 1
+    outcome = evaluate(application, [probe if value is result else None for value in application.op.outputs])
+    by_position = application.rule.structural and outcome.slope is not None
     reached = outcome.above.expand(outcome.product.shape) if by_position else outcome.product
-    return (reached != 0).sum_to_size(use.input.shape).flatten() > 0
+    return (reached != 0).sum_to_size(application.input.shape).flatten() > 0
 
 
 def _by_jacobian(op: Op, output: int, jacobian: Tensor) -> Tensor | None:

@@ -10,7 +10,7 @@ from nbtensor.recording import Op, Value
 
 
 def as_seen_by(op: Op, value: Value) -> Tensor | None:
-    """An op's backward uses the result that it computed, whatever that was replaced by."""
+    """The numbers that the op's backward uses. For its own result, those are from before any edit."""
     return value.computed if value.edited and value.op is op else value.data
 
 

@@ -1,8 +1,5 @@
 """Runs a rule on recorded values, and does what all rules share: conjugates, broadcasting and dtypes."""
 
-from __future__ import annotations
-
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nbtensor.explain.arguments import Slot, bind, call, replace, slots
+from nbtensor.common.nests import leaves, map_leaves
+from nbtensor.explain.arguments import Slot, bind, call
 from nbtensor.explain.edits import as_seen_by
 from nbtensor.explain.registry import Rule, Worked, rules_for
 from nbtensor.recording import Op, Value
@@ -22,11 +20,11 @@ Upstream = Sequence[Tensor | None]
 
 
 class Declined(Exception):
-    """A rule cannot account for a step. The message is the reason, as a clause."""
+    """A rule cannot explain a step. The message is the reason, as a clause."""
 
 
-class Unkept(Tensor):
-    """Stands for a value whose data was not kept: enough for the many rules that need only a shape."""
+class ShapeOnly(Tensor):
+    """Replaces a value whose numbers were not kept. Many rules need only its shape; the rest are declined."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -37,7 +35,7 @@ class Unkept(Tensor):
 
 
 @dataclass(frozen=True, eq=False)
-class Use:
+class Application:
     """A rule that fits a call, and the input to differentiate by: item `nth` of the rule's `wrt`."""
 
     rule: Rule
@@ -55,7 +53,7 @@ class Outcome:
     the result before `summed_axes` are summed, and `kinks` a mask of where torch had to choose.
     """
 
-    use: Use
+    application: Application
     worked: Worked
     upstream: Upstream
     above: Tensor
@@ -66,29 +64,29 @@ class Outcome:
     kinks: Tensor | None
 
 
-def uses(op: Op, position: int) -> Iterator[Use]:
+def applications(op: Op, position: int) -> Iterator[Application]:
     """The rules whose parameters fit the call, for the input at `position`."""
     for rule in rules_for(op):
-        arguments = bind(rule, op)
-        for nth, slot in enumerate(slots(arguments[rule.wrt]) if arguments else ()):
-            if arguments and slot.position == position:
-                yield Use(rule, op, arguments, slot.value, nth)
+        if arguments := bind(rule, op):
+            for nth, slot in enumerate(leaves(arguments[rule.wrt], Slot)):
+                if slot.position == position:
+                    yield Application(rule, op, arguments, slot.value, nth)
 
 
-def evaluate(use: Use, upstream: Upstream) -> Outcome:
+def evaluate(application: Application, upstream: Upstream) -> Outcome:
     """Apply a rule to the gradients from above, or raise `Declined`."""
     try:
-        return _evaluate(use, upstream)
+        return _evaluate(application, upstream)
     except Declined:
         raise
     except Exception as error:
-        # A viewer must outlive a faulty rule, and the rule's author must learn of the fault.
+        # Show the error as the reason, so that a faulty rule neither breaks the viewer nor goes unnoticed.
         raise Declined(f"its rule raised {type(error).__name__}: {error}".splitlines()[0]) from error
 
 
 @contextmanager
 def plain_arithmetic(op: Op) -> Iterator[None]:
-    """Set aside the caller's grad and autocast modes."""
+    """Turn off grad mode and autocast, so that a rule's result does not depend on the caller's modes."""
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
         for device in {value.data_device.type for value in op.inputs}:
@@ -97,11 +95,11 @@ def plain_arithmetic(op: Op) -> Iterator[None]:
         yield
 
 
-def _evaluate(use: Use, upstream: Upstream) -> Outcome:
-    rule = use.rule
+def _evaluate(application: Application, upstream: Upstream) -> Outcome:
+    rule = application.rule
     if "grads" not in rule.signature.parameters and any(grad is not None for grad in upstream[1:]):
         raise Declined("its rule covers only its first result")
-    arguments = _tensors(use, upstream)
+    arguments = _tensors(application, upstream)
     returned = call(rule.function, rule.signature, arguments)
     if returned is None:
         raise Declined("its rule does not cover these arguments")
@@ -110,16 +108,18 @@ def _evaluate(use: Use, upstream: Upstream) -> Outcome:
         raise Declined("its rule has no latex or no text")
     above, slope, product = arguments["grad"], None, worked.value
     if rule.form != "product":
-        above, slope = _factors(above, worked, use.input.shape)
+        above, slope = _factors(above, worked, application.input.shape)
         product = torch.where(slope, above, 0) if rule.form == "gate" else above * slope
-        product = product.expand(np.broadcast_shapes(product.shape, use.input.shape))
+        product = product.expand(np.broadcast_shapes(product.shape, application.input.shape))
     if not isinstance(product, Tensor):
         raise Declined(f"its rule returned a {type(product).__name__}, not a tensor")
-    grad = product.sum_to_size(use.input.shape)
-    grad = (grad if use.input.dtype.is_complex else grad.real).to(use.input.data_device, use.input.dtype)
-    kinks = call(rule.kink[0], inspect.signature(rule.kink[0]), arguments) if rule.kink else None
-    summed = _broadcast_axes(product.shape, use.input.shape)
-    return Outcome(use, worked, upstream, above, slope, product, summed, grad.resolve_conj(), kinks)
+    grad = product.sum_to_size(application.input.shape)
+    grad = (grad if application.input.dtype.is_complex else grad.real).to(
+        application.input.data_device, application.input.dtype
+    )
+    kinks = call(rule.kink[0], rule.kink_signature, arguments) if rule.kink else None
+    summed = _broadcast_axes(product.shape, application.input.shape)
+    return Outcome(application, worked, upstream, above, slope, product, summed, grad.resolve_conj(), kinks)
 
 
 def _factors(above: Tensor, worked: Worked, shape: torch.Size) -> tuple[Tensor, Tensor]:
@@ -129,7 +129,7 @@ def _factors(above: Tensor, worked: Worked, shape: torch.Size) -> tuple[Tensor, 
     slope = worked.value if isinstance(worked.value, Tensor) else _constant(worked.value, above)
     if worked.averaged != 1:
         slope = slope / worked.averaged
-    # A real function's slope in a complex number is ∂/∂Re + i ∂/∂Im, which is the gradient as it stands.
+    # Torch conjugates the slope of a complex result. That of a real one, ∂/∂Re + i ∂/∂Im, needs no change.
     return above, slope.conj().resolve_conj() if above.is_complex() else slope
 
 
@@ -138,28 +138,28 @@ def _broadcast_axes(full: torch.Size, own: torch.Size) -> tuple[int, ...]:
     return tuple(axis for axis, size in enumerate(full) if size != padded[axis])
 
 
-def _tensors(use: Use, upstream: Upstream) -> dict[str, Any]:
+def _tensors(application: Application, upstream: Upstream) -> dict[str, Any]:
     """Everything that the rule can ask for, by name."""
-    op, parameters = use.op, use.rule.signature.parameters
-    widen = _widener(op, copy=not use.rule.built_in)
+    op, parameters = application.op, application.rule.signature.parameters
+    widen = _widener(op, copy=not application.rule.built_in)
 
     def data(value: Value) -> Tensor:
         if (seen := as_seen_by(op, value)) is None:
-            return torch.empty(value.shape, dtype=value.dtype, device="meta").as_subclass(Unkept)
+            return torch.empty(value.shape, dtype=value.dtype, device="meta").as_subclass(ShapeOnly)
         return widen(seen)
 
     grads = [
         widen(torch.zeros(value.shape, dtype=value.dtype, device=value.data_device) if grad is None else grad)
         for value, grad in zip(op.outputs, upstream, strict=True)
     ]
-    arguments: dict[str, Any] = replace(use.arguments, Slot, lambda slot: data(slot.value))
+    arguments: dict[str, Any] = map_leaves(application.arguments, Slot, lambda slot: data(slot.value))
     for name, item in arguments.items():
         # `2 ** x` has a number where `pow` has a tensor.
         if parameters[name].annotation in (Tensor, "Tensor") and isinstance(item, int | float | complex):
             arguments[name] = _constant(item, grads[0])
     outputs = [data(value) for value in op.outputs]
     supplied = {"y": outputs[0], "outputs": outputs, "grad": grads[0], "grads": grads}
-    return arguments | supplied | {"nth": use.nth, "op": op}
+    return arguments | supplied | {"nth": application.nth, "op": op}
 
 
 def _constant(number: complex, like: Tensor) -> Tensor:
@@ -168,7 +168,10 @@ def _constant(number: complex, like: Tensor) -> Tensor:
 
 
 def _widener(op: Op, copy: bool) -> Callable[[Tensor], Tensor]:
-    """Bring tensors to one precision, float32 at least, as torch's own kernels do inside."""
+    """A function that casts tensors to one precision, float32 at least, as torch's kernels do inside.
+
+    A user's rule gets a `copy`, since it might write to the recorded tensor.
+    """
     double = any(value.dtype in (torch.float64, torch.complex128) for value in (*op.inputs, *op.outputs))
     real = torch.float64 if double else torch.float32
 

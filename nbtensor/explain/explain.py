@@ -1,18 +1,17 @@
 """Explains one op's backward step with the chain rule."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import product
 
 import torch
 from torch import Tensor
 
 import nbtensor.explain.rules  # noqa: F401 (importing the rules registers them)
-from nbtensor.explain.agreement import agrees, precision
+from nbtensor.common.words import counted
+from nbtensor.explain.agreement import agrees, op_precision
 from nbtensor.explain.closed_form import closed_form_term
 from nbtensor.explain.edits import remarks_on_edits
-from nbtensor.explain.evaluation import Declined, Outcome, Upstream, evaluate, plain_arithmetic, uses
+from nbtensor.explain.evaluation import Declined, Outcome, Upstream, applications, evaluate, plain_arithmetic
 from nbtensor.explain.explanation import Explanation, Term
 from nbtensor.explain.general import general_term
 from nbtensor.explain.names import Names
@@ -20,6 +19,7 @@ from nbtensor.explain.registry import rules_for
 from nbtensor.explain.sums import sum_of_uses
 from nbtensor.explain.views import ViewWrite, rewritten_base
 from nbtensor.recording import Contribution, Op, Value
+from nbtensor.recording.index import index_of
 from nbtensor.recording.lookup import has_only_shapes, why_missing
 
 DISAGREES = "its rule gives another result than torch did"
@@ -37,7 +37,7 @@ def explain(
     if not isinstance(op, Op):
         raise TypeError(f"op must be one of tape.ops, not {type(op).__name__}; a value's op is value.op")
     index = _choose_pass(op, pass_index)
-    received = [] if index is None else list(_contributions(op, index))
+    received = [] if index is None else _contributions(op, index)
     if index is None or not received:
         which = "No backward pass has gone" if pass_index < 0 else f"Pass {index} did not go"
         if index is not None and (op.inputs or op.outputs)[0].recording.passes[index].failed is op:
@@ -57,6 +57,7 @@ def explain(
 
 
 def _choose_pass(op: Op, pass_index: int) -> int | None:
+    """The index of the pass that `pass_index` means, or None if no pass went through the op."""
     if not isinstance(pass_index, int) or isinstance(pass_index, bool):
         raise TypeError(f"pass_index must be an integer, not {pass_index!r}")
     if not op.inputs and not op.outputs:
@@ -68,31 +69,26 @@ def _choose_pass(op: Op, pass_index: int) -> int | None:
     if pass_index >= 0:
         return pass_index
     candidates = sorted({index for output in op.outputs for index in output.gradients})
-    reached = [index for index in candidates if any(_contributions(op, index))]
+    reached = [index for index in candidates if _contributions(op, index)]
     if -pass_index > max(1, len(reached)):
         raise IndexError(f"pass_index is {pass_index}, but {_passes(len(reached))} went through {op.name}")
     return reached[pass_index] if reached else None
 
 
 def _passes(count: int) -> str:
-    return f"{count} backward pass{'' if count == 1 else 'es'}"
+    return counted(count, "backward pass", "backward passes")
 
 
-def _contributions(op: Op, pass_index: int) -> Iterator[tuple[Value, Contribution]]:
+def _contributions(op: Op, pass_index: int) -> list[tuple[Value, Contribution]]:
     """What `op` sent to its inputs, in the order of its arguments."""
-    found = [
-        (value, part)
-        for value in dict.fromkeys(op.inputs)
-        if pass_index in value.gradients
-        for part in value.gradients[pass_index].contributions
-        if part.op is op and part.positions
-    ]
-    yield from sorted(found, key=lambda pair: pair[1].positions)
+    sent = index_of((op.inputs or op.outputs)[0].recording).sent(op, pass_index)
+    return sorted((pair for pair in sent if pair[1].positions), key=lambda pair: pair[1].positions)
 
 
 def _term(value: Value, part: Contribution, names: Names, jacobians: Mapping[int, Tensor]) -> Term:
     op, base = names.op, rewritten_base(names.op)
-    # The other views of what an op wrote to are outputs too, but their gradients arrive through its own.
+    # An in-place op also lists the other views of its target as outputs. Leave those out: their gradients
+    # are already part of the target's.
     results = [base] if base else [v for v in op.outputs if v is op.outputs[0] or v.previous is None]
     gradients = {v: v.gradients[names.pass_index].total for v in results if names.pass_index in v.gradients}
     try:
@@ -116,10 +112,10 @@ def _through_view(value: Value, part: Contribution, write: ViewWrite, names: Nam
         outcomes, grad = _by_rule(op, part.positions, upstream, part.grad)
         return closed_form_term(outcomes, part.positions, grad, names)
     outcomes, grad = _by_rule(op, (0,), upstream, recorded=None)
-    whole = write.whole(grad)
-    if not _matches(op, whole, part.grad, [write.above]):
+    whole = write.base_gradient(grad)
+    if part.grad is not None and not agrees(whole, part.grad, [write.above], op_precision(op)):
         raise Declined(DISAGREES)
-    return write.widened(closed_form_term(outcomes, (0,), grad, names), part.positions, whole, names)
+    return write.base_term(closed_form_term(outcomes, (0,), grad, names), part.positions, whole, names)
 
 
 def _by_rule(
@@ -128,25 +124,20 @@ def _by_rule(
     """Apply the first rule that takes the call and reproduces what torch computed."""
     if op.overridden:
         raise Declined("its backward was replaced")
-    candidates = [list(uses(op, position)) for position in positions]
-    if recorded is not None:  # `x.view_as(x)` only looks at its second argument
+    candidates = [list(applications(op, position)) for position in positions]
+    if recorded is not None:  # `x.view_as(x)` reads only the shape of its second argument, which has no rule
         candidates = list(filter(None, candidates)) or candidates
     reasons = []
     for choice in product(*candidates):
         try:
-            outcomes = [evaluate(use, upstream) for use in choice]
+            outcomes = [evaluate(application, upstream) for application in choice]
         except Declined as declined:
             reasons.append(str(declined))
             continue
         grad = sum((outcome.grad for outcome in outcomes[1:]), outcomes[0].grad)
-        if _matches(op, grad, recorded, [*upstream, *(outcome.worked.cancelling for outcome in outcomes)]):
+        summands = [*upstream, *(outcome.worked.cancelling for outcome in outcomes)]
+        if recorded is None or agrees(grad, recorded, summands, op_precision(op)):
             return outcomes, grad
         reasons.insert(0, DISAGREES)
     reasons.append("no rule covers these arguments" if rules_for(op) else f"there is no rule for {op.name}")
     raise Declined(reasons[0])
-
-
-def _matches(op: Op, grad: Tensor, recorded: Tensor | None, summands: Upstream) -> bool:
-    return recorded is None or agrees(
-        grad, recorded, summands, precision([*op.inputs, *op.outputs], op.autocast)
-    )

@@ -1,6 +1,4 @@
-"""An explanation of one backward step, as plain data."""
-
-from __future__ import annotations
+"""An explanation of one backward step, as uncoloured data."""
 
 import re
 from dataclasses import dataclass
@@ -8,8 +6,10 @@ from typing import Literal
 
 from torch import Tensor
 
-from nbtensor.explain.notation import number_in_words, plain, shape_in_words, shorten
+from nbtensor.common.words import counted, shape_text
+from nbtensor.explain.notation import number_in_words, shorten, uncoloured
 from nbtensor.recording import Op, Saved, Value
+from nbtensor.recording.op_facts import base_name
 
 Role = Literal["upstream", "local", "result"]
 MAX_LISTED = 6
@@ -28,6 +28,10 @@ class Panel:
 
 #: A row to draw from left to right: panels, with signs such as "⊙", "@" and "=" between them.
 Picture = tuple[Panel | str, ...]
+
+
+def joined(panels: list[Panel], sign: str) -> Picture:
+    return tuple(item for panel in panels for item in (sign, panel))[1:]
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,12 +70,12 @@ class Term:
     @property
     def latex(self) -> str:
         """The rule in the user's names, as LaTeX that needs no macros."""
-        return plain(r", \quad ".join((self.formula.rule, *self.formula.where)))
+        return uncoloured(r", \quad ".join((self.formula.rule, *self.formula.where)))
 
     @property
     def numbers(self) -> str:
         """The rule's right side with numbers or shapes put in, and its result."""
-        return plain(self.formula.numbers)
+        return uncoloured(self.formula.numbers)
 
     def __repr__(self) -> str:
         return f"<Term {self.input.name}: {self.text}>"
@@ -102,7 +106,7 @@ class Explanation:
 
     @property
     def closed_form(self) -> bool:
-        """Whether there are terms, and a rule accounts for every one."""
+        """Whether there are terms, and every one comes from a rule."""
         return bool(self.terms) and all(term.closed_form for term in self.terms)
 
     @property
@@ -121,21 +125,21 @@ class Explanation:
         """A sentence on what was saved."""
         if not self.saved:
             return f"{self.op.name} saved no tensors for its backward pass."
-        # A view, such as the transposed weight of `linear`, goes by the shape that its owner knows.
+        # Give the value's shape, not the saved view's: `linear` saves its weight transposed.
         names = [
-            f"{shorten(saved.value.name)} ({shape_in_words(saved.value.shape)})"
+            f"{shorten(saved.value.name)} ({shape_text(saved.value.shape)})"
             for saved in self.saved
             if saved.value
         ]
         constants = {saved: self._constant(saved) for saved in self.saved if not saved.value}
         names += [f"the constant {number_in_words(n)}" for n in constants.values() if n is not None]
-        own = [shape_in_words(s.shape) for s in self.saved if not s.value and constants[s] is None]
-        if own:
-            count = "a by-product" if len(own) == 1 else f"{len(own):,} by-products"
-            names.append(count + (f" ({', '.join(own)})" if len(own) <= 2 else ""))
+        by_products = [shape_text(s.shape) for s in self.saved if not s.value and constants[s] is None]
+        if by_products:
+            count = "a by-product" if len(by_products) == 1 else f"{len(by_products):,} by-products"
+            names.append(count + (f" ({', '.join(by_products)})" if len(by_products) <= 2 else ""))
         if len(names) > MAX_LISTED:
             names[MAX_LISTED - 1 :] = ["and more"]
-        size = f"{self.saved_bytes:,} byte{'' if self.saved_bytes == 1 else 's'}"
+        size = counted(self.saved_bytes, "byte")
         return f"{self.op.name} saved {size} for its backward pass: {', '.join(names)}."
 
     @property
@@ -158,7 +162,7 @@ class Explanation:
 
     def _constant(self, saved: Saved) -> float | None:
         """The Python number that a saved tensor holds, as in `3 * x`."""
-        wraps = self.op.kind == "torch" and self.op.name.removesuffix("_") in _WRAPPING
+        wraps = self.op.kind == "torch" and base_name(self.op) in _WRAPPING
         if not wraps or saved.shape or saved.name not in ("self", "other"):
             return None
         return next(
@@ -175,7 +179,7 @@ class Explanation:
 
 def _lines(formula: Formula) -> list[str]:
     where = [rf"& \quad \text{{where }} {definition}" for definition in formula.where]
-    return [plain(line) for line in (f"& {formula.rule} = {formula.numbers}", *where)]
+    return [uncoloured(line) for line in (f"& {formula.rule} = {formula.numbers}", *where)]
 
 
 def equations(formulas: list[Formula]) -> str:

@@ -1,12 +1,10 @@
-"""The account that holds for any op: a vector-Jacobian product."""
-
-from __future__ import annotations
+"""The term for an op that no rule covers: a vector-Jacobian product, with the gradient torch computed."""
 
 import torch
 from torch import Tensor
 
 from nbtensor.explain import notation
-from nbtensor.explain.agreement import agrees, precision
+from nbtensor.explain.agreement import agrees, op_precision
 from nbtensor.explain.explanation import Formula, Panel, Picture, Term
 from nbtensor.explain.names import Names
 from nbtensor.recording import Contribution, Op, Value
@@ -26,17 +24,12 @@ def general_term(
     passed = Panel("passed on", part.grad, "result")
     picture: Picture = (*(Panel("from above", grad, "upstream") for _, grad in reached), "→", passed)
     if jacobian is not None:
-        picture = (
-            Panel("from above", vector, "upstream"),
-            "@",
-            Panel("Jacobian", jacobian, "local"),
-            "=",
-            passed,
-        )
+        factors = Panel("from above", vector, "upstream"), "@", Panel("Jacobian", jacobian, "local")
+        picture = (*factors, "=", passed)
     rule, numbers = zip(*(_product(*pair, value, jacobian, names) for pair in reached), strict=True)
     formula = Formula(
         names.equation(value, " + ".join(rule)),
-        " + ".join(numbers) + " = " + notation.figure(part.grad, value.shape),
+        " + ".join(numbers) + " = " + notation.number_or_shape(part.grad, value.shape),
     )
     text = _sentence(value, part.grad, reason, names)
     return Term(value, part.positions, part.grad, False, text, formula, picture, (), jacobian, reason)
@@ -66,19 +59,19 @@ def _product(
     """One output's part, in names and in numbers."""
     local = notation.partial(names.symbol(output), names.symbol(value))
     if output.dtype.is_complex or value.dtype.is_complex or names.op.overridden:
-        # Neither a map that is linear only over the reals nor a user's stand-in is a matrix of derivatives.
+        # Write vjp(…), since neither a complex op's backward nor an overridden one need be a Jacobian.
         name = rf"\local{{\operatorname{{vjp}}_{{{notation.symbol(names.op.name)}}}}}"
-        above = (names.gradient(output), notation.figure(grad, output.shape))
+        above = (names.gradient(output), notation.number_or_shape(grad, output.shape))
         rule, numbers = (rf"{name}\left(\upstream{{{side}}}\right)" for side in above)
         return rule, numbers
     rows, columns = output.shape.numel(), value.shape.numel()
     sign = r"\cdot" if rows == 1 else r"\mathbin{@}"
-    matrix = notation.factor(notation.figure(jacobian, (rows, columns)))
+    matrix = notation.factor(notation.number_or_shape(jacobian, (rows, columns)))
     if jacobian is None and rows == columns == 1:
         matrix = local
     return (
         rf"\upstream{{{names.gradient(output)}}} {sign} \local{{{local}}}",
-        rf"\upstream{{{notation.figure(grad, (rows,))}}} {sign} \local{{{matrix}}}",
+        rf"\upstream{{{notation.number_or_shape(grad, (rows,))}}} {sign} \local{{{matrix}}}",
     )
 
 
@@ -96,4 +89,4 @@ def _reproduces(op: Op, vector: Tensor, jacobian: Tensor | None, recorded: Tenso
     if jacobian is None or recorded is None or jacobian.shape != (vector.numel(), recorded.numel()):
         return False
     product = (vector.to(jacobian) @ jacobian).reshape(recorded.shape)
-    return agrees(product, recorded, [vector], precision([*op.inputs, *op.outputs], op.autocast))
+    return agrees(product, recorded, [vector], op_precision(op))

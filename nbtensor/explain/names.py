@@ -1,7 +1,5 @@
 """What the values of one backward step are called in its formulas and sentences."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from nbtensor.explain import notation
@@ -39,7 +37,7 @@ class Names:
         return value.name.removeprefix(f"{self.op.module}.") if is_deep else value.name
 
     def _is_primed(self, value: Value) -> bool:
-        """In `h = relu(h)`, two values go by one name."""
+        """In `h = relu(h)`, the result is written h′, since the input has the same name."""
         return value in self.op.outputs and any(value.name == old.name for old in self.op.inputs)
 
     def _target(self) -> str:
@@ -50,6 +48,6 @@ class Names:
             return r"\mathcal{L}"
         # A loop that ends in `h.backward()` has earlier values called h, and ∂h/∂h would read as 1.
         own = (*self.op.inputs, *self.op.outputs)
-        has_namesake = roots[0] not in own and any(value.name == roots[0].name for value in own)
+        shares_name = roots[0] not in own and any(value.name == roots[0].name for value in own)
         written = self.symbol(roots[0])
-        return rf"{{{written}}}_{{\mathrm{{last}}}}" if has_namesake else written
+        return rf"{{{written}}}_{{\mathrm{{last}}}}" if shares_name else written

@@ -1,16 +1,16 @@
 """How names, numbers and shapes are written, in LaTeX and in words."""
 
-from __future__ import annotations
-
-import math
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 from itertools import groupby
 
 from torch import Tensor
+
+from nbtensor.common import words
 
 MAX_NAME = 36
 _digits = ContextVar("digits", default=3)
@@ -40,6 +40,7 @@ _IN_MATH = {
 _LETTERS = re.compile("[À-ÖØ-öø-ɏЀ-ӿぁ-ヿ一-龯가-힣]")
 
 
+@lru_cache(maxsize=256)
 def symbol(name: str) -> str:
     """Write a user's name or expression so that it stays text, whatever it contains."""
     name = shorten(name)
@@ -50,9 +51,9 @@ def symbol(name: str) -> str:
     return f"({text(name)})" if has_operator(name, "+-*/@%&|^<>=~ ") else text(name)
 
 
-def text(words: str) -> str:
+def text(string: str) -> str:
     """Write any string in math mode, as it reads."""
-    runs = groupby(unicodedata.normalize("NFC", words), key=_IN_MATH.__contains__)
+    runs = groupby(unicodedata.normalize("NFC", string), key=_IN_MATH.__contains__)
     return "".join(
         "".join(_IN_MATH[c] for c in run) if in_math else rf"\text{{{''.join(map(_in_text, run))}}}"
         for in_math, run in runs
@@ -65,8 +66,9 @@ def _in_text(character: str) -> str:
 
 
 def shorten(name: str) -> str:
+    """A name on one line, without its middle if it is long."""
     name = " ".join(name.split())
-    return name if len(name) <= MAX_NAME else name[: MAX_NAME - 15].rstrip() + "…" + name[-14:].lstrip()
+    return name if len(name) <= MAX_NAME else re.sub(" ?… ?", "…", words.shorten(name, MAX_NAME, tail=14))
 
 
 def has_operator(expression: str, operators: str) -> bool:
@@ -83,8 +85,8 @@ def partial(of: str, by: str) -> str:
     return rf"\frac{{\partial {of}}}{{\partial {by}}}"
 
 
-def plain(latex: str) -> str:
-    """Drop the two colouring macros, and the braces that then group nothing."""
+def uncoloured(latex: str) -> str:
+    r"""Drop the macros `\upstream` and `\local`, and the braces that then group nothing."""
     tokens = re.findall(r"\\[A-Za-z]+|\\.|.", re.sub(r"\\(upstream|local)\{", "{", latex), re.DOTALL)
     kept, opened = list(tokens), []
     for at, token in enumerate(tokens):
@@ -110,15 +112,7 @@ def significant_digits(digits: int) -> Iterator[None]:
 
 
 def number_in_words(number: complex, digits: int | None = None) -> str:
-    digits = digits or _digits.get()
-    if isinstance(number, complex):
-        real, imaginary = (number_in_words(part, digits) for part in (number.real, abs(number.imag)))
-        return f"{real} {'-' if number.imag < 0 else '+'} {imaginary}i"
-    if not math.isfinite(number):
-        return "NaN" if math.isnan(number) else "∞" if number > 0 else "-∞"
-    whole = isinstance(number, int) or 10**digits - 0.5 <= abs(number) < 1e6
-    # Adding zero turns -0.0 into 0.0.
-    return f"{number:.0f}" if whole else re.sub(r"e\+?(-?)0*", r"e\1", f"{number + 0.0:.{digits}g}")
+    return words.number_in_words(number, digits or _digits.get())
 
 
 def number(value: complex, digits: int | None = None) -> str:
@@ -135,17 +129,12 @@ def shape(sizes: Sequence[int]) -> str:
     return "[" + r" \times ".join(map(str, sizes)) + "]"
 
 
-def shape_in_words(sizes: Sequence[int]) -> str:
-    return " × ".join(map(str, sizes)) or "scalar"
-
-
 def scalar(tensor: Tensor | None) -> complex | None:
     """The number in a tensor of one element; None for any other."""
     return tensor.to_dense().item() if tensor is not None and tensor.numel() == 1 else None
 
 
-def figure(tensor: Tensor | None, sizes: Sequence[int]) -> str:
-    """A scalar's number, or else a shape."""
+def number_or_shape(tensor: Tensor | None, sizes: Sequence[int]) -> str:
     value = scalar(tensor)
     return number(value) if value is not None else shape(sizes) if sizes else "?"
 

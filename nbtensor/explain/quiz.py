@@ -1,4 +1,4 @@
-"""The numbers that a student may arrive at for a scalar's gradient, rightly or by a slip."""
+"""The numbers that a student may arrive at for a scalar's gradient, whether right or wrong."""
 
 import dataclasses
 import math
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import nbtensor.explain.rules  # noqa: F401 (importing the rules registers them)
-from nbtensor.explain.arguments import replace
-from nbtensor.explain.evaluation import Declined, Upstream, evaluate, plain_arithmetic, uses
+from nbtensor.common.nests import map_leaves
+from nbtensor.explain.evaluation import Declined, Upstream, applications, evaluate, plain_arithmetic
 from nbtensor.recording import Contribution, Op, Value
 
 #: Nobody works through more numbers than this by hand.
@@ -40,11 +40,11 @@ def number_of(tensor: Tensor | None) -> float | None:
 def path_of(part: Contribution, pass_index: int, digits: int) -> Path:
     op, sent = part.op, number_of(part.grad)
     upstream = [
-        made.gradients[pass_index].total if pass_index in made.gradients else None for made in op.outputs
+        value.gradients[pass_index].total if pass_index in value.gradients else None for value in op.outputs
     ]
     above = number_of(upstream[0]) if len(upstream) == 1 else None
-    ruled = None if sent is None else _by_rule(op, part.positions, upstream)
-    if sent is None or ruled is None or not math.isclose(ruled, sent, rel_tol=0.01):
+    by_rule = None if sent is None else _by_rule(op, part.positions, upstream)
+    if sent is None or by_rule is None or not math.isclose(by_rule, sent, rel_tol=0.01):
         return Path(sent, above, sent / above if sent is not None and above else None, None)
     ones = [None if grad is None else torch.ones_like(grad) for grad in upstream]
     shown = [_rounded(grad, digits) for grad in upstream]
@@ -58,19 +58,22 @@ def _by_rule(op: Op, positions: tuple[int, ...], upstream: Upstream) -> float | 
     found: dict[int, float] = {}
     with plain_arithmetic(op):
         for position in positions:
-            for use in uses(op, position):
+            for application in applications(op, position):
                 with suppress(Declined):
-                    found.setdefault(position, float(evaluate(use, upstream).grad))
+                    found.setdefault(position, float(evaluate(application, upstream).grad))
     return sum(found.values()) if positions and len(found) == len(positions) else None
 
 
 def _as_on_screen(op: Op, digits: int) -> Op:
-    twins = {
+    """A copy of the op whose values are rounded to so many digits."""
+    copies = {
         value: dataclasses.replace(value, kept=_rounded(value.data, digits))
         for value in (*op.inputs, *op.outputs)
     }
     fields = ("args", "kwargs", "inputs", "outputs")
-    return dataclasses.replace(op, **{name: replace(getattr(op, name), Value, twins.get) for name in fields})
+    return dataclasses.replace(
+        op, **{name: map_leaves(getattr(op, name), Value, copies.get) for name in fields}
+    )
 
 
 def _rounded(tensor: Tensor | None, digits: int) -> Tensor | None:

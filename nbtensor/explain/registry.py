@@ -1,7 +1,5 @@
 """The one table of chain rules, and the decorators that add to it."""
 
-from __future__ import annotations
-
 import inspect
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,10 +11,11 @@ from torch import Tensor
 
 from nbtensor.explain.explanation import Picture
 from nbtensor.recording import Op
+from nbtensor.recording.op_facts import base_name
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-#: Marks the elements at which the slope is a matter of choice, and says what torch chooses.
+#: A function that returns a mask of the elements where the op has no slope, and what torch chooses there.
 Kink = tuple[Callable[..., Any], str]
 
 #: Parameters that a rule may ask for besides the op's own arguments.
@@ -25,23 +24,22 @@ SUPPLIED = {"y", "outputs", "grad", "grads", "nth", "op"}
 
 @dataclass(frozen=True)
 class Worked:
-    """A rule's result, with whatever its presentation needs that depends on the call.
-
-    `latex`, `text` and `where` replace the decorator's, and `facts` fill further placeholders.
-    `picture` is the row that comes to `value`. Two fields are for slopes: `reduced` are the input's
-    axes that the op summed away, along which the gradient from above is repeated, and `averaged` is
-    the count of a mean, by which the slope is still to be divided. `cancelling` is the size of any
-    large terms that cancel in `value`, and so of their rounding.
-    """
+    """What a rule returns if the way its result is shown depends on the call."""
 
     value: Tensor | float
+    #: Further placeholders, by name.
     facts: dict[str, Any] = field(default_factory=dict)
+    #: These three replace the decorator's.
     latex: str = ""
     text: str = ""
     where: tuple[str, ...] = ()
+    #: The panels and signs to draw before "=" and the result.
     picture: Picture = ()
+    #: For a slope: the input's axes that the op reduced, along which the gradient from above is repeated.
     reduced: tuple[int, ...] = ()
+    #: For a slope: the count of a mean, by which it is still to be divided.
     averaged: float = 1
+    #: The size of any large terms that cancel in `value`. The check against torch allows for their rounding.
     cancelling: Tensor | None = None
 
 
@@ -50,8 +48,7 @@ class Rule:
     """The derivative of some ops by their argument `wrt`: its formula, words and arithmetic.
 
     The function of a "slope" rule returns the local slope, that of a "gate" a mask of where the
-    gradient passes, and that of a "product" the whole vector-Jacobian product. `structural` is
-    False where an element depends on no more than the elements whose slopes are not zero.
+    gradient passes, and that of a "product" the whole vector-Jacobian product.
     """
 
     names: tuple[str, ...]
@@ -62,6 +59,7 @@ class Rule:
     text: str
     where: tuple[str, ...] = ()
     kink: Kink | None = None
+    #: Whether a result depends on an element even where its slope is 0, as with `relu` but not `where`.
     structural: bool = True
 
     @cached_property
@@ -72,6 +70,10 @@ class Rule:
     def call_signature(self) -> inspect.Signature:
         """The parameters that stand for the op's own arguments."""
         return inspect.Signature([p for p in self.signature.parameters.values() if p.name not in SUPPLIED])
+
+    @cached_property
+    def kink_signature(self) -> inspect.Signature:
+        return inspect.signature(self.kink[0]) if self.kink else inspect.Signature()
 
     @property
     def built_in(self) -> bool:
@@ -93,7 +95,7 @@ def elementwise(
     `names` are op names, separated by spaces. The function's parameters take the op's arguments in
     order, except that `y` is its result. `wrt` names the parameter to differentiate by, if not the
     first. In `latex` and `text`, a parameter in braces becomes the user's name for it. Broadcasting,
-    complex conjugates and in-place forms are seen to. Return None to decline a call.
+    complex conjugates and in-place forms are handled for you. Return None to decline a call.
     """
     return _registrar(names, "slope", wrt, latex=latex, text=text, kink=kink)
 
@@ -186,5 +188,5 @@ def rules_for(op: Op) -> list[Rule]:
     if op.overridden:
         return []
     if op.kind == "torch":
-        return RULES.get(op.name) or RULES.get(op.name.removesuffix("_"), [])
+        return RULES.get(op.name) or RULES.get(base_name(op), [])
     return [rule for rule in RULES.get(op.name, []) if not rule.built_in and op.kind != "derivative"]

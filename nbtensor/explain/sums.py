@@ -1,16 +1,16 @@
 """The other half of the chain rule: a value that was used several times adds up what each use sends back."""
 
-from __future__ import annotations
+from collections import Counter
+from functools import reduce
 
-import torch
 from torch import Tensor
 
+from nbtensor.common.elements import add, dense
 from nbtensor.explain import notation
 from nbtensor.explain.agreement import agrees, precision
-from nbtensor.explain.closed_form import added
-from nbtensor.explain.explanation import Formula, Panel, Sum
+from nbtensor.explain.explanation import Formula, Panel, Sum, joined
 from nbtensor.explain.names import Names
-from nbtensor.recording import Contribution, Op, Value
+from nbtensor.recording import Op, Recording, Value
 
 #: A weight in a long loop has thousands of uses. Beyond this many, the rest are shown as one.
 MAX_SHOWN = 6
@@ -21,19 +21,19 @@ def sum_of_uses(value: Value, names: Names) -> Sum:
     parts, total = gradient.contributions, gradient.total
     listed = parts if len(parts) <= MAX_SHOWN else parts[: MAX_SHOWN - 1]
     users = [part.op for part in listed]
-    shown = [(_told_apart(part.op, users, value), part.grad) for part in listed]
+    shown = [(_label(part.op, users, value.recording), part.grad) for part in listed]
     if rest := parts[len(listed) :]:
-        shown.append((f"{len(rest):,} more uses", _add(rest)))
-    together = _add(parts)
-    summands = [part.grad for part in parts]
-    if not (total is None or together is None or agrees(together, total, summands, precision([value]))):
+        shown.append((f"{len(rest):,} more uses", _add([part.grad for part in rest])))
+    together = _add([grad for _, grad in shown])
+    summands = (part.grad for part in parts)
+    if not (total is None or together is None or agrees(together, total, summands, precision(value))):
         cause = "an edit" if gradient.edited else "a seed, a hook or a use off the tape"
         shown.append((cause, total.to_dense() - together))
     name = names.gradient(value)
-    figures = [notation.factor(notation.figure(grad, value.shape)) for _, grad in shown]
+    numbers = [notation.factor(notation.number_or_shape(grad, value.shape)) for _, grad in shown]
     formula = Formula(
         f"{name} = " + " + ".join(rf"\left.{name}\right|_{{{notation.text(by)}}}" for by, _ in shown),
-        " + ".join(figures) + " = " + notation.figure(total, value.shape),
+        " + ".join(numbers) + " = " + notation.number_or_shape(total, value.shape),
     )
     times = "twice" if len(parts) == 2 else f"{len(parts):,} times"
     if value.shape.numel() == 1:
@@ -44,32 +44,38 @@ def sum_of_uses(value: Value, names: Names) -> Sum:
     text = f"{names.word(value)} was used {times}, so its gradient is {how}."
     text += " More is still to come." if gradient.partial else ""
     panels = [Panel(f"from {by}", grad, "upstream") for by, grad in shown]
-    return Sum(value, text, formula, (*added(panels), "=", Panel("gradient", total, "result")))
+    return Sum(value, text, formula, (*joined(panels, "+"), "=", Panel("gradient", total, "result")))
 
 
-def _told_apart(op: Op, users: list[Op], value: Value) -> str:
-    """An op's name, with its turn or its line if another of the users goes by that name too."""
+def _label(op: Op, users: list[Op], recording: Recording) -> str:
+    """An op's name, with its turn of a loop or its line if another of the users has that name too."""
     name = _name(op)
-    namesakes = [other for other in users if other is not op and _name(other) == name]
-    if any(_is_same_code(op, other) for other in namesakes):
-        turn = sum(_is_same_code(op, other) for other in value.recording.ops[: op.index + 1])
-        return f"{name} (turn {turn:,})"
-    return f"{name} (line {op.source.line})" if namesakes and op.source else name
+    same_name = [other for other in users if other is not op and _name(other) == name]
+    if any(_call_site(other) == _call_site(op) for other in same_name):
+        return f"{name} (turn {recording.cached(_turns)[op]:,})"
+    return f"{name} (line {op.source.line})" if same_name and op.source else name
 
 
 def _name(op: Op) -> str:
     return notation.shorten(op.outputs[0].name if op.outputs else op.name)
 
 
-def _is_same_code(op: Op, other: Op) -> bool:
-    return op.name == other.name and op.module == other.module and op.source == other.source
+def _call_site(op: Op) -> object:
+    return op.name, op.module, op.source
 
 
-def _add(parts: list[Contribution]) -> Tensor | None:
-    grads = [part.grad for part in parts if part.grad is not None]
-    if len(grads) < len(parts):
-        return None
-    return sum((grad.to_dense() for grad in grads), torch.zeros_like(grads[0].to_dense()))
+def _turns(recording: Recording) -> dict[Op, int]:
+    """For each op, how many times its code had run, counting this time."""
+    counts, turns = Counter[object](), {}
+    for op in recording.ops:
+        counts[_call_site(op)] += 1
+        turns[op] = counts[_call_site(op)]
+    return turns
+
+
+def _add(grads: list[Tensor | None]) -> Tensor | None:
+    total = reduce(add, grads)
+    return None if total is None else dense(total)
 
 
 def _amount(grad: Tensor | None) -> str:

@@ -1,15 +1,13 @@
 """The chain rule in forward mode: each input's tangent, times the local slope, adds to the result's."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from nbtensor.explain import notation
-from nbtensor.explain.agreement import agrees, precision
-from nbtensor.explain.evaluation import Declined, evaluate, plain_arithmetic, uses
+from nbtensor.explain.agreement import agrees, op_precision
+from nbtensor.explain.evaluation import Declined, applications, evaluate, plain_arithmetic
 from nbtensor.explain.explanation import Formula, Panel, Picture
 from nbtensor.explain.names import Names
 from nbtensor.explain.templates import Templates
@@ -55,10 +53,10 @@ def explain_tangent(op: Op) -> Tangent | None:
         text = (
             f"For each of the {len(general):,} inputs of {op.name}, its Jacobian times its tangent, added up."
         )
-        return Tangent(text, Formula(rule, _figure(result.tangent)), (_panel(result, names),))
+        return Tangent(text, Formula(rule, _number(result.tangent)), (_panel(result, names),))
     with plain_arithmetic(op):
         parts = [_with_slope(part, position, result, names) for position, part in general.items()]
-        if _reproduce(parts, result.tangent, op):
+        if _reproduces(parts, result.tangent, op):
             return _elementwise(parts, result, names)
     return _general(list(general.values()), result, names)
 
@@ -66,28 +64,27 @@ def explain_tangent(op: Op) -> Tangent | None:
 def _with_slope(part: _Part, position: int, result: Value, names: Names) -> _Part:
     op = names.op
     ones = [torch.ones_like(value.tangent) if value.tangent is not None else None for value in op.outputs]
-    for use in uses(op, position):
+    for application in applications(op, position):
         try:
-            outcome = evaluate(use, ones)
+            outcome = evaluate(application, ones)
         except Declined:
             continue
         worked, slope = outcome.worked, outcome.slope
         if slope is None or worked.reduced or worked.averaged != 1 or outcome.product.shape != result.shape:
             continue
-        latex = Templates(outcome, names).symbols(worked.latex or use.rule.latex, colour=False)
-        slope = slope.float() if use.rule.form == "gate" else slope
+        latex = Templates(outcome, names).symbols(worked.latex or application.rule.latex, colour=False)
+        slope = slope.float() if application.rule.form == "gate" else slope
         return _Part(part.value, part.tangent, notation.factor(latex), slope)
     return part
 
 
-def _reproduce(parts: list[_Part], recorded: Tensor, op: Op) -> bool:
+def _reproduces(parts: list[_Part], recorded: Tensor, op: Op) -> bool:
     """Whether the rules' slopes give the tangent that torch computed."""
-    values = [*op.inputs, *op.outputs]
-    if any(part.slope is None for part in parts) or any(value.dtype.is_complex for value in values):
+    if any(part.slope is None for part in parts) or any(v.dtype.is_complex for v in op.inputs + op.outputs):
         return False
     products = [part.slope * part.tangent for part in parts if part.slope is not None]
     total = sum(products, torch.zeros_like(recorded))
-    return agrees(total, recorded, products, precision(values, op.autocast))
+    return agrees(total, recorded, products, op_precision(op))
 
 
 def _elementwise(parts: list[_Part], result: Value, names: Names) -> Tangent:
@@ -96,7 +93,7 @@ def _elementwise(parts: list[_Part], result: Value, names: Names) -> Tangent:
     for part in parts:
         row += ["+", Panel("local slope", part.slope, "local"), drawn, _panel(part.value, names)]
     numbers = (
-        rf"\local{{{_figure(part.slope)}}} {sign} \upstream{{{_figure(part.tangent)}}}" for part in parts
+        rf"\local{{{_number(part.slope)}}} {sign} \upstream{{{_number(part.tangent)}}}" for part in parts
     )
     text = (
         f"The slope of {names.op.name}, times the tangent of {names.word(parts[0].value)}."
@@ -122,15 +119,15 @@ def _general(parts: list[_Part], result: Value, names: Names) -> Tangent:
 def _formula(parts: list[_Part], sign: str, numbers: str, result: Value, names: Names) -> Formula:
     products = (rf"\local{{{part.latex}}} {sign} \upstream{{{_dot(part.value, names)}}}" for part in parts)
     rule = f"{_dot(result, names)} = {' + '.join(products)}"
-    return Formula(rule, numbers + notation.figure(result.tangent, result.shape))
+    return Formula(rule, numbers + notation.number_or_shape(result.tangent, result.shape))
 
 
 def _dot(value: Value, names: Names) -> str:
     return rf"\dot{{{names.symbol(value)}}}"
 
 
-def _figure(tensor: Tensor | None) -> str:
-    return notation.factor(notation.figure(tensor, () if tensor is None else tensor.shape))
+def _number(tensor: Tensor | None) -> str:
+    return notation.factor(notation.number_or_shape(tensor, () if tensor is None else tensor.shape))
 
 
 def _panel(value: Value, names: Names) -> Panel:

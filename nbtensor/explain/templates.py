@@ -5,8 +5,6 @@ conjugate transpose only for complex tensors, and `@` for a matrix product. A fa
 `{alpha} \cdot ` is left out when the argument is 1 or None.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,8 +12,10 @@ from typing import Any
 
 from torch import Size, Tensor
 
+from nbtensor.common.nests import map_leaves
+from nbtensor.common.words import capitalised, shape_text
 from nbtensor.explain import notation
-from nbtensor.explain.arguments import Slot, replace
+from nbtensor.explain.arguments import Slot
 from nbtensor.explain.edits import as_seen_by
 from nbtensor.explain.evaluation import Outcome
 from nbtensor.explain.names import Names
@@ -27,7 +27,7 @@ MAX_LISTED = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Above:
+class OutputGradient:
     """The gradient of one of the op's outputs."""
 
     value: Value
@@ -38,29 +38,29 @@ class Templates:
     """The placeholders of one application of a rule."""
 
     def __init__(self, outcome: Outcome, names: Names) -> None:
-        op = outcome.use.op
-        above = [Above(*pair) for pair in zip(op.outputs, outcome.upstream, strict=True)]
+        op = outcome.application.op
+        above = [OutputGradient(*pair) for pair in zip(op.outputs, outcome.upstream, strict=True)]
         self.names = names
-        # A rule's own symbol, such as Z, gives way to a value of the user's that is called the same.
+        # A rule's own symbol, such as Z, gets a tilde if one of the user's values has that name.
         self._taken = {notation.symbol(value.name).strip() for value in (*op.inputs, *op.outputs)}
         self.complex = any(value.dtype.is_complex for value in (*op.inputs, *op.outputs))
-        self.scalar = all(value.shape.numel() == 1 for value in (outcome.use.input, *op.outputs))
+        self.scalar = all(value.shape.numel() == 1 for value in (outcome.application.input, *op.outputs))
         self.entries: dict[str, Any] = {
-            **replace(outcome.use.arguments, Slot, lambda slot: slot.value),
+            **map_leaves(outcome.application.arguments, Slot, lambda slot: slot.value),
             "y": op.outputs[0],
             "grad": above[0],
             "grads": above,
             "op": op.name,
-            "wrt": outcome.use.input,
-            "shape": outcome.use.input.shape,
+            "wrt": outcome.application.input,
+            "shape": outcome.application.input.shape,
             **outcome.worked.facts,
         }
 
     def symbols(self, template: str, colour: bool = True) -> str:
         return self._latex(template, self._symbol, colour)
 
-    def figures(self, template: str) -> str:
-        return self._latex(template, self._figure, colour=True)
+    def numbers(self, template: str) -> str:
+        return self._latex(template, self._number, colour=True)
 
     def words(self, template: str, numbers: bool = True) -> str:
         def fill(match: re.Match[str]) -> str:
@@ -72,15 +72,15 @@ class Templates:
         """Words that begin a sentence. A user's name keeps its case even there."""
         words = self.words(template)
         named = template.startswith("{") and not template.startswith("{grad}")
-        return words if named else words[:1].upper() + words[1:]
+        return words if named else capitalised(words)
 
     def _latex(self, template: str, write: Callable[[str, Any], str], colour: bool) -> str:
         def coloured(key: str, item: Any) -> str:
             if isinstance(item, list | tuple) and not isinstance(item, Size):
                 parts = [coloured(key, part) for part in item]
                 return ", ".join(parts if len(parts) <= MAX_LISTED else [parts[0], r"\ldots", parts[-1]])
-            macro = r"\upstream" if isinstance(item, Above) else r"\local"
-            marked = colour and isinstance(item, Above | Value | Tensor)
+            macro = r"\upstream" if isinstance(item, OutputGradient) else r"\local"
+            marked = colour and isinstance(item, OutputGradient | Value | Tensor)
             return f"{macro}{{{write(key, item)}}}" if marked else write(key, item)
 
         def fill(match: re.Match[str]) -> str:
@@ -105,7 +105,7 @@ class Templates:
 
     def _symbol(self, key: str, item: Any) -> str:
         match item:
-            case Above():
+            case OutputGradient():
                 return self.names.gradient(item.value)
             case Value():
                 return self.names.symbol(item)
@@ -118,40 +118,40 @@ class Templates:
                 return _operand(notation.number(item, digits=6))
         return notation.text(str(item))
 
-    def _figure(self, key: str, item: Any) -> str:
+    def _number(self, key: str, item: Any) -> str:
         match item:
-            case Above(tensor=None):
+            case OutputGradient(tensor=None):
                 return "0"
-            case Above():
-                return _operand(notation.figure(item.tensor, item.value.shape))
+            case OutputGradient():
+                return _operand(notation.number_or_shape(item.tensor, item.value.shape))
             case Value():
-                return _operand(notation.figure(as_seen_by(self.names.op, item), item.shape))
+                return _operand(notation.number_or_shape(as_seen_by(self.names.op, item), item.shape))
             case Tensor():
-                return _operand(notation.figure(item, item.shape))
+                return _operand(notation.number_or_shape(item, item.shape))
         return self._symbol(key, item)
 
     def word(self, item: Any, numbers: bool = True) -> str:
         match item:
-            case Above():
+            case OutputGradient():
                 value = notation.scalar(item.tensor) if numbers else None
                 return "the gradient from above" + _unless_none(value, " ({})")
             case Value():
                 value = notation.scalar(as_seen_by(self.names.op, item)) if numbers else None
                 return self.names.word(item) + _unless_none(value, " = {}")
             case Tensor():
-                return _unless_none(notation.scalar(item), "{}") or notation.shape_in_words(item.shape)
+                return _unless_none(notation.scalar(item), "{}") or shape_text(item.shape)
             case int() | float() | complex():
                 return notation.number_in_words(item, digits=6)
             case Size():
-                return notation.shape_in_words(item)
+                return shape_text(item)
             case list() | tuple():
                 return ", ".join(self.word(part, numbers) for part in item)
         return str(item)
 
 
-def _operand(figure: str) -> str:
+def _operand(number: str) -> str:
     """Bracket a number that would be misread after a minus sign or under an exponent."""
-    return f"({figure})" if "times 10^" in figure or notation.has_operator(figure, "+-") else figure
+    return f"({number})" if "times 10^" in number or notation.has_operator(number, "+-") else number
 
 
 def _unless_none(value: complex | None, form: str) -> str:

@@ -1,26 +1,26 @@
 """Writes to a view, which autograd treats as writes to the whole tensor that it is a view of."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from nbtensor.explain.arguments import given
-from nbtensor.explain.evaluation import Declined, evaluate, uses
+from nbtensor.explain.arguments import count_given
+from nbtensor.explain.evaluation import Declined, applications, evaluate
 from nbtensor.explain.explanation import Panel, Term
 from nbtensor.explain.names import Names
 from nbtensor.recording import Op, Value
+from nbtensor.recording.index import index_of
 
-#: Elements are traced by number, and float32 counts no higher.
+#: `_places` numbers the elements in float32, which holds whole numbers exactly only up to this.
 MAX_ELEMENTS = 2**24
 
 
 def rewritten_base(op: Op) -> Value | None:
     """The new state of the base of the view that `op` wrote to, if it wrote to one."""
-    unnamed = op.inputs[given(op) :]
-    return next((new for new in op.outputs[1:] if new.previous in unnamed and op.outputs[0].previous), None)
+    implicit = op.inputs[count_given(op) :]
+    return next((new for new in op.outputs[1:] if new.previous in implicit and op.outputs[0].previous), None)
 
 
 @dataclass(frozen=True)
@@ -33,18 +33,18 @@ class ViewWrite:
     places: Tensor
 
     @classmethod
-    def of(cls, op: Op, base: Value, above: Tensor) -> ViewWrite:
+    def of(cls, op: Op, base: Value, above: Tensor) -> Self:
         return cls(base, op.inputs[0], above, _places(op.inputs[0], base))
 
     @property
     def upstream(self) -> Tensor:
         return self.above.flatten()[self.places].reshape(self.view.shape)
 
-    def whole(self, part: Tensor) -> Tensor:
+    def base_gradient(self, part: Tensor) -> Tensor:
         """The gradient of the old base, given that of the old view."""
         return self.above.flatten().index_copy(0, self.places, part.flatten()).reshape(self.base.shape)
 
-    def widened(self, term: Term, positions: tuple[int, ...], grad: Tensor, names: Names) -> Term:
+    def base_term(self, term: Term, positions: tuple[int, ...], grad: Tensor, names: Names) -> Term:
         """Turn the view's term into the base's."""
         old = self.base.previous
         assert old is not None
@@ -72,21 +72,18 @@ def _places(view: Value, base: Value) -> Tensor:
     if view.dtype != base.dtype or view.shape.numel() > MAX_ELEMENTS:
         raise Declined("it wrote to a view that cannot be traced to its base")
     numbers = torch.arange(1.0, view.shape.numel() + 1, device=view.data_device, dtype=torch.float32)
-    numbers, value, origin = numbers.reshape(view.shape), _first_state(view), _first_state(base)
-    while value is not origin:
-        use = next(uses(value.op, 0), None) if value.op else None
-        if use is None:
+    first_states = index_of(view.recording).first_states
+    numbers, value = numbers.reshape(view.shape), first_states[view]
+    while value is not first_states[base]:
+        application = next(applications(value.op, 0), None) if value.op else None
+        if application is None:
             raise Declined("it wrote to a view that was made where the tape could not follow")
-        outcome = evaluate(use, [numbers if output is value else None for output in use.op.outputs])
-        numbers, value = outcome.product.real, _first_state(use.input)
+        outcome = evaluate(
+            application, [numbers if output is value else None for output in application.op.outputs]
+        )
+        numbers, value = outcome.product.real, first_states[application.input]
     numbers = numbers.flatten()
     covered = numbers.nonzero().flatten()
     if len(numbers) != base.shape.numel() or len(covered) != view.shape.numel():
         raise Declined("it wrote to a view that cannot be traced to its base")
     return covered[numbers[covered].argsort()]
-
-
-def _first_state(value: Value) -> Value:
-    while value.previous is not None:
-        value = value.previous
-    return value

@@ -15,8 +15,7 @@ PARSE = Path(__file__).with_name("parse_with_katex.cjs")
 def katex_errors():
     """A function from formulas to what KaTeX's strict mode has against them."""
     node = shutil.which("node", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))
-    if node is None or not KATEX.exists():
-        pytest.skip("needs Node, and KaTeX in extension/node_modules or at $KATEX")
+    assert node and KATEX.exists(), "needs Node, and KaTeX in extension/node_modules (npm ci) or at $KATEX"
 
     def errors(formulas):
         given = json.dumps(sorted(formulas))

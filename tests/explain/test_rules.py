@@ -33,7 +33,7 @@ def is_matrix_norm(op):
     return order in ("nuc", 0) or (op.name == "linalg_norm" and axes == 2 and order not in (None, "fro"))
 
 
-#: The only calls of an op with a rule that may get the general account.
+#: The only calls of an op with a rule that may get the general term.
 UNCLAIMED = {
     "batch_norm": lambda op, term: op.inputs[0].shape == (0,),
     "binary_cross_entropy_with_logits": lambda op, term: (
@@ -116,8 +116,8 @@ def onehot(labels, shape):
 
 def formula_agrees(term, outcome):
     """Whether the formula could be read. It must then give the rule's result, away from kinks."""
-    op = outcome.use.op
-    if term.input is not outcome.use.input or (outcome.kinks is not None and outcome.kinks.any()):
+    op = outcome.application.op
+    if term.input is not outcome.application.input or (outcome.kinks is not None and outcome.kinks.any()):
         return False
     known = {rf"\mathrm{{{value.name}}}": value.data for value in (*op.inputs, *op.outputs)}
     result = rf"\mathrm{{{op.outputs[0].name}}}"
@@ -168,9 +168,9 @@ def check(run, leaves, checked):
             assert_same(term.grad.to_dense(), part.grad, op)
             assert "{" not in term.text, term.text
             received[term.input] = received.get(term.input, 0) + term.grad.to_dense()
-            checked.agreed |= {(name, outcome.use.rule) for outcome in outcomes}
+            checked.agreed |= {(name, outcome.application.rule) for outcome in outcomes}
             if len(outcomes) == 1 and formula_agrees(term, outcomes[0]):
-                checked.read.add(outcomes[0].use.rule)
+                checked.read.add(outcomes[0].application.rule)
             checked.latex.add(term.formula.rule + "=" + term.formula.numbers)
     for leaf, grad in zip(leaves, expected, strict=True):
         if grad is not None and leaf in tape and tape[leaf] in received:

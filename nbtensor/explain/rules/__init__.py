@@ -1,4 +1,4 @@
-"""The built-in chain rules. Importing this package registers them."""
+"""The built-in chain rules. Importing this package registers them. Read `activations` first."""
 
 from nbtensor.explain.registry import RULES, chain_rule, elementwise
 from nbtensor.explain.rules import (  # noqa: F401

@@ -1,19 +1,17 @@
 """Activation functions."""
 
-from __future__ import annotations
-
 import math
 
 import torch
 from torch import Tensor
 
 from nbtensor.explain.registry import Worked, chain_rule, elementwise, gate
+from nbtensor.explain.rules.functions import SLOPE
 
-SLOPE = "the slope of {op} at {x}"
 LEFT_SLOPE = (lambda x: x == 0, "at exactly 0, torch chooses the slope from the left")
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 
-# Some gates below are written as "not closed" because that is how torch treats a NaN: it lets it pass.
+# Some gates below say `~(x <= 0)` and not `x > 0`, because torch passes the gradient where x is NaN.
 
 
 @elementwise("tanh", latex="1 - {y}^2", text=SLOPE)

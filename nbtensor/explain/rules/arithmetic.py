@@ -1,7 +1,5 @@
 """Sums, products, quotients and powers, and the parts of complex numbers."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
@@ -10,7 +8,7 @@ from nbtensor.recording import Op
 
 DIV = "div divide true_divide"
 UNCHANGED = "1: a sum passes its gradient on unchanged"
-MINUEND = "1: a difference passes its gradient unchanged to its first term"
+FIRST_TERM = "1: a difference passes its gradient unchanged to its first term"
 
 
 @elementwise("add", latex="1", text=UNCHANGED)
@@ -18,7 +16,7 @@ def add(x: Tensor, other: Tensor, *, alpha: float = 1) -> float:
     return 1
 
 
-@elementwise("sub subtract", latex="1", text=MINUEND)
+@elementwise("sub subtract", latex="1", text=FIRST_TERM)
 def sub(x: Tensor, other: Tensor, *, alpha: float = 1) -> float:
     return 1
 
@@ -38,7 +36,7 @@ def rsub(x: Tensor, other: Tensor, *, alpha: float = 1) -> float:
     return -alpha
 
 
-@elementwise("rsub", wrt="other", latex="1", text=MINUEND)
+@elementwise("rsub", wrt="other", latex="1", text=FIRST_TERM)
 def rsub_other(x: Tensor, other: Tensor, *, alpha: float = 1) -> float:
     return 1
 

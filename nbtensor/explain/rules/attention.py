@@ -1,7 +1,5 @@
 """Scaled dot-product attention: back through the weighted sum, the softmax and the scores."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 
@@ -19,7 +17,7 @@ from nbtensor.recording import Op
 class Attention:
     """One call, as `(weights * kept) @ value`, where `weights` is the softmax of the scores.
 
-    `kept` is dropout's scaled mask, and `sharing` the number of query heads to a head of keys and values.
+    `kept` is dropout's scaled mask, and `sharing` how many query heads share one of keys and values.
     """
 
     query: Tensor
@@ -84,7 +82,9 @@ def attention(
     return Attention(query, key, value, scale, weights, kept, is_causal or attn_mask is not None, sharing)
 
 
-def _worked(worked: Worked, call: Attention, latex: str, text: str, scores: Tensor | None = None) -> Worked:
+def _with_definitions(
+    worked: Worked, call: Attention, latex: str, text: str, scores: Tensor | None = None
+) -> Worked:
     """Add the definitions of the weights P and, if it is used, of the scores' gradient S."""
     mask = r" + \text{mask}" if call.masked else ""
     where = [r"{P} = \operatorname{softmax}\left({scale} \cdot {query} @ {key}^\top" + mask + r"\right)"]
@@ -96,18 +96,12 @@ def _worked(worked: Worked, call: Attention, latex: str, text: str, scores: Tens
         ]
     if call.kept is not None:
         where.append(r"{D} = \mathbf{1}[\text{kept}] / (1 - {dropout_p})")
-    facts = {
-        "P": call.weights,
-        "D": call.kept,
-        "S": scores,
-        "A": scores,
-        "keys": "axis -1",
-        "scale": call.scale,
-    }
-    return replace(worked, facts=worked.facts | facts, latex=latex, text=text, where=tuple(where))
+    symbols = {"P": call.weights, "D": call.kept, "S": scores, "A": scores}
+    facts = worked.facts | symbols | {"keys": "axis -1", "scale": call.scale}
+    return replace(worked, facts=facts, latex=latex, text=text, where=tuple(where))
 
 
-def _pooled(worked: Worked, call: Attention) -> Worked:
+def _sum_shared_heads(worked: Worked, call: Attention) -> Worked:
     """Add up the query heads that shared one head of keys and values."""
     if call.sharing == 1:
         return worked
@@ -125,7 +119,7 @@ def by_query(grad: Tensor, call: Attention) -> Worked:
     worked = product(above(call.scale * scores, "at the scores, scaled"), Panel("{key}", call.key, "local"))
     text = "{grad} goes back through {value} and the softmax to the scores, then through {key}: {shapes}"
     worked = replace(worked, cancelling=call.cancelling(grad, call.key))
-    return _worked(worked, call, r"{scale} \cdot {S} @ {key}", text, scores)
+    return _with_definitions(worked, call, r"{scale} \cdot {S} @ {key}", text, scores)
 
 
 def by_key(grad: Tensor, call: Attention) -> Worked:
@@ -135,20 +129,22 @@ def by_key(grad: Tensor, call: Attention) -> Worked:
     )
     text = "{grad} goes back through {value} and the softmax to the scores, then through {query}: {shapes}"
     worked = replace(worked, cancelling=call.cancelling(grad, call.query))
-    return _pooled(_worked(worked, call, r"{scale} \cdot {S}^\top @ {query}", text, scores), call)
+    return _sum_shared_heads(
+        _with_definitions(worked, call, r"{scale} \cdot {S}^\top @ {query}", text, scores), call
+    )
 
 
 def by_value(grad: Tensor, call: Attention) -> Worked:
     worked = product(Panel("attention weightsᵀ", call.applied.mT, "local"), above(grad))
     latex = r"{P}^\top @ {grad}" if call.kept is None else r"({D} \odot {P})^\top @ {grad}"
     text = "Each row of {value} collects {grad} from each query, by the attention that it paid: {shapes}"
-    return _pooled(_worked(worked, call, latex, text), call)
+    return _sum_shared_heads(_with_definitions(worked, call, latex, text), call)
 
 
 def by_mask(grad: Tensor, call: Attention) -> Worked:
     scores = call.scores_gradient(grad)
     text = "{attn_mask} was added to the scores, so it gets {grad} as it reaches them through the softmax"
-    return _worked(Worked(scores), call, "{S}", text, scores)
+    return _with_definitions(Worked(scores), call, "{S}", text, scores)
 
 
 family(

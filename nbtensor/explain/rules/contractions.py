@@ -1,7 +1,5 @@
 """Sums of products over named indices. To differentiate by one factor, swap its indices with the result's."""
 
-from __future__ import annotations
-
 import string
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nbtensor.explain.explanation import Panel
+from nbtensor.explain.explanation import Panel, joined
 from nbtensor.explain.registry import Worked, chain_rule
 from nbtensor.recording import Op
 
@@ -48,7 +46,7 @@ def einsum(grad: Tensor, op: Op, nth: int, equation: str, *operands: Any) -> Wor
         value.expand(np.broadcast_shapes(value.shape, shape)),
         {"swapped": f"'{swapped}'", **others},
         r"\operatorname{einsum}\left({swapped}; {grad}" + listed + r"\right)",
-        picture=tuple(item for panel in panels for item in ("×", panel))[1:],
+        picture=joined(panels, "×"),
     )
 
 
@@ -58,11 +56,13 @@ def _explicit(equation: str, tensors: list[Tensor], spare: list[str]) -> tuple[l
     subscripts = left.split(",")
     if not arrow:
         result = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
-    hidden = [
+    in_ellipsis = [
         x.ndim - len(indices.replace("...", "")) for indices, x in zip(subscripts, tensors, strict=True)
     ]
-    batch = "".join(spare.pop(0) for _ in range(max(hidden)))
-    spelled = [s.replace("...", batch[len(batch) - n :]) for s, n in zip(subscripts, hidden, strict=True)]
+    batch = "".join(spare.pop(0) for _ in range(max(in_ellipsis)))
+    spelled = [
+        s.replace("...", batch[len(batch) - n :]) for s, n in zip(subscripts, in_ellipsis, strict=True)
+    ]
     return spelled, result.replace("...", batch)
 
 
@@ -73,8 +73,8 @@ def tensordot(
     first, second = pair
     summed = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
     left, right = string.ascii_lowercase[: first.ndim], list(string.ascii_uppercase[: second.ndim])
-    for mine, theirs in zip(*summed, strict=True):
-        right[theirs] = left[mine]
+    for left_axis, right_axis in zip(*summed, strict=True):
+        right[right_axis] = left[left_axis]
     result = [c for c in left if c not in right] + [c for c in right if c not in left]
     return einsum(grad, op, nth, f"{left},{''.join(right)}->{''.join(result)}", *pair)
 

@@ -1,14 +1,14 @@
 """Convolutions, in any number of dimensions. A convolution and its transpose are each other's gradient."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch.nn.functional as F
 from torch import Tensor
 
+from nbtensor.common.words import shape_text
 from nbtensor.explain.explanation import Panel
 from nbtensor.explain.notation import axes_in_words
 from nbtensor.explain.registry import Worked, chain_rule
@@ -34,7 +34,7 @@ class Window:
     before: list[int]
 
     @classmethod
-    def of(cls, weight: Tensor, stride: Sizes, padding: Sizes | str, dilation: Sizes) -> Window:
+    def of(cls, weight: Tensor, stride: Sizes, padding: Sizes | str, dilation: Sizes) -> Self:
         n = weight.ndim - 2
         window = cls(list(weight.shape[2:]), per_axis(stride, n), per_axis(dilation, n), [0] * n)
         if padding == "same":
@@ -46,7 +46,7 @@ class Window:
         return [step * (size - 1) + 1 for size, step in zip(self.kernel, self.dilation, strict=True)]
 
     def covered(self, image: Tensor, places: Tensor) -> Tensor:
-        """Pad and crop `image` to just what the kernel covers, in as many places as `places` has."""
+        """Pad and crop `image` to what the kernel covers. `places` has an element for each of its stops."""
         counts = places.shape[-len(self.kernel) :]
         sizes = [(n - 1) * step + span for n, step, span in zip(counts, self.stride, self.spans, strict=True)]
         return _shifted(image, self.before, sizes)
@@ -57,9 +57,8 @@ class Window:
         patches = self.covered(image, places)
         patches = patches if patches.ndim == n + 2 else patches[None]
         for axis in range(n):
-            patches = patches.unfold(2 + axis, self.spans[axis], self.stride[axis])[
-                ..., :: self.dilation[axis]
-            ]
+            patches = patches.unfold(2 + axis, self.spans[axis], self.stride[axis])
+            patches = patches[..., :: self.dilation[axis]]
         patches = patches.movedim(1, 1 + n).flatten(1 + n).flatten(0, n)
         return patches.reshape(len(patches), groups, patches.shape[1] // groups).transpose(0, 1)
 
@@ -100,7 +99,7 @@ def conv(
     spread = transposed(grad, weight.conj(), None, window.stride, 0, 0, groups, window.dilation)
     return Worked(
         _shifted(spread, [-ahead for ahead in window.before], x.shape[-n:]),
-        {"kernel": " × ".join(map(str, window.kernel))},
+        {"kernel": shape_text(window.kernel)},
         picture=(above(grad), "∗ᵀ", Panel("{weight}", weight.conj(), "local")),
     )
 

@@ -1,7 +1,5 @@
 """Dropout, whose slope is the mask that it drew."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch
@@ -13,7 +11,7 @@ from nbtensor.recording import Op
 
 SCALED = r"\frac{\mathbf{1}[\text{kept}]}{1 - {p}}"
 KEPT = "1 / (1 - {p}) where {x} was kept ({kept}) and 0 where it was dropped"
-IDLE = Worked(1, latex="1", text="1, since {op} was switched off and left {x} as it was")
+SWITCHED_OFF = Worked(1, latex="1", text="1, since {op} was switched off and left {x} as it was")
 ALL_DROPPED = Worked(0, latex="0", text="0, since all of {x} was dropped")
 
 
@@ -29,14 +27,14 @@ def redraw(op: Op, like: Tensor, p: float) -> Tensor | None:
 
 
 def _dropped(x: Tensor, y: Tensor, op: Op, p: float, training: bool, shared: Sequence[int]) -> Worked | None:
-    """One draw serves all the elements along the `shared` axes."""
+    """The elements along the `shared` axes are kept or dropped together."""
     if not training or p == 0:
-        return IDLE
+        return SWITCHED_OFF
     if p == 1:
         return ALL_DROPPED
     # The result shows the mask, except where the input was 0 or would be NaN either way.
-    telling = (x != 0) & x.isfinite()
-    kept, known = telling & (y != 0), telling
+    known = (x != 0) & x.isfinite()
+    kept = known & (y != 0)
     for axis in shared:
         kept, known = kept.any(axis, keepdim=True), known.any(axis, keepdim=True)
     if not known.all():

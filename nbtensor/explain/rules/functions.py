@@ -1,7 +1,5 @@
 """Roots, exponentials, logarithms, trigonometry and steps."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """Ops that copy some elements, perhaps many times each. Every copy sends its gradient back to its source."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,7 +35,9 @@ SCATTERED: dict[str, Any] = {
 }
 
 
-def routed(grads: list[Tensor], x: Tensor, move: Callable[[Tensor], Tensor | Sequence[Tensor]]) -> Worked:
+def scatter_back(
+    grads: list[Tensor], x: Tensor, move: Callable[[Tensor], Tensor | Sequence[Tensor]]
+) -> Worked:
     """Number the elements of `x` from 1, see where `move` puts the numbers, and add each gradient to its own.
 
     A place that holds 0, such as padding, came from no element.
@@ -59,7 +59,7 @@ def routed(grads: list[Tensor], x: Tensor, move: Callable[[Tensor], Tensor | Seq
 def selection(grads: list[Tensor], op: Op, x: Tensor, *args: Any, **kwargs: Any) -> Worked:
     if op.name == "getitem" and _keeps_all(args[0]):
         return Worked(grads[0].reshape(x.shape), latex=RESHAPED["latex"], text=RESHAPED["text"])
-    return routed(grads, x, lambda numbers: SELECTIONS[op.name](numbers, *args, **kwargs))
+    return scatter_back(grads, x, lambda numbers: SELECTIONS[op.name](numbers, *args, **kwargs))
 
 
 def _keeps_all(index: Any) -> bool:
@@ -72,19 +72,19 @@ def _keeps_all(index: Any) -> bool:
 
 @chain_rule(" ".join(JOINS), **SCATTERED)
 def join(grads: list[Tensor], op: Op, nth: int, tensors: list[Tensor]) -> Worked:
-    blanks = [grads[0].new_zeros(x.shape, dtype=torch.long) for x in tensors]
-    return routed(
-        grads, tensors[nth], lambda numbers: JOINS[op.name]([*blanks[:nth], numbers, *blanks[nth + 1 :]])
+    zeros = [grads[0].new_zeros(x.shape, dtype=torch.long) for x in tensors]
+    return scatter_back(
+        grads, tensors[nth], lambda numbers: JOINS[op.name]([*zeros[:nth], numbers, *zeros[nth + 1 :]])
     )
 
 
 @chain_rule("broadcast_tensors meshgrid", wrt="tensors", **SCATTERED)
 def grid(grads: list[Tensor], op: Op, nth: int, *tensors: Tensor, **kwargs: Any) -> Worked:
     listed = list(tensors[0] if isinstance(tensors[0], list | tuple) else tensors)
-    blanks = [grads[0].new_zeros(x.shape, dtype=torch.long) for x in listed]
-    spread = getattr(torch, op.name)
-    return routed(
-        grads, listed[nth], lambda numbers: spread(*blanks[:nth], numbers, *blanks[nth + 1 :], **kwargs)
+    zeros = [grads[0].new_zeros(x.shape, dtype=torch.long) for x in listed]
+    function = getattr(torch, op.name)
+    return scatter_back(
+        grads, listed[nth], lambda numbers: function(*zeros[:nth], numbers, *zeros[nth + 1 :], **kwargs)
     )
 
 
@@ -92,7 +92,7 @@ def grid(grads: list[Tensor], op: Op, nth: int, *tensors: Tensor, **kwargs: Any)
 def padding(
     grads: list[Tensor], x: Tensor, pad: list[int], mode: str = "constant", value: Any = None
 ) -> Worked:
-    return routed(grads, x, lambda numbers: F.pad(numbers, pad, mode))
+    return scatter_back(grads, x, lambda numbers: F.pad(numbers, pad, mode))
 
 
 @chain_rule("constant_pad_nd", **SCATTERED)
@@ -103,15 +103,15 @@ def constant_padding(grads: list[Tensor], x: Tensor, pad: list[int], value: Any 
 @chain_rule("unfold", **SCATTERED)
 def unfold(grads: list[Tensor], op: Op, x: Tensor, *args: Any, **kwargs: Any) -> Worked:
     if op.function == "torch.Tensor.unfold":
-        return routed(grads, x, lambda numbers: numbers.unfold(*args, **kwargs))
-    return routed(grads, x, lambda numbers: F.unfold(numbers.double(), *args, **kwargs))
+        return scatter_back(grads, x, lambda numbers: numbers.unfold(*args, **kwargs))
+    return scatter_back(grads, x, lambda numbers: F.unfold(numbers.double(), *args, **kwargs))
 
 
 @chain_rule("sort", **SCATTERED)
 def sort(
     grads: list[Tensor], outputs: list[Tensor], x: Tensor, dim: int = -1, *args: Any, **kwargs: Any
 ) -> Worked:
-    return routed(grads[:1], x, lambda numbers: numbers.gather(dim, outputs[1]))
+    return scatter_back(grads[:1], x, lambda numbers: numbers.gather(dim, outputs[1]))
 
 
 @chain_rule("cummax cummin", **SCATTERED)

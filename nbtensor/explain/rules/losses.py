@@ -1,7 +1,5 @@
 """Loss functions. Each slope is that of one element's loss, before any mean is taken."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +16,7 @@ def reduced(slope: Tensor, reduction: str, weight: Tensor | None = None, **detai
 
 
 def _error_losses(wrt: str, sign: int, against: str) -> None:
-    """These depend on the error alone, so that the target's rule mirrors the prediction's."""
+    """Register the losses that depend only on `x - target`. The two arguments' slopes differ in `sign`."""
     error = f"{{wrt}} - {against}"
 
     @elementwise(
@@ -45,11 +43,8 @@ def _error_losses(wrt: str, sign: int, against: str) -> None:
     )
     def smooth_l1(x: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1) -> Worked:
         if beta == 0:
-            return replace(
-                l1(x, target, reduction=reduction),
-                latex=rf"\operatorname{{sgn}}({error})",
-                text="the sign of the error",
-            )
+            latex, text = rf"\operatorname{{sgn}}({error})", "the sign of the error"
+            return replace(l1(x, target, reduction=reduction), latex=latex, text=text)
         return reduced((sign * (x - target) / beta).clamp(-1, 1), reduction)
 
     @elementwise(
@@ -143,7 +138,7 @@ def kl_div_target(x: Tensor, target: Tensor, *, reduction: str = "mean", log_tar
     return _divergence(1 + target.log() - x, x, target, reduction)
 
 
-def _wanted(
+def _target_weights(
     grad: Tensor,
     x: Tensor,
     target: Tensor,
@@ -157,24 +152,24 @@ def _wanted(
     classes = [n if at == axis else 1 for at, n in enumerate(x.shape)]
     weights = 1 if weight is None else weight.reshape(classes)
     if target.is_floating_point():
-        wanted, counted, definition = target, None, "{target}"
+        targets, counted, definition = target, None, "{target}"
         count = float(x.numel() // x.shape[axis])
     else:
         labels = target.reshape([1 if at == axis else n for at, n in enumerate(x.shape)])
         counted = labels != ignore_index
-        wanted = (labels == torch.arange(x.shape[axis], device=grad.device).reshape(classes)).to(grad.dtype)
+        targets = (labels == torch.arange(x.shape[axis], device=grad.device).reshape(classes)).to(grad.dtype)
         definition = r"\operatorname{onehot}({target})"
-        count = (wanted * counted * weights).sum().item()
+        count = (targets * counted * weights).sum().item()
     if smoothing:
-        wanted = (1 - smoothing) * wanted + smoothing / x.shape[axis]
+        targets = (1 - smoothing) * targets + smoothing / x.shape[axis]
         definition = rf"((1 - {{label_smoothing}}) \cdot {definition} + {{label_smoothing}} / {{classes}})"
     if counted is not None and not counted.all():
-        wanted = wanted * counted
+        targets = targets * counted
         definition += r" \odot \mathbf{1}[{target} \ne {ignore_index}]"
-    wanted = wanted * weights
+    targets = targets * weights
     return Worked(
-        wanted,
-        {"T": wanted, "classes": x.shape[axis], "axes": f"axis {axis}"},
+        targets,
+        {"T": targets, "classes": x.shape[axis], "axes": f"axis {axis}"},
         where=(r"{T} = {weight} \odot " + definition,),
         reduced=(axis,) if reduction == "none" else (),
         averaged=count if reduction == "mean" and count else 1,
@@ -191,9 +186,9 @@ def nll(
     ignore_index: int = -100,
     reduction: str = "mean",
 ) -> Worked:
-    wanted = _wanted(grad, x, target, weight, ignore_index, reduction, smoothing=0)
+    targets = _target_weights(grad, x, target, weight, ignore_index, reduction, smoothing=0)
     text = "" if weight is None else "minus the weight of the class that {target} names, and 0 at the rest"
-    return replace(wanted, value=-wanted.value, text=text)
+    return replace(targets, value=-targets.value, text=text)
 
 
 @elementwise(
@@ -211,12 +206,10 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0,
 ) -> Worked:
-    wanted, axis = (
-        _wanted(grad, x, target, weight, ignore_index, reduction, label_smoothing),
-        min(1, x.ndim - 1),
-    )
-    totals = wanted.facts["T"].sum(axis, keepdim=True)
-    worked = replace(wanted, value=x.softmax(axis) * totals - wanted.value)
+    targets = _target_weights(grad, x, target, weight, ignore_index, reduction, label_smoothing)
+    axis = min(1, x.ndim - 1)
+    totals = targets.facts["T"].sum(axis, keepdim=True)
+    worked = replace(targets, value=x.softmax(axis) * totals - targets.value)
     if weight is None and not label_smoothing and not target.is_floating_point() and (totals == 1).all():
         return replace(
             worked, latex=r"\operatorname{softmax}_{axes}({x}) - \operatorname{onehot}({target})", where=()

@@ -1,7 +1,5 @@
 """Losses on a margin, and the likelihood of counts."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
 from nbtensor.explain.registry import Worked, elementwise

@@ -1,7 +1,5 @@
 """Ops that choose, element by element, which input to use. The gradient follows the choice."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -131,32 +129,40 @@ def _share(loses: Tensor, ties: Tensor) -> Tensor:
     return torch.where(loses, 0.0, torch.where(ties, 0.5, 1.0))
 
 
-def _wins(relation: str) -> str:
+def _share_latex(relation: str) -> str:
     return (
         rf"\mathbf{{1}}[{{x}} {relation} {{other}}] + \frac{{1}}{{2}} \cdot \mathbf{{1}}[{{x}} = {{other}}]"
     )
 
 
-# `other` may be an int here, because the 1 of `max(x, 1)` is an axis and not a rival.
-@elementwise("maximum max", latex=_wins(">"), text="1 where {x} was the larger, else 0", kink=TIE)
+# `other` may be an int here, because the 1 of `max(x, 1)` is an axis and not a number to compare with.
+@elementwise("maximum max", latex=_share_latex(">"), text="1 where {x} was the larger, else 0", kink=TIE)
 def maximum(x: Tensor, other: Tensor | int) -> Tensor | None:
     return _share(x < other, x == other) if isinstance(other, Tensor) else None
 
 
 @elementwise(
-    "maximum max", wrt="other", latex=_wins("<"), text="1 where {other} was the larger, else 0", kink=TIE
+    "maximum max",
+    wrt="other",
+    latex=_share_latex("<"),
+    text="1 where {other} was the larger, else 0",
+    kink=TIE,
 )
 def maximum_other(x: Tensor, other: Tensor) -> Tensor:
     return _share(other < x, x == other)
 
 
-@elementwise("minimum min", latex=_wins("<"), text="1 where {x} was the smaller, else 0", kink=TIE)
+@elementwise("minimum min", latex=_share_latex("<"), text="1 where {x} was the smaller, else 0", kink=TIE)
 def minimum(x: Tensor, other: Tensor | int) -> Tensor | None:
     return _share(x > other, x == other) if isinstance(other, Tensor) else None
 
 
 @elementwise(
-    "minimum min", wrt="other", latex=_wins(">"), text="1 where {other} was the smaller, else 0", kink=TIE
+    "minimum min",
+    wrt="other",
+    latex=_share_latex(">"),
+    text="1 where {other} was the smaller, else 0",
+    kink=TIE,
 )
 def minimum_other(x: Tensor, other: Tensor) -> Tensor:
     return _share(other > x, x == other)

@@ -1,7 +1,5 @@
 """`nn.MultiheadAttention`, which torch runs as one call: three projections, attention, and a fourth."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -117,7 +115,7 @@ def multi_head(
     return MultiHead(inputs, projections, out_proj_weight, heads, query.ndim == 3)
 
 
-def _worked(worked: Worked, call: MultiHead, grads: list[Tensor], latex: str, text: str) -> Worked:
+def _with_definitions(worked: Worked, call: MultiHead, grads: list[Tensor], latex: str, text: str) -> Worked:
     facts = worked.facts | {"scale": call.heads.scale}
     return replace(worked, facts=facts, latex=latex, text=text, where=call.definitions(grads))
 
@@ -129,7 +127,7 @@ def by_input(nth: int, grads: list[Tensor], call: MultiHead) -> Worked:
     worked = product(above(own, f"at the projected {name}"), weight, None, **stages)
     latex = rf"{{{PROJECTED[nth]}}} @ {{in_proj_weight}}_{{\text{{{name} rows}}}}"
     text = f"{{grad}} goes back through the heads and the {name} rows of {{in_proj_weight}}: {{shapes}}"
-    return _worked(worked, call, grads, latex, text)
+    return _with_definitions(worked, call, grads, latex, text)
 
 
 def by_in_weight(grads: list[Tensor], call: MultiHead) -> Worked:
@@ -138,7 +136,7 @@ def by_in_weight(grads: list[Tensor], call: MultiHead) -> Worked:
     thirds = r"{G_Q} \otimes {query}, {G_K} \otimes {key}, {G_V} \otimes {value}"
     latex = r"\sum_{\text{positions}} \operatorname{cat}\left(" + thirds + r"\right)"
     text = "Each third of {in_proj_weight} collects the gradient at its projection, times what it projected"
-    return _worked(Worked(value, stages), call, grads, latex, text)
+    return _with_definitions(Worked(value, stages), call, grads, latex, text)
 
 
 def by_in_bias(grads: list[Tensor], call: MultiHead) -> Worked:
@@ -146,7 +144,7 @@ def by_in_bias(grads: list[Tensor], call: MultiHead) -> Worked:
     value = torch.cat([rows(stages[key]).sum(0) for key in PROJECTED])
     latex = r"\sum_{\text{positions}} \operatorname{cat}\left({G_Q}, {G_K}, {G_V}\right)"
     text = "Each third of {in_proj_bias} collects the gradient at its projection from every position"
-    return _worked(Worked(value, stages), call, grads, latex, text)
+    return _with_definitions(Worked(value, stages), call, grads, latex, text)
 
 
 def by_out_weight(grads: list[Tensor], call: MultiHead) -> Worked:

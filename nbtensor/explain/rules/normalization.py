@@ -1,7 +1,5 @@
 """Layer, RMS, batch, instance and group norm: one derivative, over different axes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +9,7 @@ from torch import Tensor
 from nbtensor.explain.explanation import Panel, Picture
 from nbtensor.explain.notation import axes_in_words
 from nbtensor.explain.registry import Worked, family
+from nbtensor.explain.rules.products import above
 
 CENTRED = (
     r"{Z} = \frac{{x} - \mu}{sigma}",
@@ -90,7 +89,7 @@ def by_weight(grad: Tensor, norm: Norm) -> Worked:
         r"\sum_{others} {grad} \odot {Z}",
         "{weight} scaled the standardised {x}, so it collects that times {grad} over {others}",
         where,
-        (f"Σ {others}", Panel("from above", grad, "upstream"), "⊙", Panel("standardised {x}", z, "local")),
+        (f"Σ {others}", above(grad), "⊙", Panel("standardised {x}", z, "local")),
         cancelling=grad * norm.x / sigma,
     )
 
@@ -98,7 +97,7 @@ def by_weight(grad: Tensor, norm: Norm) -> Worked:
 def by_bias(grad: Tensor, norm: Norm) -> Worked:
     total, others = _per_feature(grad, norm)
     text = "{bias} was added all along {others}, so it collects {grad} from there"
-    picture = (f"Σ {others}", Panel("from above", grad, "upstream"))
+    picture = (f"Σ {others}", above(grad))
     return Worked(total, {"others": others}, r"\sum_{others} {grad}", text, picture=picture)
 
 

@@ -1,7 +1,5 @@
 """Pooling and resizing."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +10,10 @@ from torch import Tensor
 from nbtensor.explain.explanation import Panel
 from nbtensor.explain.registry import Worked, chain_rule
 from nbtensor.explain.rules.convolution import Sizes, per_axis
+from nbtensor.explain.rules.products import above
 from nbtensor.recording import Op
 
-#: A matrix of weights is built for each axis, which is too dear for the long axes of raw audio.
+#: A matrix of weights is built for each axis, which is too large for the long axes of raw audio.
 MAX_AXIS = 4096
 
 MAX_POOLS: dict[str, Callable[..., Any]] = {
@@ -29,15 +28,15 @@ def _spatial_axes(op: Op) -> int:
     return next(int(character) for character in op.name if character.isdigit())
 
 
-def _winners(x: Tensor, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    winners: Tensor = MAX_POOLS[op.name](x, *args, **kwargs)[1]
-    return winners.flatten(-_spatial_axes(op))
+def _argmax(x: Tensor, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    indices: Tensor = MAX_POOLS[op.name](x, *args, **kwargs)[1]
+    return indices.flatten(-_spatial_axes(op))
 
 
 def _tied(x: Tensor, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    """Ranks break ties in favour of the last, so they pick other winners in just the tied windows."""
+    """A mask of the windows with a tie. Pooling ranks picks the last of equals, and pooling `x` the first."""
     ranks = x.flatten(-_spatial_axes(op)).argsort(stable=True).argsort().reshape(x.shape)
-    return _winners(ranks.to(x.dtype), op, args, kwargs) != _winners(x, op, args, kwargs)
+    return _argmax(ranks.to(x.dtype), op, args, kwargs) != _argmax(x, op, args, kwargs)
 
 
 @chain_rule(
@@ -47,16 +46,16 @@ def _tied(x: Tensor, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> T
     kink=(_tied, "at a tie, torch gives all of it to the first in the window"),
 )
 def max_pool(grad: Tensor, x: Tensor, op: Op, *args: Any, **kwargs: Any) -> Worked:
-    n, winners = _spatial_axes(op), _winners(x, op, args, kwargs)
+    n, indices = _spatial_axes(op), _argmax(x, op, args, kwargs)
     planes = torch.zeros_like(x).flatten(-n)
-    won = Panel("winners in {x}", planes.scatter(-1, winners, 1).reshape(x.shape), "local")
+    picked = Panel("winners in {x}", planes.scatter(-1, indices, 1).reshape(x.shape), "local")
     return Worked(
-        planes.scatter_add(-1, winners, grad.flatten(-n)).reshape(x.shape),
-        picture=(Panel("from above", grad, "upstream"), "sent to", won),
+        planes.scatter_add(-1, indices, grad.flatten(-n)).reshape(x.shape),
+        picture=(above(grad), "sent to", picked),
     )
 
 
-def _spread(grad: Tensor, x: Tensor, n: int, forward: Callable[[Tensor, int], Tensor]) -> Tensor | None:
+def _back_by_axis(grad: Tensor, x: Tensor, n: int, forward: Callable[[Tensor, int], Tensor]) -> Tensor | None:
     """Go back through an op that takes weighted sums along each of the last `n` axes in turn.
 
     Given an identity matrix, `forward` shows the weight of each input in each output of one axis.
@@ -98,7 +97,7 @@ def avg_pool(
         weights = F.avg_pool1d(identity, size, step, pad, ceil_mode, count_include_pad)
         return weights.sign() if divisor_override else weights
 
-    value = _spread(grad, x, n, forward)
+    value = _back_by_axis(grad, x, n, forward)
     if value is None or not divisor_override:
         return value
     return Worked(
@@ -111,7 +110,9 @@ def avg_pool(
 @chain_rule("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d", **_AVERAGED)
 def adaptive_avg_pool(grad: Tensor, x: Tensor, op: Op, output_size: Sizes) -> Tensor | None:
     n = _spatial_axes(op)
-    return _spread(grad, x, n, lambda identity, axis: F.adaptive_avg_pool1d(identity, grad.shape[axis - n]))
+    return _back_by_axis(
+        grad, x, n, lambda identity, axis: F.adaptive_avg_pool1d(identity, grad.shape[axis - n])
+    )
 
 
 @chain_rule(
@@ -146,4 +147,4 @@ def interpolate(
         )
         return resized.reshape(len(identity), -1)
 
-    return _spread(grad, x, n, forward)
+    return _back_by_axis(grad, x, n, forward)

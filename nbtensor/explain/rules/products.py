@@ -1,7 +1,5 @@
 """Matrix products. Each factor's gradient is the gradient from above times the other factor, transposed."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from typing import Any
@@ -73,11 +71,8 @@ def matmul_left(grad: Tensor, left: Tensor, right: Tensor) -> Worked:
         )
     if left.ndim == 1:
         worked = product(above(grad[..., None, :]), adjoint("{right}", right), right.shape[:-1])
-        return (
-            worked
-            if right.ndim == 2
-            else replace(worked, latex=r"\operatorname{row}({grad}) @ {right}^\adjoint")
-        )
+        latex = r"\operatorname{row}({grad}) @ {right}^\adjoint"
+        return worked if right.ndim == 2 else replace(worked, latex=latex)
     return product(above(grad), adjoint("{right}", right))
 
 

@@ -1,6 +1,4 @@
-"""Ops that boil axes down to one number. The gradient from above is repeated along those axes."""
-
-from __future__ import annotations
+"""Ops that reduce axes to one number. The gradient from above is repeated along those axes."""
 
 import math
 from collections.abc import Sequence
@@ -26,7 +24,7 @@ def _count(x: Tensor, dim: Dims) -> int:
     return math.prod(x.shape[axis] for axis in axes_of(x, dim))
 
 
-def _kept(y: Tensor, x: Tensor, dim: Dims) -> Tensor:
+def _keepdim(y: Tensor, x: Tensor, dim: Dims) -> Tensor:
     """The result as `keepdim=True` gives it, so that it broadcasts against the input."""
     axes = axes_of(x, dim)
     return y.reshape([1 if axis in axes else size for axis, size in enumerate(x.shape)])
@@ -62,7 +60,7 @@ def nansum(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Worked:
 @elementwise("prod", latex=r"\frac{y}{x}", text="the product of the other elements of {x} along {axes}")
 def prod(x: Tensor, y: Tensor, dim: int | None = None, keepdim: bool = False) -> Worked:
     if x.all():
-        return _along(_kept(y, x, dim) / x, x, dim)
+        return _along(_keepdim(y, x, dim) / x, x, dim)
     zeros = x == 0
     factors = x.masked_fill(zeros, 1)
     rest = factors.prod() if dim is None else factors.prod(dim, keepdim=True)
@@ -72,7 +70,7 @@ def prod(x: Tensor, y: Tensor, dim: int | None = None, keepdim: bool = False) ->
 
 @elementwise("logsumexp special_logsumexp", latex="e^{{x} - {y}}", text="the softmax of {x} along {axes}")
 def logsumexp(x: Tensor, y: Tensor, dim: Dims, keepdim: bool = False) -> Worked:
-    return _along((x - _kept(y, x, dim)).exp(), x, dim)
+    return _along((x - _keepdim(y, x, dim)).exp(), x, dim)
 
 
 def _deviations(x: Tensor, dim: Dims, unbiased: bool, correction: float | None) -> tuple[Tensor, Dims, float]:
@@ -116,7 +114,7 @@ def std(
     correction: float | None = None,
 ) -> Worked:
     deviations, dim, n = _deviations(x, dim, unbiased, correction)
-    y = _kept(y, x, dim)
+    y = _keepdim(y, x, dim)
     return _along(torch.where(y == 0, 0, deviations / (n * y)), x, dim, n=n)
 
 
@@ -137,7 +135,7 @@ def vector_norm(
         latex = r"\operatorname{sgn}({x}) \odot " + _SHARED["latex"].replace("{x}", r"\lvert {x} \rvert")
         size = x.abs().amax(axes_of(x, dim)) if ord > 0 else x.abs().amin(axes_of(x, dim))
         return _along(x.sgn() * amax(x.abs(), size, dim).value, x, dim, latex)
-    y = _kept(y, x, dim)
+    y = _keepdim(y, x, dim)
     slope = torch.where((x == 0) | (y == 0), 0, x.sgn() * (x.abs() / y) ** (ord - 1))
     latex = r"\operatorname{sgn}({x}) \odot \left(\frac{\lvert {x} \rvert}{y}\right)^{{order} - 1}"
     return _along(
@@ -161,14 +159,14 @@ def linalg_norm(
     return None if of_matrix else norm(x, y, ord, dim)
 
 
-def _winners(x: Tensor, y: Tensor, dim: Dims) -> Tensor:
-    y = _kept(y, x, dim)
+def _is_extreme(x: Tensor, y: Tensor, dim: Dims) -> Tensor:
+    y = _keepdim(y, x, dim)
     return (x == y) | (x.isnan() & y.isnan())
 
 
 def _tied(x: Tensor, y: Tensor, dim: Dims) -> Tensor:
-    winners = _winners(x, y, dim)
-    return winners & (winners.sum(axes_of(x, dim), keepdim=True) > 1)
+    extreme = _is_extreme(x, y, dim)
+    return extreme & (extreme.sum(axes_of(x, dim), keepdim=True) > 1)
 
 
 _SHARED: dict[str, Any] = {
@@ -179,8 +177,8 @@ _SHARED: dict[str, Any] = {
 
 @elementwise("amax amin", **_SHARED, kink=(_tied, "at a tie, torch shares it evenly"))
 def amax(x: Tensor, y: Tensor, dim: Dims = None, keepdim: bool = False) -> Worked:
-    winners = _winners(x, y, dim).to(x.dtype)
-    return _along(winners / winners.sum(axes_of(x, dim), keepdim=True), x, dim)
+    extreme = _is_extreme(x, y, dim).to(x.dtype)
+    return _along(extreme / extreme.sum(axes_of(x, dim), keepdim=True), x, dim)
 
 
 @elementwise(
@@ -201,7 +199,7 @@ _PICKED: dict[str, Any] = {
 def picked(x: Tensor, outputs: list[Tensor], dim: int = -1, keepdim: bool = False) -> Worked | None:
     if len(outputs) != 2:
         return None
-    chosen = outputs[0].new_zeros(x.shape).scatter(dim, _kept(outputs[1], x, dim), 1)
+    chosen = outputs[0].new_zeros(x.shape).scatter(dim, _keepdim(outputs[1], x, dim), 1)
     return _along(chosen, x, dim, indices="returned index")
 
 

@@ -1,7 +1,5 @@
 """Ops that only rearrange elements. The gradient is arranged back."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -91,25 +89,18 @@ def movedim(grad: Tensor, x: Tensor, source: Any, destination: Any) -> Tensor:
     return grad.movedim(destination, source)
 
 
-def _piece(grad: Tensor, axis: int, start: int, size: int) -> Worked:
-    return Worked(
-        grad.narrow(axis, start, size),
-        {"axis": axis, "start": start, "stop": start + size},
-        r"\operatorname{slice}\left({grad}, {axis}, {start}, {stop}\right)",
-        "{wrt} gets its own stretch of {grad}: from {start} up to {stop} along axis {axis}",
-    )
-
-
-@chain_rule("cat concat concatenate")
+@chain_rule(
+    "cat concat concatenate",
+    latex=r"\operatorname{slice}\left({grad}, {axis}, {start}, {stop}\right)",
+    text="{wrt} gets its own stretch of {grad}: from {start} up to {stop} along axis {axis}",
+)
 def cat(grad: Tensor, nth: int, tensors: list[Tensor], dim: int = 0) -> Worked:
     # torch skips an empty vector, whatever the rank of the others.
     sizes = [x.shape[dim] if x.ndim == grad.ndim else 0 for x in tensors]
-    worked = _piece(grad, dim, sum(sizes[:nth]), sizes[nth])
-    return (
-        worked
-        if tensors[nth].ndim == grad.ndim
-        else Worked(grad.new_zeros(0), latex="0", text="{wrt} is empty")
-    )
+    if tensors[nth].ndim != grad.ndim:
+        return Worked(grad.new_zeros(0), latex="0", text="{wrt} is empty")
+    start, size = sum(sizes[:nth]), sizes[nth]
+    return Worked(grad.narrow(dim, start, size), {"axis": dim, "start": start, "stop": start + size})
 
 
 @chain_rule(

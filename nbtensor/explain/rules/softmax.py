@@ -1,13 +1,12 @@
 """Ops that rescale along a whole axis, so that each result depends on every element along it."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
-from nbtensor.explain.explanation import Panel, Picture
+from nbtensor.explain.explanation import Panel
 from nbtensor.explain.notation import axes_in_words
 from nbtensor.explain.registry import Worked, chain_rule, elementwise
+from nbtensor.explain.rules.products import above
 from nbtensor.explain.rules.reductions import axes_of
 
 
@@ -19,10 +18,7 @@ from nbtensor.explain.rules.reductions import axes_of
 def softmax(grad: Tensor, x: Tensor, y: Tensor, dim: int | None = None, dtype: object = None) -> Worked:
     dim = _axis(x, dim)
     mean = (grad * y).sum(dim, keepdim=True)
-    picture: Picture = (
-        *("(", Panel("from above", grad, "upstream"), "−", Panel("its weighted mean", mean, "upstream"), ")"),
-        *("⊙", Panel("{y}", y, "local")),
-    )
+    picture = ("(", above(grad), "−", above(mean, "its weighted mean"), ")", "⊙", Panel("{y}", y, "local"))
     return Worked(y * (grad - mean), {"axes": axes_in_words(axes_of(x, dim))}, picture=picture)
 
 
@@ -34,10 +30,8 @@ def softmax(grad: Tensor, x: Tensor, y: Tensor, dim: int | None = None, dtype: o
 def log_softmax(grad: Tensor, x: Tensor, y: Tensor, dim: int | None = None, dtype: object = None) -> Worked:
     dim = _axis(x, dim)
     total, probabilities = grad.sum(dim, keepdim=True), y.exp()
-    picture: Picture = (
-        *(Panel("from above", grad, "upstream"), "−"),
-        *(Panel("probabilities", probabilities, "local"), "⊙", Panel("total from above", total, "upstream")),
-    )
+    local = Panel("probabilities", probabilities, "local")
+    picture = (above(grad), "−", local, "⊙", above(total, "total from above"))
     return Worked(grad - probabilities * total, {"axes": axes_in_words(axes_of(x, dim))}, picture=picture)
 
 
@@ -73,15 +67,15 @@ def normalize(
 
 
 def _cosine(
-    own: Tensor, rival: Tensor, y: Tensor, dim: int, eps: float, names: tuple[str, str]
+    own: Tensor, other: Tensor, y: Tensor, dim: int, eps: float, names: tuple[str, str]
 ) -> Worked | None:
-    if own.shape != rival.shape:
+    if own.shape != other.shape:
         return None
-    m, n = ((x**2).sum(dim, keepdim=True).sqrt() for x in (own, rival))
+    m, n = ((x**2).sum(dim, keepdim=True).sqrt() for x in (own, other))
     if (torch.minimum(m, n) < eps).any():
         return None
     return Worked(
-        (rival / n - y.reshape(m.shape) * own / m) / m,
+        (other / n - y.reshape(m.shape) * own / m) / m,
         {"M": m, "N": n, "axes": axes_in_words(axes_of(own, dim))},
         where=tuple(
             rf"{{{key}}} = \sqrt{{\sum_{{axes}} {name}^2}}" for key, name in zip("MN", names, strict=True)

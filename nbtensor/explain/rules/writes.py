@@ -1,7 +1,5 @@
 """Ops that write into a tensor. The gradient of each place goes to whatever was written there last."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
