@@ -25,6 +25,8 @@ from nbtensor.common.elements import (
 #: How many elements are converted to float64 at once, so that a large tensor is never copied whole.
 #: On a CPU they fit in its cache. Another device is faster with fewer, larger pieces.
 _CPU_PIECE, _DEVICE_PIECE = 1 << 17, 1 << 23
+#: A norm too large for a float is given as this, so that infinity always means an infinite element.
+_MAX_NORM = 1e308
 
 
 class Stats(NamedTuple):
@@ -77,18 +79,17 @@ def stats(kept: Kept) -> Stats | None:
 
 def norm(kept: Kept) -> float | None:
     """The Euclidean norm. It is NaN or infinite only if an element is, and 0 only if all are."""
-    if isinstance(kept, Tensor):
-        if reason := why_unreadable(kept):
-            return 0.0 if reason == "empty" else None
-        elements, repeats, _ = _distinct(readable(kept))
-        if elements.dtype in (torch.float32, torch.float64):
-            quick = float(torch.linalg.vector_norm(elements)) * math.sqrt(repeats)
-            # Outside this range, squares may have overflowed or rounded to zero.
-            if 1e-15 < quick < math.inf or not elements.any():
-                return quick
-    if (found := stats(kept)) is None:
+    if isinstance(kept, Sketch):
+        found = kept.stats
+        return math.nan if found.nan else math.inf if found.inf else min(found.norm, _MAX_NORM)
+    if kept is None or why_unreadable(kept) not in (None, "empty"):
         return None
-    return math.nan if found.nan else math.inf if found.inf else min(found.norm, 1e308)
+    elements, repeats, _ = _distinct(readable(kept))
+    # Piece by piece, since torch's float32 norm of ten million elements can be off by 1%.
+    norms = [_norm(ordered(piece)) for piece in _pieces(elements)]
+    if not all(map(math.isfinite, norms)):
+        return sum(norms)
+    return min(math.hypot(*norms) * math.sqrt(repeats), _MAX_NORM)
 
 
 def extremes(kept: Kept) -> tuple[float, float] | None:
@@ -145,6 +146,18 @@ def _pieces(elements: Tensor) -> tuple[Tensor, ...]:
     if count <= 1:
         return (elements,) * count
     return elements.chunk(count, max(range(elements.dim()), key=elements.size))
+
+
+def _norm(piece: Tensor) -> float:
+    found = float(torch.linalg.vector_norm(piece if piece.dtype == torch.float64 else piece.float()))
+    if 1e-15 < found < math.inf:
+        return found
+    # The squares may have overflowed or rounded to zero, so divide by the largest element first.
+    piece = piece.cpu().double()
+    largest = float(piece.abs().max())
+    if not 0 < largest < math.inf:
+        return largest
+    return min(largest * float(torch.linalg.vector_norm(piece / largest)), _MAX_NORM)
 
 
 def _measure(tensor: Tensor) -> Tensor:
