@@ -145,7 +145,8 @@ def _pieces(elements: Tensor) -> tuple[Tensor, ...]:
     count = math.ceil(elements.numel() / (_CPU_PIECE if elements.is_cpu else _DEVICE_PIECE))
     if count <= 1:
         return (elements,) * count
-    return elements.chunk(count, max(range(elements.dim()), key=elements.size))
+    # Split the first axis that is long enough, since pieces that are contiguous are faster to read.
+    return elements.chunk(count, max(range(elements.dim()), key=lambda axis: min(elements.size(axis), count)))
 
 
 def _norm(piece: Tensor) -> float:
