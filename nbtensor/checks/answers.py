@@ -1,4 +1,4 @@
-"""Marks a gradient that a student worked out by hand, and recognises the usual slips."""
+"""Marks a gradient that a student worked out by hand, and recognises the usual mistakes."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -9,12 +9,13 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from nbtensor.checks.compare.closeness import Tolerance, default_rtol, distance, noise, plain, rtols
-from nbtensor.explain.notation import shorten
+from nbtensor.checks.compare.closeness import Tolerance, default_rtol, distance, noise, rtols
+from nbtensor.common.elements import dense
+from nbtensor.explain.notation import axes_in_words, shorten
 from nbtensor.recording import Recording, Value
 
 Verdict = Literal["exact", "close", "wrong"]
-#: Another order of the same arithmetic is allowed for, and so are five digits typed by hand.
+#: Loose enough for the same arithmetic in another order, and for five digits typed by hand.
 _RTOL = 1e-4
 _MAX_GUESSES = 64
 
@@ -55,7 +56,7 @@ def marks(
         rounding = max(defaults[used] for used in (value, *recording.passes[index].roots))
         allowed = max(_RTOL, rounding, default_rtol(answer.dtype)) if rtol is None else rtol
         tolerance = Tolerance(allowed, atol, noise(value, index, min(allowed, max(rounding, _RTOL))))
-        found.append(_mark(name, value, plain(answer), plain(gradient.total), tolerance))
+        found.append(_mark(name, value, dense(answer), dense(gradient.total), tolerance))
     return found
 
 
@@ -67,7 +68,7 @@ def _mark(name: str, value: Value, answer: Tensor, truth: Tensor, tolerance: Tol
     if apart is not None and not apart.count:
         return Mark(name, "close" if apart.largest else "exact", apart.largest)
     attempt = _Attempt(value, answer.to(torch.promote_types(answer.dtype, torch.float64)), truth, tolerance)
-    hint = next((hint for slip in _SLIPS for hint in slip(attempt)), "")
+    hint = next((hint for mistake in _MISTAKES for hint in mistake(attempt)), "")
     if apart is None:
         shapes = f"Yours has shape {list(answer.shape)}, but a gradient has its value's: {list(truth.shape)}."
         return Mark(name, "wrong", None, f"{shapes} {hint}".strip())
@@ -85,11 +86,8 @@ def _transposed(attempt: _Attempt) -> Iterator[str]:
     answer = attempt.answer
     for order in islice(permutations(range(answer.dim())), 1, _MAX_GUESSES):
         if attempt.is_right(answer.permute(order)):
-            yield (
-                "It is the transpose of the right one."
-                if answer.dim() == 2
-                else (f"Its axes are transposed: .permute{order} is right.")
-            )
+            by_axes = f"Its axes are transposed: .permute{order} is right."
+            yield "It is the transpose of the right one." if answer.dim() == 2 else by_axes
 
 
 def _unsummed(attempt: _Attempt) -> Iterator[str]:
@@ -99,11 +97,11 @@ def _unsummed(attempt: _Attempt) -> Iterator[str]:
     for chosen in islice(choices, _MAX_GUESSES):
         summed = answer.sum(chosen)
         if summed.numel() == truth.numel() and attempt.is_right(summed.reshape(truth.shape)):
-            which = f"axis {chosen[0]}" if len(chosen) == 1 else f"axes {', '.join(map(str, chosen))}"
+            which = axes_in_words(chosen)
             yield f"A sum is missing: {attempt.value.name} was broadcast, so sum yours over {which}."
 
 
-def _misshapen(attempt: _Attempt) -> Iterator[str]:
+def _wrong_shape(attempt: _Attempt) -> Iterator[str]:
     answer, truth = attempt.answer, attempt.truth
     if answer.numel() == truth.numel() and attempt.is_right(answer.reshape(truth.shape)):
         yield "The numbers are right: reshape it, or sum with keepdim=True."
@@ -129,7 +127,7 @@ def _missed_path(attempt: _Attempt) -> Iterator[str]:
             source = part.op.source
             use = f"{shorten(source.expression)} on line {source.line}" if source else part.op.name
             uses = f"A sum is missing: {attempt.value.name} is used {len(parts)} times, and"
-            own, factor = plain(part.grad), "".join(f" {hint}" for hint in _scaled(attempt, alone=True))
+            own, factor = dense(part.grad), "".join(f" {hint}" for hint in _scaled(attempt, alone=True))
             if attempt.same(attempt.truth - own, attempt.answer):
                 yield f"{uses} yours lacks a contribution from {use}.{factor}"
             if attempt.same(own, attempt.answer):
@@ -156,20 +154,20 @@ def _scaled(attempt: _Attempt, alone: bool = False) -> Iterator[str]:
         yield f"It is off by a constant factor: yours is {times} times the right one.{advice}"
 
 
-def _the_value(attempt: _Attempt) -> Iterator[str]:
+def _value_for_gradient(attempt: _Attempt) -> Iterator[str]:
     data = attempt.value.data
-    if data is not None and attempt.same(plain(data), attempt.answer):
+    if data is not None and attempt.same(dense(data), attempt.answer):
         yield f"That is the value of {attempt.value.name}, not its gradient."
 
 
 #: The first that applies gives the hint.
-_SLIPS: tuple[Callable[[_Attempt], Iterator[str]], ...] = (
+_MISTAKES: tuple[Callable[[_Attempt], Iterator[str]], ...] = (
     _not_finite,
     _transposed,
     _unsummed,
-    _misshapen,
+    _wrong_shape,
     _wrong_sign,
     _missed_path,
     _scaled,
-    _the_value,
+    _value_for_gradient,
 )

@@ -1,8 +1,7 @@
 """A student's marks as a table."""
 
 from nbtensor.checks.answers import Mark
-from nbtensor.common.words import shorten
-from nbtensor.reports.gradcheck import number
+from nbtensor.common.words import number_text, shorten
 from nbtensor.reports.table import Cell, TableReport
 
 
@@ -18,7 +17,7 @@ def summarize(marks: list[Mark]) -> TableReport:
         [
             Cell(shorten(mark.name, 40), "name"),
             Cell(mark.verdict, "fault" if mark.verdict == "wrong" else "corner"),
-            Cell("" if mark.largest is None else number(mark.largest, 3), "number"),
+            Cell("" if mark.largest is None else number_text(mark.largest, 3), "number"),
             Cell(mark.hint),
         ]
         for mark in marks

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from nbtensor.common.words import capitalised, counted, shorten
 from nbtensor.monitoring.history import MEASURES, History, Measure, Numbers
 
 #: The viewer's hues and three more, for a light page and a dark one. Each line is also named at its end.
@@ -57,7 +58,7 @@ class Chart:
     colours: list[int] | None
     ramp: Sequence[str]
     #: What to say in place of the chart, if there is nothing to draw.
-    excuse: str
+    why_empty: str
 
     def numbers(self, levels: Numbers) -> Numbers:
         if self.powers is None:
@@ -76,7 +77,7 @@ def charts(history: History) -> list[Chart]:
             numbers = np.fmax.reduceat(numbers, np.arange(0, numbers.shape[1], stride), axis=1)
         as_lines = len(layers) <= len(LINES)
         if not as_lines and measure != "gradient_norm":
-            # A step at which no layer was measured shows the last at which any was, and not a stripe.
+            # Where no layer was measured, repeat the last step that has numbers, or the map would be striped.
             measured = ~np.isnan(numbers).all(0)
             numbers = numbers.take(np.maximum.accumulate(np.arange(measured.size) * measured), axis=1)
         scale = _shares(numbers) if measure == "dead_or_saturated" else _logarithms(numbers)
@@ -85,20 +86,20 @@ def charts(history: History) -> list[Chart]:
         colours = [palette.index(layer) for layer in layers] if as_lines else None
         labels = [_label(layer, history.types[layer]) for layer in layers]
         title, ramp = _KINDS[measure]
-        excuse = "" if layers else _excuse(history, measure, bool(tables["activation_std"][0]))
-        found.append(Chart(title, labels, history.steps()[::stride], *scale, colours, ramp, excuse))
+        why_empty = "" if layers else _why_empty(history, measure, bool(tables["activation_std"][0]))
+        found.append(Chart(title, labels, history.steps()[::stride], *scale, colours, ramp, why_empty))
     return found
 
 
 def headline(history: History) -> tuple[str, str]:
     """How far the run has come, and its alarm if it has one."""
-    progress = f"{history.count:,} step{'s' * (history.count != 1)}"
+    progress = counted(history.count, "step")
     if skipped := history.skipped().sum():
         progress += f" · {skipped:,} skipped by GradScaler"
     if (alarm := history.alarm) is None:
         return progress, ""
-    kind = alarm.kind[0].upper() + alarm.kind[1:]
-    return progress, f"{kind} gradient at step {alarm.step:,}, from layer {_tail(alarm.layer, 40)}"
+    kind = capitalised(alarm.kind)
+    return progress, f"{kind} gradient at step {alarm.step:,}, from layer {_short_path(alarm.layer, 40)}"
 
 
 def last_step(history: History) -> int:
@@ -139,7 +140,7 @@ def pixels(chart: Chart) -> NDArray[np.uint8]:
 
 
 def _logarithms(numbers: Numbers) -> Scaled:
-    """Zero has no logarithm, so it gets a floor of its own under the scale."""
+    """A logarithmic scale. Zero has no logarithm, so it gets a tick of its own below the rest."""
     with np.errstate(divide="ignore"):
         powers = np.log10(numbers)
     finite = powers[np.isfinite(powers)]
@@ -170,23 +171,23 @@ def _label(layer: str, kind: str) -> str:
     """A number alone says little, so a `Sequential`'s layers also get their class, if it fits."""
     full = f"{layer} {kind}"
     numbered = layer.rpartition(".")[2].isdigit() and kind
-    return _tail(full if numbered and len(full) <= _LONGEST_LABEL else layer, _LONGEST_LABEL)
+    return _short_path(full if numbered and len(full) <= _LONGEST_LABEL else layer, _LONGEST_LABEL)
 
 
-def _tail(name: str, most: int) -> str:
-    """A path says most at its end, and at the number of its block."""
+def _short_path(name: str, most: int) -> str:
+    """Shorten a module's path to its end and the number of its block, which say the most."""
     name = "".join(letter if letter.isprintable() else " " for letter in name)
     if len(name) <= most:
         return name
     parts = name.split(".")
     at = next((at for at, part in enumerate(parts[:-1]) if part.isdigit()), None)
     if at is None:
-        return "…" + name[1 - most :]
+        return shorten(name, most, tail=most - 1)
     rest, start = ".".join(parts[at + 1 :]), f"…{parts[at]}"
     return f"{start}.{rest}" if len(start + rest) < most else f"{start}…{rest[len(start) + 1 - most :]}"
 
 
-def _excuse(history: History, measure: Measure, saw_layers: bool) -> str:
+def _why_empty(history: History, measure: Measure, saw_layers: bool) -> str:
     if not history.count:
         return "No training step yet"
     if measure == "dead_or_saturated" and saw_layers:

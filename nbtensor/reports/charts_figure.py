@@ -8,26 +8,26 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
 from nbtensor.monitoring.history import History
-from nbtensor.reports import charts
+from nbtensor.reports import charts, charts_style
 from nbtensor.reports.charts import Chart
-from nbtensor.reports.charts_style import ALARM, AS_TEXT, MUTED, RULE, dress, excuse, new_figure, shade
+from nbtensor.reports.charts_style import ALARM, AS_TEXT, GRID, MUTED, themed
 
 
 def figure(history: History) -> Figure:
     found = charts.charts(history)
-    made = new_figure(11, 8 if max(len(chart.labels) for chart in found) > 12 else 6)
+    made = charts_style.new_figure(11, 8 if max(len(chart.labels) for chart in found) > 12 else 6)
     made.suptitle(" · ".join(filter(None, charts.headline(history))), fontsize=11, **AS_TEXT)
     last = charts.last_step(history)
     for ax, chart in zip(made.subplots(2, 2).flat, found, strict=True):
-        dress(ax, chart.title, "left")
-        if chart.excuse:
-            excuse(ax, chart.excuse)
+        charts_style.style_axes(ax, chart.title, "left")
+        if chart.why_empty:
+            charts_style.show_message(ax, chart.why_empty)
             continue
         (_heat_map if chart.colours is None else _lines)(ax, chart, last)
         ax.set(xlim=(0, last), xlabel="step")
         ax.set_xticks(*zip(*charts.step_ticks(history), strict=True))
         if history.alarm is not None:
-            ax.axvline(history.alarm.step, color=shade(ax, ALARM), linestyle="--", clip_on=False, zorder=3)
+            ax.axvline(history.alarm.step, color=themed(ax, ALARM), linestyle="--", clip_on=False, zorder=3)
     if "inline" in get_backend():
         pyplot.close(made)  # or a notebook would show it twice: as the cell's result, and as an open figure
     return made
@@ -37,7 +37,7 @@ def _lines(ax: Axes, chart: Chart, _: int) -> None:
     ax.set(yscale="log" if chart.powers else "linear")
     ends = charts.label_levels(chart, 0.075)
     for label, levels, colour, end in zip(chart.labels, chart.levels, chart.colours or [], ends, strict=True):
-        known, tint = ~np.isnan(levels), shade(ax, charts.LINES[colour])
+        known, tint = ~np.isnan(levels), themed(ax, charts.LINES[colour])
         marker = "o" if np.isfinite(levels).sum() == 1 else ""
         numbers = chart.numbers(levels[known])
         ax.plot(chart.steps[known], numbers, color=tint, marker=marker, label=label, lw=1.3, clip_on=False)
@@ -47,7 +47,7 @@ def _lines(ax: Axes, chart: Chart, _: int) -> None:
     )
     ax.set_ylim(*chart.numbers(np.array([0.0, 1.0])))
     ax.minorticks_off()
-    ax.grid(axis="y", color=shade(ax, RULE))
+    ax.grid(axis="y", color=themed(ax, GRID))
 
 
 def _heat_map(ax: Axes, chart: Chart, last: int) -> None:
@@ -59,4 +59,4 @@ def _heat_map(ax: Axes, chart: Chart, last: int) -> None:
     bar = ax.figure.colorbar(ramp, ax=ax, aspect=30, pad=0.02)
     bar.set_ticks([level for level, _ in chart.ticks], labels=[text for _, text in chart.ticks])
     bar.ax.set_frame_on(False)
-    bar.ax.tick_params(length=0, labelsize=9, labelcolor=shade(ax, MUTED))
+    bar.ax.tick_params(length=0, labelsize=9, labelcolor=themed(ax, MUTED))

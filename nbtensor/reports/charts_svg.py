@@ -1,13 +1,12 @@
-"""The live picture of a monitor's charts. The training loop draws it, so matplotlib is too slow."""
+"""The live picture of a monitor's charts. Matplotlib would be too slow for the training loop."""
 
-import base64
-import io
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from nbtensor.common.assets import template
+from nbtensor.common.data_urls import data_url, png_url
 from nbtensor.monitoring.history import History
 from nbtensor.reports import charts
 from nbtensor.reports.charts import Chart
@@ -20,7 +19,7 @@ _LETTER, _LINE_HEIGHT, _AXIS, _MARGIN = 6.7, 13, 38, 16
 def html(history: History) -> str:
     """An `<img>`, because JupyterLab strips inline SVG from a notebook that is not trusted."""
     picture, height = svg(history)
-    source = "data:image/svg+xml;base64," + base64.b64encode(picture.encode()).decode()
+    source = data_url("image/svg+xml", picture.encode())
     words = ". ".join(filter(None, charts.headline(history)))
     return str(_macros().image(source, _WIDTH, height, words))
 
@@ -56,7 +55,7 @@ def svg(history: History) -> tuple[str, int]:
 
 
 def _lines(chart: Chart, width: int, height: int, last: int) -> dict[str, Any]:
-    if chart.excuse:
+    if chart.why_empty:
         return {}
     xs = np.rint(chart.steps * (10 * width / last))
     ends = charts.label_levels(chart, _LINE_HEIGHT / height)
@@ -77,12 +76,10 @@ def _lines(chart: Chart, width: int, height: int, last: int) -> dict[str, Any]:
 
 
 def _heat_map(chart: Chart, width: int, height: int, last: int) -> dict[str, Any]:
-    file = io.BytesIO()
-    Image.fromarray(charts.pixels(chart)).save(file, format="png", compress_level=1)
     row = height / len(chart.labels)
     named = charts.named_rows(chart, height // (_LINE_HEIGHT - 1))
     return {
-        "image": "data:image/png;base64," + base64.b64encode(file.getvalue()).decode(),
+        "image": png_url(Image.fromarray(charts.pixels(chart)), compress_level=1),
         "rows": [(round((at + 0.5) * row, 1), chart.labels[at]) for at in named],
     }
 

@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from nbtensor.checks.compare.closeness import Distance, plain
+from nbtensor.checks.compare.closeness import Distance
 from nbtensor.checks.compare.differences import Difference, Outcome
-from nbtensor.common.words import shorten
+from nbtensor.common.elements import dense, ordered
+from nbtensor.common.words import capitalised, counted, first_few, number_text, shorten
 from nbtensor.recording import Op, Source
-from nbtensor.reports.gradcheck import heat_map, number, picture_size
+from nbtensor.reports.gradcheck import heat_map, picture_size
 from nbtensor.reports.table import Cell, TableReport
 
 _HEADINGS = ("what", "name", "op", "line", "elements", "largest", "relative")
-_FIRST_ROWS, _LAST_ROWS, _MAX_NAMED = 12, 4, 3
+_FIRST_ROWS, _LAST_ROWS = 12, 4
 #: A bar spans this many powers of ten, up to a relative difference of 1.
 _DECADES = 8
 
@@ -32,7 +33,7 @@ def summarize(outcome: Outcome) -> TableReport:
         rows.insert(_FIRST_ROWS, [Cell(f"… {hidden:,} more …", "note")])
     first = found[0]
     headline = f"The tapes first differ at {_subject(first)}"
-    return TableReport(False, headline, _account(first), _HEADINGS, rows, notes, _quotes(first))
+    return TableReport(False, headline, _detail(first), _HEADINGS, rows, notes, _quotes(first))
 
 
 def pictures(difference: Difference | None) -> dict[str, Any] | None:
@@ -51,30 +52,27 @@ def pictures(difference: Difference | None) -> dict[str, Any] | None:
     panels = ("a", matrices[0], shared), ("b", matrices[1], shared), ("b − a", gap, own)
     return {
         "name": _subject(difference),
-        "panels": [(title, heat_map(matrix, limit), number(limit, 3)) for title, matrix, limit in panels],
+        "panels": [
+            (title, heat_map(matrix, limit), number_text(limit, 3)) for title, matrix, limit in panels
+        ],
         **picture_size(gap),
     }
 
 
 def _matrix(tensor: Tensor) -> Any:
-    tensor = plain(tensor)
-    return (
-        (tensor.abs() if tensor.is_complex() else tensor).cpu().double().reshape(-1, tensor.shape[-1]).numpy()
-    )
+    return ordered(dense(tensor)).cpu().double().reshape(-1, tensor.shape[-1]).numpy()
 
 
 def _agreement(outcome: Outcome) -> tuple[str, str]:
-    counted = f"{_count(outcome.values, 'value')} and {_count(outcome.gradients, 'gradient')}"
+    compared = f"{counted(outcome.values, 'value')} and {counted(outcome.gradients, 'gradient')}"
     if outcome.unchecked:
         return "The tapes could not be compared in full", "Their ops and shapes match."
-    if (miss := outcome.nearest_miss) is None or miss.relative is None:
-        return (
-            "The tapes agree",
-            f"{counted} {'match' if outcome.sketched or outcome.rounded else 'are equal'}.",
-        )
+    if (furthest := outcome.furthest_apart) is None or furthest.relative is None:
+        are_equal = "match" if outcome.sketched or outcome.rounded else "are equal"
+        return "The tapes agree", f"{compared} {are_equal}."
     return "The tapes agree", (
-        f"{counted} are within tolerance. The furthest apart is {_subject(miss)}, "
-        f"with a relative difference of {number(miss.relative, 2)}."
+        f"{compared} are within tolerance. The furthest apart is {_subject(furthest)}, "
+        f"with a relative difference of {number_text(furthest.relative, 2)}."
     )
 
 
@@ -84,26 +82,24 @@ def _subject(difference: Difference) -> str:
     return f"the gradient of {name}{later}" if difference.kind == "gradient" else name
 
 
-def _account(difference: Difference) -> str:
+def _detail(difference: Difference) -> str:
     apart, value = difference.distance, difference.a
     if apart is None or value is None:
-        return f"{difference.detail[:1].upper()}{difference.detail[1:]}."
-    ours, theirs = _told_apart(apart)
+        return capitalised(difference.detail) + "."
+    ours, theirs = _distinct_numbers(apart)
     sides = f"{ours} in a, and {theirs} in b"
-    if apart.figure:
-        return f"Its {apart.figure} is {sides}."
+    if apart.statistic:
+        return f"Its {apart.statistic} is {sides}."
     if value.shape.numel() == 1:
         return f"It is {sides}."
     differ = f"{apart.count:,} of {value.shape.numel():,} elements differ{'s' * (apart.count == 1)}"
     return f"{differ}. At {list(apart.index)} it is {sides}."
 
 
-def _told_apart(apart: Distance) -> list[str]:
+def _distinct_numbers(apart: Distance) -> list[str]:
+    """Both numbers, with enough digits to look different."""
     for digits in 4, 8, 17:
-        texts = [
-            number(side, digits) if isinstance(side, float) else f"{side:.{digits}g}"
-            for side in apart.numbers
-        ]
+        texts = [number_text(side + 0.0, digits) for side in apart.numbers]
         if texts[0] != texts[1]:
             return texts
     return list(map(str, apart.numbers))
@@ -112,14 +108,9 @@ def _told_apart(apart: Distance) -> list[str]:
 def _quotes(difference: Difference) -> list[tuple[str, str]]:
     """The code behind the difference: once, or from each tape where it is not the same."""
     ops: list[Op | None] = [difference.op]
-    if (
-        difference.kind != "gradient"
-        and difference.a
-        and difference.b
-        and difference.a.op
-        and difference.b.op
-    ):
-        ops = [difference.a.op, difference.b.op]
+    a, b = difference.a, difference.b
+    if difference.kind != "gradient" and a and b and a.op and b.op:
+        ops = [a.op, b.op]
     quoted = [(op, op.source) for op in ops if op and op.source and op.source.text]
     if len({source.text for _, source in quoted}) == 2:
         return [(f"{tape}, {_place(*pair)}", _code(pair[1])) for tape, pair in zip("ab", quoted, strict=True)]
@@ -162,28 +153,23 @@ def _row(difference: Difference) -> list[Cell]:
         return [*place, Cell(shorten(difference.detail), "fault")]
     return [
         *place,
-        Cell("by statistics" if apart.figure else f"{apart.count:,} of {value.shape.numel():,}", "number"),
-        Cell(number(apart.largest, 3), "number"),
-        Cell(number(apart.relative, 2), "number", min(1, max(0.02, 1 + _log(apart.relative) / _DECADES))),
+        Cell("by statistics" if apart.statistic else f"{apart.count:,} of {value.shape.numel():,}", "number"),
+        Cell(number_text(apart.largest, 3), "number"),
+        Cell(number_text(apart.relative, 2), "number", _bar_length(apart.relative)),
     ]
 
 
-def _log(size: float) -> float:
-    return math.log10(size) if size > 0 else -math.inf
+def _bar_length(relative: float) -> float:
+    return min(1, max(0.02, 1 + math.log10(max(relative, 10**-_DECADES)) / _DECADES))
 
 
 def _notes(outcome: Outcome) -> Iterator[str]:
     if kinds := Counter(difference.kind for difference in outcome.differences):
         yield "Differences: " + ", ".join(f"{count:,} of {kind}" for kind, count in kinds.items()) + "."
-    if outcome.moves:
-        yield f"Passed over: {_count(outcome.moves, 'cast, transfer or copy', 'casts, transfers or copies')}."
+    if outcome.casts:
+        casts = counted(outcome.casts, "cast, transfer or copy", "casts, transfers or copies")
+        yield f"Passed over: {casts}."
     if outcome.sketched:
-        yield f"Past max_bytes, so compared by statistics alone: {_count(outcome.sketched, 'tensor')}."
-    if unchecked := outcome.unchecked:
-        names = ", ".join(map(_subject, unchecked[:_MAX_NAMED]))
-        more = f" and {len(unchecked) - _MAX_NAMED:,} more" * (len(unchecked) > _MAX_NAMED)
-        yield f"Not compared, since their numbers were not kept: {names}{more}."
-
-
-def _count(count: int, one: str, several: str = "") -> str:
-    return f"{count:,} {one if count == 1 else several or one + 's'}"
+        yield f"Past max_bytes, so compared by statistics alone: {counted(outcome.sketched, 'tensor')}."
+    if names := list(map(_subject, outcome.unchecked)):
+        yield f"Not compared, since their numbers were not kept: {first_few(names)}."

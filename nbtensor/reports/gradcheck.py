@@ -1,17 +1,17 @@
 """A gradient check as text and as HTML."""
 
-import base64
-import io
 import math
 from collections import Counter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from nbtensor.checks.gradcheck.verdicts import PASSING, VERDICTS, Array, Block, Comparison, Entry, Verdict
 from nbtensor.common.assets import template
-from nbtensor.common.words import shape_text
+from nbtensor.common.data_urls import png_url
+from nbtensor.common.words import number_text, shape_text
 
 _HEADLINES: dict[Verdict, str] = {
     "agrees": "Gradients agree",
@@ -23,17 +23,17 @@ _HEADLINES: dict[Verdict, str] = {
     "missing": "Missing gradient",
 }
 _COUNTED: dict[Verdict, str] = {"agrees": "agree", "kink": "at a kink", "jump": "at a jump"}
-#: The viewer's hues for gradients. Strength is opacity, so one picture suits both themes.
+#: The viewer's hues for gradients. Magnitude is shown by opacity, so one picture suits both themes.
 _NEGATIVE, _POSITIVE, _NOT_FINITE = (124, 82, 214), (234, 108, 10), (255, 214, 0)
 _MARKS = {"fault": (226, 44, 88, 255), "corner": (8, 150, 140, 255), "": (0, 0, 0, 0)}
 _TABLE_ROWS, _TABLE_COLUMNS, _PICTURE_SIDE, _MAX_DRAWN = 12, 6, 100, 24
 
 
 def text(comparison: Comparison) -> str:
-    table = [(block.name, _shape(block), _tally(block)) for block in comparison.blocks]
+    table = [(block.name, _shape(block), _counts_text(block)) for block in comparison.blocks]
     names, shapes = (max(len(row[at]) for row in table) for at in (0, 1))
     lines = [f"  {name:<{names}}  {shape:<{shapes}}  {tally}" for name, shape, tally in table]
-    headline = f"{_headline(comparison.worst)}. {_account(comparison.worst)}"
+    headline = f"{_headline(comparison.worst)}. {_detail(comparison.worst)}"
     return "\n".join([headline, *lines, *comparison.notes])
 
 
@@ -44,7 +44,7 @@ def html(comparison: Comparison) -> str:
         {
             "name": block.name,
             "shape": _shape(block),
-            "tally": _tally(block),
+            "tally": _counts_text(block),
             "mark": _mark(block.worst.verdict) if block.proportional else "fault",
             "open": block is worst or len(comparison.blocks) <= 2,
             **(_figures(block, comparison.rows) if any(block is other for other in drawn) else {}),
@@ -54,7 +54,7 @@ def html(comparison: Comparison) -> str:
     return template("reports", "gradcheck.html").render(
         ok=worst.ok,
         headline=_headline(worst),
-        account=_account(worst),
+        detail=_detail(worst),
         sections=sections,
         notes=comparison.notes,
     )
@@ -68,22 +68,23 @@ def _headline(block: Block) -> str:
     return _HEADLINES["wrong" if _ignores_upstream(block) else block.worst.verdict]
 
 
-def _account(block: Block) -> str:
+def _detail(block: Block) -> str:
     if _ignores_upstream(block):
         return (
             f"The gradient of {block.name} is right when the gradient from above is 1, but not in proportion "
             "to it. A backward function must multiply by the gradient that it is given."
         )
     entry = block.worst
-    slope, (claimed, measured) = f"∂{entry.output}/∂{entry.input}", _told_apart(entry)
-    sides = f"{number(entry.left)} on the left and {number(entry.right)} on the right"
+    slope, (claimed, measured) = f"∂{entry.output}/∂{entry.input}", _distinct_numbers(entry)
+    left, right = number_text(entry.left), number_text(entry.right)
+    sides = f"{left} on the left and {right} on the right"
     match entry.verdict:
         case "kink":
             return f"{slope} is {sides}. Autograd gives {claimed}, which lies between them."
         case "jump":
             return (
-                f"{entry.output} jumps by {number(entry.jump)} at {entry.input}, so it has no slope there. "
-                f"Beside the jump the slope is {sides}, and autograd gives {claimed}."
+                f"{entry.output} jumps by {number_text(entry.jump)} at {entry.input}, so it has no slope "
+                f"there. Beside the jump the slope is {sides}, and autograd gives {claimed}."
             )
         case "unresolved":
             return (
@@ -92,7 +93,7 @@ def _account(block: Block) -> str:
             )
         case "undefined":
             cause = f"has no finite slope along {entry.input}"
-            cause = cause if math.isfinite(entry.value) else f"is {number(entry.value)}"
+            cause = cause if math.isfinite(entry.value) else f"is {number_text(entry.value)}"
             return (
                 f"{entry.output} {cause}, and autograd gives {claimed} for {slope}. "
                 "Check at a point inside the function's domain."
@@ -104,27 +105,23 @@ def _account(block: Block) -> str:
                 "or a backward that returns None."
             )
         case "wrong":
-            measured = measured if number(entry.left) == number(entry.right) else sides
+            measured = measured if left == right else sides
             return f"Autograd gives {claimed} for {slope}, but finite differences give {measured}."
     return f"They differ most at {slope}: {claimed} by autograd, {measured} by finite differences."
 
 
-def _told_apart(entry: Entry) -> tuple[str, str]:
+def _distinct_numbers(entry: Entry) -> tuple[str, str]:
     """Both numbers, with more digits where a wrong one would look the same as the right one."""
-    same = number(entry.autograd) == number(entry.difference)
+    same = number_text(entry.autograd) == number_text(entry.difference)
     digits = 6 if same and entry.verdict == "wrong" else 4
-    return number(entry.autograd, digits), number(entry.difference, digits)
-
-
-def number(size: float, digits: int = 4) -> str:
-    return "NaN" if math.isnan(size) else f"{size + 0.0:.{digits}g}"
+    return number_text(entry.autograd, digits), number_text(entry.difference, digits)
 
 
 def _shape(block: Block) -> str:
     return f"shape {shape_text(block.shape)}" if block.shape else "scalar"
 
 
-def _tally(block: Block) -> str:
+def _counts_text(block: Block) -> str:
     counts: Counter[Verdict] = block.counts
     parts = [f"{counts[v]:,} {_COUNTED.get(v, v)}" for v in reversed(VERDICTS) if v in counts]
     parts = ["1 agrees" if part == "1 agree" else part for part in parts]
@@ -145,17 +142,17 @@ def _figures(block: Block, rows: list[str]) -> dict[str, Any]:
     pictures = {title: heat_map(matrix, limit) for title, matrix in matrices.items()}
     if _mark(block.worst.verdict):
         palette = np.array([_MARKS[_mark(verdict)] for verdict in VERDICTS], dtype=np.uint8)
-        pictures["Where they differ"] = _png(palette[_shrink(block.verdicts)])
+        pictures["Where they differ"] = png_url(Image.fromarray(palette[_shrink(block.verdicts)]))
     return {
         "pictures": pictures,
         **picture_size(block.verdicts),
-        "limit": number(limit, 3),
+        "limit": number_text(limit, 3),
         "extent": (len(rows), len(block.columns)),
     }
 
 
 def heat_map(matrix: Array, limit: float) -> str:
-    return _png(_colours(_shrink(matrix), limit))
+    return png_url(Image.fromarray(_colours(_shrink(matrix), limit)))
 
 
 def picture_size(matrix: NDArray[Any]) -> dict[str, int]:
@@ -168,12 +165,8 @@ def _table(matrix: Array, block: Block, limit: float) -> list[list[dict[str, str
     def cell(row: int, column: int) -> dict[str, str]:
         (red, green, blue, alpha), verdict = colours[row, column], VERDICTS[block.verdicts[row, column]]
         colour = f"rgba({red}, {green}, {blue}, {0.4 * alpha / 255:.2f})"
-        return {
-            "text": number(matrix[row, column]),
-            "colour": colour,
-            "verdict": verdict,
-            "mark": _mark(verdict),
-        }
+        text = number_text(matrix[row, column])
+        return {"text": text, "colour": colour, "verdict": verdict, "mark": _mark(verdict)}
 
     colours = _colours(matrix, limit)
     return [[cell(row, column) for column in range(matrix.shape[1])] for row in range(len(matrix))]
@@ -193,12 +186,3 @@ def _shrink(matrix: NDArray[Any]) -> NDArray[Any]:
         patches = np.pad(matrix, ((0, -len(matrix) % patch), (0, 0))).reshape(-1, patch, matrix.shape[1])
         matrix = np.take_along_axis(patches, abs(patches).argmax(axis=1, keepdims=True), axis=1)[:, 0].T
     return matrix
-
-
-def _png(pixels: NDArray[np.uint8]) -> str:
-    # Importing matplotlib takes a while, and only a heat map needs it.
-    from matplotlib.image import imsave
-
-    file = io.BytesIO()
-    imsave(file, np.ascontiguousarray(pixels), format="png", origin="upper", metadata={"Software": ""})
-    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()

@@ -11,23 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nbtensor.common import elements
-from nbtensor.common.stats import Kept, Sketch
+from nbtensor.common.stats import Kept, Sketch, count_nonfinite, norm
 from nbtensor.common.words import shape_text, shorten
-from nbtensor.findings import measures
 from nbtensor.recording import Op, Recording, Value, lookup
+from nbtensor.recording.index import index_of
+from nbtensor.reports import charts_style
 from nbtensor.reports.charts import NOT_FINITE
-from nbtensor.reports.charts_style import (
-    ALARM,
-    AS_TEXT,
-    BACKWARD,
-    FORWARD,
-    MUTED,
-    RULE,
-    dress,
-    excuse,
-    new_figure,
-    shade,
-)
+from nbtensor.reports.charts_style import ALARM, AS_TEXT, BACKWARD, FORWARD, GRID, MUTED, themed
 
 Array = NDArray[np.float64]
 
@@ -53,13 +43,13 @@ def plot_value(value: Value, ax: Axes | None = None) -> Axes:
         title = f"{'∇ ' * (role == 'gradient')}{shorten(value.name, 32)}"
         reason = _why_missing(value) if tensor is None else elements.why_unreadable(tensor)
         if tensor is None or reason:
-            dress(panel, title)
-            excuse(panel, f"Nothing to draw: {reason}")
+            charts_style.style_axes(panel, title)
+            charts_style.show_message(panel, f"Nothing to draw: {reason}")
             continue
         cells, block, notes = _cells(tensor, is_flat)
         if isinstance(kept, Sketch):
             block, notes = kept.block, ["thumbnail only"]
-        dress(panel, title)
+        charts_style.style_axes(panel, title)
         (_vector if is_flat else _matrix)(panel, cells, block, role)
         shape = shape_text(value.shape) + " elements" * (len(value.shape) == 1)
         panel.set_xlabel(" · ".join([shape, *notes]))
@@ -70,12 +60,12 @@ def plot_gradients(recording: Recording, ax: Axes | None = None) -> Axes:
     """Depth is the longest chain of ops from the inputs. A leaf stands at the first op that uses it."""
     points = _gradient_points(recording)
     ax = _axes(ax, 8, 4)
-    dress(ax, "Gradient norm by depth")
+    charts_style.style_axes(ax, "Gradient norm by depth")
     if not points:
-        excuse(ax, "No gradients yet: call backward() or tape.gradient()")
+        charts_style.show_message(ax, "No gradients yet: call backward() or tape.gradient()")
         return ax
     depths, norms = np.array([point[1:] for point in points]).T
-    is_leaf = np.array([not _is_flowing(value) for value, *_ in points])
+    is_leaf = np.array([not _is_intermediate(value) for value, *_ in points])
     drawable = np.isfinite(norms) & (norms > 0)
     size = 5 if len(points) < 200 else 2
     for label, chosen, pair, marker in (
@@ -83,18 +73,18 @@ def plot_gradients(recording: Recording, ax: Axes | None = None) -> Axes:
         ("leaves", is_leaf, FORWARD, "D"),
     ):
         if (shown := chosen & drawable).any():
-            ax.plot(depths[shown], norms[shown], marker, ms=size, color=shade(ax, pair), label=label)
+            ax.plot(depths[shown], norms[shown], marker, ms=size, color=themed(ax, pair), label=label)
     if (shown := ~is_leaf & drawable).any():
         greatest = np.full(int(depths.max()) + 1, np.nan)
         np.fmax.at(greatest, depths[shown].astype(int), norms[shown])
         (known,) = np.nonzero(~np.isnan(greatest))
-        ax.plot(known, greatest[known], color=shade(ax, BACKWARD), lw=1.2, alpha=0.5, zorder=1)
+        ax.plot(known, greatest[known], color=themed(ax, BACKWARD), lw=1.2, alpha=0.5, zorder=1)
     ax.set(yscale="log", xlabel="depth, from the inputs to the loss", ylabel="norm")
     _mark_edge(ax, depths[norms == 0], "zero")
     _mark_edge(ax, depths[~np.isfinite(norms)], "NaN or infinite")
     _name_depths(ax, points)
-    ax.grid(axis="y", color=shade(ax, RULE))
-    ax.legend(loc="best", edgecolor=shade(ax, RULE), fontsize=9, handletextpad=0)
+    ax.grid(axis="y", color=themed(ax, GRID))
+    ax.legend(loc="best", edgecolor=themed(ax, GRID), fontsize=9, handletextpad=0)
     return ax
 
 
@@ -104,14 +94,14 @@ def _why_missing(value: Value) -> str:
 
 def _axes(ax: object, width: float, height: float) -> Axes:
     if ax is None:
-        return new_figure(width, height).add_subplot()
+        return charts_style.new_figure(width, height).add_subplot()
     if not isinstance(ax, Axes):
         raise TypeError(f"ax must be one matplotlib Axes, not {type(ax).__name__}.")
     return ax
 
 
 def _halves(ax: Axes, stacked: bool) -> list[Axes]:
-    """Two panels in the room of one, which keeps the first."""
+    """Split the axes in two. The original becomes the first half."""
     spec = ax.get_subplotspec()
     if spec is None:
         left, bottom, width, height = ax.get_position().bounds
@@ -125,18 +115,18 @@ def _halves(ax: Axes, stacked: bool) -> list[Axes]:
 
 
 def _scalars(ax: Axes, value: Value, tensors: dict[str, Kept]) -> None:
-    dress(ax, shorten(value.name, 40))
+    charts_style.style_axes(ax, shorten(value.name, 40))
     for row, (role, tensor) in enumerate(tensors.items()):
-        colour, text, length = shade(ax, _HUES[role][0]), _why_missing(value), 0.0
+        colour, text, length = themed(ax, _HUES[role][0]), _why_missing(value), 0.0
         if isinstance(tensor, Tensor) and not elements.why_unreadable(tensor):
             number = elements.readable(tensor).item()
             text, length = f"{number:.4g}", abs(number) if isinstance(number, complex) else float(number)
         if not math.isfinite(length):
-            colour, length = shade(ax, ALARM), 0.0
+            colour, length = themed(ax, ALARM), 0.0
         ax.bar_label(ax.barh(row, length, 0.55, color=colour), [text], padding=5, color=colour)
     ax.set_yticks(range(len(tensors)), list(tensors))
     ax.set_ylim(len(tensors) - 0.4, -0.6)
-    ax.axvline(0, color=shade(ax, MUTED), lw=0.8)
+    ax.axvline(0, color=themed(ax, MUTED), lw=0.8)
     ax.use_sticky_edges = False
     ax.margins(x=0.3)
 
@@ -160,22 +150,22 @@ def _cells(tensor: Tensor, is_flat: bool) -> tuple[Array, tuple[int, int], list[
     grid = elements.grid(tensor, index, range(rows), range(columns), (most, most))
     if grid.block != (1, 1):
         notes.append(f"largest of every {math.prod(grid.block):,}")
-    if spoiled := int((~elements.ordered(elements.stored(tensor)).isfinite()).sum()):
-        notes.append(f"{spoiled:,} NaN or infinite")
+    if nonfinite := sum(count_nonfinite(tensor)):
+        notes.append(f"{nonfinite:,} NaN or infinite")
     return elements.ordered(grid.cells.cpu()).double().numpy(), grid.block, notes
 
 
 def _vector(ax: Axes, cells: Array, block: tuple[int, int], role: str) -> None:
-    numbers, colour = cells.ravel(), shade(ax, _HUES[role][0])
+    numbers, colour = cells.ravel(), themed(ax, _HUES[role][0])
     places, finite = np.arange(numbers.size) * math.prod(block), np.isfinite(numbers)
     if numbers.size <= _MAX_BARS:
         ax.bar(places, np.where(finite, numbers, 0), 0.7, color=colour)
     else:
         ax.plot(places, numbers, color=colour, lw=1)
     _mark_edge(ax, places[~finite], "NaN or infinite")
-    ax.axhline(0, color=shade(ax, MUTED), lw=0.8)
+    ax.axhline(0, color=themed(ax, MUTED), lw=0.8)
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
-    ax.grid(axis="y", color=shade(ax, RULE))
+    ax.grid(axis="y", color=themed(ax, GRID))
 
 
 def _matrix(ax: Axes, cells: Array, block: tuple[int, int], role: str) -> None:
@@ -203,47 +193,45 @@ def _matrix(ax: Axes, cells: Array, block: tuple[int, int], role: str) -> None:
             ax.text(column, row, text, ha="center", va="center", fontsize=9 if columns < 6 else 7, color=ink)
     bar = ax.figure.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.035, 1)))
     bar.ax.set_frame_on(False)
-    bar.ax.tick_params(length=0, labelsize=9, labelcolor=shade(ax, MUTED))
+    bar.ax.tick_params(length=0, labelsize=9, labelcolor=themed(ax, MUTED))
 
 
 def _mark_edge(ax: Axes, places: NDArray[np.generic], label: str) -> None:
-    """What has no place on the scale goes on its edge: zero at the bottom, and the rest at the top."""
+    """Mark numbers that the scale cannot show: zero on the bottom edge, and NaN or infinity on the top."""
     if places.size:
         level, marker, pair = (0.0, "v", MUTED) if label == "zero" else (0.98, "X", ALARM)
         across = ax.get_xaxis_transform()
         levels = np.full(places.size, level)
-        ax.plot(places, levels, marker, color=shade(ax, pair), label=label, transform=across, clip_on=False)
+        ax.plot(places, levels, marker, color=themed(ax, pair), label=label, transform=across, clip_on=False)
 
 
 def _gradient_points(recording: Recording) -> list[tuple[Value, int, float]]:
     """Each value that has a gradient, with its depth and that gradient's norm."""
     recording.update()
     depths: dict[Op | None, int] = {}
-    first_use: dict[Value, int] = {}
     for op in recording.ops:
-        # Depth starts afresh at a parameter, however many updates made it.
-        below = [depths.get(value.op, 0) for value in op.inputs if _is_flowing(value)]
+        # A parameter has depth 0, even if an update on the tape made it.
+        below = [depths.get(value.op, 0) for value in op.inputs if _is_intermediate(value)]
         depths[op] = 1 + max(below, default=0)
-        for value in op.inputs:
-            first_use.setdefault(value, depths[op])
-    points = []
+    points, users = [], index_of(recording).users
     for value in recording.values:
-        if (norm := measures.size(_gradient(value))) is not None:
-            points.append((value, depths[value.op] if _is_flowing(value) else first_use.get(value, 0), norm))
+        if (size := norm(_gradient(value))) is not None:
+            at = value.op if _is_intermediate(value) else next(iter(users[value]), None)
+            points.append((value, depths.get(at, 0), size))
     return points
 
 
 def _gradient(value: Value) -> Kept:
     value.recording.update()
-    return measures.gradient(value, max(value.gradients, default=0))
+    return value.gradients[max(value.gradients)].kept if value.gradients else None
 
 
-def _is_flowing(value: Value) -> bool:
+def _is_intermediate(value: Value) -> bool:
     return value.op is not None and value.kind == "result" and value.requires_grad
 
 
 def _name_depths(ax: Axes, points: list[tuple[Value, int, float]]) -> None:
-    names = {depth: _where(value) for value, depth, _ in points if _is_flowing(value)}
+    names = {depth: _tick_label(value) for value, depth, _ in points if _is_intermediate(value)}
     if not names:
         ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
         return
@@ -253,7 +241,8 @@ def _name_depths(ax: Axes, points: list[tuple[Value, int, float]]) -> None:
     ax.set_xticks(depths, labels, rotation=40, ha="right", rotation_mode="anchor", **AS_TEXT)
 
 
-def _where(value: Value) -> str:
+def _tick_label(value: Value) -> str:
+    """A value's variable, or else the end of its module's path."""
     op = value.op
     name = op.module if op is not None and op.module and not value.name.isidentifier() else value.name
-    return name if len(name) <= 24 else "…" + name[-23:] if op and name == op.module else shorten(name, 24)
+    return shorten(name, 24, tail=23 if op and name == op.module else 0)

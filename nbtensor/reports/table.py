@@ -19,7 +19,8 @@ class Cell:
 class TableReport:
     ok: bool
     headline: str
-    account: str
+    #: The sentence after the headline.
+    detail: str
     headings: Sequence[str] = ()
     #: The last cell of a short row spans the columns that are left.
     rows: Sequence[Sequence[Cell]] = ()
@@ -35,7 +36,7 @@ class TableReport:
         ]
         lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
         quotes = [f"  {label}: {code}" for label, code in self.quotes]
-        headline = f"{self.headline}. {self.account}".rstrip()
+        headline = f"{self.headline}. {self.detail}".rstrip()
         return "\n".join([headline, *quotes, *([""] if quotes and lines else []), *lines, *self.notes])
 
     def html(self, figure: dict[str, Any] | None = None) -> str:

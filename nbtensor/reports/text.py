@@ -1,9 +1,12 @@
 """A recording as a table of plain text."""
 
+import math
+
 import torch
 
-from nbtensor.common.elements import unexpanded
-from nbtensor.common.stats import Kept, Sketch
+from nbtensor.common.elements import dense
+from nbtensor.common.stats import Kept, Sketch, extremes
+from nbtensor.common.words import counted, dtype_text, number_text, shape_text, shorten
 from nbtensor.recording import Op, Recording, Value
 from nbtensor.recording.lookup import has_only_shapes, why_missing
 
@@ -35,8 +38,8 @@ def table(recording: Recording, *, gradients: bool = True) -> str:
 
 
 def summary(recording: Recording) -> str:
-    ops, passes = len(recording.ops), len(recording.passes)
-    return f"Tape of {ops:,} op{'s' * (ops != 1)} and {passes:,} backward pass{'es' * (passes != 1)}"
+    passes = counted(len(recording.passes), "backward pass", "backward passes")
+    return f"Tape of {counted(len(recording.ops), 'op')} and {passes}"
 
 
 def _remarks(recording: Recording) -> list[str]:
@@ -52,18 +55,11 @@ def _remarks(recording: Recording) -> list[str]:
 
 
 def _row(value: Value, traced: bool) -> tuple[str, ...]:
-    op = value.op
-    name = value.name if len(value.name) <= _WIDEST_NAME else value.name[: _WIDEST_NAME - 1] + "…"
-    data = str(value.dtype).removeprefix("torch.") if traced else _numbers(value.kept, value)
-    grad = (
-        ""
-        if not value.gradients
-        else "yes"
-        if traced
-        else _numbers(value.gradients[max(value.gradients)].kept, value)
-    )
-    index, made_by, line = _origin(op) if op else ("", value.kind, "")
-    return index, name, made_by, _shape(value), data, grad, line
+    data, grad = dtype_text(value.dtype) if traced else _numbers(value.kept, value), ""
+    if value.gradients:
+        grad = "yes" if traced else _numbers(value.gradients[max(value.gradients)].kept, value)
+    index, made_by, line = _origin(value.op) if value.op else ("", value.kind, "")
+    return index, shorten(value.name, _WIDEST_NAME), made_by, _shape(value), data, grad, line
 
 
 def _failure(op: Op) -> tuple[str, ...]:
@@ -76,32 +72,20 @@ def _origin(op: Op) -> tuple[str, str, str]:
 
 
 def _shape(value: Value) -> str:
-    return "×".join(map(str, value.shape)) or "scalar"
+    return shape_text(value.shape, "×")
 
 
-def _numbers(tensor: Kept, value: Value) -> str:
-    if tensor is None:
+def _numbers(kept: Kept, value: Value) -> str:
+    """A few numbers in full, or else their range."""
+    if isinstance(kept, Sketch) and (kept.stats.nan or kept.stats.inf):
+        return "has NaN" if kept.stats.nan else "has inf"
+    if isinstance(kept, torch.Tensor) and kept.numel() <= _MAX_NUMBERS:
+        listed = ", ".join(map(number_text, dense(kept).flatten().tolist()))
+        return f"[{listed}]" if kept.dim() else listed
+    if isinstance(kept, torch.Tensor) and kept.layout != torch.strided:
+        return f"{kept.to_sparse_coo().coalesce().values().numel():,} stored"
+    if kept is None or (span := extremes(kept)) is None:
         return why_missing(value, traced=False)
-    if isinstance(tensor, Sketch):
-        figures = tensor.stats
-        if figures.nan or figures.inf:
-            return "has NaN" if figures.nan else "has inf"
-        return f"{'size ' * tensor.dtype.is_complex}{_number(figures.min)} to {_number(figures.max)}"
-    if tensor.is_quantized:
-        tensor = tensor.dequantize()
-    if tensor.numel() <= _MAX_NUMBERS:
-        listed = ", ".join(map(_number, tensor.to_dense().flatten().tolist()))
-        return f"[{listed}]" if tensor.dim() else listed
-    if tensor.layout != torch.strided:
-        return f"{tensor.to_sparse_coo().coalesce().values().numel():,} stored"
-    tensor = unexpanded(tensor).cpu()
-    numbers = tensor.to(torch.complex128).abs() if tensor.is_complex() else tensor.double()
-    if numbers.isnan().any():
+    if math.isnan(span[0]):
         return "has NaN"
-    return (
-        f"{'size ' * tensor.is_complex()}{_number(numbers.min().item())} to {_number(numbers.max().item())}"
-    )
-
-
-def _number(number: complex) -> str:
-    return str(number) if isinstance(number, int) else f"{number:.4g}"
+    return "size " * kept.dtype.is_complex + " to ".join(map(number_text, span))

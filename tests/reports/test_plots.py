@@ -72,7 +72,7 @@ def test_a_large_tensor_keeps_its_spike():
 @pytest.mark.parametrize(
     "tensor", [torch.ones(0, 3), torch.ones(2, 2, dtype=torch.cfloat), torch.ones(50).bfloat16()]
 )
-def test_odd_tensors_are_drawn_or_excused(tensor):
+def test_odd_tensors_are_drawn_or_get_a_reason(tensor):
     ax = value_of(tensor).plot()
     assert ax.has_data() != any("Nothing to draw" in text for text in words(ax))
 

@@ -1,1 +1,4 @@
-"""Where two recordings differ: `alignment` pairs their parts, and `closeness` judges each pair."""
+"""Where two recordings differ.
+
+Start at `differences.compare`. `alignment` pairs their ops and values, and `closeness` judges each pair.
+"""

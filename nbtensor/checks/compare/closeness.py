@@ -10,14 +10,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nbtensor.common.stats import Sketch
+from nbtensor.common.elements import dense, is_inexact
+from nbtensor.common.stats import Sketch, norm
 from nbtensor.recording import Recording, Value
 
 _RTOLS = {torch.float64: 1e-9, torch.float32: 5e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
-#: An attention mask's -1e9 says nothing of how large the numbers beside it are.
-_MASK = 1e8
-#: Equal numbers that lie otherwise in memory are summed in another order.
-_SUMMING = 1e-12
+#: Larger elements do not set the tolerance, or an attention mask's -1e9 would hide every difference.
+_MASK_SIZE = 1e8
+#: The relative error allowed in a mean: equal tensors with different strides are summed in different orders.
+_MEAN_RTOL = 1e-12
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,12 +45,12 @@ class Distance:
     index: tuple[int, ...] = ()
     #: What each has at `index`.
     numbers: tuple[complex, complex] = (0, 0)
-    #: Set where only sketches could be compared: the name of the figure that `numbers` are.
-    figure: str = ""
+    #: Set where only sketches could be compared: the name of the statistic that `numbers` are.
+    statistic: str = ""
 
 
 def default_rtol(dtype: torch.dtype) -> float:
-    if not (dtype.is_floating_point or dtype.is_complex):
+    if not is_inexact(dtype):
         return 0.0
     return _RTOLS.get(dtype.to_real(), 2 * torch.finfo(dtype).eps)
 
@@ -72,12 +73,11 @@ def rtols(recording: Recording) -> dict[Value, float]:
 def noise(value: Value, pass_index: int, rtol: float) -> float:
     """The rounding left in a gradient that is a sum and cancels, as that of a bias before batch norm does."""
     total = 0.0
-    for output in (
-        output for part in value.gradients[pass_index].contributions for output in part.op.outputs[:1]
-    ):
+    parts = value.gradients[pass_index].contributions
+    for output in (output for part in parts for output in part.op.outputs[:1]):
         above = output.gradients[pass_index].total if pass_index in output.gradients else None
         if above is not None and above.numel() > value.shape.numel() > 0:
-            total += float(plain(above).abs().nan_to_num(0, 0).sum(dtype=torch.float64)) / value.shape.numel()
+            total += float(dense(above).abs().nan_to_num(0, 0).sum(dtype=torch.float64)) / value.shape.numel()
     return total * rtol / 50
 
 
@@ -96,12 +96,8 @@ def noises(recording: Recording, rtol_of: Callable[[Value], float]) -> dict[Valu
     return found
 
 
-def plain(tensor: Tensor) -> Tensor:
-    return (tensor.dequantize() if tensor.is_quantized else tensor).to_dense().resolve_conj().resolve_neg()
-
-
 def identical(a: Tensor | Sketch, b: Tensor | Sketch) -> bool:
-    """A quick test, which may miss."""
+    """A quick test. False proves nothing: `distance` decides."""
     if isinstance(a, Sketch) or isinstance(b, Sketch) or (a.dtype, a.device) != (b.dtype, b.device):
         return False
     # Torch has no `equal` for half-precision complex numbers.
@@ -112,10 +108,10 @@ def identical(a: Tensor | Sketch, b: Tensor | Sketch) -> bool:
 def distance(a: Tensor | Sketch, b: Tensor | Sketch, tolerance: Tolerance) -> Distance:
     """For two of one shape. NaN equals NaN."""
     if isinstance(a, Sketch) or isinstance(b, Sketch):
-        return _by_figures(_sketched(a), _sketched(b), tolerance)
+        return _distance_of_sketches(_sketched(a), _sketched(b), tolerance)
     # On the small tensors that long tapes are made of, NumPy takes a fraction of torch's time.
-    dtype = _common(a.dtype, b.dtype)
-    left, right = (plain(side).to(dtype).numpy(force=True).ravel() for side in (a, b))
+    dtype = _common_dtype(a.dtype, b.dtype)
+    left, right = (dense(side).to(dtype).numpy(force=True).ravel() for side in (a, b))
     alike = (left == right) | (np.isnan(left) & np.isnan(right))
     if a.dtype != b.dtype and a.is_floating_point() and b.is_floating_point():
         alike |= _is_masked(left, a.dtype) & _is_masked(right, b.dtype)
@@ -127,7 +123,7 @@ def distance(a: Tensor | Sketch, b: Tensor | Sketch, tolerance: Tolerance) -> Di
     gaps = np.where(np.isnan(gaps), np.inf, gaps)
     atol = tolerance.atol
     if atol is None:
-        atol = max(tolerance.rtol * float(sizes[sizes < _MASK].max(initial=0)), tolerance.noise)
+        atol = max(tolerance.rtol * float(sizes[sizes < _MASK_SIZE].max(initial=0)), tolerance.noise)
     beyond = (gaps > atol + tolerance.rtol * sizes) | np.isinf(gaps)
     count = int(np.count_nonzero(beyond))
     at = (np.where(beyond, gaps, 0) if count else gaps).argmax()
@@ -146,7 +142,7 @@ def _is_masked(numbers: NDArray[Any], dtype: torch.dtype) -> Any:
     return np.isfinite(numbers) & (numbers <= 0.99 * torch.finfo(dtype).min)
 
 
-def _common(a: torch.dtype, b: torch.dtype) -> torch.dtype:
+def _common_dtype(a: torch.dtype, b: torch.dtype) -> torch.dtype:
     if a.is_complex or b.is_complex:
         return torch.complex128
     if a.is_floating_point and b.is_floating_point and max(a.itemsize, b.itemsize) <= 4:
@@ -155,24 +151,21 @@ def _common(a: torch.dtype, b: torch.dtype) -> torch.dtype:
 
 
 def _norm(numbers: NDArray[Any]) -> float:
-    """Squares of a vanishing or exploding gradient would leave the range of floats, so it is scaled first."""
-    sizes = abs(numbers).astype(np.float64)
-    largest = float(sizes.max(initial=0))
-    return largest * float(np.linalg.norm(sizes / largest)) if 0 < largest < math.inf else largest
+    return norm(torch.from_numpy(abs(numbers).astype(np.float64))) or 0.0
 
 
 def _sketched(kept: Tensor | Sketch) -> Sketch:
     return kept if isinstance(kept, Sketch) else Sketch.of(kept)
 
 
-def _by_figures(a: Sketch, b: Sketch, tolerance: Tolerance) -> Distance:
-    ours, theirs = _figures(a), _figures(b)
+def _distance_of_sketches(a: Sketch, b: Sketch, tolerance: Tolerance) -> Distance:
+    ours, theirs = _statistics(a), _statistics(b)
     typical = max(ours["root mean square"], theirs["root mean square"])
     atol = max(tolerance.rtol * typical, tolerance.noise) if tolerance.atol is None else tolerance.atol
     found = []
     for name, mine in ours.items():
         gap, counted = abs(mine - theirs[name]), name.startswith("count")
-        summing = _SUMMING * typical if "mean" in name else 0
+        summing = _MEAN_RTOL * typical if "mean" in name else 0
         beyond = gap > (0 if counted else atol + tolerance.rtol * abs(mine) + summing)
         relative = math.inf if counted and gap else gap / (typical or 1)
         found.append(Distance(int(beyond), gap, relative, (), (mine, theirs[name]), name))
@@ -180,19 +173,13 @@ def _by_figures(a: Sketch, b: Sketch, tolerance: Tolerance) -> Distance:
     if not worst.count and a.block == b.block:
         # Sizes, since rounding may decide whether a positive or a negative element is the greatest.
         patches = distance(a.thumbnail.abs(), b.thumbnail.abs(), tolerance)
-        return replace(patches, figure="greatest size in one patch") if patches.count else worst
+        return replace(patches, statistic="greatest size in one patch") if patches.count else worst
     return worst
 
 
-def _figures(sketch: Sketch) -> dict[str, float]:
-    nan, inf, _, low, high, mean, _, norm = sketch.stats
-    count = sketch.shape.numel() - nan - inf
-    statistics = {
-        "minimum": low,
-        "maximum": high,
-        "mean": mean,
-        "root mean square": norm / (count or 1) ** 0.5,
-    }
-    return {"count of NaNs": nan, "count of infinities": inf} | {
-        name: number if count else 0.0 for name, number in statistics.items()
-    }
+def _statistics(sketch: Sketch) -> dict[str, float]:
+    found = sketch.stats
+    count = sketch.shape.numel() - found.nan - found.inf
+    numbers = (found.min, found.max, found.mean, found.norm / count**0.5) if count else (0.0,) * 4
+    of_finite = zip(("minimum", "maximum", "mean", "root mean square"), numbers, strict=True)
+    return {"count of NaNs": found.nan, "count of infinities": found.inf, **dict(of_finite)}

@@ -5,21 +5,14 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from nbtensor.checks.compare.alignment import Gap, align
-from nbtensor.checks.compare.closeness import (
-    Distance,
-    Tolerance,
-    distance,
-    identical,
-    noise,
-    noises,
-    rtols,
-)
-from nbtensor.checks.compare.leftovers import Leftovers
+from nbtensor.checks.compare.closeness import Distance, Tolerance, distance, identical, noise, noises, rtols
+from nbtensor.checks.compare.uninitialised import UninitialisedFilter
 from nbtensor.common.stats import Kept
+from nbtensor.common.words import counted, first_few
 from nbtensor.recording import Gradient, Op, Recording, Source, Value
+from nbtensor.recording.index import index_of
 
 Kind = Literal["value", "gradient", "shape", "structure"]
-_MAX_NAMED = 3
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -64,13 +57,13 @@ class Outcome:
     #: Pairs that lack numbers on one side or both.
     unchecked: list[Difference] = field(default_factory=list)
     #: The pair that is furthest apart among those within tolerance.
-    nearest_miss: Difference | None = None
+    furthest_apart: Difference | None = None
     values: int = 0
     gradients: int = 0
     sketched: int = 0
     #: How many are within tolerance without being equal.
     rounded: int = 0
-    moves: int = 0
+    casts: int = 0
 
 
 def compare(a: Recording, b: Recording, rtol: float | None, atol: float | None) -> Outcome:
@@ -78,13 +71,14 @@ def compare(a: Recording, b: Recording, rtol: float | None, atol: float | None) 
 
 
 class _Walk:
+    """Each difference is yielded with its time: a step of the first tape, or a fraction between two steps."""
+
     def __init__(self, a: Recording, b: Recording, rtol: float | None, atol: float | None) -> None:
         self._a, self._b, self._rtol, self._atol = a, b, rtol, atol
         self._alignment = align(a, b)
         self._rtols = rtols(a) | rtols(b)
-        self._outcome = Outcome(moves=self._alignment.moves)
-        self._steps = {(s.op, s.pass_index): at for at, s in enumerate(a.steps) if s.phase != "tangent"}
-        self._first_use = {value: op for op in reversed(a.ops) for value in op.inputs}
+        self._outcome = Outcome(casts=self._alignment.casts)
+        self._index = index_of(a)
 
     def run(self) -> Outcome:
         found = [*self._values(), *self._structure(), *self._gradients()]
@@ -92,20 +86,20 @@ class _Walk:
         return self._outcome
 
     def _forward(self, op: Op | None) -> int:
-        return self._steps.get((op, None), len(self._a.steps)) if op else len(self._a.steps)
+        return self._index.position(op) - 1 if op else len(self._a.steps)
 
     def _values(self) -> Iterator[tuple[float, Difference]]:
-        floors, leftovers = noises(self._a, self._rtol_of), Leftovers()
+        floors, uninitialised = noises(self._a, self._rtol_of), UninitialisedFilter()
         for a, b in self._alignment.values.items():
             tolerance = Tolerance(self._rtol_of(a, b), self._atol, floors.get(a, 0))
-            op = a.op or self._first_use.get(a)
+            op = a.op or next(iter(self._index.users[a]), None)
             when = self._forward(op) - (0.5 if a.op is None else 0)
             if a.shape != b.shape:
                 detail = f"shape {list(a.shape)} in a, {list(b.shape)} in b"
                 yield when, Difference("shape", a.name, a, b, op, detail=detail)
-            elif (kept := leftovers.without(a, b)) and (
-                apart := self._measure("value", a, b, *kept, tolerance)
-            ):
+                continue
+            kept = uninitialised.written_parts(a, b)
+            if kept and (apart := self._measure("value", a, b, *kept, tolerance)):
                 yield when, Difference("value", a.name, a, b, op, None, apart)
 
     def _structure(self) -> Iterator[tuple[float, Difference]]:
@@ -115,14 +109,12 @@ class _Walk:
             op = [*gap[0], *gap[1]][0]
             name = op.outputs[0].name if op.outputs else op.name
             when = self._forward(ops[index] if index < len(ops) else None) - 0.75
-            yield when, Difference("structure", name, first[0], first[1], op, detail=_only(gap))
+            yield when, Difference("structure", name, first[0], first[1], op, detail=_gap_text(gap))
         for ours, theirs in self._alignment.ops.items():
             if ours.error != theirs.error:
-                detail = f"{ours.name} raised {_either(ours.error, theirs.error)}"
-                yield (
-                    self._forward(ours),
-                    Difference("structure", ours.name, None, None, ours, detail=detail),
-                )
+                detail = f"{ours.name} raised {_errors_text(ours.error, theirs.error)}"
+                when = self._forward(ours)
+                yield when, Difference("structure", ours.name, None, None, ours, detail=detail)
 
     def _gradients(self) -> Iterator[tuple[float, Difference]]:
         counts = len(self._a.passes), len(self._b.passes)
@@ -133,31 +125,27 @@ class _Walk:
             for a, b in self._alignment.values.items():
                 if a.shape == b.shape and (found := self._gradient(a, b, index, rtol)):
                     parts = a.gradients[index].contributions if index in a.gradients else []
-                    senders = [part.op for part in parts] or [op for op in [self._first_use.get(a)] if op]
-                    when = max((self._steps.get((op, index), -1) for op in senders), default=-1)
-                    yield (when if when >= 0 else self._start_of(a, index)), found
+                    senders = [part.op for part in parts] or self._index.users[a][:1]
+                    steps = self._index.steps("backward", index)
+                    last = max((steps.get(op, 0) for op in senders), default=0)
+                    yield (last - 1 if last else self._start_of(a, index)), found
             if ours.error != theirs.error:
-                detail = f"backward raised {_either(ours.error, theirs.error)}"
-                failed = ours.failed or theirs.failed
-                yield (
-                    ours.position - 0.5,
-                    Difference("structure", "backward", None, None, failed, index, None, detail),
-                )
+                detail = f"backward raised {_errors_text(ours.error, theirs.error)}"
+                failed, when = ours.failed or theirs.failed, ours.position - 0.5
+                yield when, Difference("structure", "backward", None, None, failed, index, None, detail)
         if counts[0] != counts[1]:
-            detail = f"tape a has {counts[0]} backward pass{'es' * (counts[0] != 1)}, and b has {counts[1]}"
+            passes = counted(counts[0], "backward pass", "backward passes")
+            detail = f"tape a has {passes}, and b has {counts[1]}"
             yield len(self._a.steps), Difference("structure", "backward", None, None, detail=detail)
 
     def _start_of(self, value: Value, index: int) -> float:
-        """Where a gradient that no step of the first tape sent belongs: just before it would be passed on."""
+        """The time for a gradient that no step of the first tape sent: the start or the end of its pass."""
         run = self._a.passes[index]
         if value in run.roots:
             return run.position - 0.25
-        # Later values come first, as they would have in the pass.
-        return self._last_step(index) + 1 / (3 + value.index)
-
-    def _last_step(self, index: int) -> int:
         following = self._a.passes[index + 1 : index + 2]
-        return (following[0].position if following else len(self._a.steps)) - 1
+        end = following[0].position if following else len(self._a.steps)
+        return end - 1 + 1 / (3 + value.index)  # later values come first, as they would have in the pass
 
     def _gradient(self, a: Value, b: Value, index: int, rtol: float) -> Difference | None:
         ours, theirs = a.gradients.get(index), b.gradients.get(index)
@@ -203,32 +191,27 @@ class _Walk:
         if ours is None or theirs is None:
             outcome.unchecked.append(Difference(kind, a.name, a, b, a.op, index, None, "not kept"))
             return None
-        outcome.values, outcome.gradients = (
-            outcome.values + (index is None),
-            outcome.gradients + (index is not None),
-        )
+        outcome.values += kind == "value"
+        outcome.gradients += kind == "gradient"
         if identical(ours, theirs):
             return None
         apart = distance(ours, theirs, tolerance)
-        outcome.sketched += bool(apart.figure)
+        outcome.sketched += bool(apart.statistic)
         if apart.count:
             return apart
         outcome.rounded += apart.largest > 0
-        nearest = outcome.nearest_miss
-        # Two tensors that are nothing but rounding are as far apart as can be, which says nothing.
-        if apart.largest > tolerance.noise and apart.relative > ((nearest and nearest.relative) or 0):
-            outcome.nearest_miss = Difference(kind, a.name, a, b, a.op, index, apart)
+        furthest = outcome.furthest_apart
+        # Skip pairs that are only rounding noise: their relative difference is huge, and means nothing.
+        if apart.largest > tolerance.noise and apart.relative > ((furthest and furthest.relative) or 0):
+            outcome.furthest_apart = Difference(kind, a.name, a, b, a.op, index, apart)
         return None
 
 
-def _only(gap: Gap) -> str:
-    sides = []
-    for letter, ops in zip("ab", gap, strict=True):
-        more = f" and {len(ops) - _MAX_NAMED:,} more" * (len(ops) > _MAX_NAMED)
-        sides += [f"only {letter} runs {', '.join(op.name for op in ops[:_MAX_NAMED])}{more}"] if ops else []
-    return "; ".join(sides)
+def _gap_text(gap: Gap) -> str:
+    sides = ((letter, [op.name for op in ops]) for letter, ops in zip("ab", gap, strict=True))
+    return "; ".join(f"only {letter} runs {first_few(names)}" for letter, names in sides if names)
 
 
-def _either(ours: str | None, theirs: str | None) -> str:
+def _errors_text(ours: str | None, theirs: str | None) -> str:
     errors = zip("ab", (ours, theirs), strict=True)
     return " and ".join(f"{error.splitlines()[0]} in {letter}" for letter, error in errors if error)

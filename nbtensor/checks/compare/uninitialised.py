@@ -1,4 +1,4 @@
-"""What `torch.empty` leaves in memory differs from run to run, and is no difference between programs."""
+"""Hides the elements of a `torch.empty` that nothing has written to, which differ from run to run."""
 
 import torch
 from torch import Tensor
@@ -11,31 +11,31 @@ from nbtensor.recording.op_facts import leaves_uninitialised
 _SELECTIVE = ("setitem", "index_", "scatter_", "masked_", "put_", "fill_diagonal_")
 
 
-class Leftovers:
+class UninitialisedFilter:
     """It must be given the pairs of values in the order in which they were made."""
 
     def __init__(self) -> None:
-        #: For each of the first tape's values that may hold leftovers, the pair that it began as.
+        #: For each of the first tape's values that may have such elements, the pair that it began as.
         self._starts: dict[Value, tuple[Value, Value]] = {}
 
-    def without(self, a: Value, b: Value) -> tuple[Kept, Kept] | None:
-        """Their numbers, made alike where neither program has written. None if there is nothing more."""
+    def written_parts(self, a: Value, b: Value) -> tuple[Kept, Kept] | None:
+        """Their numbers, with 0 where neither program has written. None if there is nothing to compare."""
         if a.op is None or b.op is None:
             return a.kept, b.kept
         if a.previous is None:
             is_new = leaves_uninitialised(a.op) and leaves_uninitialised(b.op)
-            # A view that both take alike shows nothing that has not been compared in its base.
-            if is_new or (self._is_view_of_leftovers(a, a.op) and _constants(a.op) == _constants(b.op)):
+            # Skip a view that both take in the same way: its elements were compared in its base.
+            if is_new or (self._is_view_of_uninitialised(a, a.op) and _constants(a.op) == _constants(b.op)):
                 self._starts[a] = a, b
                 return None
         elif a.previous in self._starts and _is_partly_written(a, a.op):
             unwritten = _unwritten(a, b, *self._starts[a.previous])
             if unwritten is not None and a.data is not None and b.data is not None and unwritten.any():
                 self._starts[a] = self._starts[a.previous]
-                return _blank(a.data, unwritten), _blank(b.data, unwritten)
+                return _zeroed(a.data, unwritten), _zeroed(b.data, unwritten)
         return a.kept, b.kept
 
-    def _is_view_of_leftovers(self, value: Value, op: Op) -> bool:
+    def _is_view_of_uninitialised(self, value: Value, op: Op) -> bool:
         return any(base in self._starts and base.storage == value.storage != 0 for base in op.inputs)
 
 
@@ -59,5 +59,5 @@ def _unwritten(a: Value, b: Value, start_a: Value, start_b: Value) -> Tensor | N
     return masks[0] & masks[1]
 
 
-def _blank(numbers: Tensor, where: Tensor) -> Tensor:
+def _zeroed(numbers: Tensor, where: Tensor) -> Tensor:
     return torch.where(where.to(numbers.device), numbers.new_zeros(()), numbers)
