@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
+from nbtensor.common.words import number_in_words
 from nbtensor.findings import words
-from nbtensor.findings.finding import Finding
-from nbtensor.findings.survey import Survey
-from nbtensor.findings.vocabulary import is_variable, line_of
-from nbtensor.recording import Op, Recording
+from nbtensor.findings.context import Context, is_trainable
+from nbtensor.findings.finding import Finding, file_and_line
+from nbtensor.recording import Op, Recording, Value
 
-#: How many uses are run again: of those of one function on one line, only the first and the last.
-_MOST = 32
+#: How many calls are run again. Of the calls of one function on one line, only the first and last are.
+_MAX_CHECKED = 32
 
 
 class Slope(Protocol):
@@ -33,41 +33,42 @@ class Slope(Protocol):
 
 
 def has_own_backward(op: Op) -> bool:
-    torchs = op.function.startswith("torch.") and not op.function.startswith("torch.ops.")
-    return op.kind == "custom" and bool(op.differentiable) and not (op.overridden or op.error or torchs)
+    of_torch = op.function.startswith("torch.") and not op.function.startswith("torch.ops.")
+    return op.kind == "custom" and bool(op.differentiable) and not (op.overridden or op.error or of_torch)
 
 
 def custom_ops(recording: Recording) -> list[Op]:
     """The ops whose backward is the user's own and can be checked, by running their code again."""
-    alike: dict[object, list[Op]] = {}
+    by_line: dict[object, list[Op]] = {}
     for op in recording.ops:
         if op.call and has_own_backward(op) and all(value.data is not None for value in op.inputs):
-            alike.setdefault((op.function, line_of(op.source)), []).append(op)
-    return [op for ops in alike.values() for op in dict.fromkeys((ops[0], ops[-1]))][:_MOST]
+            by_line.setdefault((op.function, file_and_line(op.source)), []).append(op)
+    return [op for ops in by_line.values() for op in dict.fromkeys((ops[0], ops[-1]))][:_MAX_CHECKED]
 
 
-def wrong_custom_gradient(survey: Survey, slopes: Iterable[Slope]) -> Iterator[Finding]:
+def wrong_custom_gradient(context: Context, slopes: Iterable[Slope]) -> Iterator[Finding]:
     """A custom function's backward disagrees with finite differences of its forward.
 
-    A backward that passes on, negates or masks what it is given, or that belongs to an identity or a step
-    function, is an estimator, and has no slope here. None for an input that learns elsewhere is a choice.
+    `slopes` leaves out deliberate estimators: a backward that passes on, negates or masks its gradient, or
+    whose forward is an identity or a step function. Returning None for an input is taken as deliberate too,
+    unless that input is a trainable tensor which gets no other gradient.
     """
     reported = set()
     for slope in slopes:
         op, given = slope.op, slope.op.inputs[slope.position]
-        if op.function in reported or (slope.claimed == 0 and (given.gradients or not is_variable(given))):
+        if op.function in reported or (slope.claimed == 0 and (given.gradients or not is_trainable(given))):
             continue
         reported.add(op.function)
+        claimed, measured = number_in_words(slope.claimed), number_in_words(slope.measured)
         message = (
             f"The backward of {words.code(op.name)}, used in {words.call(op)}, is not the derivative of its "
             f"forward: along a random direction of {words.name(given)} it gives a slope of "
-            f"{words.number(slope.claimed)}, where finite differences give {words.number(slope.measured)}."
+            f"{claimed}, where finite differences give {measured}."
         )
         fix = "Derive the backward again, and test it with `nt.check_gradients`."
         if slope.ignores_upstream:
             message += " It gives the same whatever gradient it is handed."
             fix = "Multiply the local slope by the incoming gradient, and test it with `nt.check_gradients`."
-        steps = (survey.steps(run)[op] + 1 for run in survey.recording.passes if op in survey.steps(run))
-        yield survey.finding(
-            "wrong-custom-gradient", op, message, fix, (*op.outputs, op, given), step=next(steps, None)
-        )
+        steps = (context.steps(run)[op] for run in context.recording.passes if op in context.steps(run))
+        path: list[Op | Value] = [*op.outputs, op, given]
+        yield context.finding("wrong-custom-gradient", op, message, fix, path, step=next(steps, None))

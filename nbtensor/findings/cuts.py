@@ -1,20 +1,23 @@
-"""A parameter whose numbers go into the loss by a way that no gradient can take back."""
+"""A parameter whose numbers go into the loss by a way that no gradient can take back.
+
+`cut_search` finds such places, `cut_intent` picks out the mistakes, and this module puts them in words.
+"""
 
 from collections.abc import Iterator
 from itertools import islice
 
 from nbtensor.findings import words
-from nbtensor.findings.detours import Detour, Detours, Role
-from nbtensor.findings.finding import Finding
-from nbtensor.findings.intent import Judge
-from nbtensor.findings.survey import Attempt, Survey
-from nbtensor.findings.vocabulary import chain, is_scratch, is_variable, with_ops
+from nbtensor.findings.context import BackwardCall, Context, is_temporary, is_trainable
+from nbtensor.findings.cut_intent import CutIntent
+from nbtensor.findings.cut_search import Cut, CutSearch, Role, may_have_cuts
+from nbtensor.findings.finding import Finding, follow, with_ops
 from nbtensor.recording import Source, Value
 from nbtensor.recording.op_facts import differentiable, enclosing
 
-#: Each costs a sweep of the tape: the latest calls of `backward`, and the lines that detach for each.
-_MAX_ATTEMPTS, _MAX_LINES = 3, 8
+#: How many of the last backward calls are checked, and how many lines for each. Each walks the tape.
+_MAX_CALLS, _MAX_LINES = 3, 8
 
+#: By `Cut.way`: what the line does, and the fix.
 _WAYS = {
     "detach": ("detaches {}", "Remove the `detach` from what goes into the loss."),
     "data": ("takes the bare numbers of {}", "Use the tensor itself, without `.data`."),
@@ -49,108 +52,102 @@ _WAYS = {
 }
 
 
-def cut(survey: Survey) -> Iterator[Finding]:
+def cut_graph(context: Context) -> Iterator[Finding]:
     """A trainable tensor affects the loss, yet autograd connects it to none; or a term is constant.
 
     Numbers that are only logged never go into the loss. A straight-through estimator or a stop-gradient
-    leaves its parameters another path. What remains is told by the part that the numbers play: a target,
-    a model that no optimiser holds, and samples shown to a critic beside real ones are meant to be fixed.
+    leaves its parameters another path. The rest are judged by their `Role` in the loss. A target is meant to
+    be fixed, as are a model that no optimiser holds and the generated samples that a discriminator is given.
     """
-    starts = _starts(survey)
-    if not starts:
+    if not may_have_cuts(context.recording) or not (starts := _starts(context)):
         return
     in_graph, reported = set(starts), set[Value]()
-    latest = {attempt.source: attempt for attempt in survey.attempts}
-    for attempt in sorted(latest.values(), key=lambda attempt: -attempt.position)[:_MAX_ATTEMPTS]:
-        detours = Detours(survey, attempt, in_graph)
-        if constants := detours.constant_gradients():
-            yield _explain_constant(survey, attempt, constants[-1], detours)
+    latest = {call.source: call for call in context.backward_calls}
+    for call in sorted(latest.values(), key=lambda call: -call.position)[:_MAX_CALLS]:
+        search = CutSearch(context, call, in_graph)
+        if constants := search.constant_gradients():
+            yield _explain_constant(context, call, constants[-1], search)
             continue
-        judge = Judge(survey, attempt, detours, starts)
-        lines: dict[object, list[Detour]] = {}
-        for detour in sorted(filter(judge.is_suspect, detours.found), key=judge.rank):
-            lines.setdefault(_source(detour), []).append(detour)
+        intent = CutIntent(context, call, search, starts)
+        lines: dict[object, list[Cut]] = {}
+        for cut in sorted(filter(intent.is_candidate, search.found), key=intent.rank):
+            lines.setdefault(_source(cut), []).append(cut)
         for same in islice(lines.values(), _MAX_LINES):
-            behind = _behind([detour.given for detour in same])
-            victims = [value for value in behind if survey.tensor[value] not in survey.trained]
-            fresh = {survey.tensor[value] for value in victims or behind} - reported
-            if fresh and judge.is_fault(same[0], victims):
+            behind = _leaves_behind([cut.given for cut in same])
+            affected = [value for value in behind if context.tensor_of[value] not in context.trained]
+            fresh = {context.tensor_of[value] for value in affected or behind} - reported
+            if fresh and intent.is_fault(same[0], affected):
                 reported |= fresh
-                yield _explain(survey, attempt, same[0], victims, behind, detours)
-                if same[0].rejoining.role is Role.WHOLE:
+                yield _explain(context, call, same[0], affected or behind, search)
+                if same[0].reentry.role is Role.WHOLE:
                     break
 
 
-def _starts(survey: Survey) -> dict[Value, Value]:
+def _starts(context: Context) -> dict[Value, Value]:
     """For each value in autograd's graph, a leaf that it comes from: one that no loss reaches, if any."""
-    recording, trained = survey.recording, survey.trained
+    recording, trained = context.recording, context.trained
     known = {path for member in recording.modules.values() for path in member.trainable}
-    used = {op.inputs[at] for op in recording.ops for at in op.differentiable}
     starts = {
         value: value
         for value in recording.values
-        if is_variable(value) and (value.kind == "leaf" or value in used or value.name in known)
-        if not is_scratch(value)
+        if is_trainable(value)
+        and (value.kind == "leaf" or value in context.differentiated or value.name in known)
+        if not is_temporary(value)
     }
     for op in recording.ops:
         if found := [starts[op.inputs[at]] for at in op.differentiable if op.inputs[at] in starts]:
-            start = next((leaf for leaf in found if survey.tensor[leaf] not in trained), found[0])
+            start = next((leaf for leaf in found if context.tensor_of[leaf] not in trained), found[0])
             starts.update((value, start) for value in op.outputs if value.requires_grad)
     return starts
 
 
-def _behind(values: list[Value]) -> list[Value]:
+def _leaves_behind(values: list[Value]) -> list[Value]:
+    """The trainable leaves that autograd connects these values to."""
     seen, waiting = set(values), list(values)
     while waiting:
         if (op := waiting.pop().op) is not None:
             new = set(differentiable(op)) - seen
             seen |= new
             waiting += new
-    return sorted(filter(is_variable, seen), key=lambda value: value.index)
+    return sorted(filter(is_trainable, seen), key=lambda value: value.index)
 
 
-def _source(detour: Detour) -> Source | None:
-    op, escape = detour.op, detour.rejoining.escape
-    if op is None or (escape and detour.way == escape.detail):
+def _source(cut: Cut) -> Source | None:
+    op, escape = cut.op, cut.reentry.escape
+    if op is None or (escape and cut.way == escape.detail):
         return escape.source if escape else None
-    if detour.way == "no_grad":  # the outermost call of a module that built no graph at all
+    if cut.way == "no_grad":  # the outermost call of a module that built no graph at all
         calls = [g for g in enclosing(op) if g.outputs and not any(v.requires_grad for v in g.outputs)]
         if calls and calls[-1].source:
             return calls[-1].source
     return op.source
 
 
-def _explain_constant(survey: Survey, attempt: Attempt, value: Value, detours: Detours) -> Finding:
+def _explain_constant(context: Context, call: BackwardCall, value: Value, search: CutSearch) -> Finding:
     assert isinstance(value.origin, tuple)
-    run, values = survey.recording.passes[value.origin[0]], chain(value, detours.onward)
+    run, values = context.recording.passes[value.origin[0]], follow(value, search.onward)
     message = (
         f"{words.quote(run.source, 'grad')} returns {words.name(value)} without a graph, so what it adds to "
-        f"{words.names(attempt.roots)} is a constant, and trains nothing."
+        f"{words.names(call.roots)} is a constant, and trains nothing."
     )
     op, path = run.roots[0].op, [*run.roots, *with_ops(values)]
     fix = "Pass `create_graph=True`."
-    return survey.finding("cut", op, message, fix, path, source=run.source, step=run.position + 1)
+    return context.finding("cut", op, message, fix, path, source=run.source, step=run.position + 1)
 
 
-def _explain(
-    survey: Survey,
-    attempt: Attempt,
-    detour: Detour,
-    victims: list[Value],
-    behind: list[Value],
-    detours: Detours,
-) -> Finding:
-    source, (does, fix) = _source(detour), _WAYS[detour.way]
-    loss, some = words.names(attempt.roots), victims or behind
+def _explain(context: Context, call: BackwardCall, cut: Cut, some: list[Value], search: CutSearch) -> Finding:
+    """`some` are the leaves that the cut leaves untrained or, if there are none, all those behind it."""
+    source, (does, fix) = _source(cut), _WAYS[cut.way]
+    loss = words.names(call.roots)
     gets = f"{words.names(some)} {'gets' if len({value.name for value in some}) == 1 else 'get'} no gradient"
-    if victims or detour.rejoining.role is Role.WHOLE:
+    if context.tensor_of[some[0]] not in context.trained or cut.reentry.role is Role.WHOLE:
         effect = f"so {gets} from {loss}"
     else:
         effect = f"so this term of {loss} is a constant, and {gets} from it"
-    op = detour.op or detour.given.op
+    op = cut.op or cut.given.op
     message = (
-        f"{words.quote(source, op.name if op else 'item')} {does.format(words.name(detour.given))}, {effect}."
+        f"{words.quote(source, op.name if op else 'item')} {does.format(words.name(cut.given))}, {effect}."
     )
-    onward = chain(detour.op.outputs[0] if detour.op else detour.given, detours.onward)
-    path = [*some, *with_ops([detour.given] * bool(detour.op) + onward)]
-    return survey.finding("cut", op, message, fix, dict.fromkeys(path), source=source, step=detour.position)
+    onward = follow(cut.op.outputs[0] if cut.op else cut.given, search.onward)
+    path = [*some, *with_ops([cut.given] * bool(cut.op) + onward)]
+    return context.finding("cut", op, message, fix, dict.fromkeys(path), source=source, step=cut.position)

@@ -1,4 +1,7 @@
-"""Matches numbers that left torch with where they came back, since the tape sees nothing between."""
+"""Guesses where numbers that left torch, as by `.item()` or `.numpy()`, came back into it.
+
+The tape cannot see Python or NumPy arithmetic, so this compares them with the constants of later ops.
+"""
 
 import math
 from collections import defaultdict, deque
@@ -8,6 +11,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from nbtensor.common.elements import is_inexact
 from nbtensor.common.stats import Sketch
 from nbtensor.findings import measures
 from nbtensor.recording import Event, Op, Value
@@ -20,13 +24,15 @@ _NEAREST = 8
 _FACTORIES = ("tensor", "as_tensor", "asarray", "from_numpy", "new_tensor", "scalar_tensor")
 
 
-class Returns(Generic[T]):
-    """Is told of ops latest first, each with a tag, so that an escape meets only what came after it."""
+class EscapeMatcher(Generic[T]):
+    """Note ops from last to first, each with a tag, so that an escape matches only what came after it."""
 
     def __init__(self, escapes: list[Event]) -> None:
         self._by_number: dict[float, T] = {}
+        #: Constants that look computed, and those that look like literals, the nearest first.
         self._nearest: deque[tuple[float, T]] = deque(maxlen=_NEAREST)
-        self._typed: deque[tuple[float, T]] = deque(maxlen=_MAX_NUMBERS)
+        self._literals: deque[tuple[float, T]] = deque(maxlen=_MAX_NUMBERS)
+        #: By line, the total of its `.item()` calls, as a running loss would be.
         self._sums: dict[object, float] = defaultdict(float)
         for event in escapes:
             if event.detail == "item" and event.value is not None:
@@ -40,9 +46,9 @@ class Returns(Generic[T]):
 
     def note_value(self, value: Value, tag: T) -> None:
         numbers = _elements(value)
-        if measures.is_inexact(value):
+        if is_inexact(value.dtype):
             self._note(numbers, tag)
-        elif numbers:  # whole numbers are too alike to tell apart, but may be a guess
+        elif numbers:  # integers match by chance, so list the op only as a guess, under a dummy number
             self._nearest.appendleft((math.pi, tag))
 
     def match(self, event: Event) -> tuple[T, bool] | None:
@@ -50,32 +56,31 @@ class Returns(Generic[T]):
         assert event.value is not None
         elements = _elements(event.value)
         numbers = [number for number in elements if not _is_round(number, 4)]
-        if numbers and abs(numbers[0]) in self._by_number and not _is_typed(numbers[0]):
+        if numbers and abs(numbers[0]) in self._by_number and not _is_literal(numbers[0]):
             return self._by_number[abs(numbers[0])], True
         if event.detail == "item" and numbers:
             for constant, tag in self._nearest:
                 if _is_multiple(constant, numbers[0]) or _is_multiple(constant, self._sums[event.source]):
                     return tag, True
         if len(elements) == 1 and event.value.requires_grad and math.isfinite(elements[0]):
-            # A parameter often starts round, and `int` makes any number so.
-            echoes = (elements[0], 1 - elements[0], *[whole for whole in [int(elements[0])] if whole > 1])
-            for constant, tag in self._typed:
-                if any(math.isclose(abs(constant), abs(echo), rel_tol=1e-6) for echo in echoes):
+            # A round number may have escaped too: a parameter often starts as one, and `int` makes one.
+            forms = (elements[0], 1 - elements[0], *[whole for whole in [int(elements[0])] if whole > 1])
+            for constant, tag in self._literals:
+                if any(math.isclose(abs(constant), abs(form), rel_tol=1e-6) for form in forms):
                     return tag, False
         return (self._nearest[0][1], False) if self._nearest else None
 
     def _note(self, numbers: list[float], tag: T) -> None:
-        """A number that somebody typed is round. One that was computed is not."""
         self._by_number.update(dict.fromkeys(map(abs, numbers), tag))
-        if (computed := next(filterfalse(_is_typed, numbers), None)) is not None:
+        if (computed := next(filterfalse(_is_literal, numbers), None)) is not None:
             self._nearest.appendleft((computed, tag))
         else:
-            self._typed.extendleft((number, tag) for number in numbers[:_NEAREST])
+            self._literals.extendleft((number, tag) for number in numbers[:_NEAREST])
 
 
 def _elements(value: Value) -> list[float]:
     data = value.kept.thumbnail if isinstance(value.kept, Sketch) else value.data
-    if data is None or data.is_complex() or (flat := measures.dense(data)) is None:
+    if (flat := measures.real_elements(data)) is None:
         return []
     while flat.numel() > _MAX_NUMBERS and flat.dim() > 1 and flat[0].numel() >= _MAX_NUMBERS:
         flat = flat[0]
@@ -100,8 +105,8 @@ def _is_round(number: float, digits: int, tolerance: float = 1e-7) -> bool:
     return not math.isfinite(number) or math.isclose(number, float(f"{number:.{digits}g}"), rel_tol=tolerance)
 
 
-def _is_typed(number: float) -> bool:
-    """As `0.1`, `1 / 3`, `math.sqrt(8)` and `2 * math.pi` are."""
+def _is_literal(number: float) -> bool:
+    """Whether it looks written in the program, like `0.1`, `1 / 3`, `math.sqrt(8)` or `2 * math.pi`."""
     if _is_round(number, 4) or not 1e-100 < abs(number) < 1e100:
         return True
     return any(_is_round(form, 4, 1e-13) for form in (1 / number, number**2, number**-2, number / math.pi))

@@ -1,8 +1,6 @@
 """A fault in the user's gradients: what it is, where it is, and the way out."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
@@ -19,7 +17,7 @@ class Finding:
     fix: str
     #: The user's own call, where `source` is inside a library.
     caller: Source | None = None
-    #: The op at fault. A call of `backward` or `item` is none, and has the op that made its tensor.
+    #: The op at fault. For a call that is not an op, such as `backward`, it is the op that made its tensor.
     op: Op | None = field(default=None, compare=False)
     #: Where to look on the timeline, as in `tape.show(step=finding.step)`.
     step: int = 0
@@ -37,12 +35,25 @@ class Finding:
         return f"<Finding {self.kind}: {self.message} {self.fix}>"
 
 
+def follow(start: Value, onward: Mapping[Value, Value]) -> list[Value]:
+    """`start`, then `onward[start]`, and so on to the end."""
+    values = [start]
+    while values[-1] in onward:
+        values.append(onward[values[-1]])
+    return values
+
+
+def with_ops(values: Iterable[Value]) -> list[Op | Value]:
+    """A finding's path: these values, and between each two the op that made the second."""
+    path: list[Op | Value] = []
+    for value in values:
+        path += [value.op, value] if path and value.op else [value]
+    return path
+
+
+def file_and_line(source: Source | None) -> tuple[str, int] | None:
+    return (source.file, source.line) if source else None
+
+
 def in_library(file: str) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(PurePath(file).parts)
-
-
-def own_call(source: Source | None, callers: Iterable[Source]) -> Source | None:
-    """For a line inside a library, the innermost of its callers that is the user's."""
-    if source is None or not in_library(source.file):
-        return None
-    return next((caller for caller in callers if not in_library(caller.file)), None)

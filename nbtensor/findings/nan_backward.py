@@ -1,23 +1,24 @@
 """A finite loss whose gradient is NaN or infinite."""
 
+import math
 from collections.abc import Iterator
 
 import torch
 
 from nbtensor.common.stats import Kept
+from nbtensor.common.words import number_in_words
 from nbtensor.findings import measures, words
-from nbtensor.findings.finding import Finding
+from nbtensor.findings.context import Context
+from nbtensor.findings.finding import Finding, follow
 from nbtensor.findings.nan_forward import at_element
-from nbtensor.findings.survey import Survey
-from nbtensor.findings.vocabulary import chain
 from nbtensor.recording import Contribution, Op, Pass, Value
 from nbtensor.recording.op_facts import base_name, named
 
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 _FIXES = {
-    named(
-        "sqrt rsqrt pow"
-    ): "Add a small constant under the root, or use `torch.cdist` or `torch.linalg.norm`.",
+    named("sqrt rsqrt pow"): (
+        "Add a small constant under the root, or use `torch.cdist` or `torch.linalg.norm`."
+    ),
     named("acos asin arccos arcsin acosh atanh"): "Clamp the argument to just inside its range, as by 1e-6.",
     named("log log2 log10 xlogy"): "Keep the argument above 0 with `clamp(min=1e-12)` before the logarithm.",
     named("atan2 angle hypot div"): "Keep the arguments away from 0 by adding a small constant.",
@@ -35,29 +36,29 @@ _MASK_FIRST = (
 )
 
 
-def nan_backward(survey: Survey) -> Iterator[Finding]:
+def nan_backward(context: Context) -> Iterator[Finding]:
     """An op's backward turns a finite gradient into a NaN or infinity, which reaches a leaf.
 
     One that a later mask removes does no harm, and one that `GradScaler` checks for is its way of
-    finding a scale. Only the first spoiled pass counts, since an update spreads its NaNs.
+    finding a scale. Only the first such pass is reported, since an update spreads its NaNs.
     """
-    scaled = any(op.name == _UNSCALE for op in survey.recording.ops)
-    for run in survey.recording.passes:
+    scaled = any(op.name == _UNSCALE for op in context.recording.ops)
+    for run in context.recording.passes:
         if any(measures.is_nonfinite(root.kept) for root in run.roots):
             return
-        ends = [v for v in survey.ends[run.index] if measures.is_nonfinite(measures.gradient(v, run.index))]
+        leaves = [v for v in context.leaves[run] if not math.isfinite(context.gradient_norm(v, run) or 0)]
         if run.failed is not None and "returned nan values" in (run.error or ""):  # anomaly detection
-            ends = run.failed.inputs
-        found = _origin(survey, run, ends)
-        if found is not None and not (scaled and _overflowed(found[0], run)):
-            yield _explain(survey, run, *found, ends)
+            leaves = run.failed.inputs
+        found = _origin(context, run, leaves)
+        if found is not None and not (scaled and _overflowed(found[0].op)):
+            yield _explain(context, run, *found, leaves)
             return
 
 
-def _origin(survey: Survey, run: Pass, ends: list[Value]) -> tuple[Contribution, list[Value]] | None:
-    """The first spoiled contribution that was made from a sound gradient, and its way to an end."""
+def _origin(context: Context, run: Pass, leaves: list[Value]) -> tuple[Contribution, list[Value]] | None:
+    """The first contribution that is not finite though the gradient above it is, and its path to a leaf."""
     onward: dict[Value, Value] = {}
-    origins, seen, waiting = [], set(ends), list(ends)
+    origins, seen, waiting = [], set(leaves), list(leaves)
     while waiting:
         value = waiting.pop()
         parts = value.gradients[run.index].contributions if run.index in value.gradients else []
@@ -72,37 +73,35 @@ def _origin(survey: Survey, run: Pass, ends: list[Value]) -> tuple[Contribution,
                     waiting.append(result)
     if not origins:
         return None
-    part, value = min(origins, key=lambda origin: survey.steps(run).get(origin[0].op, 0))
-    return part, chain(value, onward)
+    part, value = min(origins, key=lambda origin: context.steps(run).get(origin[0].op, 0))
+    return part, follow(value, onward)
 
 
-def _overflowed(part: Contribution, run: Pass) -> bool:
-    """Whether a smaller scale may help: the op works in half precision, on sound numbers."""
-    values = (*part.op.inputs, *part.op.outputs)
+def _overflowed(op: Op) -> bool:
+    """Whether a smaller loss scale may help: the op works in float16, and its own numbers have no NaN."""
+    values = (*op.inputs, *op.outputs)
     narrow = any(value.dtype == torch.float16 for value in values)
     return narrow and not any(measures.has_nan(value.kept) for value in values)
 
 
 def _explain(
-    survey: Survey, run: Pass, part: Contribution, values: list[Value], ends: list[Value]
+    context: Context, run: Pass, part: Contribution, values: list[Value], leaves: list[Value]
 ) -> Finding:
-    op, given, end = part.op, values[0], values[-1]
-    word, count = measures.spoilage(part.kept)
-    share = words.share(count, given.shape.numel())
-    at = at_element(op, op.outputs[0], measures.dense(part.kept)) if op.kind == "torch" else ""
-    hidden = next((v for v in (*op.inputs, *op.outputs) if measures.has_nan(v.kept)), None)
-    hidden = hidden or next((v for v in op.outputs if measures.is_nonfinite(v.kept)), None)
-    outcome = measures.spoilage(measures.gradient(end, run.index))[0] if run.error is None else "NaN"
-    effect = f"the gradient of {words.name(end)} is {outcome}"
-    if len(ends) > 1 and run.error is None:
-        effect += f", and {len(ends) - 1:,} more {'is' if len(ends) == 2 else 'are'} spoiled too"
+    op, given, leaf = part.op, values[0], values[-1]
+    word, count = measures.worst_nonfinite(part.kept)
+    share = words.elements(count, given.shape.numel())
+    at = at_element(op, op.outputs[0], measures.real_elements(part.kept)) if op.kind == "torch" else ""
+    masked = next((v for v in (*op.inputs, *op.outputs) if measures.has_nan(v.kept)), None)
+    masked = masked or next((v for v in op.outputs if measures.is_nonfinite(v.kept)), None)
+    outcome = measures.worst_nonfinite(measures.gradient(leaf, run.index))[0] if run.error is None else "NaN"
+    effect = f"the gradient of {words.name(leaf)} is {outcome}"
+    if len(leaves) > 1 and run.error is None:
+        effect += f", and {len(leaves) - 1:,} more {'is' if len(leaves) == 2 else 'are'} spoiled too"
     fix = next((text for ops, text in _FIXES.items() if base_name(op) in ops), None)
-    if hidden is not None or _is_masked(op, run, part.kept):
-        held = (
-            f"{words.name(hidden)} holds {measures.spoilage(hidden.kept)[0]}"
-            if hidden
-            else "its slope is infinite"
-        )
+    if masked is not None or _is_masked(op, run, part.kept):
+        held = "its slope is infinite"
+        if masked is not None:
+            held = f"{words.name(masked)} holds {measures.worst_nonfinite(masked.kept)[0]}"
         message = (
             f"The backward of {words.call(op)} gives {word}{share}: {held}{f' where {at}' if at else ''}. "
             f"A later `where` or mask keeps those elements out of the loss, but only by sending them a "
@@ -112,24 +111,24 @@ def _explain(
     elif at and given.dtype.itemsize > 2:
         message = f"{words.call(op)} has no finite slope where {at}{share}, so {effect}."
     else:
-        above = max(measures.size(measures.gradient(v, run.index)) or 0 for v in op.outputs)
+        above = max(context.gradient_norm(v, run) or 0 for v in op.outputs)
         message = (
-            f"The backward of {words.call(op)} turns a gradient of size {words.number(above)} into "
+            f"The backward of {words.call(op)} turns a gradient of size {number_in_words(above)} into "
             f"{word} for {words.name(given)}{share}, so {effect}."
         )
         if given.dtype == torch.float16:
             fix = "`torch.float16` ends at 65504: scale the loss less, or do this step in `torch.float32`."
-    path = [op, *(item for value in values for item in (value, value.op) if item and item is not end.op)]
+    path = [op, *(item for value in values for item in (value, value.op) if item and item is not leaf.op)]
     fix = fix or "Keep its arguments away from the points where its slope is not finite."
-    return survey.finding("nan-backward", op, message, fix, path, step=survey.steps(run)[op] + 1)
+    return context.finding("nan-backward", op, message, fix, path, step=context.steps(run)[op])
 
 
 def _is_masked(op: Op, run: Pass, given: Kept) -> bool:
-    """Whether the gradient from above is 0 at each spoiled element, because something picked others."""
-    result, spoiled = op.outputs[0], measures.dense(given)
-    above = measures.dense(measures.gradient(result, run.index))
-    if above is None or spoiled is None or above.shape != spoiled.shape:
+    """Whether a later op, such as `where`, sent a gradient of 0 to each element that is not finite here."""
+    result, passed = op.outputs[0], measures.real_elements(given)
+    above = measures.real_elements(measures.gradient(result, run.index))
+    if above is None or passed is None or above.shape != passed.shape:
         return False
-    pickers = ("where", "masked_fill", "getitem", "masked_select", "setitem", "triu", "tril")
-    picked = any(base_name(part.op) in pickers for part in result.gradients[run.index].contributions)
-    return picked and not above[~spoiled.isfinite()].any()
+    selections = ("where", "masked_fill", "getitem", "masked_select", "setitem", "triu", "tril")
+    picked = any(base_name(part.op) in selections for part in result.gradients[run.index].contributions)
+    return picked and not above[~passed.isfinite()].any()

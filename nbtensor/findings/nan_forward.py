@@ -5,12 +5,13 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from nbtensor.common.elements import is_inexact
+from nbtensor.common.words import number_in_words
 from nbtensor.findings import measures, words
-from nbtensor.findings.finding import Finding
-from nbtensor.findings.survey import Survey
-from nbtensor.findings.vocabulary import chain, with_ops
+from nbtensor.findings.context import Context
+from nbtensor.findings.finding import Finding, follow, with_ops
 from nbtensor.recording import Op, Value
-from nbtensor.recording.op_facts import base_name, named, operands
+from nbtensor.recording.op_facts import UNINITIALISED, base_name, named, operands
 
 _FIXES = {
     named("log log2 log10 log1p logit xlogy"): (
@@ -23,20 +24,20 @@ _FIXES = {
     named("exp expm1 exp2 sinh cosh"): (
         "Subtract the maximum first, use `logsumexp`, `softmax` or `softplus`, or clamp the argument."
     ),
-    named(
-        "std var std_mean var_mean"
-    ): "It needs two elements or more: skip such a batch, or pass `correction=0`.",
-    named(
-        "mean"
-    ): "The mean of no elements is NaN: skip that case, or divide the sum by a count of at least 1.",
+    named("std var std_mean var_mean"): (
+        "It needs two elements or more: skip such a batch, or pass `correction=0`."
+    ),
+    named("mean"): (
+        "The mean of no elements is NaN: skip that case, or divide the sum by a count of at least 1."
+    ),
     named("acos asin arccos arcsin atanh arctanh"): "Clamp the argument to just inside (-1, 1).",
     named("softmax log_softmax multi_head_attention_forward scaled_dot_product_attention"): (
         "Leave each row one element that is not masked, or mask with a large finite number."
     ),
-    named(
-        "cross_entropy nll_loss"
-    ): "Skip a batch whose targets are all ignored, and mask no target's class.",
-    named("empty empty_like new_empty"): "This memory is uninitialised: fill it, or use `torch.zeros`.",
+    named("cross_entropy nll_loss"): (
+        "Skip a batch whose targets are all ignored, and mask no target's class."
+    ),
+    UNINITIALISED: "This memory is uninitialised: fill it, or use `torch.zeros`.",
 }
 _ZERO_TIMES_INFINITY = (
     "0 × ∞ is NaN: pick the elements out with a mask before multiplying, or keep them finite."
@@ -44,46 +45,46 @@ _ZERO_TIMES_INFINITY = (
 _OTHERWISE = "Keep its arguments within the range where it is finite."
 
 
-def nan_forward(survey: Survey) -> Iterator[Finding]:
+def nan_forward(context: Context) -> Iterator[Finding]:
     """A NaN or infinity reaches the loss, or an op that raised.
 
-    Only a spoiled loss starts the search, so a mask of -inf that softmax absorbs is never met. An
-    infinity that the program wrote out is meant: the op that turns it into a NaN gets the blame.
+    The search goes back from the loss, so it never meets a mask of -inf that softmax absorbs. An infinity
+    that the program wrote out is deliberate: the op that turns it into a NaN is reported instead.
     """
-    ops = survey.recording.ops
-    refused = ops[-1].inputs if ops and ops[-1].error else []
-    for symptom in (*survey.losses, *(value for value in refused if measures.has_nan(value.kept))):
+    ops = context.recording.ops
+    failed_inputs = ops[-1].inputs if ops and ops[-1].error else []
+    for symptom in (*context.losses, *(value for value in failed_inputs if measures.has_nan(value.kept))):
         if measures.is_nonfinite(symptom.kept):
-            if finding := _explain(survey, symptom):
+            if finding := _explain(context, symptom):
                 yield finding
             return
 
 
-def _explain(survey: Survey, symptom: Value) -> Finding | None:
+def _explain(context: Context, symptom: Value) -> Finding | None:
+    """Follow the numbers that are not finite back from `symptom`, and report the first that was a mistake."""
     onward: dict[Value, Value] = {}
     origins, first_nans, waiting = [], [], [symptom]
     while waiting:
         value = waiting.pop()
-        suspects = _suspects(value)
-        known = [suspect for suspect in suspects if suspect.kept is not None]
+        sources = _nonfinite_inputs(value)
+        known = [source for source in sources if source.kept is not None]
         if value.kept is not None and not known:
             origins.append(value)
         if measures.has_nan(value.kept) and not any(measures.has_nan(other.kept) for other in known):
             first_nans.append(value)
-        for suspect in suspects:
-            if suspect not in onward:
-                onward[suspect] = value
-                waiting.append(suspect)
-    accidents = [value for value in origins if not _is_meant(value)]
-    cause = min(accidents or first_nans or origins, key=lambda value: value.index)
-    if cause.grad_of is not None and any(
-        measures.is_nonfinite(g.kept) for g in cause.grad_of.gradients.values()
-    ):
-        return None  # an update spread what an earlier backward pass made
-    values = chain(cause, onward)
-    word, count = measures.spoilage(cause.kept)
-    held = f"{word}{words.share(count, cause.shape.numel())}"
-    effect = "" if cause is symptom else f", so {words.name(symptom)} is {measures.spoilage(symptom.kept)[0]}"
+        for source in sources:
+            if source not in onward:
+                onward[source] = value
+                waiting.append(source)
+    mistakes = [value for value in origins if not _is_deliberate(value)]
+    cause = min(mistakes or first_nans or origins, key=lambda value: value.index)
+    if cause.grad_of and any(measures.is_nonfinite(g.kept) for g in cause.grad_of.gradients.values()):
+        return None  # it came from a gradient, through an update, so `nan_backward` reports it
+    values = follow(cause, onward)
+    word, count = measures.worst_nonfinite(cause.kept)
+    held = f"{word}{words.elements(count, cause.shape.numel())}"
+    outcome, _ = measures.worst_nonfinite(symptom.kept)
+    effect = "" if cause is symptom else f", so {words.name(symptom)} is {outcome}"
     if cause.op is None or not operands(cause.op):
         op = cause.op or next((value.op for value in values if value.op), None)
         where = f" when {words.call(op)} {'makes' if cause.op else 'uses'} it" if op else ""
@@ -97,79 +98,76 @@ def _explain(survey: Survey, symptom: Value) -> Finding | None:
         elif cause.dtype.itemsize == 2:
             fix = f"{words.code(str(cause.dtype))} has a narrow range: do this step in `torch.float32`."
     fix = next((text for ops, text in _FIXES.items() if op and op is cause.op and base_name(op) in ops), fix)
-    return survey.finding("nan-forward", op, message, fix, [*filter(None, [cause.op]), *with_ops(values)])
+    return context.finding("nan-forward", op, message, fix, [*filter(None, [cause.op]), *with_ops(values)])
 
 
-def _suspects(value: Value) -> list[Value]:
-    """The inputs from which a spoiled value may have caught it. One that was not kept may have."""
+def _nonfinite_inputs(value: Value) -> list[Value]:
+    """The inputs that may have passed on a NaN or infinity: those that have one, or else those not kept."""
     if value.op is None:
         return []
-    inputs = [other for other in operands(value.op) if measures.is_inexact(other)]
-    spoiled = [other for other in inputs if measures.is_nonfinite(other.kept) and _gets_through(other, value)]
-    nans = [other for other in spoiled if measures.has_nan(other.kept)]
-    return nans or spoiled or [other for other in inputs if other.kept is None]
+    inputs = [other for other in operands(value.op) if is_inexact(other.dtype)]
+    nonfinite = [
+        other for other in inputs if measures.is_nonfinite(other.kept) and _gets_through(other, value)
+    ]
+    nans = [other for other in nonfinite if measures.has_nan(other.kept)]
+    return nans or nonfinite or [other for other in inputs if other.kept is None]
 
 
 def _gets_through(given: Value, result: Value) -> bool:
-    """An op that picks elements may have left the spoiled ones of this input out."""
-    before, after = measures.dense(given.kept), measures.dense(result.kept)
+    """False if `where` picked none of this input's NaNs and infinities."""
+    before, after = measures.real_elements(given.kept), measures.real_elements(result.kept)
     if result.op is None or base_name(result.op) != "where" or before is None or after is None:
         return True
     return bool((~before.isfinite() & ~after.isfinite()).any())
 
 
-def _is_meant(origin: Value) -> bool:
+def _is_deliberate(origin: Value) -> bool:
     if measures.has_nan(origin.kept):
         return False
     if origin.op is None or origin.op.name in ("tensor", "as_tensor"):
-        return measures.spoilage(origin.kept)[0] != "∞"
+        return measures.worst_nonfinite(origin.kept)[0] != "∞"
     arguments = (*origin.op.args, *origin.op.kwargs.values())
     if any(isinstance(item, float) and math.isinf(item) for item in arguments):
         return True
     # The logarithm of a 0/1 mask is another way to write one.
-    return (
-        base_name(origin.op) == "log"
-        and not origin.requires_grad
-        and measures.is_mask(origin.op.inputs[0].kept)
-    )
+    is_constant_log = base_name(origin.op) == "log" and not origin.requires_grad
+    return is_constant_log and measures.is_mask(origin.op.inputs[0].kept)
 
 
 def _circumstances(result: Value) -> str:
-    """The op's arguments at a spoiled element, or else their shape or range."""
+    """The op's arguments at an element that is not finite, or else their shape or range."""
     op = result.op
     assert op is not None
-    if at := at_element(op, result, measures.dense(result.kept)):
+    if at := at_element(op, result, measures.real_elements(result.kept)):
         return f" where {at}"
     given = operands(op)[0]
     if given.shape.numel() <= 1:
-        return (
-            f" since {words.name(given)} has {'only one element' if given.shape.numel() else 'no elements'}"
-        )
+        amount = "only one element" if given.shape.numel() else "no elements"
+        return f" since {words.name(given)} has {amount}"
     if op.name in ("cross_entropy", "nll_loss"):
         ignored = op.kwargs.get("ignore_index", -100)
-        if measures.span(op.inputs[1].kept) == (ignored, ignored):
+        if measures.real_range(op.inputs[1].kept) == (ignored, ignored):
             return f" since every target in {words.name(op.inputs[1])} is {ignored}, which is ignored"
     if measures.is_nonfinite(given.kept):
-        word, count = measures.spoilage(given.kept)
-        return f" since {words.name(given)} holds {word}{words.share(count, given.shape.numel())}"
-    span = measures.span(given.kept)
-    return (
-        f" from {words.name(given)}, which runs from {' to '.join(map(words.number, span))}" if span else ""
-    )
+        word, count = measures.worst_nonfinite(given.kept)
+        return f" since {words.name(given)} holds {word}{words.elements(count, given.shape.numel())}"
+    if span := measures.real_range(given.kept):
+        return f" from {words.name(given)}, which runs from {' to '.join(map(number_in_words, span))}"
+    return ""
 
 
-def at_element(op: Op, result: Value, spoiled: Tensor | None) -> str:
-    """For an op that works element by element, its arguments at the first element that is spoiled."""
-    if spoiled is None or spoiled.shape != result.shape or "dim" in op.kwargs:
+def at_element(op: Op, result: Value, numbers: Tensor | None) -> str:
+    """For an op that works element by element, its arguments at the first that is not finite in `numbers`."""
+    if numbers is None or numbers.shape != result.shape or "dim" in op.kwargs:
         return ""
     if base_name(op) in ("softmax", "log_softmax", "matmul", "linear", "std", "var", "mean"):
         return ""
-    index = tuple((~spoiled.isfinite()).nonzero()[0].tolist())
+    index = tuple((~numbers.isfinite()).nonzero()[0].tolist())
     parts = []
     for value in dict.fromkeys(operands(op)[:3]):
-        data = measures.dense(value.kept)
+        data = measures.real_elements(value.kept)
         sizes = zip(reversed(value.shape), reversed(result.shape), strict=False)
         if data is None or data.dim() > len(index) or any(a not in (1, b) for a, b in sizes):
             return ""
-        parts.append(f"{words.name(value)} is {words.number(float(data.expand(result.shape)[index]))}")
+        parts.append(f"{words.name(value)} is {number_in_words(float(data.expand(result.shape)[index]))}")
     return " and ".join(parts)

@@ -4,19 +4,19 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import PurePath
 
-from nbtensor.common.words import number_in_words
+from nbtensor.common.words import shorten
 from nbtensor.findings.finding import in_library
 from nbtensor.recording import Op, Source, Value
 
-_LONGEST = 60
+_MAX_CODE = 60
 _MAX_NAMES = 3
-#: Their expression is only what stands left of the `=`.
+#: For these ops, quote the whole line: `Source.expression` has only what is left of the `=`.
 _ASSIGNMENTS = ("setitem", "set_data")
 
 
 def code(text: str) -> str:
-    text = " ".join(text.replace("`", "'").split())
-    return f"`{text if len(text) <= _LONGEST else text[: _LONGEST - 1] + '…'}`"
+    one_line = " ".join(text.replace("`", "'").split())
+    return f"`{shorten(one_line, _MAX_CODE)}`"
 
 
 def name(value: Value) -> str:
@@ -36,14 +36,14 @@ def line(source: Source) -> str:
 
 
 def quote(source: Source | None, otherwise: str) -> str:
-    """An expression and its line. `otherwise` stands in where Python kept no source."""
+    """An expression and its line. `otherwise` is quoted where Python kept no source."""
     if source is None:
         return code(otherwise)
     return f"{code(source.expression or source.text or otherwise)} ({line(source)})"
 
 
 def call(op: Op) -> str:
-    """An op as the user wrote it. One deep inside a module of torch's own goes by its layer too."""
+    """An op as the user wrote it. For one inside a module of torch's own, the layer is named too."""
     source, group = op.source, op.group
     if source is not None and op.name in _ASSIGNMENTS:
         source = replace(source, expression=source.text)
@@ -57,17 +57,9 @@ def call(op: Op) -> str:
     return quoted
 
 
-def number(value: float) -> str:
-    return number_in_words(value)
-
-
-def share(count: int, total: int) -> str:
+def elements(count: int, total: int) -> str:
     return "" if total == 1 else f" ({count:,} of {total:,} elements)"
 
 
 def shape(value: Value) -> str:
     return str(tuple(value.shape))
-
-
-def sentence(text: str) -> str:
-    return text[:1].upper() + text[1:]

@@ -59,7 +59,7 @@ def test_a_line_inside_a_library_comes_with_the_users_own_call(tmp_path):
     assert f"`length(torch.zeros(2, requires_grad=True))` (line {finding.caller.line})" in finding.message
 
 
-def test_an_ignored_kind_is_left_out_and_its_echoes_stay_silent(record):
+def test_an_ignored_kind_is_left_out_and_its_symptoms_stay_silent(record):
     tape = record(nans.nan_gradient_spoils_the_next_step)
     assert tape.diagnose(ignore="nan-backward") == []
     assert str(tape.diagnose(ignore=["nan-backward"])) == "No findings."
@@ -81,7 +81,7 @@ def test_diagnosing_changes_nothing_even_inside_the_block():
 
 
 def test_a_diagnosis_that_fails_spares_the_others_and_the_viewer(monkeypatch):
-    monkeypatch.setitem(findings._DIAGNOSES, "inplace", (lambda survey: 1 / 0, frozenset()))
+    monkeypatch.setitem(findings._DIAGNOSES, "inplace", (lambda context: 1 / 0, frozenset()))
     tape = towns_tape()
     with pytest.warns(RuntimeWarning, match="The check for inplace.*ZeroDivisionError"):
         assert [finding.kind for finding in tape.diagnose()] == ["nan-backward"]
