@@ -96,7 +96,7 @@ def plain_arithmetic(op: Op) -> Iterator[None]:
 
 
 def _evaluate(application: Application, upstream: Upstream) -> Outcome:
-    rule = application.rule
+    rule, wrt = application.rule, application.input
     if "grads" not in rule.signature.parameters and any(grad is not None for grad in upstream[1:]):
         raise Declined("its rule covers only its first result")
     arguments = _tensors(application, upstream)
@@ -108,17 +108,15 @@ def _evaluate(application: Application, upstream: Upstream) -> Outcome:
         raise Declined("its rule has no latex or no text")
     above, slope, product = arguments["grad"], None, worked.value
     if rule.form != "product":
-        above, slope = _factors(above, worked, application.input.shape)
+        above, slope = _factors(above, worked, wrt.shape)
         product = torch.where(slope, above, 0) if rule.form == "gate" else above * slope
-        product = product.expand(np.broadcast_shapes(product.shape, application.input.shape))
+        product = product.expand(np.broadcast_shapes(product.shape, wrt.shape))
     if not isinstance(product, Tensor):
         raise Declined(f"its rule returned a {type(product).__name__}, not a tensor")
-    grad = product.sum_to_size(application.input.shape)
-    grad = (grad if application.input.dtype.is_complex else grad.real).to(
-        application.input.data_device, application.input.dtype
-    )
+    grad = product.sum_to_size(wrt.shape)
+    grad = (grad if wrt.dtype.is_complex else grad.real).to(wrt.data_device, wrt.dtype)
     kinks = call(rule.kink[0], rule.kink_signature, arguments) if rule.kink else None
-    summed = _broadcast_axes(product.shape, application.input.shape)
+    summed = _broadcast_axes(product.shape, wrt.shape)
     return Outcome(application, worked, upstream, above, slope, product, summed, grad.resolve_conj(), kinks)
 
 

@@ -165,9 +165,8 @@ class Explanation:
         wraps = self.op.kind == "torch" and base_name(self.op) in _WRAPPING
         if not wraps or saved.shape or saved.name not in ("self", "other"):
             return None
-        return next(
-            (n for n in (*self.op.args, *self.op.kwargs.values()) if isinstance(n, int | float)), None
-        )
+        arguments = (*self.op.args, *self.op.kwargs.values())
+        return next((number for number in arguments if isinstance(number, int | float)), None)
 
     def _parts(self) -> list[Term | Sum]:
         return [*self.terms, *self.sums]

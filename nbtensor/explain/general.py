@@ -36,8 +36,7 @@ def general_term(
 
 
 def _sentence(value: Value, grad: Tensor | None, reason: str, names: Names) -> str:
-    op, number = names.op, notation.scalar(grad)
-    result = "" if number is None else f", which is {notation.number_in_words(number)}"
+    op, result = names.op, notation.scalar_in_words(grad, ", which is {}")
     if op.kind == "derivative":
         return (
             f"{op.name} was a step of an earlier backward pass, and is now differentiated like any other op: "

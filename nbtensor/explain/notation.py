@@ -134,6 +134,12 @@ def scalar(tensor: Tensor | None) -> complex | None:
     return tensor.to_dense().item() if tensor is not None and tensor.numel() == 1 else None
 
 
+def scalar_in_words(tensor: Tensor | None, form: str = "{}") -> str:
+    """`form` with a scalar's number put in, or "" for any other tensor."""
+    value = scalar(tensor)
+    return "" if value is None else form.format(number_in_words(value))
+
+
 def number_or_shape(tensor: Tensor | None, sizes: Sequence[int]) -> str:
     value = scalar(tensor)
     return number(value) if value is not None else shape(sizes) if sizes else "?"

@@ -70,10 +70,8 @@ def _as_on_screen(op: Op, digits: int) -> Op:
         value: dataclasses.replace(value, kept=_rounded(value.data, digits))
         for value in (*op.inputs, *op.outputs)
     }
-    fields = ("args", "kwargs", "inputs", "outputs")
-    return dataclasses.replace(
-        op, **{name: map_leaves(getattr(op, name), Value, copies.get) for name in fields}
-    )
+    args, kwargs, inputs, outputs = map_leaves((op.args, op.kwargs, op.inputs, op.outputs), Value, copies.get)
+    return dataclasses.replace(op, args=args, kwargs=kwargs, inputs=inputs, outputs=outputs)
 
 
 def _rounded(tensor: Tensor | None, digits: int) -> Tensor | None:

@@ -37,7 +37,9 @@ def sum_of_uses(value: Value, names: Names) -> Sum:
     )
     times = "twice" if len(parts) == 2 else f"{len(parts):,} times"
     if value.shape.numel() == 1:
-        how = "a sum: " + ", ".join(f"{_amount(grad)}from {by}" for by, grad in shown)
+        how = "a sum: " + ", ".join(
+            notation.scalar_in_words(grad, "{} ") + f"from {by}" for by, grad in shown
+        )
     else:
         *others, last = dict.fromkeys(by for by, _ in shown)
         how = f"the sum of what came back from {', '.join(others)}{' and ' if others else ''}{last}"
@@ -76,8 +78,3 @@ def _turns(recording: Recording) -> dict[Op, int]:
 def _add(grads: list[Tensor | None]) -> Tensor | None:
     total = reduce(add, grads)
     return None if total is None else dense(total)
-
-
-def _amount(grad: Tensor | None) -> str:
-    number = notation.scalar(grad)
-    return "" if number is None else notation.number_in_words(number) + " "

@@ -95,25 +95,23 @@ def _elementwise(parts: list[_Part], result: Value, names: Names) -> Tangent:
     numbers = (
         rf"\local{{{_number(part.slope)}}} {sign} \upstream{{{_number(part.tangent)}}}" for part in parts
     )
-    text = (
-        f"The slope of {names.op.name}, times the tangent of {names.word(parts[0].value)}."
-        if len(parts) == 1
-        else f"For each input of {names.op.name}, its slope times its tangent, all added up."
-    )
+    text = _sentence("slope", parts, names)
     formula = _formula(parts, sign, " + ".join(numbers) + " = ", result, names)
     return Tangent(text, formula, (*row[1:], "=", _panel(result, names)))
 
 
 def _general(parts: list[_Part], result: Value, names: Names) -> Tangent:
-    inputs = list(dict.fromkeys(part.value for part in parts))
-    text = (
-        f"The Jacobian of {names.op.name}, times the tangent of {names.word(inputs[0])}."
-        if len(inputs) == 1
-        else f"For each input of {names.op.name}, its Jacobian times its tangent, all added up."
-    )
     distinct = list({part.value: part for part in parts}.values())
-    row: Picture = (*(_panel(value, names) for value in inputs), "→", _panel(result, names))
-    return Tangent(text, _formula(distinct, r"\cdot", "", result, names), row)
+    row: Picture = (*(_panel(part.value, names) for part in distinct), "→", _panel(result, names))
+    return Tangent(
+        _sentence("Jacobian", distinct, names), _formula(distinct, r"\cdot", "", result, names), row
+    )
+
+
+def _sentence(factor: str, parts: list[_Part], names: Names) -> str:
+    if len(parts) == 1:
+        return f"The {factor} of {names.op.name}, times the tangent of {names.word(parts[0].value)}."
+    return f"For each input of {names.op.name}, its {factor} times its tangent, all added up."
 
 
 def _formula(parts: list[_Part], sign: str, numbers: str, result: Value, names: Names) -> Formula:

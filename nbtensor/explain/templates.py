@@ -133,13 +133,13 @@ class Templates:
     def word(self, item: Any, numbers: bool = True) -> str:
         match item:
             case OutputGradient():
-                value = notation.scalar(item.tensor) if numbers else None
-                return "the gradient from above" + _unless_none(value, " ({})")
+                number = notation.scalar_in_words(item.tensor, " ({})") if numbers else ""
+                return f"the gradient from above{number}"
             case Value():
-                value = notation.scalar(as_seen_by(self.names.op, item)) if numbers else None
-                return self.names.word(item) + _unless_none(value, " = {}")
+                seen = as_seen_by(self.names.op, item)
+                return self.names.word(item) + notation.scalar_in_words(seen, " = {}" if numbers else "")
             case Tensor():
-                return _unless_none(notation.scalar(item), "{}") or shape_text(item.shape)
+                return notation.scalar_in_words(item) or shape_text(item.shape)
             case int() | float() | complex():
                 return notation.number_in_words(item, digits=6)
             case Size():
@@ -152,7 +152,3 @@ class Templates:
 def _operand(number: str) -> str:
     """Bracket a number that would be misread after a minus sign or under an exponent."""
     return f"({number})" if "times 10^" in number or notation.has_operator(number, "+-") else number
-
-
-def _unless_none(value: complex | None, form: str) -> str:
-    return "" if value is None else form.format(notation.number_in_words(value))

@@ -78,10 +78,8 @@ def _places(view: Value, base: Value) -> Tensor:
         application = next(applications(value.op, 0), None) if value.op else None
         if application is None:
             raise Declined("it wrote to a view that was made where the tape could not follow")
-        outcome = evaluate(
-            application, [numbers if output is value else None for output in application.op.outputs]
-        )
-        numbers, value = outcome.product.real, first_states[application.input]
+        upstream = [numbers if output is value else None for output in application.op.outputs]
+        numbers, value = evaluate(application, upstream).product.real, first_states[application.input]
     numbers = numbers.flatten()
     covered = numbers.nonzero().flatten()
     if len(numbers) != base.shape.numel() or len(covered) != view.shape.numel():

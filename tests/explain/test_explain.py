@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import nbtensor as nt
+from nbtensor.explain.agreement import agrees
 from nbtensor.explain.explain import explain
 from nbtensor.explain.explanation import Panel
 from nbtensor.replay.jacobian import local_jacobians
@@ -302,3 +303,21 @@ def test_a_nan_is_explained_like_any_number():
     [term] = explained(lambda x: x.sqrt() * 0, leaf(0.0)).terms
     assert term.closed_form and math.isnan(term.grad)
     assert term.numbers == r"0 \cdot \infty  = \mathrm{NaN}"
+
+
+@pytest.mark.parametrize(
+    ("computed", "recorded", "expected"),
+    [
+        ([1.0001, 2], [1, 2], True),
+        ([1.01, 2], [1, 2], False),
+        ([math.nan, -math.inf, 2], [math.nan, -math.inf, 2], True),
+        ([math.nan, math.inf, 3], [math.nan, math.inf, 2], False),
+        ([math.nan, 2], [1, 2], False),
+        ([1, 2], [math.inf, 2], False),
+        ([-math.inf], [math.inf], False),
+        ([], [], True),
+    ],
+)
+def test_a_result_agrees_with_torchs_only_within_rounding(computed, recorded, expected):
+    computed, recorded = (torch.tensor(side, dtype=torch.float32) for side in (computed, recorded))
+    assert agrees(computed, recorded, [], torch.finfo(torch.float32).eps) is expected

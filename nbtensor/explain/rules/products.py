@@ -49,10 +49,6 @@ def rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
-def _rewritten(worked: Worked, latex: str, text: str) -> Worked:
-    return replace(worked, latex=latex, text=text)
-
-
 def _dot(grad: Tensor, other: Tensor, name: str) -> Worked:
     picture = (above(grad), "·", Panel(name, other.conj(), "local"))
     latex, text = rf"{{grad}} \cdot \conj{name}", f"{{grad}}, times the other vector, {name}"
@@ -64,10 +60,10 @@ def matmul_left(grad: Tensor, left: Tensor, right: Tensor) -> Worked:
     if left.ndim == right.ndim == 1:
         return _dot(grad, right, "{right}")
     if right.ndim == 1:
-        return _rewritten(
+        return replace(
             product(above(grad[..., None]), adjoint("{right}", right[:, None])),
-            r"{alpha} \cdot {grad} \otimes \conj{right}",
-            "The outer product of {grad} and the vector {right}: {shapes}",
+            latex=r"{alpha} \cdot {grad} \otimes \conj{right}",
+            text="The outer product of {grad} and the vector {right}: {shapes}",
         )
     if left.ndim == 1:
         worked = product(above(grad[..., None, :]), adjoint("{right}", right), right.shape[:-1])
@@ -81,10 +77,10 @@ def matmul_right(grad: Tensor, left: Tensor, right: Tensor) -> Worked:
     if left.ndim == right.ndim == 1:
         return _dot(grad, left, "{left}")
     if left.ndim == 1:
-        return _rewritten(
+        return replace(
             product(adjoint("{left}", left[None]), above(grad[..., None, :])),
-            r"\conj{left} \otimes {grad}",
-            "The outer product of the vector {left} and {grad}: {shapes}",
+            latex=r"\conj{left} \otimes {grad}",
+            text="The outer product of the vector {left} and {grad}: {shapes}",
         )
     if right.ndim > 2:
         return product(adjoint("{left}", left), above(grad))
@@ -92,12 +88,9 @@ def matmul_right(grad: Tensor, left: Tensor, right: Tensor) -> Worked:
     worked = product(adjoint("{left}", rows(left)), above(columns), right.shape, batch=_batch(left))
     if left.ndim == 2:
         return worked
-    return _rewritten(
-        worked,
-        r"\sum_{batch} {left}^\adjoint @ "
-        + (r"\operatorname{column}({grad})" if right.ndim == 1 else "{grad}"),
-        "The transpose of {left}, times {grad}, summed over the batch by stacking its rows: {shapes}",
-    )
+    factor = r"\operatorname{column}({grad})" if right.ndim == 1 else "{grad}"
+    text = "The transpose of {left}, times {grad}, summed over the batch by stacking its rows: {shapes}"
+    return replace(worked, latex=r"\sum_{batch} {left}^\adjoint @ " + factor, text=text)
 
 
 def _batch(matrices: Tensor) -> str:
@@ -175,10 +168,10 @@ def linear_weight(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None =
         above(rows(grad).T, "from aboveᵀ"), Panel("{x}", rows(x).conj(), "local"), batch=_batch(x)
     )
     if x.ndim == 1:
-        return _rewritten(worked, r"{grad} \otimes \conj{x}", "The outer product of {grad} and {x}: {shapes}")
-    return (
-        worked if x.ndim == 2 else _rewritten(worked, r"\sum_{batch} \left({grad}\right)^\top @ \conj{x}", "")
-    )
+        text = "The outer product of {grad} and {x}: {shapes}"
+        return replace(worked, latex=r"{grad} \otimes \conj{x}", text=text)
+    batched = r"\sum_{batch} \left({grad}\right)^\top @ \conj{x}"
+    return worked if x.ndim == 2 else replace(worked, latex=batched)
 
 
 @chain_rule("linear", wrt="bias", latex="{grad}", text="{grad} goes to {bias} as it is")
