@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from nbtensor.checks.custom_backward import disagreements
 from nbtensor.common.assets import template
 from nbtensor.common.torch_state import unobserved
-from nbtensor.findings import CUSTOM, Finding, custom_ops, find, kinds_in
+from nbtensor.findings import CUSTOM, Finding, custom_ops, find, validate_kinds
 from nbtensor.recording import Recording
 from nbtensor.view.findings import report
 from nbtensor.view.schema import Report
@@ -23,7 +23,7 @@ class Findings(list[Finding]):
 
 
 def diagnose(recording: Recording, ignore: str | Iterable[str] = ()) -> Findings:
-    ignored = kinds_in(ignore)
+    ignored = validate_kinds(ignore)
     slopes = [] if CUSTOM in ignored else disagreements(custom_ops(recording))
     with unobserved():
         findings, failures = find(recording, slopes)

@@ -13,7 +13,7 @@ from nbtensor.api.tape import Tape
 from nbtensor.common.torch_state import unobserved
 from nbtensor.file import archive
 from nbtensor.file.places import FileTarget, name_of
-from nbtensor.findings import CUSTOM, has_own_backward, kinds_in
+from nbtensor.findings import CUSTOM, has_own_backward, validate_kinds
 from nbtensor.recording import Recording
 from nbtensor.replay.errors import ReplayError
 
@@ -33,7 +33,7 @@ class LoadedTape(Tape):
         self._name = name
 
     def diagnose(self, ignore: str | Iterable[str] = ()) -> Findings:
-        ignored = kinds_in(ignore)
+        ignored = validate_kinds(ignore)
         unchecked = {op.name for op in self._recording.ops if has_own_backward(op)}
         if unchecked and CUSTOM not in ignored:
             warnings.warn(

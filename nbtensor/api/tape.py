@@ -93,10 +93,7 @@ class Tape(RecordingOwner):
         if self._read().ops[op.index : op.index + 1] != [op]:
             raise ValueError(f"op must be one of this tape's ops, but {op!r} is from another.")
         with unobserved():
-            explanation = explain(op, pass_index)
-            if all(term.closed_form for term in explanation.terms):
-                return explanation
-            return explain(op, pass_index, local_jacobians(op))
+            return explain(op, pass_index, local_jacobians)
 
     def diagnose(self, ignore: str | Iterable[str] = ()) -> Findings:
         """What is wrong with the gradients, root cause first, leaving out the kinds in `ignore`."""

@@ -1,6 +1,6 @@
 """Explains one op's backward step with the chain rule."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import product
 
 import torch
@@ -26,13 +26,18 @@ DISAGREES = "its rule gives another result than torch did"
 
 
 def explain(
-    op: Op, pass_index: int = -1, jacobians: Mapping[int, Tensor] | None = None, most: int | None = None
+    op: Op,
+    pass_index: int = -1,
+    jacobians: Callable[[Op], Mapping[int, Tensor]] | None = None,
+    *,
+    most: int | None = None,
+    all_sums: bool = True,
 ) -> Explanation:
     """Say what `op` passed back to each of its arguments in one backward pass, and why.
 
-    A negative `pass_index` counts back through the passes that reached the op. `jacobians`, from
-    `replay.jacobian.local_jacobians`, are shown for the arguments that no rule covers. Only the first `most`
-    terms are worked out.
+    A negative `pass_index` counts back through the passes that reached the op. `jacobians`, such as
+    `replay.jacobian.local_jacobians`, is called only if no rule covers some argument. Only the first `most`
+    terms are worked out. Without `all_sums`, it leaves out the sums to which later steps still add.
     """
     if not isinstance(op, Op):
         raise TypeError(f"op must be one of tape.ops, not {type(op).__name__}; a value's op is value.op")
@@ -45,10 +50,15 @@ def explain(
         return Explanation(op, index, [], [], f"{which} through {op.name}, so it passed nothing back.")
     names = Names(op, index)
     with plain_arithmetic(op):
-        terms = [_term(value, part, names, jacobians or {}) for value, part in received[:most]]
-        inputs = dict.fromkeys(term.input for term in terms)
+        terms = [_term(value, part, names, {}) for value, part in received[:most]]
+    found = jacobians(op) if jacobians and not all(term.closed_form for term in terms) else {}
+    with plain_arithmetic(op):
+        if found:
+            terms = [_term(value, part, names, found) for value, part in received[:most]]
         sums = [
-            sum_of_uses(value, names) for value in inputs if len(value.gradients[index].contributions) > 1
+            sum_of_uses(value, names)
+            for value in dict.fromkeys(term.input for term in terms)
+            if len(parts := value.gradients[index].contributions) > 1 and (all_sums or parts[-1].op is op)
         ]
     notes = list(remarks_on_edits(names))
     if received[len(terms) :]:

@@ -1,9 +1,8 @@
 """A drawing as SVG. It uses attributes and no style sheet, which slide programs and editors read best."""
 
-import base64
-import io
 from xml.etree.ElementTree import Element, SubElement, tostring
 
+from nbtensor.common.data_urls import png_url
 from nbtensor.export.shapes import (
     PAPER,
     Area,
@@ -50,8 +49,7 @@ def _add(root: Element, shape: Shape) -> None:
         case Polygon(points, paint):
             SubElement(root, "polygon", _paint(paint), points=_points(*points))
         case Bitmap(area, image):
-            image.save(png := io.BytesIO(), "png", optimize=True)
-            address = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+            address = png_url(image, optimize=True)
             sharp = {"preserveAspectRatio": "none", "style": "image-rendering:pixelated"}
             SubElement(root, "image", _area(area) | sharp, href=address)
         case Text(x, y, text, font, colour, anchor, room) if shown := fitted(text, font, room):

@@ -7,10 +7,11 @@ findings, and `unused` is a typical one. To add one, see docs/findings.md.
 from collections.abc import Callable, Iterable
 from functools import partial
 
+from nbtensor.common.collector import collector_paused
 from nbtensor.findings.blocked import zero_gradient
 from nbtensor.findings.broadcast import broadcast
 from nbtensor.findings.context import Context
-from nbtensor.findings.custom import Slope, custom_ops, has_own_backward, wrong_custom_gradient
+from nbtensor.findings.custom import SlopeMismatch, custom_ops, has_own_backward, wrong_custom_gradient
 from nbtensor.findings.cuts import cut_graph
 from nbtensor.findings.dot_grad import non_leaf, stale_grad
 from nbtensor.findings.finding import Finding, file_and_line
@@ -23,7 +24,16 @@ from nbtensor.findings.unused import unused
 from nbtensor.recording import Recording
 from nbtensor.recording.op_facts import named
 
-__all__ = ["CUSTOM", "KINDS", "Finding", "Slope", "custom_ops", "find", "has_own_backward", "kinds_in"]
+__all__ = [
+    "CUSTOM",
+    "KINDS",
+    "Finding",
+    "SlopeMismatch",
+    "custom_ops",
+    "find",
+    "has_own_backward",
+    "validate_kinds",
+]
 
 CUSTOM = "wrong-custom-gradient"
 _WRONG_SIZES = named("zero-gradient vanishing exploding")
@@ -48,7 +58,8 @@ _DIAGNOSES: dict[str, tuple[Callable[..., Iterable[Finding]], frozenset[str]]] =
 KINDS = tuple(_DIAGNOSES)
 
 
-def find(recording: Recording, slopes: Iterable[Slope] = ()) -> tuple[list[Finding], list[str]]:
+@collector_paused()
+def find(recording: Recording, slopes: Iterable[SlopeMismatch] = ()) -> tuple[list[Finding], list[str]]:
     """The findings, root cause first, and a sentence for each diagnosis that failed. No user's code is run.
 
     `slopes` are the disagreements that `checks.custom_backward` found among `custom_ops(recording)`.
@@ -70,7 +81,7 @@ def find(recording: Recording, slopes: Iterable[Slope] = ()) -> tuple[list[Findi
     return list(findings.values()), failures
 
 
-def kinds_in(ignore: str | Iterable[str]) -> set[str]:
+def validate_kinds(ignore: str | Iterable[str]) -> set[str]:
     if not isinstance(ignore, Iterable):
         raise TypeError(f"ignore must be a kind of finding or a list of them, not {type(ignore).__name__}.")
     kinds = [ignore] if isinstance(ignore, str) else list(ignore)

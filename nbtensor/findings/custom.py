@@ -13,7 +13,7 @@ from nbtensor.recording import Op, Recording, Value
 _MAX_CHECKED = 32
 
 
-class Slope(Protocol):
+class SlopeMismatch(Protocol):
     """How a weighted sum of a custom op's results changes as one input moves in a random direction."""
 
     @property
@@ -46,7 +46,7 @@ def custom_ops(recording: Recording) -> list[Op]:
     return [op for ops in by_line.values() for op in dict.fromkeys((ops[0], ops[-1]))][:_MAX_CHECKED]
 
 
-def wrong_custom_gradient(context: Context, slopes: Iterable[Slope]) -> Iterator[Finding]:
+def wrong_custom_gradient(context: Context, slopes: Iterable[SlopeMismatch]) -> Iterator[Finding]:
     """A custom function's backward disagrees with finite differences of its forward.
 
     `slopes` leaves out deliberate estimators: a backward that passes on, negates or masks its gradient, or

@@ -96,7 +96,7 @@ def _explain(
     outcome = measures.worst_nonfinite(measures.gradient(leaf, run.index))[0] if run.error is None else "NaN"
     effect = f"the gradient of {words.name(leaf)} is {outcome}"
     if len(leaves) > 1 and run.error is None:
-        effect += f", and {len(leaves) - 1:,} more {'is' if len(leaves) == 2 else 'are'} spoiled too"
+        effect += f", and {len(leaves) - 1:,} more {'is' if len(leaves) == 2 else 'are'} not finite either"
     fix = next((text for ops, text in _FIXES.items() if base_name(op) in ops), None)
     if masked is not None or _is_masked(op, run, part.kept):
         held = "its slope is infinite"

@@ -20,6 +20,7 @@ from IPython.display import DisplayHandle
 from nbtensor.api.diagnosis import check_custom_gradients
 from nbtensor.api.tape import Tape, recording_of
 from nbtensor.common.assets import read_static
+from nbtensor.common.collector import collector_paused
 from nbtensor.common.torch_state import unobserved
 from nbtensor.export.notebook import full_outputs, is_small, quick_outputs
 from nbtensor.jupyter.request import ViewerRequest
@@ -122,7 +123,7 @@ class TapeWidget(anywidget.AnyWidget):
         """The outputs that a notebook shows once the widget's kernel has gone."""
         if (recording := self._recording()) is None:
             return {}
-        with unobserved():
+        with unobserved(), collector_paused():
             return make(recording, self._scene, self._options, self._explainer)
 
     def _live_outputs(self, **kwargs: Any) -> tuple[Json, Json]:

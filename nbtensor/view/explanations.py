@@ -98,12 +98,9 @@ class Explainer:
         }
 
     def _backward(self, op: Op, pass_index: int) -> schema.Explanation:
-        explanation = explain(op, pass_index, most=_MAX_PARTS)
-        if self.jacobians and not all(term.closed_form for term in explanation.terms):
-            explanation = explain(op, pass_index, self.jacobians(op), _MAX_PARTS)
         # Until its last contribution arrives, a sum would show numbers that the timeline has not reached.
-        sums = [s for s in explanation.sums if s.value.gradients[pass_index].contributions[-1].op is op]
-        parts: list[Term | Sum] = [*explanation.terms, *sums]
+        explanation = explain(op, pass_index, self.jacobians, most=_MAX_PARTS, all_sums=False)
+        parts: list[Term | Sum] = [*explanation.terms, *explanation.sums]
         return {
             "parts": [self._part(part, op) for part in parts],
             "note": explanation.note,
@@ -148,7 +145,11 @@ class Explainer:
         *inputs, made = panels
         picture = self._picture((*inputs, "→", made) if inputs else (made,), _HUES, panels)
         passes = [index for output in op.outputs for index in output.gradients]
-        explanation = explain(op, min(passes), most=_MAX_INPUTS) if passes else Explanation(op, None, [], [])
+        explanation = (
+            explain(op, min(passes), most=_MAX_INPUTS, all_sums=False)
+            if passes
+            else Explanation(op, None, [], [])
+        )
         return {
             "parts": [{"call": call_text(op), "picture": picture}],
             "ahead": [_formula(term.formula) | {"numbers": ""} for term in explanation.terms],

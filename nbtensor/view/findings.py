@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import groupby
 
-from nbtensor.findings import Finding, Slope, custom_ops, find, has_own_backward
+from nbtensor.findings import Finding, SlopeMismatch, custom_ops, find, has_own_backward
 from nbtensor.recording import Op, Recording
 from nbtensor.view import schema
 
@@ -20,7 +20,7 @@ def if_quick(recording: Recording) -> schema.Report | None:
     return report(recording) if quick else recording.cached(_Latest).report
 
 
-def report(recording: Recording, slopes: Iterable[Slope] | None = None) -> schema.Report:
+def report(recording: Recording, slopes: Iterable[SlopeMismatch] | None = None) -> schema.Report:
     """`slopes` are the outcome of the check on custom gradients, once the user has asked for that."""
     latest = recording.cached(_Latest)
     if latest.report is None or slopes is not None:

@@ -38,7 +38,7 @@ class Graph:
         self._failed = {run.failed: run for run in recording.passes if run.failed}
         # Outermost first, since the viewer expects a fold's parent before the fold.
         for fold in sorted(held, key=lambda fold: (fold.level, fold.first)):
-            for child in fold.children:
+            for child in outline.children(fold):
                 self._add_op(child, fold) if isinstance(child, Op) else self._add_fold(child)
         self._add_edges()
 

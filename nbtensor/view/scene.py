@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import cache, partial
 from typing import NamedTuple
 
+from nbtensor.common.collector import collector_paused
 from nbtensor.common.words import shape_text, shorten
 from nbtensor.recording import Recording, Step
 from nbtensor.recording.lookup import has_only_shapes
@@ -44,6 +45,7 @@ _LIMITS = (
 )
 
 
+@collector_paused()
 def build_scene(
     recording: Recording,
     *,

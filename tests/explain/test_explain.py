@@ -22,7 +22,7 @@ def explained(function, *inputs, name=None, **options):
     with nt.GradientTape(**options) as tape:
         function(*inputs).sum().backward()
     op = next(op for op in tape.ops if name in (None, op.name))
-    return explain(op, jacobians=local_jacobians(op))
+    return explain(op, jacobians=local_jacobians)
 
 
 def labels(picture):
@@ -204,7 +204,7 @@ def test_a_jacobian_that_is_not_what_torch_used_is_left_out():
     x = leaf(1.5, 2.5)
     with nt.GradientTape() as tape:
         x.lgamma().sum().backward()
-    assert explain(tape.ops[0], jacobians={0: torch.eye(2)}).terms[0].jacobian is None
+    assert explain(tape.ops[0], jacobians=lambda op: {0: torch.eye(2)}).terms[0].jacobian is None
 
 
 def test_an_overridden_op_has_no_closed_form_even_if_it_would_agree():

@@ -1,4 +1,4 @@
-import { useEffect, useRef } from "preact/hooks";
+import { useEffect, useRef, useState } from "preact/hooks";
 import { FeatureSlot } from "./features.tsx";
 import { Graph } from "./graph/Graph.tsx";
 import { Inspector } from "./inspector/Inspector.tsx";
@@ -13,6 +13,10 @@ export function Viewer() {
   const { scene, hasTensors } = state.tape;
   // The panes are taller for tensors, and for an explanation of two terms and their sum, as `x * x` has.
   const isTall = hasTensors || Object.values(scene.accounts).some(({ parts }) => parts.length > 2);
+
+  // The panes fill in once the graph is on screen, since their maths and heat maps take longer than it does.
+  const [isGraphShown, setGraphShown] = useState(false);
+  useEffect(() => setGraphShown(true), []);
 
   useEffect(() => {
     const follow = () => {
@@ -56,8 +60,8 @@ export function Viewer() {
       ))}
       {(scene.opSites.length > 0 || state.program.isLive) && (
         <div class="nbt-panes" data-tall={isTall}>
-          {scene.excerpts.length > 0 && <SourcePane />}
-          <Inspector />
+          {isGraphShown && scene.excerpts.length > 0 && <SourcePane />}
+          {isGraphShown && <Inspector />}
         </div>
       )}
     </div>

@@ -6,11 +6,12 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
+from weakref import ref
 
 from nbtensor.recording import Op
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Fold:
     """`kind` is a group's kind, or one of these.
 
@@ -24,7 +25,8 @@ class Fold:
     first: int
     last: int
     children: list[Child] = field(default_factory=list)
-    parent: Fold | None = None
+    #: Weak, since a cycle here would keep the ops of a dropped tape alive.
+    _parent: ref[Fold] | None = None
     level: int = 0
     count: int = 0
     #: Whether a repeat shows only its open turns, with a range on either side.
@@ -33,6 +35,13 @@ class Fold:
     module: str = ""
     #: Which of its parent's repeats this is, or begins with, from 1.
     turn: int = 0
+
+    @property
+    def parent(self) -> Fold | None:
+        return None if self._parent is None else self._parent()
+
+    def put_under(self, parent: Fold) -> None:
+        self._parent, self.level = ref(parent), parent.level + 1
 
     @property
     def id(self) -> str:

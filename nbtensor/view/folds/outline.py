@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_right
 from collections.abc import Collection, Iterator
-from dataclasses import replace
+from itertools import filterfalse
 
 from nbtensor.recording import Op, Recording
 from nbtensor.view.folds import ranges
@@ -30,11 +30,14 @@ class FoldTree:
         tidy(root, fold_repeats=not small)
         self.leaves = Leaves(recording, root, MAX_NODES if small else _MAX_SHARED_LEAVES)
         self.first_open = FirstPicture(recording.ops, root, self.leaves, small=small).opened[1:]
+        #: The long repeats, of which a scene shows only some turns.
+        self.abridged: list[Fold] = []
         for fold in root.walk():
             if len(fold.children) > _MAX_CHILDREN and not fold.count:
                 fold.children = ranges.by_position(fold.children, _MAX_RANGES)
+            self.abridged += [fold] * fold.abridged
             for child in fold.folds:
-                child.parent, child.level = fold, fold.level + 1
+                child.put_under(fold)
 
 
 class Outline:
@@ -45,31 +48,42 @@ class Outline:
     """
 
     def __init__(self, tree: FoldTree, depth: int | None, opened: Collection[str] | None) -> None:
-        # It has a copy of the tree, since each outline groups the turns of a repeat in its own way.
-        copies = {fold: replace(fold) for fold in tree.root.walk()}
-        for fold in copies.values():
-            fold.parent = fold.parent and copies[fold.parent]
-            fold.children = [copies[child] if isinstance(child, Fold) else child for child in fold.children]
-        self.root, self.leaves = copies[tree.root], tree.leaves
+        self.root, self.leaves = tree.root, tree.leaves
         if opened is not None:
-            wanted = [fold for address in opened for fold in self._at(address)]
+            wanted = {fold for address in opened for fold in self._at(address)}
         elif depth is not None:
-            wanted = [
-                fold for fold in copies.values() if 0 < fold.level <= depth and not _is_later_turn(fold)
-            ]
+            wanted = {
+                fold for fold in tree.root.walk() if 0 < fold.level <= depth and not _is_later_turn(fold)
+            }
         else:
-            wanted = [copies[fold] for fold in tree.first_open]
+            wanted = set(tree.first_open)
+        #: For each long repeat, its wanted turns, or else its first, with ranges of the others between them.
+        self._turns: dict[Fold, list[Child]] = {}
+        for repeat in tree.abridged:
+            turns = repeat.folds
+            shown = [turn for turn in turns if turn in wanted] or turns[:1]
+            wanted.update(shown)
+            self._turns[repeat] = list(_with_ranges(repeat, turns, shown))
         #: Outermost first.
-        self.wanted = sorted(set(wanted), key=lambda fold: (fold.level, fold.first))
-        self._show_turns()
+        self.wanted = dict.fromkeys(sorted(wanted, key=lambda fold: (fold.level, fold.first)))
+
+    def children(self, fold: Fold) -> list[Child]:
+        return self._turns.get(fold, fold.children)
 
     def held(self, spare: int, most: int) -> set[Fold]:
         """Those whose contents a scene holds: the wanted up to `most` nodes, then others up to `spare`."""
-        held, size = {self.root}, _cost(self.root)
-        unasked = (fold for fold in self.root.walk() if not _is_turns(fold))
-        for candidates, room in ((self.wanted, most), (unasked, spare)):
+        held, size = {self.root}, self._cost(self.root)
+
+        def unasked() -> Iterator[Fold]:
+            queue = [self.root]
+            for outer in queue:
+                folds = [child for child in self.children(outer) if isinstance(child, Fold)]
+                yield from filterfalse(_is_range_of_turns, folds)
+                queue += [fold for fold in folds if fold in held]
+
+        for candidates, room in ((iter(self.wanted), most), (unasked(), spare)):
             for fold in candidates:
-                if fold not in held and fold.parent in held and size + (cost := _cost(fold)) <= room:
+                if fold not in held and fold.parent in held and size + (cost := self._cost(fold)) <= room:
                     held.add(fold)
                     size += cost
         return held
@@ -97,25 +111,22 @@ class Outline:
             if isinstance(inside, Fold):
                 yield inside
 
-    def _show_turns(self) -> None:
-        """Leaves each long repeat with its wanted turns, or else its first, and ranges of the others."""
-        wanted = set(self.wanted)
-        for repeat in [fold for fold in self.root.walk() if fold.abridged]:
-            turns, start = repeat.folds, 0
-            shown = [turn for turn in turns if turn in wanted]
-            if not shown:
-                shown = turns[:1]
-                self.wanted += shown
-            repeat.children = []
-            for turn in shown:
-                repeat.children += [*_turns(turns[start : turn.turn - 1], repeat), turn]
-                start = turn.turn
-            repeat.children += _turns(turns[start:], repeat)
-        self.wanted.sort(key=lambda fold: fold.level)
+    def _cost(self, fold: Fold) -> int:
+        """About how many nodes opening it adds: its children, and the leaves that they use."""
+        children = self.children(fold)
+        return len(children) + len({v for op in children if isinstance(op, Op) for v in drawn_for(op)})
 
 
-def _turns(turns: list[Fold], repeat: Fold) -> list[Fold]:
-    """A range that shares its id with its first turn, so that opening it opens that."""
+def _with_ranges(repeat: Fold, turns: list[Fold], shown: list[Fold]) -> Iterator[Fold]:
+    start = 0
+    for turn in shown:
+        yield from (*_range_of(turns[start : turn.turn - 1], repeat), turn)
+        start = turn.turn
+    yield from _range_of(turns[start:], repeat)
+
+
+def _range_of(turns: list[Fold], repeat: Fold) -> list[Fold]:
+    """The range shares its id with its first turn, so that opening it opens that turn."""
     if len(turns) < 2:
         return turns
     first, last = turns[0], turns[-1]
@@ -123,21 +134,14 @@ def _turns(turns: list[Fold], repeat: Fold) -> list[Fold]:
     if first.kind == last.kind == "module" and first.name != last.name:
         name = f"{first.name} … {last.name.rpartition('.')[2]}"
     fold = around([*turns], "range", name, f"× {len(turns)}")
-    fold.parent, fold.level, fold.turn = repeat, first.level, first.turn
-    for turn in turns:
-        turn.parent = fold
+    fold.put_under(repeat)
+    fold.turn = first.turn
     return [fold]
 
 
-def _is_turns(fold: Fold) -> bool:
+def _is_range_of_turns(fold: Fold) -> bool:
     return fold.kind == "range" and fold.turn > 0
 
 
 def _is_later_turn(fold: Fold) -> bool:
     return fold.turn > 1 and fold.parent is not None and fold.parent.abridged
-
-
-def _cost(fold: Fold) -> int:
-    """About how many nodes opening it adds: its children, and the leaves that they use."""
-    ops = (child for child in fold.children if isinstance(child, Op))
-    return len(fold.children) + len({value for op in ops for value in drawn_for(op)})

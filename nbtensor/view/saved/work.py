@@ -14,11 +14,13 @@ from nbtensor.view.schema import Json
 _MAX_ELEMENTS = 4_000_000
 #: By kind of request: the work of any answer, and the work for each million elements that it reads.
 _ABOUT_ONE = {"account": (1.5, 15), "dependencies": (0.5, 15), "tensor": (2.0, 10)}
-#: By kind of request: the work for each thousand ops of the tape, and for each million elements on it.
-_ABOUT_ALL = {"findings": (60, 3), "scene": (15, 1), "measure": (1, 0.3)}
+#: By kind of request, or of measure: the work for each thousand ops of the tape, and for each million
+#: elements on it.
+_ABOUT_ALL = {"findings": (45, 3), "scene": (12, 1), "gradient": (25, 0.3), "saved": (2, 0), "time": (1, 0)}
 
 
 def work_of(recording: Recording, kind: str, request: Json) -> float:
+    kind = request["by"] if kind == "measure" else kind
     if kind in _ABOUT_ALL:
         per_op, per_element = _ABOUT_ALL[kind]
         return 4 + per_op * len(recording.ops) / 1e3 + per_element * recording.cached(_all_elements) / 1e6
