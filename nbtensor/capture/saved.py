@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from nbtensor.capture.copier import shape_of
-from nbtensor.capture.log import OpCall, State
+from nbtensor.capture.log import OpCall
 from nbtensor.common.torch_state import storage_of
 
 # `grad_fn._saved_self` would unpack the tensor, which runs a checkpoint's function again. This form does not.
@@ -31,32 +31,27 @@ def saved_tensors(grad_fns: Iterable[Any]) -> list[tuple[str, Any]]:
 
 
 def note_saved(call: OpCall, grad_fns: Iterable[Any], inputs: list[Tensor], outputs: list[Tensor]) -> None:
-    """Set `call.saved` to what the call's nodes saved. The tensors are those behind its states."""
-    found = []
-    by_storage: dict[int, list[State]] = {}
-    for state in call.inputs + call.outputs:
-        by_storage.setdefault(state.storage, []).append(state)
+    """Set `call.saved` to what the call's nodes saved. The tensors are behind its states, where known."""
+    by_storage: dict[int, list[int]] = {}
+    for position, state in enumerate(call.inputs + call.outputs):
+        by_storage.setdefault(state.storage, []).append(position)
     by_storage.pop(0, None)
+    found = []
     for name, item in saved_tensors(grad_fns):
         if isinstance(saved := item.data, Tensor):
-            states = by_storage.get(storage_of(saved))
-            owner = states[0] if states else None
-            if states and len(states) > 1:  # views of one tensor, as a query, key and value may be
-                tensors = dict(zip(call.inputs, inputs, strict=False))
-                owner = _most_alike(saved, states, tensors | dict(zip(call.outputs, outputs, strict=False)))
-            found.append((name, owner, shape_of(saved), saved.dtype))
+            owners = by_storage.get(storage_of(saved), ())
+            if len(owners) > 1:  # several are views of one tensor, as a query, key and value may be
+                tensors = dict(enumerate(inputs)) | dict(enumerate(outputs, len(call.inputs)))
+                owners = [max((_likeness(saved, tensors.get(at)), at) for at in owners)[1]]
+            found.append((name, owners[0] if owners else None, tuple(shape_of(saved)), saved.dtype))
     call.saved = tuple(found)
 
 
-def _most_alike(saved: Tensor, states: list[State], tensors: dict[State, Tensor]) -> State:
-    def likeness(state: State) -> tuple[bool, bool]:
-        tensor = tensors.get(state)
-        if tensor is None or tensor.is_nested or saved.is_nested:
-            return False, False
-        starts_alike = tensor.storage_offset() == saved.storage_offset()
-        return starts_alike, starts_alike and (tensor.shape, tensor.stride()) == (saved.shape, saved.stride())
-
-    return max(reversed(states), key=likeness)
+def _likeness(saved: Tensor, tensor: Tensor | None) -> tuple[bool, bool]:
+    if tensor is None or tensor.is_nested or saved.is_nested:
+        return False, False
+    starts_alike = tensor.storage_offset() == saved.storage_offset()
+    return starts_alike, starts_alike and (tensor.shape, tensor.stride()) == (saved.shape, saved.stride())
 
 
 @cache

@@ -11,7 +11,9 @@ def edits(recording: Recording) -> list[Edit]:
     for value in recording.values:
         if value.edited:
             found.append(_edit(value, None))
-        found += [_edit(value, index) for index, gradient in value.gradients.items() if gradient.edited]
+        for index, gradient in value.gradients.items():
+            if gradient.edited:
+                found.append(_edit(value, index))
     return found[-_MAX_EDITS:]
 
 

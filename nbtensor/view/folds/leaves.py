@@ -48,7 +48,7 @@ class Leaves:
 
 
 def drawn_for(op: Op) -> list[Value]:
-    return list(dict.fromkeys(value for value in op.inputs if value.op is None))[:MAX_OF_ONE_OP]
+    return [*{value: None for value in op.inputs if value.op is None}][:MAX_OF_ONE_OP]
 
 
 def _is_local(value: Value, op: Op) -> bool:
