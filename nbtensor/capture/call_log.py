@@ -71,7 +71,7 @@ class CallLog:
                 in_graph = not function.silent and any(tensor.requires_grad for tensor in tensors)
                 if in_graph or not self._is_unnamed_flat_base(base, target):
                     take(base)
-        call = OpCall(function, given, named, inputs, self.stack(), self.scope, torch.is_grad_enabled(), [])
+        call = OpCall(function, given, named, inputs, self.stack(3), self.scope, torch.is_grad_enabled(), [])
         if torch._C._is_any_autocast_enabled():
             device = tensors[0].device.type if tensors else "cpu"
             if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
@@ -180,8 +180,9 @@ class CallLog:
             self.log.append(AliasChanged(self.state_of(tensor), None))
         return tracked.state if tracked else None
 
-    def stack(self) -> Stack:
-        stack = user_stack(self.block)
+    def stack(self, skip: int = 1) -> Stack:
+        """Where the user's code is. The first `skip` callers are known to be ours, and are passed over."""
+        stack = user_stack(self.block, skip + 1)
         for code, _, _ in stack:
             self.places.remember(code)
         return stack

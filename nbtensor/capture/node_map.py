@@ -156,7 +156,7 @@ def _match_inputs(call: OpCall, exits: Exits, own: range) -> None:
     inputs: dict[Edge | State, tuple[int, ...]] = {}
     for position, state in enumerate(call.inputs):
         key = state.edge or state
-        inputs[key] = inputs[key] + (position,) if key in inputs else (position,)
+        inputs[key] = (*inputs.get(key, ()), position)
     for end, edges in exits.items():
         positions = inputs.get(end)
         if positions is None:
@@ -167,10 +167,12 @@ def _match_inputs(call: OpCall, exits: Exits, own: range) -> None:
             positions = (len(call.inputs),)
             call.inputs.append(edges[0][2])
         call.differentiable += positions
-        one_each = len(edges) == len(positions) > 1 and _keeps_order(call, positions, own)
-        for index, (node, slot, _) in enumerate(edges):
-            taken = (positions[index],) if one_each else positions
-            node.uses.append((slot, call.inputs[taken[0]], taken))
+        if len(positions) > 1 and len(edges) == len(positions) and _keeps_order(call, positions, own):
+            for (node, slot, _), position in zip(edges, positions, strict=True):
+                node.uses.append((slot, call.inputs[position], (position,)))
+        else:
+            for node, slot, _ in edges:
+                node.uses.append((slot, call.inputs[positions[0]], positions))
 
 
 def _send_to_base(edges: list[tuple[Node, int, State]]) -> None:

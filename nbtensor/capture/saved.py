@@ -32,18 +32,17 @@ def saved_tensors(grad_fns: Iterable[Any]) -> list[tuple[str, Any]]:
 
 def note_saved(call: OpCall, grad_fns: Iterable[Any], inputs: list[Tensor], outputs: list[Tensor]) -> None:
     """Set `call.saved` to what the call's nodes saved. The tensors are behind its states, where known."""
-    by_storage: dict[int, list[int]] = {}
-    for position, state in enumerate(call.inputs + call.outputs):
-        by_storage.setdefault(state.storage, []).append(position)
-    by_storage.pop(0, None)
+    storages = [state.storage for state in call.inputs + call.outputs]
     found = []
     for name, item in saved_tensors(grad_fns):
         if isinstance(saved := item.data, Tensor):
-            owners = by_storage.get(storage_of(saved), ())
-            if len(owners) > 1:  # several are views of one tensor, as a query, key and value may be
+            storage = storage_of(saved)
+            owner = storages.index(storage) if storage and storage in storages else None
+            if owner is not None and storages.count(storage) > 1:  # views of one tensor, as q, k and v may be
                 tensors = dict(enumerate(inputs)) | dict(enumerate(outputs, len(call.inputs)))
-                owners = [max((_likeness(saved, tensors.get(at)), at) for at in owners)[1]]
-            found.append((name, owners[0] if owners else None, tuple(shape_of(saved)), saved.dtype))
+                views = (at for at, other in enumerate(storages) if other == storage)
+                _, owner = max((_likeness(saved, tensors.get(at)), at) for at in views)
+            found.append((name, owner, tuple(shape_of(saved)), saved.dtype))
     call.saved = tuple(found)
 
 

@@ -8,6 +8,7 @@ applies the collector's own test to one recording: it is garbage if all referenc
 import gc
 import sys
 import weakref
+from itertools import compress
 
 from nbtensor.recording.timeline import Event, Recording
 
@@ -69,6 +70,6 @@ def _references_among(parts: list[object]) -> int:
     ids, count, level = set(map(id, parts)), 0, parts
     while level := list(filter(gc.is_tracked, gc.get_referents(*level))):
         count += sum(map(ids.__contains__, map(id, level)))
-        counts = list(map(sys.getrefcount, level))
-        level = [item for item, found in zip(level, counts, strict=True) if found == _ONLY_IN_LIST + 1]
+        has_one_owner = list(map((_ONLY_IN_LIST + 1).__eq__, map(sys.getrefcount, level)))
+        level = list(compress(level, has_one_owner))
     return count

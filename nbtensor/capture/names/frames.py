@@ -77,18 +77,18 @@ def is_users(frame: FrameType) -> bool:
     return is_users_file(frame.f_code.co_filename) and frame.f_code.co_name != "__torch_function__"
 
 
-def user_stack(block: FrameType | None) -> Stack:
-    """The user's frames, out to the one that holds the tape's block."""
-    frame: FrameType | None = sys._getframe(1)
+def user_stack(block: FrameType | None, skip: int = 1) -> Stack:
+    """The user's frames, out to the one that holds the tape's block. The first `skip` callers are our own."""
+    frame: FrameType | None = sys._getframe(skip + 1)
     sites, direct = [], True
     while frame is not None:
         code = frame.f_code
         owner = _owner(code.co_filename)
-        if owner == _LIBRARY:
-            direct = False
-        elif owner == _USER and code.co_name != "__torch_function__":
+        if owner == _USER and code.co_name != "__torch_function__":
             sites.append((code, frame.f_lasti, direct))
             direct = True
+        elif owner == _LIBRARY:
+            direct = False
         frame = None if frame is block else frame.f_back
     return tuple(sites)
 
