@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Callable, Iterable
 from enum import IntEnum
-from functools import partial
+from operator import methodcaller
 from typing import Any
 
 from nbtensor.capture.log import GradientOf, Named, OpCall, Returned, State
@@ -37,8 +37,8 @@ class Namer:
         self._candidate: tuple[Any, Path, Stack] | None = None
         #: Whether the latest op is known not to be the last of the user's call.
         self._followed = False
-        #: What undoes the names that `guess` gave.
-        self._undo: list[Callable[[], object]] | None = None
+        #: What undoes `guess`. Each is passed the namer, since a cycle would keep a dropped tape alive.
+        self._undo: list[Callable[[Namer], object]] | None = None
 
     def new(self, value: Value, state: State) -> None:
         previous, hint = value.previous, state.hint
@@ -105,14 +105,14 @@ class Namer:
         """
         if self._candidate is not None and not self._followed:
             candidate, targets = self._candidate, self._targets
-            self._targets, self._undo = targets.copy(), [partial(setattr, self, "_targets", targets)]
+            self._targets, self._undo = targets.copy(), [lambda namer: setattr(namer, "_targets", targets)]
             self._confirm()
-            self._undo.append(partial(setattr, self, "_candidate", candidate))
+            self._undo.append(lambda namer: setattr(namer, "_candidate", candidate))
 
     def take_back(self) -> None:
         undo, self._undo = self._undo or [], None
         for action in reversed(undo):
-            action()
+            action(self)
 
     def _restore(
         self, value: Value, own: str, rank: Rank, name: str, holder: Value | None, replaceable: bool
@@ -173,7 +173,7 @@ class Namer:
     def _give(self, value: Value, name: str, rank: Rank) -> None:
         if self._undo is not None:
             before = value.name, self._ranks.get(value, Rank.OP), name, self._names.get(name)
-            self._undo.append(partial(self._restore, value, *before, name in self._replaceable))
+            self._undo.append(methodcaller("_restore", value, *before, name in self._replaceable))
         better = rank > self._ranks.get(value, -1)
         if better:
             value.name, self._ranks[value] = name, rank

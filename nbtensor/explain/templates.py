@@ -75,19 +75,11 @@ class Templates:
         return words if named else capitalised(words)
 
     def _latex(self, template: str, write: Callable[[str, Any], str], colour: bool) -> str:
-        def coloured(key: str, item: Any) -> str:
-            if isinstance(item, list | tuple) and not isinstance(item, Size):
-                parts = [coloured(key, part) for part in item]
-                return ", ".join(parts if len(parts) <= MAX_LISTED else [parts[0], r"\ldots", parts[-1]])
-            macro = r"\upstream" if isinstance(item, OutputGradient) else r"\local"
-            marked = colour and isinstance(item, OutputGradient | Value | Tensor)
-            return f"{macro}{{{write(key, item)}}}" if marked else write(key, item)
-
         def fill(match: re.Match[str]) -> str:
+            if (key := match[1]) not in self.entries:
+                return match[0]
             # The braces stay, so that a placeholder can be the argument of `\frac` or `\sqrt`.
-            return (
-                f"{{{coloured(match[1], self.entries[match[1]])}}}" if match[1] in self.entries else match[0]
-            )
+            return f"{{{_coloured(key, self.entries[key], write, colour)}}}"
 
         template = _FACTOR.sub(lambda match: "" if self._is_one(match[1]) else match[0], template)
         for short, written in {
@@ -147,6 +139,15 @@ class Templates:
             case list() | tuple():
                 return ", ".join(self.word(part, numbers) for part in item)
         return str(item)
+
+
+def _coloured(key: str, item: Any, write: Callable[[str, Any], str], colour: bool) -> str:
+    if isinstance(item, list | tuple) and not isinstance(item, Size):
+        parts = [_coloured(key, part, write, colour) for part in item]
+        return ", ".join(parts if len(parts) <= MAX_LISTED else [parts[0], r"\ldots", parts[-1]])
+    macro = r"\upstream" if isinstance(item, OutputGradient) else r"\local"
+    marked = colour and isinstance(item, OutputGradient | Value | Tensor)
+    return f"{macro}{{{write(key, item)}}}" if marked else write(key, item)
 
 
 def _operand(number: str) -> str:
