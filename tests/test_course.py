@@ -51,8 +51,7 @@ def test_a_notebook_runs_with_its_solutions_and_claims_and_downloads_nothing(pat
 
 
 def test_the_last_lessons_claims_hold_of_the_pretrained_model():
-    if "could not be downloaded" in printed(run(read(LESSONS[-1])), "stdout"):
-        pytest.skip("The pretrained model cannot be downloaded here.")
+    assert "could not be downloaded" not in printed(run(read(LESSONS[-1])), "stdout")
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

@@ -117,7 +117,6 @@ def differentiate(operator, sample):
 
 @pytest.mark.filterwarnings("ignore")
 def test_an_eighth_of_the_differentiable_operators_in_torchs_database(same, audit):
-    pytest.importorskip("expecttest")
     with torch.backends.__allow_nonbracketed_mutation():  # importing the database freezes torch's flags
         from torch.testing._internal.common_methods_invocations import op_db
 

@@ -72,8 +72,8 @@ class Lab:
         self.page.locator(f"body[data-jp-theme-name='JupyterLab {name}']").wait_for(state="attached")
         self.page.locator("#jupyterlab-splash").wait_for(state="detached")
 
-    def run(self, *cells, viewers=1):
-        """Runs these cells in place of the notebook's, and returns the first of the viewers they show."""
+    def start(self, *cells):
+        """Starts to run these cells in place of the notebook's. `finish` waits for them."""
         self.page.evaluate(
             f"""sources => {{
                 const cells = {NOTEBOOK}.model.sharedModel;
@@ -85,9 +85,19 @@ class Lab:
             }}""",
             [textwrap.dedent(cell).strip() for cell in cells],
         )
-        self.command("notebook:run-all-cells")
+        self.page.evaluate(
+            "() => { window.cellsRun = jupyterapp.commands.execute('notebook:run-all-cells') }"
+        )
+
+    def finish(self):
+        self.page.evaluate("window.cellsRun.then(() => null)")
         errors = [output for output in self.outputs() if output["output_type"] == "error"]
         assert not errors, "\n".join(errors[0]["traceback"])
+
+    def run(self, *cells, viewers=1):
+        """Runs these cells in place of the notebook's, and returns the first of the viewers they show."""
+        self.start(*cells)
+        self.finish()
         if viewers:
             self.viewer(viewers - 1).root.wait_for()
         return self.viewer(0)
@@ -108,6 +118,12 @@ class Lab:
         )
         assert reply["status"] == "ok", reply
         return reply["data"]["text/plain"]
+
+    def wait_until(self, expression):
+        """Asks the kernel again and again, until the expression is true there."""
+        deadline = time.monotonic() + 30
+        while self.ask(f"bool({expression})") != "True":
+            assert time.monotonic() < deadline, f"{expression} is still false"
 
     def viewer(self, index):
         return Viewer(self.page.locator(".nbtensor").nth(index))

@@ -63,10 +63,11 @@ def test_a_large_tape_is_explained_on_request_and_a_new_scene_forgets_the_answer
             for _ in range(100):
                 h = h + 1
             h.backward()
-        shown = tape.show()
+        shown = tape.show(step=0)
         shown
         """
     )
+    viewer.press("Go to end")  # only the opening step is explained in the scene
     expect(viewer.panel).to_contain_text("at w = 2")
     lab.ask("setattr(tape['w'], 'name', 'v'), setattr(shown, '_scene', {**shown._scene, 'notes': ['new']})")
     expect(viewer.panel).to_contain_text("at v = 2")

@@ -16,6 +16,12 @@ with nt.GradientTape() as tape:
     loss.backward()
 tape
 """
+HOLDS_AN_EXPLANATION = """
+widget, held = tape.show(tab="Value"), []
+send = widget.send
+widget.send = lambda reply: (held.append if "parts" in reply["answer"] and not held else send)(reply)
+widget
+"""
 LOOP = """
 h, w = torch.tensor(0.0), torch.tensor(1.0, requires_grad=True)
 with nt.GradientTape() as tape:
@@ -106,7 +112,7 @@ def test_cards_are_coloured_with_their_figures_and_a_legend(lab, by, card, text)
     ids=["small, with the code", "large", "large and all open"],
 )
 def test_a_kernels_first_viewer_is_sent_under_a_megabyte(lab, cell, least):
-    lab.run("from nbtensor.jupyter.viewer_code import ViewerCode\nBundle._shared = None", viewers=0)
+    lab.run("from nbtensor.jupyter.viewer_code import ViewerCode\nViewerCode._shared = None", viewers=0)
     lab.received.clear()
     lab.run(cell)
     assert least < sum(lab.received) < 1_000_000
@@ -118,13 +124,10 @@ def test_cards_show_their_device_and_a_transfer_stands_out(lab):
 
 
 def test_an_answer_is_shown_if_it_comes_just_as_the_user_returns_to_its_question(lab):
-    slow = "widget = tape.show(tab='Value', step=250)\nreply = widget._reply\nimport time\n"
-    slow += (
-        "widget._reply = lambda message: time.sleep(message['kind'] == 'account') or reply(message)\nwidget"
-    )
-    viewer = lab.run(MODEL.removesuffix("tape\n") + slow)
+    viewer = lab.run(MODEL.removesuffix("tape\n") + HOLDS_AN_EXPLANATION)
+    viewer.go_to(250)
     viewer.tab("Chain rule")
-    lab.page.wait_for_timeout(400)
+    lab.wait_until("held")
     viewer.tab("Tape")
     # Effects run after the next frame, which on a large graph is long in coming. Here it waits for us.
     viewer.root.get_by_role("tab", name="Chain rule").evaluate(
@@ -137,7 +140,8 @@ def test_an_answer_is_shown_if_it_comes_just_as_the_user_returns_to_its_question
             Object.assign(window, { requestAnimationFrame, setTimeout });
         }"""
     )
-    lab.page.wait_for_timeout(1500)
+    # The reply to this comes after the answer that it sends.
+    lab.ask("send(held[0])")
     lab.page.evaluate("held.forEach(callback => callback())")
     expect(viewer.panel.locator(".nbt-account")).to_be_visible()
 

@@ -18,6 +18,19 @@ KERNEL = f"{NOTEBOOK}.sessionContext"
 CELL = "%%tape\nx = torch.tensor(3.0, requires_grad=True)\ny = x * x\ny.backward()"
 LARGE = CELL.replace("x * x", "sum(x * i for i in range(30))")
 SETUP = "%load_ext nbtensor\nimport torch"
+#: The next saved copy is not made until the test says so.
+WAITS_FOR_A_FILE = """
+import os, time
+from nbtensor.export import notebook
+
+def waiting(*args, draw=notebook.fallback_svg, **kwargs):
+    notebook.fallback_svg = draw
+    while not os.path.exists("go on"):
+        time.sleep(0.01)
+    return draw(*args, **kwargs)
+
+notebook.fallback_svg = waiting
+"""
 
 
 def is_live(viewer):
@@ -42,6 +55,23 @@ def test_a_notebook_that_was_just_saved_reopens_with_no_kernel(lab, opened):
     assert viewer.numbers("gradient")["x"] == "6"
     viewer.press("Step back")
     expect(viewer.caption).to_contain_text("Forward 2 of 2")
+
+
+def test_the_picture_steps_before_the_saved_copy_comes_and_is_not_drawn_again(lab):
+    lab.run(WAITS_FOR_A_FILE, viewers=0)
+    lab.start(CELL)
+    try:
+        viewer = lab.viewer(0)
+        viewer.go_to(2)
+        viewer.root.evaluate("root => { root.isFirst = true }")
+        assert "image/svg+xml" not in lab.outputs()[0]["data"]
+    finally:
+        (lab.folder / "go on").touch()
+    lab.finish()
+    assert "image/svg+xml" in lab.outputs()[0]["data"]
+    assert viewer.root.evaluate("root => root.isFirst")
+    expect(viewer.caption).to_contain_text("Forward 2 of 2")
+    is_live(viewer)
 
 
 def test_a_new_view_for_an_output_is_live_or_saved_as_its_cell_is(lab, opened):
@@ -194,7 +224,9 @@ def test_without_the_extension_the_widget_works_and_an_untrusted_notebook_shows_
 def test_the_extensions_viewer_serves_a_kernel_of_the_same_build_alone(lab):
     def unpacks():
         lab.page.evaluate("() => { window.unpacked = false }")
-        is_live(lab.run("from nbtensor.jupyter.viewer_code import ViewerCode\nBundle._shared = None", CELL))
+        is_live(
+            lab.run("from nbtensor.jupyter.viewer_code import ViewerCode\nViewerCode._shared = None", CELL)
+        )
         return lab.page.evaluate("window.unpacked")
 
     lab.page.evaluate(

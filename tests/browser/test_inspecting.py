@@ -98,7 +98,7 @@ def test_empty_failed_sourceless_and_unkept_tapes_say_what_they_are(lab):
         tape
         """,
         """exec("with nt.GradientTape() as tape:\\n    torch.ones(()) * 7")\ntape""",
-        "with nt.GradientTape() as tape:\n    y = torch.ones(9, 9) * 2\ntape['y'].data = None\ntape",
+        "with nt.GradientTape() as tape:\n    y = torch.ones(9, 9) * 2\ntape['y'].kept = None\ntape",
         viewers=4,
     )
     expect(empty.root).to_contain_text("This tape is empty")

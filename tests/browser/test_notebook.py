@@ -87,11 +87,7 @@ def test_a_tape_is_freed_once_its_output_and_its_variable_are_gone(lab):
     is_freed = "gc.collect() >= 0 and alive() is None"
     assert lab.ask(is_freed) == "False"
     lab.command("notebook:clear-all-cell-outputs")
-    for _ in range(40):
-        if lab.ask(is_freed) == "True":
-            return
-        lab.page.wait_for_timeout(250)
-    pytest.fail("The recording is still alive")
+    lab.wait_until(is_freed)
 
 
 def test_a_viewer_works_after_a_reload_and_in_a_second_view(lab):

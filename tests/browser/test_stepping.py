@@ -82,7 +82,9 @@ def test_stepping_needs_no_layout_and_no_kernel(lab, neuron):
     requests = sum(b'"request"' in frame for frame in lab.sent)
     neuron.press("Step back", times=14)
     neuron.press("Step forward", times=14)
-    lab.page.wait_for_timeout(300)
+    # Timers fire in order, so this one ends after any that would have sent a request.
+    lab.page.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done, 300)))")
+    lab.ask("None")
     assert lab.page.evaluate("window.layouts") == 0
     assert sum(b'"request"' in frame for frame in lab.sent) == requests
 

@@ -1,6 +1,8 @@
 """What a tape holds on to, and what it lets go."""
 
 import gc
+import io
+import platform
 import weakref
 
 import pytest
@@ -37,7 +39,7 @@ def test_a_chain_of_thirty_thousand_ops_is_recorded_read_and_dropped(same):
 
 
 def test_a_tape_that_nobody_read_is_freed_without_the_collector(no_collector):
-    x = torch.ones(700, 1300, requires_grad=True)  # the copy of a smaller one would be bytes
+    x = torch.ones(700, 1300, requires_grad=True)  # the copy of a small one would be an array
     before = count_tensors(x.shape)
     with nt.GradientTape() as tape:
         loss = (x + 1).sum()
@@ -45,6 +47,106 @@ def test_a_tape_that_nobody_read_is_freed_without_the_collector(no_collector):
     assert count_tensors(x.shape) > before
     del tape
     assert count_tensors(x.shape) == before
+
+
+USES = {
+    "read": lambda tape: tape.steps,
+    "printed": str,
+    "shown": lambda tape: tape._repr_mimebundle_(),
+    "diagnosed": lambda tape: tape.diagnose(),
+    "explained": lambda tape: tape.explain(tape.ops[0]),
+    "replayed": lambda tape: tape.what_if({"x": 2.0}).steps,
+    "saved": lambda tape: tape.save(io.BytesIO()),
+    "drawn": lambda tape: tape.export(io.BytesIO(), format="svg"),
+}
+
+
+def trained_once(rows):
+    model, x = nn.Sequential(nn.Linear(41, 41), nn.Tanh()), torch.ones(rows, 41)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with nt.GradientTape() as tape:
+        loss = model(x).sum()
+        if loss > -1e9:
+            loss.backward()
+        optimizer.step()
+    return tape
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_tape_that_was_used_is_freed_without_the_collector(no_collector, use):
+    trained_once(1)  # the first optimiser imports more of torch, which leaves its callers' frames in a cycle
+    tape = trained_once(73)
+    USES[use](tape)
+    assert count_tensors((73, 41)) > 0
+    del tape
+    assert count_tensors((73, 41)) == 0
+
+
+def test_a_tape_that_ends_inside_torchs_own_code_is_freed_without_the_collector(no_collector):
+    with nt.GradientTape() as tape:
+        torch.distributions.Normal(torch.zeros(5), 1.0).log_prob(torch.ones(5))
+    last = weakref.ref(tape.values[-1].data)
+    del tape
+    assert last() is None
+
+
+@pytest.mark.parametrize(
+    ("hold", "first_input"),
+    [
+        (lambda tape: tape["loss"], lambda value: value.recording.ops[0].inputs[0]),
+        (lambda tape: tape.ops[0], lambda op: op.inputs[0]),
+        (lambda tape: tape.ops[0].inputs, lambda inputs: inputs[0]),
+        (lambda tape: tape.ops[0].args, lambda args: args[0]),
+        (lambda tape: tape.steps, lambda steps: steps[0].op.inputs[0]),
+        (lambda tape: tape["model.0.bias"].gradients, lambda found: found[0].contributions[0].op.inputs[0]),
+    ],
+    ids=["value", "op", "inputs", "args", "steps", "gradients"],
+)
+def test_any_part_that_the_program_holds_keeps_the_whole_recording(no_collector, same, hold, first_input):
+    part = hold(trained_once(3))
+    assert trained_once(3).steps  # dropping another tape tries once more to free the first
+    x = first_input(part)
+    same(x.data, torch.ones(3, 41))
+    same(x.recording.names["loss"].grad, 1.0)
+    assert (x.op, x.recording.names["loss"].op.name) == (None, "sum")
+
+
+def test_a_loop_that_holds_a_value_of_each_tape_does_not_pile_them_up(no_collector):
+    for _ in range(6):
+        tape = trained_once(79)
+        value = tape["x"]
+    del tape, value
+    tape = trained_once(79)
+    assert tape.steps
+    of_one = count_tensors((79, 41))
+    del tape
+    assert (of_one > 0, count_tensors((79, 41))) == (True, 0)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is glibc's heap that fragments")
+def test_training_past_max_bytes_does_not_fragment_the_heap(fresh_python):
+    """Each step frees megabytes of temporaries. Small copies among them would keep that from being reused."""
+    script = """
+        import resource, torch, nbtensor as nt
+        from torch import nn
+
+        layers = nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)
+        model, x, labels = nn.Sequential(*layers), torch.randn(64, 784), torch.arange(64) % 10
+        optimizer = torch.optim.Adam(model.parameters())
+
+        def peak_after(steps):
+            for _ in range(steps):
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(model(x), labels).backward()
+                optimizer.step()
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+        with nt.GradientTape(max_bytes=2**25) as tape:
+            before = peak_after(20)
+            print((peak_after(200) - before) / 200)
+    """
+    mib_per_step = float(fresh_python(script))
+    assert mib_per_step < 0.33  # the log itself takes 0.21, and with plain clones it is 0.4 to 0.7
 
 
 def test_a_tape_that_was_read_is_collected_while_its_graph_and_model_live(same):

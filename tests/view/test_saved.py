@@ -1,8 +1,10 @@
 import base64
 import gzip
 import io
+import itertools
 import json
 import random
+import time
 import zipfile
 
 import nbformat
@@ -91,6 +93,20 @@ def test_a_bundle_keeps_to_its_size_and_its_work(budget):
     assert len(payload["gzip"]) <= budget.size
     assert len(entries(payload, "account")) < len(recording.steps)
     assert "the chain rule of some steps" in payload["leftOut"]
+
+
+def test_what_is_saved_does_not_depend_on_how_slow_the_machine_is(monkeypatch):
+    def saved():
+        payload = outputs(recorded(nn.TransformerEncoderLayer(32, 2, 64, dropout=0.0), 16, 8, 32))[MIME]
+        kinds = "account", "tensor", "scene"
+        return payload["leftOut"], [[request for request, _ in entries(payload, kind)] for kind in kinds]
+
+    left_out, requests = saved()
+    assert left_out and all(requests)
+    seconds = itertools.count()
+    for clock in "monotonic", "perf_counter", "process_time", "thread_time", "time":
+        monkeypatch.setattr(time, clock, lambda: float(next(seconds)))
+    assert saved() == (left_out, requests)
 
 
 def test_a_long_tapes_findings_are_saved_though_its_scene_has_none():

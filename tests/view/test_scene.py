@@ -1,5 +1,6 @@
 import json
 
+import msgspec
 import pytest
 import torch
 from torch import nn
@@ -8,10 +9,14 @@ import nbtensor as nt
 from nbtensor.recording import Step
 from nbtensor.view.requests import answer
 from nbtensor.view.scene import build_scene
+from nbtensor.view.schema import Scene
 
 
 def scene_of(tape, **options):
-    return json.loads(json.dumps(build_scene(tape._recording, **options), allow_nan=False))
+    """As the viewer gets it. Converting it to the schema checks each type, and drops any undeclared key."""
+    scene = json.loads(json.dumps(build_scene(tape._recording, **options), allow_nan=False))
+    assert msgspec.convert(scene, Scene) == scene
+    return scene
 
 
 def value(scene, name):

@@ -1,0 +1,74 @@
+"""What a real kernel sends for a tape: the picture first, and the full saved copy after it."""
+
+import base64
+import gzip
+import json
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from nbtensor.view.saved.bundle import MIME
+
+WIDGET = "application/vnd.jupyter.widget-view+json"
+SETUP = """
+%load_ext nbtensor
+import torch, nbtensor as nt
+x = torch.arange(50.0, requires_grad=True)
+with nt.GradientTape() as tape:
+    (x * x).sum().backward()
+"""
+CELLS = {
+    "magic": "%%tape\n(x * x).sum().backward()",
+    "last expression": "tape",
+    "show": "tape.show(step=1)",
+    "display": "display(tape)",
+}
+INTERRUPTED = """
+from nbtensor.export import notebook
+
+def interrupt(*_, **__):
+    raise KeyboardInterrupt
+
+notebook.fallback_svg = interrupt
+tape
+"""
+
+
+class Client(NotebookClient):
+    def process_message(self, message, cell, index):
+        if MIME in message["content"].get("data", ()):
+            cell.metadata.setdefault("messages", []).append((message["msg_type"], message["content"]["data"]))
+        return super().process_message(message, cell, index)
+
+
+@pytest.fixture(scope="module")
+def cells():
+    sources = {"setup": SETUP, **CELLS, "interrupted": INTERRUPTED}
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources.values())))
+    Client(notebook, kernel_name="python3", timeout=300, allow_errors=True).execute()
+    return dict(zip(sources, notebook.cells, strict=True))
+
+
+def kinds_in(data):
+    return {
+        json.loads(line)[0] for line in gzip.decompress(base64.b64decode(data[MIME]["gzip"])).splitlines()
+    }
+
+
+@pytest.mark.parametrize("name", CELLS)
+def test_the_picture_comes_first_and_the_cell_ends_with_the_whole_copy(cells, name):
+    (first_kind, first), (second_kind, second) = cells[name].metadata["messages"]
+    assert (first_kind, second_kind) == ("display_data", "update_display_data")
+    assert first[WIDGET] == second[WIDGET]
+    assert "scene" in kinds_in(first) and "tensor" not in kinds_in(first)
+    (output,) = cells[name].outputs
+    assert output.data == second
+    assert {"scene", "account", "tensor"} <= kinds_in(output.data)
+    assert output.data[MIME]["leftOut"] == "" and "<svg" in output.data["image/svg+xml"]
+
+
+def test_an_interrupt_leaves_a_copy_that_steps_and_says_what_it_lacks(cells):
+    shown, error = cells["interrupted"].outputs[:2]
+    assert error.ename == "KeyboardInterrupt"
+    assert "scene" in kinds_in(shown.data) and "tensors' numbers" in shown.data[MIME]["leftOut"]
