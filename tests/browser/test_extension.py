@@ -1,5 +1,6 @@
 """The JupyterLab extension. No test here may leave the shared notebook without its kernel."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -108,6 +109,32 @@ def test_an_untrusted_notebook_of_version_1_steps_explains_and_diagnoses(lab, op
     expect(viewer.panel.locator(".nbt-readout")).to_contain_text("[0, 0] = 0")
     viewer.tab("Findings")
     expect(viewer.panel).to_contain_text("nan-backward")
+
+
+@pytest.mark.parametrize("path", ["browser/release-317a446.ipynb", "file/release-317a446.nbtape"])
+def test_what_the_first_release_saved_opens_whole(lab, opened, path):
+    """Both hold the same seeded program. Never write them again."""
+    tests = Path(__file__).parents[1]
+    tape = nt.load(tests / "file/release-317a446.nbtape")
+    shutil.copy(tests / path, lab.folder)
+    viewer = Viewer(opened(Path(path).name).locator(".nbtensor"))
+    expect(viewer.card("loss")).to_be_visible()
+    assert viewer.numbers()["loss"] == f"{tape['loss'].data:.3g}"
+    viewer.card("x").click()
+    viewer.tab("Value")
+    largest = viewer.panel.locator("dt:text-is('max') + dd")
+    expect(largest).to_have_text(f"{tape['x'].data.max():.3g}")
+    viewer.root.press("Escape")
+    viewer.tab("Chain rule")
+    for position, step in enumerate(tape.steps, 1):
+        viewer.go_to(position)
+        expect(viewer.caption).to_contain_text(re.compile(f"{step.phase.title()} .* {step.op.name}"))
+        expect(viewer.panel.locator(".katex").first).to_be_visible()
+    viewer.go_to(3)
+    viewer.press("Step into")
+    expect(viewer.card("0.weight")).to_be_attached()
+    viewer.tab("Findings")
+    expect(viewer.panel).to_contain_text("softmax")
 
 
 def test_a_newer_bundle_says_so_above_its_picture(lab, opened):
