@@ -64,7 +64,7 @@ class Session:
         # Any thread may read this tape, so unlike a block's own it never looks at the program's tensors.
         self._tape = Tape(program.recording, find_value=partial(program.recorder.value_of, refresh=False))
         if sys.modules.get("IPython"):
-            jupyter().adopt(program.worker)
+            jupyter().track_worker(program.worker)
 
     @property
     def tape(self) -> Tape:

@@ -13,7 +13,7 @@ from nbtensor.monitoring.history import History
 from nbtensor.reports import charts, charts_svg
 
 _PERIOD = 0.3
-#: The most of the loop's time that drawing may take.
+#: The largest share of the loop's time that drawing may take.
 _BUDGET = 0.025
 
 

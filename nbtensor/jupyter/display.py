@@ -2,8 +2,8 @@
 
 from nbtensor.jupyter.charts import live_charts
 from nbtensor.jupyter.interact import show_interaction
-from nbtensor.jupyter.kernel import adopt
+from nbtensor.jupyter.kernel import track_worker
 from nbtensor.jupyter.live import SessionWidget
 from nbtensor.jupyter.widget import TapeWidget
 
-__all__ = ["SessionWidget", "TapeWidget", "adopt", "live_charts", "show_interaction"]
+__all__ = ["SessionWidget", "TapeWidget", "live_charts", "show_interaction", "track_worker"]

@@ -18,11 +18,12 @@ _cells: weakref.WeakKeyDictionary[Worker, str | None] = weakref.WeakKeyDictionar
 _unnamed: dict[str, LiveProgram] = {}
 
 
-def adopt(worker: Worker) -> None:
+def track_worker(worker: Worker) -> None:
+    """Close the worker when its cell is run again or the kernel is interrupted, and print its errors."""
     shell: Any = get_ipython()
     if shell is None:
         return
-    _listen(shell)
+    _register_events(shell)
     _cells[worker] = _metadata(shell).get("cellId")
     worker.observers.append(partial(_report, shell, weakref.ref(worker)))
     # ipykernel puts this handler in place between messages. Its own ignores the interrupt.
@@ -45,7 +46,7 @@ def _metadata(shell: Any) -> dict[str, Any]:
 
 
 @cache
-def _listen(shell: Any) -> None:
+def _register_events(shell: Any) -> None:
     shell.events.register("pre_run_cell", partial(_before_cell, shell))
     shell.events.register("post_run_cell", _after_cell)
 

@@ -1,7 +1,7 @@
 """The viewer of a live session. `extension/src/viewer/live/session.ts` describes what the two exchange.
 
-A short-lived thread moves the program and sends the scene, so the kernel stays free whether it hears the
-browser on its main thread or on a subshell.
+A short-lived thread moves the program and sends the scene, so the kernel stays free whether it receives the
+browser's messages on its main thread or on a subshell.
 """
 
 import contextvars
@@ -41,7 +41,7 @@ class SessionWidget(TapeWidget):
         self._commands = StepCommands()
         #: To send a scene, a kernel needs the message it is answering, which it keeps in context variables.
         self._context = contextvars.copy_context()
-        self._is_due = False
+        self._is_scheduled = False
         self._scenes_sent = 0
         #: How long the last scene took. A cell that steps in a loop gets at least as long between two.
         self._seconds = 0.0
@@ -106,8 +106,8 @@ class SessionWidget(TapeWidget):
 
     def _changed(self, at_once: bool = False) -> None:
         # No thread may start while Python is exiting.
-        if not self._is_due and self.comm is not None and threading.main_thread().is_alive():
-            self._is_due = True
+        if not self._is_scheduled and self.comm is not None and threading.main_thread().is_alive():
+            self._is_scheduled = True
             delay = _MIN_DELAY + (0 if at_once else self._seconds)
             timer = threading.Timer(delay, self._context.copy().run, [self._send_scene])
             timer.daemon = False
@@ -116,61 +116,59 @@ class SessionWidget(TapeWidget):
     def _send_scene(self) -> None:
         program = self._program()
         if program is None:
-            self._is_due = False
+            self._is_scheduled = False
             self._scene = self._with_report(self._scene)
             return
         with program.worker.lock, unobserved():
             try:
                 self._commands.move(program)
             finally:
-                self._is_due = False
+                self._is_scheduled = False
             self._scene = self._draw(program.recording)
             if self._commands.has_goal and program.worker.status != "running":
                 self._changed(at_once=True)
 
-    def _held(self) -> LiveProgram:
+    def _live_program(self) -> LiveProgram:
         program = self._program()
         if program is None:
             raise RuntimeError(_DROPPED)
         return program
 
-    def _command(self, question: ViewerRequest) -> Json:
+    def _command(self, request: ViewerRequest) -> Json:
         self._context = contextvars.copy_context()
-        self._commands.ask(self._held(), question.request)
+        self._commands.ask(self._live_program(), request.fields)
         self._changed(at_once=True)
         return {}
 
-    def _break(self, question: ViewerRequest) -> Json:
-        program, condition = self._held(), breakpoints.condition_at(question.request, question.recording)
+    def _add_breakpoint(self, request: ViewerRequest) -> Json:
+        program, condition = self._live_program(), breakpoints.condition_at(request.fields, request.recording)
         if condition not in program.breakpoints:
             program.add_breakpoint(condition)
         return {}
 
-    def _unbreak(self, question: ViewerRequest) -> Json:
-        conditions = self._held().breakpoints
-        conditions[:] = [
-            stop for stop in conditions if breakpoints.id_of(stop) not in question.request["ids"]
-        ]
+    def _remove_breakpoints(self, request: ViewerRequest) -> Json:
+        conditions = self._live_program().breakpoints
+        conditions[:] = [stop for stop in conditions if breakpoints.id_of(stop) not in request.fields["ids"]]
         self._changed()
         return {}
 
-    def _edit(self, question: ViewerRequest) -> Json:
-        program, request = self._held(), question.request
-        value = question.recording.values[request["value"]]
-        edit = {"data": program.edit_value, "gradient": program.edit_gradient}[request["of"]]
-        edit(value, change_of(request, value))
+    def _edit(self, request: ViewerRequest) -> Json:
+        program, fields = self._live_program(), request.fields
+        value = request.recording.values[fields["value"]]
+        edit = {"data": program.edit_value, "gradient": program.edit_gradient}[fields["of"]]
+        edit(value, change_of(fields, value))
         return {}
 
-    def _unfold(self, question: ViewerRequest) -> Scene:
+    def _unfold(self, request: ViewerRequest) -> Scene:
         if self._scene["session"]["status"] == "running":
             raise RuntimeError("The program is running. Pause it to open this group.")
-        return self._complete(answer(question.recording, "scene", question.request, question.explainer))
+        return self._complete(answer(request.recording, "scene", request.fields, request.explainer))
 
     HANDLERS: ClassVar[dict[str, Callable[[Any, ViewerRequest], object]]] = {
         **TapeWidget.HANDLERS,
         "command": _command,
-        "break": _break,
-        "unbreak": _unbreak,
+        "break": _add_breakpoint,
+        "unbreak": _remove_breakpoints,
         "edit": _edit,
         "scene": _unfold,
     }

@@ -94,7 +94,7 @@ def _record(cell: _Cell, quiz: bool = False) -> Any:
     return result
 
 
-def _go_live(cell: _Cell) -> None:
+def _start_session(cell: _Cell) -> None:
     file = cell.statements.co_filename
     lines = linecache.getlines(file)
     block = AutoBackward(cell.shell.user_ns, "cell")
@@ -115,7 +115,10 @@ def _show_outcome(tape: Tape, is_silent: bool, worker: Worker) -> None:
 
 
 #: What each option does with the cell.
-_OPTIONS: dict[str, Callable[[_Cell], Any]] = {"--live": _go_live, "--quiz": partial(_record, quiz=True)}
+_OPTIONS: dict[str, Callable[[_Cell], Any]] = {
+    "--live": _start_session,
+    "--quiz": partial(_record, quiz=True),
+}
 _USAGE = f"Usage: %%tape [{' | '.join(_OPTIONS)}] [name]"
 
 

@@ -10,7 +10,7 @@ from nbtensor.view.schema import Json
 
 @dataclass(frozen=True)
 class ViewerRequest:
-    request: Json
+    fields: Json
     #: What the view that asks is showing: the widget's tape, or that view's what-if copy of it.
     tape: Tape
     explainer: Explainer

@@ -19,7 +19,7 @@ class ViewerCode(ipywidgets.Widget):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__()
-        self.on_msg(lambda bundle, _message, _buffers: bundle.fill())
+        self.on_msg(lambda code, _message, _buffers: code.fill())
 
     @classmethod
     def shared(cls) -> "ViewerCode":

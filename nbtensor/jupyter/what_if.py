@@ -19,8 +19,8 @@ from nbtensor.view.requests import step_for
 from nbtensor.view.scene import build_scene
 from nbtensor.view.schema import Json
 
-#: A browser that is reloaded does not say that its views are gone.
-MAX_COPIES = 4
+#: How many views keep a what-if tape. A browser that is reloaded does not say that its views are gone.
+MAX_WHAT_IFS = 4
 #: A larger tape is swept only on request, since each point runs all of it.
 _QUICK_OPS, _QUICK_ELEMENTS = 1000, 1_000_000
 #: A sweep halves its spacing until it has this many intervals, or has taken this long.
@@ -45,46 +45,46 @@ class WhatIfViews:
         for view in list(self._by_view)[::-1][keeping:]:
             self._by_view[view] = None
 
-    def change(self, question: ViewerRequest) -> Json:
-        scenario = scenario_of(question.tape)
-        for index, elements in question.request["changes"].items():
-            value = question.recording.values[int(index)]
+    def change(self, request: ViewerRequest) -> Json:
+        scenario = scenario_of(request.tape)
+        for index, elements in request.fields["changes"].items():
+            value = request.recording.values[int(index)]
             try:
                 scenario = scenario.changed({value: _with_elements(value, elements)})
             except TypeError as error:  # a fraction was typed for a whole number
                 raise ReplayError(str(error)) from None
-        return self._adopt(question, scenario)
+        return self._show(request, scenario)
 
-    def descend(self, question: ViewerRequest) -> Json:
-        scenario = scenario_of(question.tape)
-        stepped = scenario.descended(question.request["rate"])
-        return {**self._adopt(question, stepped), "before": _summary(scenario)["loss"]}
+    def descend(self, request: ViewerRequest) -> Json:
+        scenario = scenario_of(request.tape)
+        stepped = scenario.descended(request.fields["rate"])
+        return {**self._show(request, stepped), "before": _summary(scenario)["loss"]}
 
-    def _adopt(self, question: ViewerRequest, scenario: Scenario) -> Json:
+    def _show(self, request: ViewerRequest, scenario: Scenario) -> Json:
         """A change that is refused leaves the view's copy as it was."""
         tape = tape_of(scenario)
-        recording, request = scenario.recording, question.request
+        recording, fields = scenario.recording, request.fields
         # Explaining every step takes several times as long as the replay, so only those on screen are.
-        steps = [step_for(recording, step) for step in request["steps"].values()]
+        steps = [step_for(recording, step) for step in fields["steps"].values()]
         scene = build_scene(
-            recording, opened=request["scene"]["open"], explainer=question.explainer, explain=steps
+            recording, opened=fields["scene"]["open"], explainer=request.explainer, explain=steps
         )
-        self.drop(question.view)
-        self._by_view[question.view] = tape
-        self.release(keeping=MAX_COPIES)
+        self.drop(request.view)
+        self._by_view[request.view] = tape
+        self.release(keeping=MAX_WHAT_IFS)
         return {"scene": scene, "changed": list(scenario.changes), "standing": _summary(scenario)}
 
 
-def sweep(question: ViewerRequest) -> Json:
+def sweep(request: ViewerRequest) -> Json:
     """The output against one scalar. Merely opening a tab runs nothing slow, and nothing of the user's."""
-    request, recording = question.request, question.recording
-    if not request["asked"] and not _is_quick(recording):
+    fields, recording = request.fields, request.recording
+    if not fields["asked"] and not _is_quick(recording):
         return {"withheld": True}
-    scenario, value = scenario_of(question.tape), recording.values[request["value"]]
+    scenario, value = scenario_of(request.tape), recording.values[fields["value"]]
     summary = _summary(scenario)
     deadline = time.monotonic() + _SWEEP_SECONDS
     points: dict[float, float | None] = {}
-    (low, high), intervals = request["range"], 8
+    (low, high), intervals = fields["range"], 8
     while scenario.output and intervals <= _INTERVALS and (not points or time.monotonic() < deadline):
         new = [x for x in np.linspace(low, high, intervals + 1).tolist() if x not in points]
         points.update(zip(new, scenario.sweep(value, new), strict=True))

@@ -55,14 +55,15 @@ class TapeWidget(anywidget.AnyWidget):
     #: The requests that take more than reading a recording, by kind. The rest are in view/requests.py.
     #: A subclass adds its own with `HANDLERS = {**TapeWidget.HANDLERS, "kind": method}`.
     HANDLERS: ClassVar[dict[str, Callable[[Any, ViewerRequest], object]]] = {
-        "change": lambda widget, question: widget._what_ifs.change(question),
-        "descend": lambda widget, question: widget._what_ifs.descend(question),
-        "check-custom-gradients": lambda _, question: check_custom_gradients(question.recording),
-        "sweep": lambda _, question: sweep(question),
+        "change": lambda widget, request: widget._what_ifs.change(request),
+        "descend": lambda widget, request: widget._what_ifs.descend(request),
+        "check-custom-gradients": lambda _, request: check_custom_gradients(request.recording),
+        "sweep": lambda _, request: sweep(request),
     }
 
     _scene: Any = traitlets.Dict().tag(sync=True)
     _options = traitlets.Dict().tag(sync=True)
+    #: The id of the `ViewerCode` model.
     _bundle = traitlets.Unicode().tag(sync=True)
     #: anywidget does not tell a view which model it belongs to.
     _key = traitlets.Unicode().tag(sync=True)
@@ -87,11 +88,11 @@ class TapeWidget(anywidget.AnyWidget):
         self._point_at(recording, tape)
         self._esm = read_static("loader.js").decode()
         scene = self._draw(recording)
-        bundle = ViewerCode.shared()
+        code = ViewerCode.shared()
         # A page that has to ask for the code waits while the kernel is busy, so it goes now if it fits.
         if not page_can_ask() or (is_small(recording) and len(json.dumps(scene)) <= _SCENE_BESIDE_CODE):
-            bundle.fill()
-        super().__init__(_scene=scene, _options=options, _bundle=bundle.model_id, _key=uuid.uuid4().hex)
+            code.fill()
+        super().__init__(_scene=scene, _options=options, _bundle=code.model_id, _key=uuid.uuid4().hex)
         self.on_msg(type(self)._receive)
         self._keep()
         for widget in [widget for widget in _off_screen if widget._recording() is None]:
@@ -143,7 +144,7 @@ class TapeWidget(anywidget.AnyWidget):
         with unobserved():
             recording = recording_of(tape)
             self._point_at(recording, tape)
-            # Even a scene with the same numbers must reach the browser, whose copies are gone.
+            # The counter makes even an equal scene reach the browser, which must drop its what-if state.
             self._scene = {**self._draw(recording), "rerun": self._scene.get("rerun", 0) + 1}
         self._keep()
 
@@ -186,7 +187,7 @@ class TapeWidget(anywidget.AnyWidget):
         if "views" not in message:
             self.send({"id": message.get("id"), **self._reply(message)})
             return
-        # A view that comes has no copy yet, and one that goes has no more use for it.
+        # A view was added or removed. Either way, it needs no what-if tape.
         self._what_ifs.drop(message.get("view", ""))
         if message["views"]:
             self._keep()
@@ -205,10 +206,10 @@ class TapeWidget(anywidget.AnyWidget):
                     self._what_ifs.drop(view)
                     kind = "scene"
                 tape = self._what_ifs.shown(view, self._tape_of(recording))
-                question = ViewerRequest(message["request"], tape, self._explainer, view)
+                request = ViewerRequest(message["request"], tape, self._explainer, view)
                 if kind in self.HANDLERS:
-                    return {"answer": self.HANDLERS[kind](self, question)}
-                return {"answer": answer(question.recording, kind, question.request, self._explainer)}
+                    return {"answer": self.HANDLERS[kind](self, request)}
+                return {"answer": answer(request.recording, kind, request.fields, self._explainer)}
         except ReplayError as refusal:
             return {"error": str(refusal)}
         except Exception as error:

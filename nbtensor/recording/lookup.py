@@ -10,7 +10,7 @@ from nbtensor.recording.timeline import Recording
 
 
 def by_name(recording: Recording, name: str) -> Value:
-    """A parameter also answers to its path without the model's own name."""
+    """A parameter is also found by its path without the model's own name."""
     names = recording.names
     value = names.get(name)
     if value is None:

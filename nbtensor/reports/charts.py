@@ -33,7 +33,7 @@ _KINDS: dict[Measure, tuple[str, Sequence[str]]] = {
     "dead_or_saturated": ("Dead or saturated units", _FORWARD),
 }
 _MAX_POINTS = 256
-_LONGEST_LABEL = 20
+_MAX_LABEL_LENGTH = 20
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 Ticks = list[tuple[float, str]]
@@ -171,7 +171,7 @@ def _label(layer: str, kind: str) -> str:
     """A number alone says little, so a `Sequential`'s layers also get their class, if it fits."""
     full = f"{layer} {kind}"
     numbered = layer.rpartition(".")[2].isdigit() and kind
-    return _short_path(full if numbered and len(full) <= _LONGEST_LABEL else layer, _LONGEST_LABEL)
+    return _short_path(full if numbered and len(full) <= _MAX_LABEL_LENGTH else layer, _MAX_LABEL_LENGTH)
 
 
 def _short_path(name: str, most: int) -> str:

@@ -17,7 +17,7 @@ from nbtensor.explain.tangents import explain_tangent
 from nbtensor.recording import Op, Recording, Step, Value
 from nbtensor.view import schema
 from nbtensor.view.labels import call_text
-from nbtensor.view.panels import drawn
+from nbtensor.view.panels import as_panel
 from nbtensor.view.schema import Json
 
 #: A scene explains every step if its tape is this small, and then until they fill so many bytes.
@@ -168,7 +168,7 @@ class Explainer:
             picture = (*picture[: _MAX_ITEMS - 3], "…", *picture[-2:])
 
         def panel(item: Panel) -> Json:
-            found = drawn(item.tensor, digits=self.digits, crop="⊙" in picture)
+            found = as_panel(item.tensor, digits=self.digits, crop="⊙" in picture)
             value = value_of.get(item)
             if value is not None and found["shape"] == list(value.shape):
                 found["value"] = value.index

@@ -1,4 +1,4 @@
-"""The words on a node."""
+"""The labels of an op's node."""
 
 import inspect
 from functools import cache
@@ -13,7 +13,7 @@ _SYMBOLS = {"add": "+", "sub": "−", "mul": "×", "div": "÷", "pow": "**", "ma
 _SYMBOLS |= {"gt": ">", "ge": "≥", "lt": "<", "le": "≤", "eq": "==", "ne": "≠"}
 _SYMBOLS |= {"add_": "+=", "sub_": "−=", "mul_": "×=", "div_": "÷="}
 #: Arguments that say where a result lives, which the inspector shows anyway.
-_UNSHOWN = {"requires_grad", "device", "out", "_stacklevel"}
+_HIDDEN_KEYWORDS = {"requires_grad", "device", "out", "_stacklevel"}
 _MAX_ITEMS = 8
 
 
@@ -41,7 +41,7 @@ def _keywords(op: Op, *, constants_only: bool) -> list[str]:
     written = (
         f"{name}={_constant(arg)}"
         for name, arg in op.kwargs.items()
-        if name not in _UNSHOWN and (_is_constant(arg) or not constants_only)
+        if name not in _HIDDEN_KEYWORDS and (_is_constant(arg) or not constants_only)
     )
     return [text for text in written if text not in defaults]
 

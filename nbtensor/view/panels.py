@@ -12,7 +12,7 @@ MAX_CELLS = (32, 64)
 MAX_NUMBERS = 128
 
 
-def drawn(tensor: Tensor | None, *, digits: int, crop: bool) -> Json:
+def as_panel(tensor: Tensor | None, *, digits: int, crop: bool) -> Json:
     """A tensor's shape and preview, with `part` saying what is drawn if it is not every element.
 
     A small tensor is reshaped to a matrix, so that cell i is element i. A large one is pooled or, with

@@ -20,7 +20,7 @@ from nbtensor.view.schema import Explanation, Json
 
 _MAX_QUESTIONS = 100
 _MAX_USES = 4
-_LONGEST_CALL = 64
+_MAX_CALL_LENGTH = 64
 
 
 def as_quiz(options: Json, recording: Recording, depth: int | None, explainer: Explainer) -> Json:
@@ -40,7 +40,7 @@ def _asked(recording: Recording, depth: int | None) -> Iterator[tuple[int, Value
     """The gradients on the first picture's cards, each with the position at which it would be shown."""
     graph = first_graph(recording, depth, 10 * MAX_NODES)
     steps = [step for step in recording.steps if step.phase == "backward"]
-    # Of a training loop whose later turns are folded, nobody could follow the later passes.
+    # Ask only about passes through ops that are drawn. A training loop's later turns are folded.
     in_view = [step for step in steps if not graph.is_sealed(step.op)] or steps[:1]
     found = []
     for run in (recording.passes[i] for i in {step.pass_index for step in in_view} if i is not None):
@@ -72,7 +72,7 @@ def _question(at: int, value: Value, run: Pass, explain: Callable[[Step], Explan
     parts = gradient.contributions
     worked = []
     for op in dict.fromkeys(part.op for part in parts[-_MAX_USES:]):
-        # As in a scene, a step that cannot be explained must not cost the whole viewer.
+        # If one step cannot be explained, the quiz must still open.
         with suppress(Exception):
             terms = explain(Step("backward", op, run.index))["parts"]
             worked += [{**part, "picture": []} for part in terms if part["value"] == value.index]
@@ -100,7 +100,7 @@ def _use(part: Contribution, run: Pass, digits: int) -> Json:
     written = op.source.expression if op.source and not op.module else ""
     return {
         "op": op.index,
-        "call": shorten(" ".join((written or call_text(op)).split()), _LONGEST_CALL),
+        "call": shorten(" ".join((written or call_text(op)).split()), _MAX_CALL_LENGTH),
         "name": name,
         "gradient": _derivative(run, result, name),
         "shape": list(result.shape),
@@ -123,8 +123,8 @@ def _seed(run: Pass, root: Value) -> Json:
 def _derivative(run: Pass, value: Value, name: str) -> str:
     target = _target(run)
     # A loop that ends in `h.backward()` has earlier values called h, and ∂h/∂h would read as 1.
-    is_namesake = target is not None and target is not value and target.name == value.name
-    words = (notation.shorten(target.name) + "_last" * is_namesake if target else "L", name)
+    shares_name = target is not None and target is not value and target.name == value.name
+    words = (notation.shorten(target.name) + "_last" * shares_name if target else "L", name)
     return "/".join(f"∂({word})" if notation.has_operator(word, "+-*/@ ") else f"∂{word}" for word in words)
 
 

@@ -13,13 +13,13 @@ _MAX_HITS = 40
 def search(recording: Recording, text: str) -> Json:
     """Each name that holds the text, in any letter case, with the first op that it names. Best come first."""
     recording.update()
-    wanted = _plain(text.strip())
+    wanted = _normalized(text.strip())
     hits: dict[tuple[str, str, str], Json | None] = {}
     for op in recording.ops:
         for kind, title, detail, *others in _names(op):
             key = kind, title, detail
             if key not in hits:
-                names = [_plain(name) for name in (title, *others)]
+                names = [_normalized(name) for name in (title, *others)]
                 exact = any(f".{name}".endswith(f".{wanted}") for name in names)
                 hit = {"kind": kind, "title": shorten(title), "detail": shorten(detail), "op": op.index}
                 hits[key] = {**hit, "count": 0, "exact": exact} if any(wanted in n for n in names) else None
@@ -47,5 +47,5 @@ def _names(op: Op) -> Iterator[tuple[str, ...]]:
     yield "op", title, f"{op.name} in {op.module}" if op.module else op.name, op.name, *others
 
 
-def _plain(text: str) -> str:
+def _normalized(text: str) -> str:
     return normalize("NFKC", text).casefold()

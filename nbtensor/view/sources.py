@@ -8,9 +8,10 @@ from nbtensor.common.words import shorten
 from nbtensor.recording import Op, Recording, Source
 from nbtensor.view.schema import Excerpt, Site, Span
 
+#: A file of up to so many lines is sent whole. Of a longer one, only `_CONTEXT` lines around each op are.
 _WHOLE_FILE = 150
 _CONTEXT = 6
-_LONGEST_LINE = 500
+_MAX_LINE_LENGTH = 500
 
 
 class Sources(NamedTuple):
@@ -40,7 +41,7 @@ def sources(recording: Recording, is_located: Callable[[Op], bool]) -> Sources:
             if not excerpts or excerpts[-1]["file"] != file or first > _end(excerpts[-1]):
                 excerpts.append({"file": file, "first": first, "lines": []})
             excerpt = excerpts[-1]
-            excerpt["lines"] += [shorten(line, _LONGEST_LINE) for line in lines[_end(excerpt) - 1 : last]]
+            excerpt["lines"] += [shorten(line, _MAX_LINE_LENGTH) for line in lines[_end(excerpt) - 1 : last]]
             spans[source] = {
                 "excerpt": len(excerpts) - 1,
                 "start": [source.line, source.column],

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import nbtensor as nt
-from nbtensor.jupyter.what_if import MAX_COPIES
+from nbtensor.jupyter.what_if import MAX_WHAT_IFS
 
 from .test_widget import from_browser, in_kernel  # noqa: F401
 
@@ -63,7 +63,7 @@ def test_a_descent_that_overflows_is_still_answered(tape):
 
 def test_a_copy_that_was_let_go_is_never_answered_from_the_recording(tape):
     widget = tape.show()
-    for view in range(MAX_COPIES + 1):
+    for view in range(MAX_WHAT_IFS + 1):
         change(widget, tape["x"], 3, str(view))
     assert "Press Reset" in data(widget, tape["y"], "0")
     assert data(widget, tape["y"], "1") == [27]

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import nbtensor as nt
-from nbtensor.view.panels import drawn
+from nbtensor.view.panels import as_panel
 from nbtensor.view.requests import answer
 
 
@@ -124,10 +124,10 @@ def test_every_step_of_unusual_tensors_has_an_account(make):
 
 
 def test_a_panel_has_every_element_of_a_small_tensor_and_says_what_it_has_of_a_large_one():
-    small = drawn(torch.arange(24.0).view(2, 3, 4), digits=3, crop=False)
+    small = as_panel(torch.arange(24.0).view(2, 3, 4), digits=3, crop=False)
     assert "part" not in small and small["glance"] == {"rows": 6, "columns": 4, "numbers": list(range(24))}
     large = torch.zeros(100, 100)
     large[-1, -1] = torch.nan
     for crop, part in ((True, "one corner"), (False, "scaled down")):
-        panel = drawn(large, digits=3, crop=crop)
+        panel = as_panel(large, digits=3, crop=crop)
         assert (panel["part"], panel["glance"]["nan"]) == (part, 1)

@@ -4,25 +4,25 @@ import type { AnyModel, Render } from "@anywidget/types";
 import { prepared, type Widget } from "./prepared.ts";
 
 type Gzipped = DataView<ArrayBuffer>;
-type Bundle = AnyModel<{ gzipped: Gzipped | null }> & {
+type CodeModel = AnyModel<{ gzipped: Gzipped | null }> & {
   comm_live?: boolean;
   imported?: Promise<Widget | undefined>;
 };
 
-/** The kernel sends the code unasked only where it fits in a viewer's first megabyte. */
-function fetchCode(bundle: Bundle): Promise<Gzipped | null> {
+/** The kernel sends the code with the first tape only if both fit in a megabyte. Else this asks for it. */
+function fetchCode(codeModel: CodeModel): Promise<Gzipped | null> {
   return new Promise((resolve) => {
     const look = () => {
-      if (bundle.get("gzipped") || bundle.comm_live === false) resolve(bundle.get("gzipped"));
+      if (codeModel.get("gzipped") || codeModel.comm_live === false) resolve(codeModel.get("gzipped"));
     };
-    bundle.on("change:gzipped comm_live_update", look);
+    codeModel.on("change:gzipped comm_live_update", look);
     look();
-    if (!bundle.get("gzipped") && bundle.comm_live !== false) bundle.send({});
+    if (!codeModel.get("gzipped") && codeModel.comm_live !== false) codeModel.send({});
   });
 }
 
-async function unpack(bundle: Bundle): Promise<Widget | undefined> {
-  const gzipped = await fetchCode(bundle);
+async function unpack(codeModel: CodeModel): Promise<Widget | undefined> {
+  const gzipped = await fetchCode(codeModel);
   if (!gzipped) return undefined;
   const stream = new Blob([gzipped]).stream().pipeThrough(new DecompressionStream("gzip"));
   const code = await new Response(stream).arrayBuffer();
@@ -36,15 +36,15 @@ async function unpack(bundle: Bundle): Promise<Widget | undefined> {
 
 const render: Render = async (context) => {
   const { el, model } = context;
-  const bundle = (await model.widget_manager.get_model(model.get("_bundle"))) as Bundle;
+  const codeModel = (await model.widget_manager.get_model(model.get("_bundle"))) as CodeModel;
   const load = prepared.get(BUILD);
-  if (!load && !bundle.get("gzipped")) el.textContent = "The tape appears as soon as the kernel is free.";
-  bundle.imported ??= load?.().catch(() => unpack(bundle)) ?? unpack(bundle);
-  const widget = await bundle.imported;
+  if (!load && !codeModel.get("gzipped")) el.textContent = "The tape appears as soon as the kernel is free.";
+  codeModel.imported ??= load?.().catch(() => unpack(codeModel)) ?? unpack(codeModel);
+  const widget = await codeModel.imported;
   el.textContent = widget ? "" : "The kernel went before it sent the viewer. Run the cell again.";
-  if (widget) return widget.render(context as never, bundle);
+  if (widget) return widget.render(context as never, codeModel);
   el.dataset.kernel = "false";
-  delete bundle.imported;
+  delete codeModel.imported;
 };
 
 export default { render };

@@ -8,7 +8,7 @@ export { warmUp } from "../viewer/index.tsx";
 type State = { _scene: Scene; _options: Options; _key: string };
 type Reply = { id: string; answer?: unknown; error?: string };
 
-/** Every view of a widget, in every browser tab, hears every reply. */
+/** Every view of a widget, in every browser tab, receives every reply, so ids must differ between pages. */
 const page = Math.random().toString(36).slice(2);
 let serial = 0;
 const viewCounts = new Map<string, number>();
@@ -17,7 +17,7 @@ const GRACE_MS = 1000;
 
 const GONE = "This needs the kernel that recorded the tape, which has gone. Run the cell again.";
 
-/** anywidget hides from a view whether its model still has a kernel, but another model of it tells. */
+/** anywidget does not tell a view whether its kernel is alive, so that is read from the code's model. */
 type Link = AnyModel & { comm_live?: boolean };
 
 /** `data-kernel` on the element tells the JupyterLab extension when a saved copy would serve better. */

@@ -15,8 +15,8 @@ from nbtensor.capture.names.syntax import File, Places
 Namespaces = tuple[dict[str, Any], dict[str, Any]]
 
 _UNKNOWN = object()
-# A data set may be passed to every call of a loop.
-_LONGEST_LIST = 1024
+#: A longer list is not searched, since a whole data set may be passed to every call of a loop.
+_MAX_LIST_LENGTH = 1024
 
 
 class Operands:
@@ -49,7 +49,7 @@ class Operands:
         return variable or "tensor"
 
     def _variable(self, tensor: Tensor) -> str | None:
-        """Torch may have fetched it by itself, as an optimiser does its state."""
+        """Any caller's variable that holds the tensor, which finds an optimiser's state in torch's frames."""
         for frame in sorted(calling_frames(self._block), key=lambda frame: not is_users(frame)):
             for name, variable in variables(frame).items():
                 if variable is tensor and name not in ("self", "input") and not name.startswith("_"):
@@ -58,7 +58,7 @@ class Operands:
 
 
 def name_model(module: nn.Module, block: FrameType | None, places: Places) -> tuple[nn.Module, str]:
-    """The outermost module in sight that holds this one, and its variable or else its class."""
+    """The outermost module in the callers' frames that holds this one, and its variable or else its class."""
     frame = None
     while (frame := user_caller(block, frame)) is not None:
         local = variables(frame)
@@ -69,9 +69,9 @@ def name_model(module: nn.Module, block: FrameType | None, places: Places) -> tu
         place = places.find(frame.f_code, frame.f_lasti)
         if place.callee and (local if place.callee in local else frame.f_globals).get(place.callee) is module:
             return module, place.callee
-        # The list that a loop goes through tells its modules apart, where the loop's variable does not.
+        # In `for layer in layers`, prefer `layers[0]` to `layer`, which would name every module alike.
         for text, operand in _frame_operands(frame, local, places, with_loops=True):
-            if _holds(operand, module) and not text.startswith("args["):  # which is a decorator's word
+            if _holds(operand, module) and not text.startswith("args["):  # a decorator's `*args`
                 return operand, text
     return module, type(module).__name__
 
@@ -120,7 +120,7 @@ def _operands(node: ast.AST, file: File, scope: Namespaces, whole: bool = False)
 def _items(text: str, value: Any, depth: int = 2) -> Iterator[tuple[str, Any]]:
     yield text, value
     if depth and isinstance(value, (list, tuple, dict)):
-        if len(value) > _LONGEST_LIST:
+        if len(value) > _MAX_LIST_LENGTH:
             yield f"{text}[…]", _UNKNOWN
             return
         for key, item in dict.items(value) if isinstance(value, dict) else enumerate(value):

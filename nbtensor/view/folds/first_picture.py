@@ -1,4 +1,4 @@
-"""Which folds are open to begin with: as many as tell the tape's story across a notebook."""
+"""Which folds are open to begin with: as many as fit across a notebook and can still be read."""
 
 from bisect import bisect_right
 from collections.abc import Callable
@@ -11,20 +11,20 @@ from nbtensor.view.folds.leaves import Leaves
 
 MAX_NODES = 30
 #: How many cards fit across a notebook, after the inputs.
-_ACROSS = 6
+_MAX_COLUMNS = 6
 #: Groups beside the main one are opened while there are no more cards and boxes than this.
-_SPARSE = 8
-#: From the one that hides least.
-_GATHERINGS: tuple[Callable[[list[Child]], list[Child]], ...] = (
+_FEW_CARDS = 8
+#: Ways to merge a row of children into ranges, starting with the one that hides least.
+_MERGES: tuple[Callable[[list[Child]], list[Child]], ...] = (
     list,
     ranges.by_layer,
     ranges.by_variable,
-    lambda children: ranges.by_position(children, _ACROSS),
+    lambda children: ranges.by_position(children, _MAX_COLUMNS),
 )
 
 
 class FirstPicture:
-    """Goes down through whatever holds most of the ops, and gathers the rest into ranges to make room."""
+    """Opens the fold that holds most of the ops, at each level, and merges the rest into ranges for room."""
 
     def __init__(self, ops: list[Op], root: Fold, leaves: Leaves, *, small: bool) -> None:
         self._ops, self._leaves, self._small = ops, leaves, small
@@ -59,36 +59,36 @@ class FirstPicture:
         return max(lengths, default=0)
 
     def _make_room(self, fold: Fold) -> bool:
-        """Gathers a fold's children until the picture fits with it open, and says whether it does."""
+        """Merges a fold's children until the picture fits with it open, and says whether it does."""
         written = fold.children
-        for gather in _GATHERINGS:
-            fold.children = gather(written)
+        for merge in _MERGES:
+            fold.children = merge(written)
             if self._fits(fold):
                 return True
         fold.children = ranges.by_position(written, 2) if fold.kind == "root" else written
         return False
 
     def _narrow(self, main: Fold) -> None:
-        """Leaves the main repeat, and gathers what leads up to it and what follows, until all is in view."""
-        spine = list(zip(self.opened, [*self.opened[1:], main], strict=True))
-        for side, gather in (("before", ranges.as_one), ("after", ranges.by_layer), ("after", ranges.as_one)):
-            for fold, inner in reversed(spine):
-                if self._columns() <= _ACROSS and len(self._cards()) <= _SPARSE:
+        """Merges the cards before and after the main repeat, until the picture fits across a notebook."""
+        nested = list(zip(self.opened, [*self.opened[1:], main], strict=True))
+        for side, merge in (("before", ranges.as_one), ("after", ranges.by_layer), ("after", ranges.as_one)):
+            for fold, inner in reversed(nested):
+                if self._columns() <= _MAX_COLUMNS and len(self._cards()) <= _FEW_CARDS:
                     return
                 at = fold.children.index(inner)
                 part = slice(at) if side == "before" else slice(at + 1, None)
-                fold.children[part] = gather(fold.children[part])
+                fold.children[part] = merge(fold.children[part])
 
     def _open_repeat(self, repeat: Fold) -> None:
-        """A loop says little until one of its turns is in view. The name of a stack of blocks says enough."""
+        """Opens a loop's first turn if it fits. A stack of modules has a telling name, so they stay shut."""
         first = repeat.folds[0]
         if first.kind != "turn":
-            self._open_if_room([repeat, first] if repeat.abridged else [repeat], _ACROSS)
+            self._open_if_room([repeat, first] if repeat.abridged else [repeat], _MAX_COLUMNS)
             return
         was_abridged, written = repeat.abridged, first.children
-        for gather, abridged in product(_GATHERINGS[:-1], (was_abridged, True)):
-            first.children, repeat.abridged = gather(written), abridged
-            if self._open_if_room([repeat, first], _ACROSS + 1):
+        for merge, abridged in product(_MERGES[:-1], (was_abridged, True)):
+            first.children, repeat.abridged = merge(written), abridged
+            if self._open_if_room([repeat, first], _MAX_COLUMNS + 1):
                 return
         first.children, repeat.abridged = written, was_abridged
 
@@ -98,14 +98,14 @@ class FirstPicture:
         return has_room
 
     def _open_level(self) -> bool:
-        level = [card for card in self._cards() if isinstance(card, Fold) and _opens_unasked(card)]
+        level = [card for card in self._cards() if isinstance(card, Fold) and _opens_by_default(card)]
         if self._small and (helpers := [fold for fold in level if fold.kind == "helper"]):
             return self._open_if_room(helpers, MAX_NODES)
-        is_sparse = len(self._cards(*level)) + len(self.opened) - 1 + len(level) <= _SPARSE
-        return bool(level) and is_sparse and self._open_if_room(level, _SPARSE)
+        is_sparse = len(self._cards(*level)) + len(self.opened) - 1 + len(level) <= _FEW_CARDS
+        return bool(level) and is_sparse and self._open_if_room(level, _FEW_CARDS)
 
 
-def _opens_unasked(fold: Fold) -> bool:
+def _opens_by_default(fold: Fold) -> bool:
     return fold.kind not in ("optimizer", "range", "repeat", "function") and not fold.turn
 
 
@@ -114,5 +114,5 @@ def _is_rerun(fold: Fold) -> bool:
 
 
 def _main_part(fold: Fold) -> Fold | None:
-    parts = (part for part in fold.folds if (_opens_unasked(part) or part.count) and not _is_rerun(part))
+    parts = (part for part in fold.folds if (_opens_by_default(part) or part.count) and not _is_rerun(part))
     return next((part for part in parts if 2 * part.size > fold.size), None)

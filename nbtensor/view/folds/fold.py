@@ -31,7 +31,7 @@ class Fold:
     count: int = 0
     #: Whether a repeat shows only its open turns, with a range on either side.
     abridged: bool = False
-    #: For a repeat that is all of a module, and stands in for it: that module's class.
+    #: If this repeat is all that a module contains, it replaces that module's fold. This is its class.
     module: str = ""
     #: Which of its parent's repeats this is, or begins with, from 1.
     turn: int = 0

@@ -15,7 +15,7 @@ _MAX_USERS = 6
 class Leaves:
     """The first few are `shared`: drawn once, at the top. Any other is drawn in each fold that uses it."""
 
-    def __init__(self, recording: Recording, root: Fold, most_shared: int) -> None:
+    def __init__(self, recording: Recording, root: Fold, max_shared: int) -> None:
         users: defaultdict[Value, list[int]] = defaultdict(list)
         for op in recording.ops:
             for value in drawn_for(op):
@@ -32,7 +32,7 @@ class Leaves:
             value for value in recording.values if value.gradients and not value.op and value not in used
         ]
         #: With the indices of the ops that use each.
-        self.shared = {value: users[value] for value in shared[:most_shared]}
+        self.shared = {value: users[value] for value in shared[:max_shared]}
 
     def is_shared(self, value: Value, op: Op) -> bool:
         return value in self.shared and not _is_local(value, op)

@@ -10,7 +10,7 @@ from nbtensor.view.folds import ranges
 from nbtensor.view.folds.first_picture import MAX_NODES, FirstPicture
 from nbtensor.view.folds.fold import Child, Fold, around, first_of
 from nbtensor.view.folds.leaves import Leaves, drawn_for
-from nbtensor.view.folds.repeats import tidy
+from nbtensor.view.folds.repeats import simplify
 from nbtensor.view.folds.scopes import nest
 
 #: A tape of so few ops has its loops written out, if their leaves fit too.
@@ -27,7 +27,7 @@ class FoldTree:
         self.root = root = nest(recording)
         ops: list[Child] = [*recording.ops]
         small = len(ops) <= _SMALL and Leaves(recording, root, MAX_NODES).nodes(ops) <= MAX_NODES
-        tidy(root, fold_repeats=not small)
+        simplify(root, fold_repeats=not small)
         self.leaves = Leaves(recording, root, MAX_NODES if small else _MAX_SHARED_LEAVES)
         self.first_open = FirstPicture(recording.ops, root, self.leaves, small=small).opened[1:]
         #: The long repeats, of which a scene shows only some turns.
@@ -70,18 +70,18 @@ class Outline:
     def children(self, fold: Fold) -> list[Child]:
         return self._turns.get(fold, fold.children)
 
-    def held(self, spare: int, most: int) -> set[Fold]:
-        """Those whose contents a scene holds: the wanted up to `most` nodes, then others up to `spare`."""
+    def held(self, spare: int, limit: int) -> set[Fold]:
+        """The folds whose contents a scene holds: wanted ones up to `limit` nodes, then others to `spare`."""
         held, size = {self.root}, self._cost(self.root)
 
-        def unasked() -> Iterator[Fold]:
+        def others() -> Iterator[Fold]:
             queue = [self.root]
             for outer in queue:
                 folds = [child for child in self.children(outer) if isinstance(child, Fold)]
                 yield from filterfalse(_is_range_of_turns, folds)
                 queue += [fold for fold in folds if fold in held]
 
-        for candidates, room in ((iter(self.wanted), most), (unasked(), spare)):
+        for candidates, room in ((iter(self.wanted), limit), (others(), spare)):
             for fold in candidates:
                 if fold not in held and fold.parent in held and size + (cost := self._cost(fold)) <= room:
                     held.add(fold)

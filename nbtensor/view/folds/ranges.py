@@ -6,10 +6,10 @@ from nbtensor.recording import Op
 from nbtensor.view.folds.fold import Child, Fold, around, first_of, last_of
 
 
-def by_position(children: list[Child], most: int) -> list[Child]:
+def by_position(children: list[Child], limit: int) -> list[Child]:
     """At most so many ranges, each of which opens into ten or fewer."""
-    while len(children) > most:
-        size = min(10, math.ceil(len(children) / most))
+    while len(children) > limit:
+        size = min(10, math.ceil(len(children) / limit))
         children = [_range(children[i : i + size]) for i in range(0, len(children), size)]
     return children
 

@@ -1,4 +1,4 @@
-"""Folds what repeats, and dissolves the scopes that would be a box around nothing much."""
+"""Folds repeated runs of ops, and removes folds that hold too little to need a box."""
 
 from collections.abc import Hashable
 
@@ -15,7 +15,7 @@ _MAX_LISTED = 12
 _UNNAMED = ("forward", "__call__", "<")
 
 
-def tidy(root: Fold, *, fold_repeats: bool) -> None:
+def simplify(root: Fold, *, fold_repeats: bool) -> None:
     """Works from the inside out, so that each fold's children are final before it is looked at."""
     for fold in reversed(list(root.walk())):
         if fold.kind == "loop":
@@ -30,7 +30,7 @@ def tidy(root: Fold, *, fold_repeats: bool) -> None:
 
 
 def _kept(child: Child, fold_repeats: bool) -> list[Child]:
-    """What stands in a child's place."""
+    """The child itself, or its contents if it needs no box."""
     if isinstance(child, Op):
         return [child]
     only = child.children[0] if len(child.children) == 1 else None
@@ -58,7 +58,7 @@ def _loop(loop: Fold, fold_repeats: bool) -> list[Child]:
 def _is_module(child: Child) -> bool:
     if isinstance(child, Fold):
         return child.kind == "module" or bool(child.module)
-    # A module of one op has been dissolved, and that op is its result.
+    # A module of one op has no fold, and that op makes its result.
     group = child.group
     return group is not None and group.kind == "module" and set(group.outputs) <= set(child.outputs)
 
@@ -89,7 +89,7 @@ def _repeat(turns: list[list[Child]], name: str = "loop") -> Fold:
     return repeat
 
 
-def _likeness(child: Child) -> Hashable:
+def _repeat_key(child: Child) -> Hashable:
     if called := _type(child):
         return called
     if isinstance(child, Fold):
@@ -98,8 +98,8 @@ def _likeness(child: Child) -> Hashable:
 
 
 def _fold_runs(fold: Fold) -> bool:
-    """Folds each run of like children that no loop in the source accounts for. Says if there was one."""
-    children, keys = fold.children, list(map(_likeness, fold.children))
+    """Folds each run of similar children that comes from no loop in the source. Says if there was one."""
+    children, keys = fold.children, list(map(_repeat_key, fold.children))
     count = len(keys)
     following = [count] * (count + 1)
     latest: dict[Hashable, int] = {}

@@ -18,8 +18,8 @@ _UNKNOWN = Statement(0)
 _MIN_BOXED = 6
 
 
-class _Mark(NamedTuple):
-    """Where in its parent's code a child began, and what cannot come twice in one turn, if that is known."""
+class _Location(NamedTuple):
+    """Where in its parent's code a child began. If `expression` is set, it runs at most once in a turn."""
 
     statement: Statement
     expression: Hashable = None
@@ -30,21 +30,21 @@ class _Scope(NamedTuple):
     kind: str
     name: str
     type: str
-    mark: _Mark
+    location: _Location
 
 
 def nest(recording: Recording) -> Fold:
     """The tree of scopes. Each child of a "loop" is a "turn"."""
     paths = _Paths(recording)
     root = Fold("root", "", "", 0, len(recording.ops) - 1)
-    marks: dict[Child, _Mark] = {}
+    locations: dict[Child, _Location] = {}
     stack: list[tuple[Hashable, Fold]] = [(None, root)]
     for op in recording.ops:
-        path, marks[op] = paths.of(op)
+        path, locations[op] = paths.of(op)
         for level, scope in enumerate(path, 1):
             if level >= len(stack) or stack[level][0] != scope.key:
                 fold = Fold(scope.kind, scope.name, scope.type, op.index, op.index)
-                marks[fold] = scope.mark
+                locations[fold] = scope.location
                 stack[level - 1][1].children.append(fold)
                 stack[level:] = [(scope.key, fold)]
             stack[level][1].last = op.index
@@ -52,7 +52,7 @@ def nest(recording: Recording) -> Fold:
         stack[-1][1].children.append(op)
 
     for fold in reversed(list(root.walk())):
-        fold.children = [part for child in fold.children for part in _cut(child, marks)]
+        fold.children = [part for child in fold.children for part in _cut(child, locations)]
     for fold in list(root.walk()):
         runs = groupby(fold.children, _call_into_torch)
         fold.children = [part for call, run in runs for part in _boxed(call, list(run))]
@@ -71,71 +71,72 @@ def _call_into_torch(child: Child) -> Source | None:
 
 
 def _boxed(call: Source | None, run: list[Child]) -> list[Child]:
-    """Torch's own code, as in `clip_grad_norm_` or a loader, shows no frames. One op many times is a loop."""
+    """A fold for the ops of one call into torch, such as `clip_grad_norm_`, unless they are all one op."""
     if call is None or len(run) < _MIN_BOXED or len({child.name for child in run}) < 2:
         return run
     return [around(run, "helper", name)] if (name := callee(call.expression)) else run
 
 
-def _cut(child: Child, marks: dict[Child, _Mark]) -> list[Child]:
-    """A helper as its calls, or a loop with its turns."""
+def _cut(child: Child, locations: dict[Child, _Location]) -> list[Child]:
+    """Split a helper's ops into its separate calls, or a loop's into its turns."""
     if isinstance(child, Op) or child.kind not in ("helper", "loop"):
         return [child]
     parts: list[Child]
     if child.kind == "helper":
-        parts = [around(call, "helper", child.name) for call in _rounds(child.children, marks)]
+        parts = [around(call, "helper", child.name) for call in _split_runs(child.children, locations)]
     else:
-        parts = _turns(child, marks)
-    marks.update(dict.fromkeys(parts, marks[child]))
+        parts = _turns(child, locations)
+    locations.update(dict.fromkeys(parts, locations[child]))
     return parts
 
 
-def _turns(loop: Fold, marks: dict[Child, _Mark]) -> list[Child]:
+def _turns(loop: Fold, locations: dict[Child, _Location]) -> list[Child]:
     """The loop, and beside it what its heading ran before the first turn or after the last."""
 
     def is_heading(child: Child) -> bool:
-        return marks[child].statement.line == marks[loop].statement.line
+        return locations[child].statement.line == locations[loop].statement.line
 
     # In `for row in matrix.T`, torch takes all the rows at once.
     head = list(takewhile(is_heading, loop.children))
     body = loop.children[len(head) :]
     before = head if body and not any(map(is_heading, body)) else []
-    turns = _rounds(loop.children[len(before) :], marks)
+    turns = _split_runs(loop.children[len(before) :], locations)
     # A `while` tests its condition once more than it turns.
     after = turns.pop() if all(map(is_heading, turns[-1])) and not all(map(is_heading, turns[0])) else []
     return [*before, around([around(turn, "turn") for turn in turns], "loop"), *after]
 
 
-def _rounds(children: list[Child], marks: dict[Child, _Mark]) -> list[list[Child]]:
-    rounds: list[list[Child]] = [[]]
+def _split_runs(children: list[Child], locations: dict[Child, _Location]) -> list[list[Child]]:
+    """Start a new run wherever the code must have started again: it went back, or repeated an expression."""
+    runs: list[list[Child]] = [[]]
     seen: set[Hashable] = set()
     earlier = _UNKNOWN
     for child in children:
-        statement, expression = marks[child]
+        statement, expression = locations[child]
         if (statement.once and expression in seen) or not statement.can_follow(earlier):
-            rounds.append([])
+            runs.append([])
             seen.clear()
         if expression:
             seen.add(expression)
-        rounds[-1].append(child)
+        runs[-1].append(child)
         earlier = statement
-    return rounds
+    return runs
 
 
 class _Paths:
     def __init__(self, recording: Recording) -> None:
         self._files = recording.files
         self._statements: dict[str, dict[int, Statement]] = {}
-        self._known: dict[Hashable, tuple[list[_Scope], _Mark]] = {}
+        self._known: dict[Hashable, tuple[list[_Scope], _Location]] = {}
 
-    def of(self, op: Op) -> tuple[list[_Scope], _Mark]:
+    def of(self, op: Op) -> tuple[list[_Scope], _Location]:
         """The scopes around an op, outermost first, and its place in the last of them."""
         key = (op.name, op.group, id(op.source), *map(id, op.callers))
         if key not in self._known:
             self._known[key] = self._find(op)
         return self._known[key]
 
-    def _find(self, op: Op) -> tuple[list[_Scope], _Mark]:
+    def _find(self, op: Op) -> tuple[list[_Scope], _Location]:
         groups: list[Group] = []
         group = op.group
         while group:
@@ -144,26 +145,26 @@ class _Paths:
             group = None if group.kind == "recompute" else group.parent
         path: list[_Scope] = []
         functions: set[tuple[str, str]] = set()
-        mark = _Mark(_UNKNOWN)
+        location = _Location(_UNKNOWN)
         recursing = False
         for depth, frame in enumerate([*reversed(op.callers), op.source] if op.source else []):
             # A recursive function is one fold, since a fold for each level could be a thousand deep.
             if recursing := recursing or (frame.file, frame.function) in functions:
-                mark = _Mark(mark.statement)
+                location = _Location(location.statement)
             else:
                 functions.add((frame.file, frame.function))
                 if depth:
-                    path.append(_Scope((mark, frame.function), "helper", frame.function, "", mark))
+                    path.append(_Scope((location, frame.function), "helper", frame.function, "", location))
                 statement = self._statement(frame)
-                path += [_Scope(loop.line, "loop", "", "", _Mark(loop)) for loop in statement.loops]
-                mark = _Mark(statement, (frame.line, frame.column, frame.end_line, frame.end_column))
+                path += [_Scope(loop.line, "loop", "", "", _Location(loop)) for loop in statement.loops]
+                location = _Location(statement, (frame.line, frame.column, frame.end_line, frame.end_column))
             while groups and groups[-1].source in (None, frame):
-                path.append(_scope_of(groups.pop(), mark))
+                path.append(_scope_of(groups.pop(), location))
                 functions.clear()
                 recursing = False
-        path += [_scope_of(group, mark) for group in reversed(groups)]
-        alone = mark.expression and op.source and not _runs_many(op.source, op.name)
-        return path, _Mark(mark.statement, (mark.expression, op.name) if alone else None)
+        path += [_scope_of(group, location) for group in reversed(groups)]
+        alone = location.expression and op.source and not _runs_many(op.source, op.name)
+        return path, _Location(location.statement, (location.expression, op.name) if alone else None)
 
     def _statement(self, source: Source) -> Statement:
         if source.file not in self._statements:
@@ -171,10 +172,10 @@ class _Paths:
         return self._statements[source.file].get(source.line, _UNKNOWN)
 
 
-def _scope_of(group: Group, mark: _Mark) -> _Scope:
+def _scope_of(group: Group, location: _Location) -> _Scope:
     # One call of `backward` can make many groups.
-    mark = mark if group.kind == "module" else _Mark(mark.statement)
-    return _Scope(group, group.kind, group.name, group.type, mark)
+    location = location if group.kind == "module" else _Location(location.statement)
+    return _Scope(group, group.kind, group.name, group.type, location)
 
 
 def _runs_many(source: Source, name: str) -> bool:

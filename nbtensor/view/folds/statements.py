@@ -7,7 +7,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 _ITERATES = re.compile(r"\b(for|while|map)\b")
-_HAND_ON = ("enumerate", "zip", "iter", "next", "list", "tqdm")
+#: Calls that only pass on the items of their first argument.
+_ITERATOR_WRAPPERS = ("enumerate", "zip", "iter", "next", "list", "tqdm")
 _MAGIC = re.compile(r"^(?=[%!])", re.MULTILINE)
 
 
@@ -61,7 +62,7 @@ def callee(expression: str) -> str:
             node = ast.parse(expression, mode="eval").body
     except (SyntaxError, ValueError):
         return ""
-    while isinstance(node, ast.Call) and getattr(node.func, "id", "") in _HAND_ON and node.args:
+    while isinstance(node, ast.Call) and getattr(node.func, "id", "") in _ITERATOR_WRAPPERS and node.args:
         node = node.args[0]
     node = node.func if isinstance(node, ast.Call) else node
     node = node.value if isinstance(node, ast.Subscript) else node

@@ -9,7 +9,7 @@ import { SavedView } from "./SavedView.ts";
 const WIDGET = "application/vnd.jupyter.widget-view+json";
 const POLL_MS = 250;
 /** How long a cell that has just run waits for its widget before it shows the saved copy meanwhile. */
-const PATIENCE_MS = 5000;
+const WIDGET_WAIT_MS = 5000;
 
 /** The widget's code comes from the kernel and may be of another release, but its handles stay the same. */
 const timelineOf = (view?: Widget) => view?.node.querySelector<HTMLInputElement>('[aria-label="Timeline"]');
@@ -63,16 +63,16 @@ class TapeOutput extends Panel implements IRenderMime.IRenderer {
     while (area && !("rendermime" in area)) area = area.parent;
     const { rendermime, future } = (area ?? {}) as Partial<OutputArea>;
     if (!rendermime || !model.trusted || !model.data[WIDGET]) this.showSaved();
-    else this.followWidget(model, rendermime, future ? PATIENCE_MS : 0, this.showing.signal);
+    else this.followWidget(model, rendermime, future ? WIDGET_WAIT_MS : 0, this.showing.signal);
   }
 
   private followWidget(
     model: IRenderMime.IMimeModel,
     rendermime: OutputArea["rendermime"],
     wait: number,
-    over: AbortSignal,
+    ended: AbortSignal,
   ): void {
-    // While a notebook opens, ipywidgets replaces a placeholder factory, and mends only its own outputs.
+    // While a notebook opens, ipywidgets replaces a placeholder factory, and renders only its own outputs again.
     let factory: unknown;
     const tryWidget = () => {
       const newest = rendermime.getFactory(WIDGET);
@@ -86,14 +86,14 @@ class TapeOutput extends Panel implements IRenderMime.IRenderer {
       void this.live.renderModel(model);
     };
     const poll = setInterval(tryWidget, POLL_MS);
-    const patience = setTimeout(() => this.showSaved(), wait);
+    const timeout = setTimeout(() => this.showSaved(), wait);
     let step: number | undefined;
     const observer = new MutationObserver(() => {
       const { live } = this;
       const timeline = timelineOf(live);
       if (live && timeline?.closest('[data-kernel="true"]')) {
         clearInterval(poll);
-        clearTimeout(patience);
+        clearTimeout(timeout);
         step = timeline.valueAsNumber;
         if (live.isHidden) this.showLive(live, timeline);
       } else if (live && (!live.isHidden || live.node.querySelector('[data-kernel="false"]'))) {
@@ -107,9 +107,9 @@ class TapeOutput extends Panel implements IRenderMime.IRenderer {
       childList: true,
       attributeFilter: ["data-kernel", "aria-valuetext"],
     });
-    over.onabort = () => {
+    ended.onabort = () => {
       clearInterval(poll);
-      clearTimeout(patience);
+      clearTimeout(timeout);
       observer.disconnect();
     };
     tryWidget();
