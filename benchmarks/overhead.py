@@ -1,8 +1,8 @@
-"""What recording costs, beside torchlens if that is installed: `python benchmarks/overhead.py`.
+"""What a tape costs, beside torchlens if that is installed: `python benchmarks/overhead.py`.
 
-Each figure is the median time of a recorded forward and backward pass, which keeps every value and gradient
-and then drops them, over that of a plain one, on one thread. Every tool has a process of its own for each
-workload. "First tape" is one pass as the process's first tape, which has no patterns to use yet.
+Each figure is the median time to record a forward and backward pass with every value and gradient, read the
+tape and drop it, over that of a plain pass, on one thread. Every tool has a process of its own for each
+workload. "First tape" is the process's first, which also parses the program's source.
 Since torchlens leaves torch patched, its plain passes are all run before it is imported.
 """
 
@@ -32,8 +32,9 @@ def nbtensor(timed):
     import nbtensor as nt
 
     def record(model, x):
-        with nt.GradientTape():
+        with nt.GradientTape() as tape:
             plain(model, x)
+        assert tape.steps
 
     timed(plain)
     return zip(*[(timed(record), timed(plain)) for _ in range(41)], strict=True)

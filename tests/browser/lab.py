@@ -86,7 +86,10 @@ class Lab:
             [textwrap.dedent(cell).strip() for cell in cells],
         )
         self.page.evaluate(
-            "() => { window.cellsRun = jupyterapp.commands.execute('notebook:run-all-cells') }"
+            """() => {
+                window.cellsStarted = performance.now();
+                window.cellsRun = window.jupyterapp.commands.execute("notebook:run-all-cells");
+            }"""
         )
 
     def finish(self):
