@@ -40,7 +40,9 @@ from nbtensor.view.schema import Json, Scene
 MAX_KEPT = 32
 #: The bytes that the viewer's code and a small tape's saved copy leave of a megabyte.
 _SCENE_BESIDE_CODE = 35_000
-_kept: dict["TapeWidget", tuple[Recording, Tape]] = {}
+#: A tape may be reset, so its recording is held too. A tuple drops its last item first, which leaves the tape
+#: as the recording's last owner, so that it can free it at once.
+_kept: dict["TapeWidget", tuple[Tape, Recording]] = {}
 _off_screen: set["TapeWidget"] = set()
 
 
@@ -167,10 +169,12 @@ class TapeWidget(anywidget.AnyWidget):
 
     def _keep(self) -> None:
         _off_screen.discard(self)
-        _kept.pop(self, None)
         recording = self._recording()
         if recording is not None and hasattr(get_ipython(), "kernel"):
-            _kept[self] = recording, self._tape_of(recording)
+            tape = self._tape_of(recording)
+            self._tape = weakref.ref(tape)
+            _kept.pop(self, None)  # so that it becomes the newest
+            _kept[self] = tape, recording
             if len(_kept) > MAX_KEPT:
                 next(iter(_kept))._release()
 

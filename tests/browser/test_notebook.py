@@ -82,12 +82,22 @@ def test_viewers_are_independent_and_are_not_sent_the_bundle_again(lab, neuron):
     assert sum(lab.received) < 200_000
 
 
-def test_a_tape_is_freed_once_its_output_and_its_variable_are_gone(lab):
-    lab.run(LARGE.format(1.0), "import gc, weakref\nalive = weakref.ref(tape._recording)\ndel tape")
-    is_freed = "gc.collect() >= 0 and alive() is None"
-    assert lab.ask(is_freed) == "False"
-    lab.command("notebook:clear-all-cell-outputs")
-    lab.wait_until(is_freed)
+@pytest.mark.parametrize(
+    "cell",
+    [LARGE.format(1.0), "%%tape tape\ny = nn.Linear(9, 9)(torch.ones(9, 9)).sum()"],
+    ids=["block", "magic"],
+)
+def test_a_tape_is_freed_without_the_collector_once_its_output_and_its_variable_are_gone(lab, cell):
+    viewer = lab.run(cell, "import gc, weakref\nalive = weakref.ref(tape._recording)\ndel tape")
+    viewer.tab("Value")
+    expect(maximum(viewer)).to_be_visible()
+    assert lab.ask("gc.collect() >= 0 and alive() is None") == "False"
+    lab.ask("gc.disable()")
+    try:
+        lab.command("notebook:clear-all-cell-outputs")
+        lab.wait_until("alive() is None")
+    finally:
+        lab.ask("gc.enable()")
 
 
 def test_a_viewer_works_after_a_reload_and_in_a_second_view(lab):

@@ -141,6 +141,20 @@ def test_in_a_kernel_a_widget_keeps_its_recording_until_it_leaves_the_screen(lea
 
 
 @pytest.mark.usefixtures("in_kernel")
+@pytest.mark.parametrize("leave", [lambda widget: widget.close(), lambda widget: widget.rerun(record())])
+def test_a_widget_frees_the_tape_that_it_no_longer_shows_without_the_collector(leave):
+    widget = record().show()
+    from_browser(widget, {"views": 1})
+    shown = widget._recording
+    gc.disable()
+    try:
+        leave(widget)
+        assert shown() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.usefixtures("in_kernel")
 def test_a_widget_with_neither_views_nor_a_recording_is_freed_in_time():
     widget = record().show()
     from_browser(widget, {"views": 0})
