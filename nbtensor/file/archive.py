@@ -20,7 +20,7 @@ from nbtensor.file.writer import Writer
 from nbtensor.recording.graph import Op
 from nbtensor.recording.timeline import Recording
 
-MANIFEST, BUNDLE = "manifest.json", "viewer.json"
+MANIFEST, BUNDLE, EXTRAS = "manifest.json", "viewer.json", "extras.json"
 #: What a file may unpack to unless the caller allows more.
 MAX_BYTES = 4 * 2**30
 #: The manifest's limit is this many times smaller, since its JSON takes far more memory once parsed.
@@ -50,15 +50,21 @@ def save(
     writer = Writer(recording, jacobians)
     manifest, shards = writer.manifest(), _shards(writer.tensors.blocks)
     manifest.shards = len(shards)
-    # Use `json`, since msgspec refuses the lone surrogates that a path or an error message may hold.
-    text = json.dumps(msgspec.to_builtins(manifest), ensure_ascii=False, separators=(",", ":"))
     with places.writing(target) as file, ZipFile(file, "w") as archive:
-        _write_member(archive, MANIFEST, text.encode(errors="replace"), ZIP_DEFLATED)
+        _write_member(archive, MANIFEST, _as_json(manifest), ZIP_DEFLATED)
         _write_member(archive, BUNDLE, bundle.encode(), ZIP_DEFLATED)
         for number, indices in enumerate(shards):
             content = safetensors.torch.save({str(index): writer.tensors.entry(index) for index in indices})
             method = ZIP_DEFLATED if len(content) <= _MAX_COMPRESSED else ZIP_STORED
             _write_member(archive, _shard_name(number), content, method)
+        if (extras := writer.extras()) != schema.Extras():
+            _write_member(archive, EXTRAS, _as_json(extras), ZIP_DEFLATED)
+
+
+def _as_json(record: msgspec.Struct) -> bytes:
+    # Use `json`, since msgspec refuses the lone surrogates that a path or an error message may hold.
+    text = json.dumps(msgspec.to_builtins(record), ensure_ascii=False, separators=(",", ":"))
+    return text.encode(errors="replace")
 
 
 def _shards(blocks: dict[int, Tensor]) -> list[list[int]]:
@@ -118,12 +124,16 @@ def _read(archive: ZipFile, max_bytes: int) -> Recording:
     manifest_limit = max(max_bytes, MAX_BYTES) // _MANIFEST_DIVISOR
     _check_size("a manifest", archive.getinfo(MANIFEST).file_size, manifest_limit)
     manifest = _manifest(_read_member(archive, MANIFEST))
+    extras = schema.Extras()
+    if EXTRAS in archive.namelist():
+        _check_size(f"an {EXTRAS}", archive.getinfo(EXTRAS).file_size, manifest_limit)
+        extras = msgspec.json.decode(_read_member(archive, EXTRAS), type=schema.Extras)
     if BUNDLE in archive.namelist():
         _read_member(archive, BUNDLE)  # only to verify its checksum
     entries: dict[str, Tensor] = {}
     for number in range(manifest.shards):
         entries |= safetensors.torch.load(_read_member(archive, _shard_name(number)))
-    recording = Reader(manifest, restore(manifest.tensors, entries)).recording
+    recording = Reader(manifest, extras, restore(manifest.tensors, entries)).recording
     if contradiction := next(contradictions(recording), None):
         raise ValueError(contradiction)
     return recording

@@ -41,7 +41,7 @@ class Table(Generic[T]):
 class Reader:
     """Makes each kind of record after those that it refers to. Values are connected to ops last."""
 
-    def __init__(self, manifest: schema.Manifest, tensors: list[Tensor]) -> None:
+    def __init__(self, manifest: schema.Manifest, extras: schema.Extras, tensors: list[Tensor]) -> None:
         recording = self.recording = Recording(files=manifest.files, notes=manifest.notes, loaded=True)
         self._tensor = Table("tensor", tensors)
         self._source = Table("source", [Source(*astuple(record)) for record in manifest.sources])
@@ -62,6 +62,8 @@ class Reader:
         recording.names = {name: self._value(index) for name, index in manifest.names.items()}
         for value, record in zip(recording.values, manifest.values, strict=True):
             self._connect(value, record)
+        for index, count in extras.uninitialised.items():
+            self._value(index).uninitialised = count
 
     def _new_sketch(self, record: schema.Sketch) -> Sketch:
         numbers, thumbnail = self._tensor(record.numbers), self._tensor(record.thumbnail)

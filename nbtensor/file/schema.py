@@ -250,3 +250,10 @@ class Manifest(Record):
     files: dict[str, list[str]]
     names: dict[str, Index]
     notes: list[str]
+
+
+class Extras(Struct, omit_defaults=True):
+    """What the manifest has no field for. A reader skips the fields that it does not know."""
+
+    #: By value, how many of its elements nothing had written yet.
+    uninitialised: dict[Index, Count] = {}

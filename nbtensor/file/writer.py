@@ -60,6 +60,10 @@ class Writer:
             tensors=self.tensors.records,
         )
 
+    def extras(self) -> schema.Extras:
+        values = self._recording.values
+        return schema.Extras({value.index: value.uninitialised for value in values if value.uninitialised})
+
     def _op(self, op: Op) -> schema.Op:
         return schema.Op(
             name=op.name,
@@ -98,7 +102,7 @@ class Writer:
             requires_grad=value.requires_grad,
             kind=value.kind,
             device=str(value.device),
-            data=self._tensor(value.data),
+            data=self._tensor(value.kept),
             op=_index(value.op),
             previous=_index(value.previous),
             next=_index(value.next),
@@ -116,10 +120,10 @@ class Writer:
 
     def _gradient(self, gradient: Gradient) -> schema.Gradient:
         return schema.Gradient(
-            total=self._tensor(gradient.total),
+            total=self._tensor(gradient.kept),
             contributions=tuple(
                 schema.Contribution(
-                    part.op.index, self._tensor(part.grad), part.positions, self._sketch(part.kept)
+                    part.op.index, self._tensor(part.kept), part.positions, self._sketch(part.kept)
                 )
                 for part in gradient.contributions
             ),
@@ -179,8 +183,8 @@ class Writer:
     def _kwargs(self, kwargs: dict[str, Any]) -> dict[str, schema.Argument]:
         return {name: encode(argument, self.tensors) for name, argument in kwargs.items()}
 
-    def _tensor(self, tensor: Tensor | None) -> int | None:
-        return None if tensor is None else self.tensors.add(tensor)
+    def _tensor(self, kept: Kept) -> int | None:
+        return self.tensors.add(kept) if isinstance(kept, Tensor) else None
 
     def _source(self, source: Source | None) -> int | None:
         return None if source is None else self._sources.setdefault(source, len(self._sources))

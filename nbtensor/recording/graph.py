@@ -212,6 +212,8 @@ class Value:
     grad_of: Value | None = None
     #: Whether a hook of the user's is on this tensor.
     hooked: bool = False
+    #: How many of its elements nothing had written yet. The copy has 0 for them; if that is all, it is None.
+    uninitialised: int = 0
     #: Forward mode's derivative of this value.
     tangent: Tensor | None = None
     #: Whether a live session replaced what the op had computed.

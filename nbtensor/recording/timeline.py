@@ -15,6 +15,9 @@ T = TypeVar("T")
 Phase = Literal["forward", "backward", "tangent"]
 EventKind = Literal["escape", "grad-read", "grad-set", "module", "optimizer", "backward", "pause"]
 
+#: How the note starts that a tape gets when it reaches `max_ops`. Saved tapes are known by these words too.
+STOPPED = "Recording stopped after"
+
 
 @dataclass(frozen=True, slots=True)
 class Step:
@@ -108,6 +111,8 @@ class Recording:
     modules: dict[str, Member] = field(default_factory=dict)
     #: The lines of each file that a `Source` points into, without their line ends.
     files: dict[str, list[str]] = field(default_factory=dict)
+    #: Where the user's code entered the tape: its `with` statements.
+    blocks: list[Source] = field(default_factory=list)
     #: The newest value that each name was given to.
     names: dict[str, Value] = field(default_factory=dict)
     #: Plain sentences for whoever looks at the tape, such as why recording stopped early.
@@ -119,6 +124,11 @@ class Recording:
     #: Counts the changes to a recording that may have been read already.
     revision: int = field(default=0, init=False)
     _cache: dict[object, Any] = field(default_factory=dict, init=False)
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether recording stopped at `max_ops`, so that the program did more than the tape shows."""
+        return any(note.startswith(STOPPED) for note in self.notes)
 
     def update(self) -> None:
         if self.catch_up is not None:

@@ -14,7 +14,7 @@ import nbtensor as nt
 
 #: The fields that a file leaves out, or that differ because it is a file.
 LEFT_OUT = {"Op.call", "Branch.call", "Recording.catch_up", "Recording.loaded", "Op.jacobians"}
-LEFT_OUT |= {"Recording.revision", "Recording._cache"}
+LEFT_OUT |= {"Recording.revision", "Recording._cache", "Recording.blocks"}
 
 
 class Cube(torch.autograd.Function):

@@ -23,6 +23,7 @@ IMPLIED = {"index", "recording"}
 def test_each_field_of_a_recording_is_saved_or_deliberately_left_out(kind, left_out):
     record = schema.Manifest if kind is timeline.Recording else getattr(schema, kind.__name__)
     unsaved = {field.name for field in dataclasses.fields(kind)} - IMPLIED - set(record.__struct_fields__)
+    unsaved -= set(schema.Extras.__struct_fields__)
     if "sketch" in record.__struct_fields__:  # beside a field for the tensor, it holds what is `kept`
         unsaved.remove("kept")
     assert {f"{kind.__name__}.{name}" for name in unsaved} <= left_out
