@@ -11,7 +11,15 @@ import nbtensor
 
 ROOT = Path(nbtensor.__file__).parent
 #: Where torch's private modules, such as `torch._C`, may be used.
-NEAR_TORCH = ("common/torch_state.py", "capture/", "autodiff/", "sandbox/", "stepping/", "monitoring/")
+NEAR_TORCH = (
+    "common/torch_state.py",
+    "copies/",
+    "capture/",
+    "autodiff/",
+    "sandbox/",
+    "stepping/",
+    "monitoring/",
+)
 #: Attributes of tensors, modules and named tuples, which some class of ours happens to have too.
 OF_LIBRARIES = {"_values", "_modules", "_replace"}
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 
-from nbtensor.capture.copier import Copier
 from nbtensor.capture.functions import Function, written_tensors
 from nbtensor.capture.gradient_hooks import GradientHooks, grad_fn_of, has_users_hook
 from nbtensor.capture.log import AliasChanged, Log, Node, OpCall, Origin, Returned, Scope, State
@@ -20,8 +19,11 @@ from nbtensor.capture.names.syntax import Places
 from nbtensor.capture.node_map import NodeMap, Result
 from nbtensor.capture.saved import note_saved
 from nbtensor.capture.tracker import Tracked, Tracker
+from nbtensor.capture.uninitialised import SOURCES, UninitialisedMemory
 from nbtensor.common.nests import leaves, map_leaves
-from nbtensor.common.torch_state import version_of
+from nbtensor.common.torch_state import unobserved, version_of
+from nbtensor.copies.copier import Copier
+from nbtensor.copies.copy import Pick
 
 _UNSEEN = Function("unseen", "", "opaque")
 
@@ -33,6 +35,7 @@ class CallLog:
         nodes: list[Node] = []
         self.log, self.places, self.copier = log, places, copier
         self.tracker = Tracker(copier)
+        self.uninitialised = UninitialisedMemory(self.tracker.unwritten)
         self.hooks = GradientHooks(log, nodes, self.tracker, copier)
         self.node_map = NodeMap(nodes, self.hooks)
         self.paths = Paths()
@@ -57,9 +60,10 @@ class CallLog:
         tensors: list[Tensor] = []
         inputs: list[State] = []
         operands = Operands(self.block, self.places)
+        source, pick = (None, None) if function.picks is None else _pick_of(function, args, kwargs)
 
         def take(tensor: Tensor) -> State:
-            inputs.append(state := self.state_of(tensor, operands))
+            inputs.append(state := self.state_of(tensor, operands, pick if tensor is source else None))
             tensors.append(tensor)
             return state
 
@@ -78,6 +82,8 @@ class CallLog:
                 call.autocast = torch.get_autocast_dtype(device)
         if function.random:
             call.random_state = _generator_state(tensors, kwargs)
+        if self.tracker.unwritten or function.name in SOURCES:
+            self.uninitialised.before_call(function, args, kwargs, tensors)
         return call, tensors
 
     def end(
@@ -86,6 +92,8 @@ class CallLog:
         """Copy the results of a call that has returned. It is an op if it made or changed a tensor."""
         tracker = self.tracker
         written = self._note_writes(call, tensors, args, kwargs)
+        if tracker.unwritten or call.function.name in SOURCES:
+            self.uninitialised.after_call(call, args, kwargs, result)
         made: list[Tensor] = []
         base = (tensors[0], call.inputs[0].copy) if call.function.views and tensors else None
 
@@ -94,8 +102,6 @@ class CallLog:
             if tracked is not None and written.pop(id(tensor), None) is None:  # it is returned unchanged
                 tracked.state.requires_grad |= tensor.requires_grad
                 return tracked.state
-            if not tensors:  # as from `torch.as_tensor(array)`
-                tracker.note_if_shared(tensor)
             made.append(tensor)
             call.outputs.append(state := tracker.add(tensor, tracked, base))
             return state
@@ -104,6 +110,8 @@ class CallLog:
         while written:
             give(next(iter(written.values())))
         if made:
+            if self.uninitialised.unread:
+                self.uninitialised.drop_overwritten(call, args, kwargs)
             self.add_op(call, tensors, made)
         elif leaves(call.result, State):
             self.log.append(Returned(call.result, call.stack))
@@ -134,17 +142,18 @@ class CallLog:
         self.op_count += 1
         self.log.append(call)
 
-    def state_of(self, tensor: Tensor, operands: Operands | None = None) -> State:
+    def state_of(self, tensor: Tensor, operands: Operands | None = None, pick: Pick | None = None) -> State:
         """The tensor's present state. The tensor is copied if it is new to the tape, or has changed."""
+        if self.tracker.unwritten:
+            with unobserved():
+                self.tracker.unwritten.verify(tensor)
         tracked = self.tracker.find(tensor)
         change: OpCall | bool = True
         if tracked is not None:
-            if (change := self.tracker.change(tensor, tracked)) is False:
+            if (change := self.tracker.change(tensor, tracked, pick)) is False:
                 return tracked.state
         elif _functorch.is_functorch_wrapped_tensor(tensor):
             return self.state_of(_functorch.get_unwrapped(tensor))
-        else:
-            self.tracker.note_if_shared(tensor)
         path = self.paths.of_tensor(tensor)
         state = self.tracker.add(tensor, tracked)
         state.origin = self._origin_of(tensor)
@@ -152,6 +161,8 @@ class CallLog:
         if tracked is None and state.storage and not tensor.is_nested:
             number = self.tracker.storage_number(tensor)
             state.memory = number, int(tensor.storage_offset()), tensor.stride(), tensor._is_view()
+            if operands is not None and state.origin is None and tensor.is_leaf:
+                self.uninitialised.unread.setdefault(state.storage, []).append(state)
         state.is_leaf = state.requires_grad and tensor.is_leaf and not _is_graph_view(tensor)
         state.hooked = has_users_hook(tensor)
         if path or state.is_leaf:
@@ -174,10 +185,10 @@ class CallLog:
         return self.state_of(tensor) if belongs and self.block else known
 
     def refresh(self, tensor: Tensor) -> State | None:
-        """As `tracker.known_state`, but counting writes that recorded calls made to memory that it shares."""
+        """As `tracker.known_state`, but in the block it counts writes that no op has used yet."""
         tracked = self.tracker.find(tensor)
-        if tracked is not None and self.block is not None and self.tracker.is_outdated(tensor, tracked):
-            self.log.append(AliasChanged(self.state_of(tensor), None))
+        if tracked is not None and self.block is not None and tracked.state is not self.state_of(tensor):
+            self.log.append(AliasChanged(tracked.state, None))
         return tracked.state if tracked else None
 
     def stack(self, skip: int = 1) -> Stack:
@@ -208,10 +219,10 @@ class CallLog:
         if self._failed and error and self._failed[1] in (_identity_of(error), _identity_of(error.__cause__)):
             self.log.append(self._failed[0])
         self._failed = None
-        for tensor, tracked in self.tracker.live():
+        for tensor, _ in self.tracker.used_in_block():
             self.refresh(tensor)
-            if tracked.state.is_leaf and tensor.is_leaf and tensor.grad is not None:
-                self.tracker.hold(tensor.grad)
+        self.tracker.end_block()
+        self.uninitialised.unread.clear()
         self._returned_gradients.clear()
 
     def _origin_of(self, tensor: Tensor) -> Origin | None:
@@ -238,7 +249,7 @@ class CallLog:
                 written[id(tensor)] = tensor
                 self.tracker.note_write(tensor, call)
                 if function.may_write_later and kwargs.get("async_op", function.name == "irecv"):
-                    self.tracker.note_shared(tensor)
+                    self.tracker.mark_all_unverified()
                 base = tensor._base
                 if base is not None and (state := self.tracker.known_state(base)) is not None:
                     written[id(base)] = base
@@ -258,7 +269,7 @@ class CallLog:
         if state.previous is not None and state in call.outputs:
             state = state.previous
         state.requires_grad = state.is_leaf = True
-        self.hooks.graph_inputs[tracked] = None
+        self.hooks.add_graph_input(tracked)
         return state
 
     def _claim_stale_views(self, call: OpCall, tensors: list[Tensor], made: list[Tensor]) -> None:
@@ -286,13 +297,29 @@ class CallLog:
         else:
             self.node_map.add_existing(state, grad_fn, tensor.output_nr)
             if self.node_map.is_outside(grad_fn) and (tracked := self.tracker.find(tensor)):
-                self.hooks.graph_inputs[tracked] = None
+                self.hooks.add_graph_input(tracked)
 
     def _hint(self, tensor: Tensor, operands: Operands | None) -> str | State:
         owner = self.grad_owners.pop(id(tensor), None)
         if owner is not None and (held := owner.tensor()) is not None and held.grad is tensor:
             return owner.state
         return (operands or Operands(self.block, self.places)).name(tensor)
+
+
+def _pick_of(function: Function, args: Any, kwargs: dict[str, Any]) -> tuple[object, Pick | None]:
+    """The tensor that a call indexes, and how. Taking a batch must not cost a look at the whole dataset."""
+    at, call = function.picks, function.call
+    assert at is not None and call is not None
+    if len(args) <= at or kwargs.get("max_norm") is not None or "out" in kwargs:
+        return None, None
+
+    def pick(tensor: Tensor) -> Tensor:
+        try:
+            return call(*args[:at], tensor, *args[at + 1 :], **kwargs)  # type: ignore[no-any-return]
+        except Exception:  # the call itself will raise this too
+            return tensor
+
+    return args[at], pick
 
 
 def _identity_of(error: BaseException | None) -> object:

@@ -12,8 +12,8 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 from torch._C import _current_graph_task_id, _FunctionBase, _functorch
+from torch.utils.hooks import RemovableHandle
 
-from nbtensor.capture.copier import Copier, ViewBase
 from nbtensor.capture.engine import this_thread
 from nbtensor.capture.log import (
     EnginePass,
@@ -26,10 +26,11 @@ from nbtensor.capture.log import (
     State,
 )
 from nbtensor.capture.names.frames import user_stack
-from nbtensor.capture.small_copies import Copy
 from nbtensor.capture.step_listener import StepListener
-from nbtensor.capture.tracker import Tracked, Tracker
+from nbtensor.capture.tracker import Tracked, Tracker, is_parameter
 from nbtensor.common.torch_state import torch_function_off, version_of
+from nbtensor.copies.copier import Copier, ViewBase
+from nbtensor.copies.copy import Copy, LargeCopy, is_current
 
 Grads = Sequence[Tensor | None]
 
@@ -48,7 +49,7 @@ class ActivePass(Struct, eq=False):
     #: By the `id` of a gradient: that gradient, its version, and its copy.
     copies: dict[int, tuple[weakref.ref[Tensor], int | None, Copy]] = {}
     #: The hook tables of the tensors that have a `_LeafHook` for this pass.
-    hooked: list[dict[Any, Any]] = []
+    hooked: dict[Tracked, dict[Any, Any]] = {}
 
 
 class GradientHooks:
@@ -60,7 +61,7 @@ class GradientHooks:
     def __init__(self, log: Log, nodes: list[Node], tracker: Tracker, copier: Copier) -> None:
         self._log, self._nodes, self._tracker, self._copier = log, nodes, tracker, copier
         self._self = weakref.ref(self)
-        self._handles = _Handles()
+        self._handles, self._first_handle = _Handles(), RemovableHandle.next_id
         #: By the id of the engine's graph task.
         self._active: dict[int, ActivePass] = {}
         #: The pass that the recorder has just started, until it reaches a hooked node.
@@ -69,7 +70,12 @@ class GradientHooks:
         self._recomputing: ActivePass | None = None
         #: The tensors at which the tape's graph ends: leaves, and results from before the block.
         self.graph_inputs: dict[Tracked, None] = {}
+        #: Those of them that a pass may still reach.
+        self._reachable: dict[Tracked, None] = {}
         self.listener: StepListener | None = None
+
+    def add_graph_input(self, tracked: Tracked) -> None:
+        self.graph_inputs[tracked] = self._reachable[tracked] = None
 
     def add(self, grad_fn: Any, node: Node) -> None:
         node.has_hook = True
@@ -97,16 +103,16 @@ class GradientHooks:
                 return None if active.ignored else active
         return None
 
-    def note_recompute(self, new_inputs: Iterable[Tracked]) -> None:
+    def note_recompute(self) -> None:
         """A checkpoint has just made new nodes, and will run them as a part of the current pass."""
         self._recomputing = active = self._active.get(_current_graph_task_id())
         if active is not None:
-            self._hook_leaves(active, new_inputs)
+            self._hook_leaves(active, self._reachable)
 
     def end(self, active: ActivePass) -> None:
         if self._expected is active:
             self._expected = None
-        for hooks in active.hooked:
+        for hooks in active.hooked.values():
             hooks.pop(active, None)
         active.hooked.clear()
         active.copies.clear()
@@ -132,8 +138,11 @@ class GradientHooks:
             if (grad := given[output]) is None or (node.exposed and _is_python_node()):
                 totals.append(...)
             else:
-                above = grad, self._copier.keep(grad) if node.exposed else self._keep(active, grad)
+                above = grad, self._keep(active, grad)
                 totals.append(above[1])
+        if node.exposed or (node.call is not None and node.call.function.kind in ("custom", "opaque")):
+            active.copies.clear()  # its backward may have written to any gradient
+            above = None
         parts: list[Any] = []
         for slot, _, _ in node.uses:
             if (grad := sent[slot]) is None or not (active.run.whole or _is_wanted(slot)):
@@ -150,8 +159,11 @@ class GradientHooks:
         # A backward that a node starts, as a reentrant checkpoint does, adds to this pass's gradients.
         is_nested = running is None and active.thread == threading.get_ident() and _is_accumulating()
         if active is running or active is self._expected or is_nested:
-            exposed = has_users_hook(tracked.tensor())
-            total = self._copier.keep(grad) if exposed else self._keep(active, grad)
+            if has_users_hook(tracked.tensor()):
+                active.copies.clear()
+            total = self._keep(active, grad)
+            if type(total) is LargeCopy:
+                self._copier.claim(tracked, active.run, grad, total)
             self._log.append(LeafGradient(active.run, tracked.state, total))
             if active.history is not None:
                 active.history.append((tracked.state, (grad,), ()))
@@ -164,11 +176,14 @@ class GradientHooks:
     def _keep(self, active: ActivePass, grad: Tensor, above: ViewBase | None = None) -> Copy:
         """Copy a gradient once in a pass. Most are seen twice: as a contribution, and then as a total.
 
-        The engine's own tensor is not held, since `.grad` could then not take it over.
+        The engine's own tensor is not held, since `.grad` could then not take it over. A hook can write to
+        it without raising its version, so once anybody else has registered one, the numbers are compared.
         """
         known, version = active.copies.get(id(grad)), version_of(grad)
         if known is not None and known[0]() is grad and known[1] == version:
-            return known[2]
+            has_hooks = RemovableHandle.next_id != self._first_handle + len(self._handles)
+            if not has_hooks or is_current(known[2], grad) is not False:
+                return known[2]
         copy = self._copier.keep(grad, above)
         active.copies[id(grad)] = weakref.ref(grad), version, copy
         return copy
@@ -196,18 +211,19 @@ class GradientHooks:
         Node hooks miss the total gradient of leaves, of tensors made before the block, and of the `inputs` of
         `autograd.grad`, where the engine stops. If those `inputs` are unknown, any tensor may be one.
         """
-        self.graph_inputs = {tracked: None for tracked in self.graph_inputs if tracked.tensor() is not None}
+        with torch_function_off():
+            self._reachable = dict.fromkeys(filter(_may_be_reached, self._reachable))
         if active.asked is not None:
-            return [*self.graph_inputs, *filter(None, map(self._tracker.find, active.asked))]
+            return [*self._reachable, *filter(None, map(self._tracker.find, active.asked))]
         if active.run.whole:
-            return list(self.graph_inputs)
-        return [*self.graph_inputs, *(tracked for _, tracked in self._tracker.live() if tracked.state.edge)]
+            return list(self._reachable)
+        return [*self._reachable, *(tracked for _, tracked in self._tracker.live() if tracked.state.edge)]
 
     def _hook_leaves(self, active: ActivePass, leaves: Iterable[Tracked]) -> None:
         with torch_function_off():
             for tracked in leaves:
-                if (tensor := tracked.tensor()) is not None:
-                    active.hooked.append(hooks := hooks_of(tensor))
+                if tracked not in active.hooked and (tensor := tracked.tensor()) is not None:
+                    hooks = active.hooked[tracked] = hooks_of(tensor)
                     hooks[active] = _LeafHook(self._self, active, tracked)
 
 
@@ -295,6 +311,12 @@ class _PassCallback:
     def __del__(self) -> None:
         if not sys.is_finalizing():
             self("The backward pass raised an exception.")
+
+
+def _may_be_reached(tracked: Tracked) -> bool:
+    """False for a leaf that no graph holds any more. A loop may make a new one at each step."""
+    tensor: Any = tracked.tensor()
+    return tensor is not None and (is_parameter(tensor) or not tensor.is_leaf or tensor._use_count() > 1)
 
 
 def _is_recomputed(node: Node) -> bool:

@@ -16,9 +16,9 @@ from nbtensor.capture.log import (
     PassEnded,
     State,
 )
-from nbtensor.capture.small_copies import as_kept
 from nbtensor.common.elements import add
 from nbtensor.common.stats import Kept
+from nbtensor.copies.copy import Copy, LargeCopy, as_kept, give
 from nbtensor.recording import Contribution, Gradient, Op, Pass, Recording, Step, Value
 from nbtensor.recording.op_facts import is_recomputed
 
@@ -34,7 +34,7 @@ class PassBuilder:
         #: Values whose total came from the engine. The totals of the rest are added up here.
         self._has_total: set[Value] = set()
         #: What has reached each leaf so far. A nested pass, as of a checkpoint, reaches it again.
-        self._leaves: dict[Value, Kept] = {}
+        self._leaves: dict[Value, Copy] = {}
         #: The op whose Python backward has started and not returned.
         self._running: Op | None = None
         #: The index of the oldest value that has a gradient here and a later state.
@@ -59,7 +59,7 @@ class PassBuilder:
         for state, total in zip(node.results.values(), totals, strict=False):
             if total is not ...:
                 value = self._value_of(state)
-                gradient = self._set_total(value, as_kept(total))
+                gradient = self._set_total(value, total)
                 if not gradient.contributions and value not in self._pass.roots and not is_recomputed(op):
                     self._pass.roots.append(value)
         return op
@@ -70,34 +70,36 @@ class PassBuilder:
         for (_, state, positions), part in zip(node.uses, entry.parts, strict=True):
             if part is ...:
                 continue
-            value, grad = self._value_of(state), as_kept(part)
+            value = self._value_of(state)
             if node.call is None or op is not node.call.op:
                 positions = tuple(i for i, other in enumerate(op.inputs) if other is value)
-            self._contribute(op, value, positions, grad)
+            self._contribute(op, value, positions, part)
             self._touched[value] = state
             if state.previous is not None and (known := _known_to_autograd(state)) is not state:
-                self._contribute(op, self._value_of(known), (), grad)
+                self._contribute(op, self._value_of(known), (), part)
         self._step(op)
 
     def leaf_gradient(self, entry: LeafGradient) -> None:
-        value, grad = self._value_of(entry.state), as_kept(entry.grad)
+        value, grad = self._value_of(entry.state), entry.grad
         if entry.state.edge is not None:
             self._set_total(value, grad)
             return
-        total = self._leaves[value] = add(self._leaves[value], grad) if value in self._leaves else grad
+        if value in self._leaves:
+            grad = LargeCopy(add(as_kept(self._leaves[value]), as_kept(grad)))
+        self._leaves[value] = grad
         # Autograd has one gradient for all the states of a leaf. It belongs to the state that the pass used.
         states = [state for state in _states_since(value, self._oldest) if state in self._gradients] or [
             value
         ]
         if len(states) == 1:
-            self._set_total(states[0], total)
+            self._set_total(states[0], grad)
         else:
             self._has_total.difference_update(states)
 
     def edit(self, entry: GradientEdited) -> None:
         value = self._value_of(entry.state)
         if entry.change is None:
-            self._set_total(value, entry.grad).edited = True
+            self._set_total(value, LargeCopy(entry.grad)).edited = True
         else:
             self._changes[value], self._touched[value] = entry.change, entry.state
 
@@ -110,7 +112,7 @@ class PassBuilder:
             if value in self._gradients and value not in self._has_total:
                 gradient = self._gradients[value]
                 total, count = self._sums.get(value, (None, 0))
-                parts: list[Kept] = [part.grad for part in gradient.contributions[count:]]
+                parts: list[Kept] = [part.kept for part in gradient.contributions[count:]]
                 total = gradient.kept = reduce(add, [total, *parts] if count else parts)
                 self._sums[value] = total, count + len(parts)
                 gradient.partial = run.awaited[state] > 0
@@ -132,7 +134,8 @@ class PassBuilder:
             if failed is not None:
                 self._step(failed)
         for value in pending:
-            self._set_total(value, reduce(add, (part.kept for part in self._gradients[value].contributions)))
+            parts = (part.kept for part in self._gradients[value].contributions)
+            self._set_total(value, LargeCopy(reduce(add, parts)))
 
     def _failed_op(self, error: str, whole: bool) -> Op | None:
         """No hook says which built-in backward raised, so this works out which was due to run.
@@ -152,9 +155,10 @@ class PassBuilder:
         ops = [value.op for value in waiting if value.op is not None and value.op.differentiable]
         return max(ops, key=lambda op: op.index, default=None)
 
-    def _set_total(self, value: Value, total: Kept) -> Gradient:
+    def _set_total(self, value: Value, total: Copy) -> Gradient:
         gradient = self._gradient(value)
-        gradient.kept, gradient.partial = total, False
+        give(total, gradient)
+        gradient.partial = False
         self._has_total.add(value)
         return gradient
 
@@ -165,13 +169,14 @@ class PassBuilder:
                 self._oldest = min(self._oldest, value.index)
         return gradient
 
-    def _contribute(self, op: Op, value: Value, positions: tuple[int, ...], kept: Kept) -> None:
-        new = Contribution(op, kept, positions)
+    def _contribute(self, op: Op, value: Value, positions: tuple[int, ...], copy: Copy) -> None:
+        new = Contribution(op, None, positions)
         known = self._contributions.setdefault((op, value, positions), new)
         if known is new:
+            give(copy, new)
             self._gradient(value).contributions.append(new)
         else:  # an op with several nodes reaches one argument along several paths
-            known.kept = add(known.kept, kept)
+            known.kept = add(known.kept, as_kept(copy))
             self._sums.pop(value, None)
 
     def _step(self, op: Op) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from nbtensor.capture.copier import shape_of
 from nbtensor.capture.log import OpCall
 from nbtensor.common.torch_state import storage_of
+from nbtensor.copies.copier import shape_of
 
 # `grad_fn._saved_self` would unpack the tensor, which runs a checkpoint's function again. This form does not.
 _RAW = "_raw_saved_"

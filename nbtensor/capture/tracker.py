@@ -8,19 +8,18 @@ from msgspec import Struct
 from torch import Tensor
 from torch.nn import Parameter
 
-from nbtensor.capture.copier import Copier, ViewBase, is_freed, same_bits, shape_of
 from nbtensor.capture.log import OpCall, State
-from nbtensor.common.stats import Sketch
-from nbtensor.common.torch_state import storage_of, version_of
-
-#: A time before every other on the tracker's clock, so that the tensor is compared at each use.
-_NEVER = -1
+from nbtensor.common.torch_state import storage_of, torch_function_off, unobserved, version_of
+from nbtensor.copies.copier import Copier, ViewBase, shape_of
+from nbtensor.copies.copy import Pick, is_current
+from nbtensor.copies.small import SmallCopy
+from nbtensor.copies.unwritten import Unwritten, filled
 
 
 class Tracked(Struct, eq=False):
     """A live tensor that the tape has met."""
 
-    #: A weak reference to it, or a function that keeps it alive.
+    #: A weak reference to it, a function that keeps it alive or, between blocks, its `_Layout`.
     tensor: Callable[[], Tensor | None]
     state: State
     version: int | None
@@ -28,30 +27,43 @@ class Tracked(Struct, eq=False):
     verified: int
 
 
+class _Layout(Struct):
+    """Tells a tensor from others with no weak reference to it, which would make `swap_tensors` refuse it."""
+
+    storage: ref[torch.UntypedStorage]
+    view: tuple[object, ...]
+
+    def __call__(self) -> None:
+        """It cannot give the tensor."""
+
+
 class Tracker:
     """Torch's version counter misses writes through `.data` and NumPy, and those of fused kernels.
 
-    So the tracker also notes each write that the recorder sees, by the storage that it went to. Where the
-    program may have written unseen, it compares the tensor with its copy. A clock advances at each such
-    event, so that a tensor which was verified since the last one needs no more work.
+    So a CPU tensor is compared with its copy at each use. On a GPU that would wait for the device, so the
+    tracker also notes each write that the recorder sees, by the storage that it went to, and each time that
+    code ran unseen. A clock advances at each such event, and a tensor is compared at its first use after one.
     """
 
     def __init__(self, copier: Copier) -> None:
         self._copier = copier
+        self.unwritten = Unwritten()
         self._by_id: dict[int, Tracked] = {}
+        #: Those that the present block has used. Its end visits no others, however many blocks came before.
+        self._in_block: dict[int, Tracked] = {}
         self._clock = 0
         #: When code that the recorder could not see last ran.
         self._unseen_at = 0
         #: By storage, when it was last written to, and by which call.
         self._writes: dict[int, tuple[int, OpCall]] = {}
-        #: Storages that code outside torch may write to at any time.
-        self._shared: set[int] = set()
         # Keyed by weak reference, since the address of a freed storage is used again.
         self._storage_numbers: dict[ref[torch.UntypedStorage], int] = {}
 
     def find(self, tensor: Tensor) -> Tracked | None:
         tracked = self._by_id.get(id(tensor))
-        return tracked if tracked is not None and tracked.tensor() is tensor else None
+        if tracked is None or tracked.tensor() is tensor:
+            return tracked
+        return tracked if type(tracked.tensor) is _Layout and tracked.tensor == _layout_of(tensor) else None
 
     def known_state(self, tensor: Tensor) -> State | None:
         """The state in which the tape last saw the tensor, with no check that it is still current."""
@@ -59,32 +71,35 @@ class Tracker:
         return tracked.state if tracked else None
 
     def live(self) -> list[tuple[Tensor, Tracked]]:
-        """The tracked tensors that are still alive, in the order the tape met them."""
-        found = []
-        for key, tracked in self._by_id.copy().items():
-            if (tensor := tracked.tensor()) is not None:
-                found.append((tensor, tracked))
-            elif self._by_id.get(key) is tracked:
-                del self._by_id[key]
-        return found
+        """The tracked tensors that are still alive, in the order the tape met them.
+
+        Between blocks, that leaves out those which autograd has no part in.
+        """
+        return self._alive(self._by_id)
+
+    def used_in_block(self) -> list[tuple[Tensor, Tracked]]:
+        return self._alive(self._in_block)
 
     def tensor_in(self, state: State) -> Tensor | None:
         return next((tensor for tensor, tracked in self.live() if tracked.state is state), None)
 
     def add(self, tensor: Tensor, tracked: Tracked | None, base: ViewBase | None = None) -> State:
         """Copy the tensor as it is now, as its new state. `tracked` is what `find` gave for it."""
-        storage = storage_of(tensor)
-        copy = None if storage and is_freed(tensor) else self._copier.keep(tensor, base)
-        state = State(copy, tensor.requires_grad, storage, tracked.state if tracked else None)
-        if copy is None or type(copy) is Sketch:
-            state.form = shape_of(tensor), tensor.dtype, tensor.device
-        verified = _NEVER if storage in self._shared else self._clock
+        state = State(None, tensor.requires_grad, storage_of(tensor), tracked.state if tracked else None)
+        self._copy(tensor, state, base)
         if tracked is None:
             held = _strong_ref(tensor) if is_parameter(tensor) else ref(tensor)
-            self._by_id[id(tensor)] = Tracked(held, state, version_of(tensor), verified)
+            tracked = Tracked(held, state, version_of(tensor), self._clock)
+            self._by_id[id(tensor)] = self._in_block[id(tensor)] = tracked
         else:
-            tracked.state, tracked.version, tracked.verified = state, version_of(tensor), verified
+            tracked.state, tracked.version, tracked.verified = state, version_of(tensor), self._clock
         return state
+
+    def recopy(self, tensor: Tensor, state: State) -> None:
+        """Copy the tensor again into its present state, after a live session has edited it."""
+        state.storage = storage_of(tensor)
+        self._copy(tensor, state, None)
+        self._by_id[id(tensor)].verified = self._clock
 
     def storage_number(self, tensor: Tensor) -> int:
         """Like `storage_of`, but never given to another storage, even after this one is freed."""
@@ -101,53 +116,48 @@ class Tracker:
             if tracked.state.kind is None and not is_parameter(tensor):
                 tracked.tensor = ref(tensor)
 
-    def recopy(self, tensor: Tensor, state: State) -> None:
-        """Copy the tensor again into its present state, after a live session has edited it."""
-        state.form = shape_of(tensor), tensor.dtype, tensor.device
-        state.copy, state.storage = self._copier.keep(tensor), storage_of(tensor)
-        self._by_id[id(tensor)].verified = self._clock
+    def end_block(self) -> None:
+        """Drop the weak references. A result of autograd keeps its own, since a later pass may hook it."""
+        for tensor, tracked in self.used_in_block():
+            if type(tracked.tensor) is ref and tensor.is_leaf:
+                layout = None if tensor.requires_grad else _layout_of(tensor)
+                tracked.tensor = layout or _strong_ref(tensor)
+        self._in_block.clear()
 
     def substitute(self, old: Tensor, new: Tensor) -> None:
         """Have `new` take over the state of `old`."""
-        tracked = self._by_id[id(new)] = self._by_id.pop(id(old))
+        tracked = self._by_id[id(new)] = self._in_block[id(new)] = self._by_id.pop(id(old))
+        self._in_block.pop(id(old), None)
         tracked.tensor, tracked.version = ref(new), version_of(new)
 
-    def change(self, tensor: Tensor, tracked: Tracked) -> OpCall | bool:
+    def change(self, tensor: Tensor, tracked: Tracked, pick: Pick | None = None) -> OpCall | bool:
         """False if the tensor is as it was copied. Else the call that changed it, or True if none did."""
         state, version, storage = tracked.state, version_of(tensor), storage_of(tensor)
         moved = version != tracked.version or storage != state.storage or _gained_node(tensor, state)
-        if not moved and tracked.verified == self._clock:
-            return False
-        when, writer = self._writes.get(storage, (_NEVER, None))
-        shared = storage in self._shared
-        if when <= tracked.verified:
-            writer = None
-        if moved or writer or shared or tracked.verified < self._unseen_at:
-            same = same_bits(tensor, state.copy)
+        writer, is_suspect = None, tensor.is_cpu
+        if tracked.verified != self._clock:
+            self._in_block[id(tensor)] = tracked
+            if type(tracked.tensor) is _Layout:
+                tracked.tensor = ref(tensor)
+            if storage in self._writes and self._writes[storage][0] > tracked.verified:
+                writer = self._writes[storage][1]
+            is_suspect = is_suspect or tracked.verified < self._unseen_at
+        if moved or writer:
             # A write gives the base and its views new autograd nodes, even where their numbers stay.
             has_new_node = moved and tensor.requires_grad and not state.is_leaf
-            if same is False or has_new_node or (same is None and (moved or writer)):
+            if has_new_node or state.uninitialised or not (is_suspect and is_current(state.copy, tensor)):
                 return writer or True
-        state.storage, tracked.version = storage, version
-        tracked.verified = _NEVER if shared else self._clock
+        elif state.uninitialised:
+            if storage not in self.unwritten:
+                return True
+        elif is_suspect and is_current(state.copy, tensor, pick) is False:
+            return True
+        state.storage, tracked.version, tracked.verified = storage, version, self._clock
         return False
-
-    def is_outdated(self, tensor: Tensor, tracked: Tracked) -> bool:
-        """Whether the block has given this tensor new numbers, a new storage or a node since it was verified.
-
-        Unlike `change`, this compares numbers only where NumPy shares them, so it is cheap for every tensor.
-        """
-        state = tracked.state
-        if state.storage in self._writes and self._writes[state.storage][0] > tracked.verified:
-            return True
-        if state.storage in self._shared and same_bits(tensor, state.copy) is False:
-            return True
-        return storage_of(tensor) != state.storage or _gained_node(tensor, state)
 
     def note_write(self, tensor: Tensor, call: OpCall) -> None:
         self._clock += 1
-        storage = storage_of(tensor)
-        if storage and storage not in self._shared:
+        if storage := storage_of(tensor):
             self._writes[storage] = self._clock, call
 
     def mark_all_unverified(self) -> None:
@@ -155,16 +165,29 @@ class Tracker:
         self._clock += 1
         self._unseen_at = self._clock
 
-    def note_shared(self, tensor: Tensor) -> None:
-        """From now on, code outside torch may write to this tensor's memory."""
-        self._clock += 1
-        self._shared.add(storage_of(tensor))
-        self._writes.pop(storage_of(tensor), None)
+    def _copy(self, tensor: Tensor, state: State, base: ViewBase | None) -> None:
+        state.uninitialised = 0
+        if state.storage in self.unwritten:
+            with unobserved():
+                if (mask := self.unwritten.mask_of(tensor)) is not None:
+                    state.uninitialised = int(mask.count_nonzero())
+                    is_partly_written = state.uninitialised < tensor.numel()
+                    state.copy = self._copier.keep(filled(tensor, mask, 0)) if is_partly_written else None
+        if not state.uninitialised:
+            state.copy = self._copier.keep(tensor, base)
+        if type(state.copy) is not SmallCopy:
+            state.form = shape_of(tensor), tensor.dtype, tensor.device
 
-    def note_if_shared(self, tensor: Tensor) -> None:
-        # Torch cannot resize memory that it shares with NumPy, whichever of them made it.
-        if tensor.is_cpu and storage_of(tensor) and not tensor.untyped_storage().resizable():
-            self.note_shared(tensor)
+    def _alive(self, entries: dict[int, Tracked]) -> list[tuple[Tensor, Tracked]]:
+        found = []
+        for key, tracked in entries.copy().items():
+            if (tensor := tracked.tensor()) is not None:
+                found.append((tensor, tracked))
+            elif isinstance(tracked.tensor, _Layout) and tracked.tensor.storage() is not None:
+                continue
+            elif self._by_id.get(key) is tracked:
+                del self._by_id[key]
+        return found
 
 
 def is_parameter(tensor: Tensor) -> bool:
@@ -174,6 +197,14 @@ def is_parameter(tensor: Tensor) -> bool:
 
 def _strong_ref(tensor: Tensor) -> Callable[[], Tensor]:
     return lambda: tensor
+
+
+def _layout_of(tensor: Tensor) -> _Layout | None:
+    with torch_function_off():
+        if not storage_of(tensor) or tensor.is_nested:
+            return None
+        view = tensor._cdata, tensor.storage_offset(), tensor.size(), tensor.stride(), tensor.dtype
+        return _Layout(ref(tensor.untyped_storage()), view)
 
 
 def _gained_node(tensor: Tensor, state: State) -> bool:

@@ -26,13 +26,16 @@ TRANSFERS = named("to cpu cuda xpu type type_as as_tensor asarray tensor")
 #: The result does not require grad, whatever the op is given.
 DETACHES = named("detach data Parameter set_data")
 #: The result holds whatever its memory held before.
-UNINITIALISED = named("empty empty_like new_empty empty_strided new_empty_strided")
+UNINITIALISED = named("empty empty_like new_empty empty_strided new_empty_strided empty_permuted")
 #: Each element of the result is a sum of input elements, with constant weights.
 _LINEAR = MOVES | named("add sub subtract rsub neg sum mean nansum nanmean stack cat gather masked_select")
 #: Only the shape or dtype of the second argument counts.
 _SHAPED_BY_SECOND = named("type_as view_as reshape_as expand_as to")
 #: The first argument is written to without being read.
-_OVERWRITES = named("copy_ zero_ fill_ uniform_ normal_ kaiming_uniform_ constant_ bernoulli_ exponential_")
+OVERWRITES = named("""
+    copy_ zero_ fill_ uniform_ normal_ kaiming_uniform_ constant_ bernoulli_ exponential_ random_ cauchy_
+    geometric_ log_normal_
+""")
 #: Losses whose names do not end in `_loss`.
 _OTHER_LOSSES = named("""
     cross_entropy binary_cross_entropy binary_cross_entropy_with_logits kl_div cosine_similarity
@@ -53,7 +56,7 @@ def operands(op: Op) -> list[Value]:
     """The inputs whose numbers, and not just their shape or dtype, the result depends on."""
     if op.name in _SHAPED_BY_SECOND:
         return op.inputs[:1]
-    shaped = op.name in _OVERWRITES or op.name.endswith("_like") or op.name.startswith("new_")
+    shaped = op.name in OVERWRITES or op.name.endswith("_like") or op.name.startswith("new_")
     return op.inputs[1:] if shaped else op.inputs
 
 

@@ -11,12 +11,9 @@ from nbtensor.view.scene import build_scene
 
 
 def held_bytes(tape):
-    tensors = [
-        tensor
-        for value in tape.values
-        for tensor in (value.data, value.grad, *(part.grad for part in value.contributions))
-        if tensor is not None
-    ]
+    gradients = [gradient for value in tape.values for gradient in value.gradients.values()]
+    holders = [*tape.values, *gradients, *(part for gradient in gradients for part in gradient.contributions)]
+    tensors = [holder.kept for holder in holders if isinstance(holder.kept, torch.Tensor)]
     return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
 
 
@@ -70,11 +67,49 @@ def test_values_gradients_and_contributions_together_stay_within_max_bytes(devic
     with nt.GradientTape(max_bytes=500_000) as tape:
         model(x).sum().backward()
     assert 400_000 < held_bytes(tape) <= 500_000
-    first = model[0][0].weight
-    (gradient,) = tape[first].gradients.values()
-    assert tape[first].grad is None
-    assert gradient.kept.stats.norm == pytest.approx(first.grad.norm().item())
+    hidden = model[0](x)
+    (expected,) = torch.autograd.grad(model[1:](hidden).sum(), hidden)
+    (gradient,) = tape.ops[1].outputs[0].gradients.values()
+    assert gradient.kept.stats.norm == pytest.approx(expected.norm().item())
     assert isinstance(gradient.contributions[0].kept, Sketch)
+
+
+@pytest.mark.parametrize("is_read_meanwhile", [False, True])
+@pytest.mark.parametrize("steps", [1, 5])
+def test_the_newest_gradients_of_parameters_have_first_claim(device, same, steps, is_read_meanwhile):
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(8)))
+    with nt.GradientTape(max_bytes=200_000) as tape:
+        for _ in range(steps):
+            model.zero_grad()
+            loss = model(torch.randn(32, 64).T.T).square().sum()
+            assert not is_read_meanwhile or tape.ops
+            loss.backward()
+    for parameter in model.parameters():
+        same(tape[parameter].grad, parameter.grad)
+    assert held_bytes(tape) <= 200_000 + 3_000 * steps  # small tensors are kept regardless
+    assert all(value.kept is not None for value in tape.values)
+
+
+def test_an_evicted_copy_and_its_views_keep_their_statistics(device, same):
+    w = torch.randn(10_000, requires_grad=True)
+    with nt.GradientTape(max_bytes=90_000) as tape:
+        y = w.detach() * 2
+        half, few = y[::2], y[:3]
+        w.sum().square().backward(inputs=[w])
+        (w * 3).sum().backward()
+    same(tape[w].grad, torch.full((10_000,), 3.0))
+    assert [tape[tensor].kept.stats.norm for tensor in (y, half)] == pytest.approx(
+        [y.norm().item(), half.norm().item()]
+    )
+    same(tape[few].data, few)
+
+
+def test_nothing_is_evicted_for_a_gradient_that_cannot_fit(device, same):
+    x, w = torch.randn(2000), torch.randn(2000, 100, requires_grad=True)
+    with nt.GradientTape(max_bytes=100_000) as tape:
+        (x @ w).square().sum().backward()
+    same(tape[x].data, x)
+    assert tape[w].gradients[0].kept.stats.norm == pytest.approx(w.grad.double().norm().item())
 
 
 def test_the_viewer_draws_a_sketch_and_marks_its_nans(device):
@@ -97,6 +132,20 @@ def test_every_op_is_timed(device):
         for _ in range(3):
             x = x.sin()
     assert all(type(op.seconds) is float and op.seconds > 0 for op in tape.ops)
+
+
+def test_a_storage_that_the_program_has_shrunk_is_not_read_past_its_end(fresh_python):
+    program = """
+        import torch, nbtensor as nt
+        flat = torch.ones(2**24)
+        end, strided = flat[-4:], flat[:: 2**20]
+        with nt.GradientTape() as tape:
+            end.detach()
+            flat.untyped_storage().resize_(64)
+            end.detach(), strided.detach(), flat.detach()
+        print([op.outputs[0].data is None for op in tape.ops])
+    """
+    assert fresh_python(program) == "[False, True, True, True]\n"
 
 
 @pytest.mark.parametrize("start", [0, 4])

@@ -182,3 +182,52 @@ def test_torchs_permission_to_write_to_saved_tensors_still_works(same):
         y.sin_()
         loss.backward()
     same(tape[x].grad, [2.0, 4.0])
+
+
+def negate_through_data(grad):
+    grad.data.neg_()
+
+
+def negate_through_numpy(grad):
+    grad.numpy()[...] *= -1
+
+
+def in_a_backward(x, negate):
+    class Reverse(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            negate(grad)
+            return grad
+
+    return Reverse.apply(x)
+
+
+def in_a_tensors_hook(x, negate):
+    (y := x + 0).register_hook(negate)
+    return y
+
+
+def in_a_nodes_pre_hook(x, negate):
+    (y := x + 0).grad_fn.register_prehook(lambda grads: negate(grads[0]))
+    return y
+
+
+def in_a_nodes_hook(x, negate):
+    (y := x + 0).grad_fn.register_hook(lambda sent, _: negate(sent[0]))
+    return y
+
+
+@pytest.mark.parametrize("size", [3, 5000])
+@pytest.mark.parametrize("negate", [negate_through_data, negate_through_numpy])
+@pytest.mark.parametrize("where", [in_a_backward, in_a_tensors_hook, in_a_nodes_pre_hook, in_a_nodes_hook])
+def test_a_gradient_that_is_edited_with_no_new_version_is_copied_again(where, negate, size, same):
+    x = torch.ones(size, requires_grad=True)
+    with nt.GradientTape() as tape:
+        (where(x, negate) * 5).sum().backward()
+    same(x.grad, torch.full((size,), -5.0))
+    same(tape[x].grad, x.grad)
+    same(tape.ops[0].outputs[0].contributions[0].grad, torch.full((size,), 5.0))

@@ -1,8 +1,10 @@
 """What a tape holds on to, and what it lets go."""
 
+import cProfile
 import gc
 import io
 import platform
+import pstats
 import weakref
 
 import pytest
@@ -231,6 +233,44 @@ def test_no_hook_stays_on_a_parameter_or_a_module():
     assert {name: repr(value) for name, value in vars(model).items()} == attributes
 
 
+@pytest.mark.parametrize(
+    "make", [lambda x: x, lambda x: x * 2, lambda x: x.view(3), lambda x: torch.ones(3, requires_grad=True)]
+)
+def test_a_finished_tape_does_not_stop_a_swap(make, same):
+    x, other = torch.ones(3), torch.zeros(3)
+    with nt.GradientTape() as tape:
+        tensor = make(x)
+        y = tensor + 1
+    same(tape[tensor].data + 1, y)
+    torch.utils.swap_tensors(tensor, other)
+    same(tensor, [0.0, 0.0, 0.0])
+
+
+def test_a_new_tensor_is_not_taken_for_one_that_was_dropped_after_the_block():
+    x = torch.arange(4.0)
+    with nt.GradientTape() as tape:
+        row = x[0]
+    assert row in tape
+    for _ in range(20):  # Python soon gives the new one the old one's address
+        del row
+        row = x[1]
+        assert row not in tape
+
+
+def test_a_block_costs_the_same_however_many_came_before():
+    def calls_in_a_block():
+        profile = cProfile.Profile()
+        with profile, tape:
+            x = torch.ones(2, requires_grad=True)
+            (w * x).sum().backward()
+            kept.extend((w * 2, x.detach() + 1))
+        return pstats.Stats(profile).total_calls
+
+    w, tape, kept = torch.ones(2, requires_grad=True), nt.GradientTape(), []
+    counts = [calls_in_a_block() for _ in range(200)]
+    assert min(counts[-5:]) < 1.1 * counts[5]
+
+
 def test_past_max_ops_the_program_runs_on_and_the_tape_says_so(same, audit):
     x = torch.tensor(1.0, requires_grad=True)
     with pytest.warns(UserWarning, match="max_ops") as caught, nt.GradientTape(max_ops=3) as tape:
@@ -247,7 +287,7 @@ def test_past_max_ops_the_program_runs_on_and_the_tape_says_so(same, audit):
 
 def test_past_max_bytes_a_value_is_marked_as_not_kept(device, same):
     x = torch.ones(10_000, requires_grad=True)
-    with nt.GradientTape(max_bytes=100_000) as tape:
+    with nt.GradientTape(max_bytes=140_000) as tape:
         y = x * 2
         z = y * 2
         loss = z.sum()
@@ -255,7 +295,7 @@ def test_past_max_bytes_a_value_is_marked_as_not_kept(device, same):
     same(tape[y].data, y)
     assert (tape[z].data, tape[z].shape, tape[z].dtype) == (None, (10_000,), torch.float32)
     same(tape[loss].data, 40_000.0)
-    same(x.grad, torch.full((10_000,), 4.0))
+    same(tape[x].grad, torch.full((10_000,), 4.0))
     assert "max_bytes" in str(tape)
 
 

@@ -1,5 +1,7 @@
 """Views, and writes in place: each write makes a new value and leaves the old one as it was."""
 
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -294,3 +296,41 @@ def test_a_write_through_numpy_is_seen_though_no_op_follows_it(same):
         a.numpy()[0] = 1
     same(tape[a].data, [1.0, 0.0])
     same(tape.ops[0].outputs[0].data, [0.0, 0.0])
+
+
+def through_dlpack(tensor):
+    array = np.from_dlpack(tensor)
+    return lambda: array.__setitem__(0, 7)
+
+
+def from_another_thread(tensor):
+    def write():
+        thread = threading.Thread(target=lambda: tensor.data[:1].fill_(7))
+        thread.start()
+        thread.join()
+
+    return write
+
+
+@pytest.mark.parametrize("size", [3, 5000])
+@pytest.mark.parametrize("use", [lambda x: x * 2, lambda x: x[0], lambda x: x[torch.tensor([0])], torch.t])
+@pytest.mark.parametrize("writer", [through_dlpack, from_another_thread])
+def test_a_write_that_nothing_announces_is_noticed_at_the_next_use(writer, use, size, same):
+    x = torch.ones(size)
+    write = writer(x)
+    with nt.GradientTape() as tape:
+        use(x)
+        write()
+        after = use(x)
+    same(tape[after].op.inputs[0].data, x)
+    same(tape[after].data, after)
+
+
+def test_such_a_write_renews_a_sketch_too():
+    x = torch.ones(5000)
+    write = through_dlpack(x)
+    with nt.GradientTape(max_bytes=0) as tape:
+        x * 2
+        write()
+        x * 2
+    assert [op.inputs[0].kept.stats.max for op in tape.ops] == [1, 7]

@@ -5,7 +5,6 @@ that the gaps cannot be used again. A training loop under a tape would then grow
 step, whatever `max_bytes` is. Arrays do not have that effect, and are quicker to make.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,6 @@ from torch import Tensor
 from torch._C import _dispatch_keys, _to_dlpack
 
 from nbtensor.common.elements import unexpanded
-from nbtensor.common.stats import Kept, Sketch
 
 #: A tensor this small is kept even past `max_bytes`, since a graph without its scalars says nothing.
 SMALL_BYTES = 4096
@@ -41,7 +39,7 @@ class SmallCopy(Struct, eq=False, gc=False):
     dtype: torch.dtype
     #: The tensor's shape, if it is expanded.
     expanded: torch.Size | None
-    #: Set by `as_kept`, so that a gradient which several values share becomes one tensor.
+    #: Set by `read`, so that a gradient which several values share becomes one tensor.
     tensor: Tensor | None = None
 
     def to_tensor(self) -> Tensor:
@@ -50,39 +48,34 @@ class SmallCopy(Struct, eq=False, gc=False):
         tensor = tensor if self.dtype in _IN_NUMPY else tensor.view(self.dtype)
         return tensor if self.expanded is None else tensor.expand(self.expanded)
 
-
-#: What the log holds of a tensor.
-Copy = Kept | SmallCopy
+    def read(self) -> Tensor:
+        """Call it outside inference mode, or the tensor cannot be used in a backward pass."""
+        if self.tensor is None:
+            self.tensor = self.to_tensor()
+        return self.tensor
 
 
 def small_copy(tensor: Tensor) -> SmallCopy | None:
     """A copy with the strides that `clone` would give it. None unless the tensor is small and on the CPU."""
-    if _dispatch_keys(tensor).raw_repr() not in _PLAIN_CPU:
+    if not is_plain_cpu(tensor):
         return None
     # Indexing the tensor itself would add a node to the program's graph.
-    core, dtype = unexpanded(tensor.data) if 0 in tensor.stride() else tensor, tensor.dtype
+    core = unexpanded(tensor.data) if 0 in tensor.stride() else tensor
     if not 0 < core.nbytes <= SMALL_BYTES:
         return None
-    bits = core if dtype in _IN_NUMPY else core.data.view(INTEGERS[dtype.itemsize])
-    array = np.from_dlpack(_Exported(_to_dlpack(bits))).copy("K")
-    return SmallCopy(array, dtype, None if core is tensor else tensor.size())
+    return SmallCopy(as_array(core).copy("K"), core.dtype, None if core is tensor else tensor.size())
 
 
-def with_small_copies(sketch: Sketch) -> Sketch:
-    """The sketch is of no use until `as_kept` has turned its two parts back into tensors."""
-    numbers, thumbnail = (small_copy(part) or part for part in (sketch.numbers, sketch.thumbnail))
-    return replace(sketch, numbers=numbers, thumbnail=thumbnail)  # type: ignore[arg-type]
+def is_plain_cpu(tensor: Tensor) -> bool:
+    return _dispatch_keys(tensor).raw_repr() in _PLAIN_CPU
 
 
-def as_kept(copy: Any) -> Any:
-    """A `Copy` as `Kept`. Call it outside inference mode, or the tensor cannot be used in a backward pass."""
-    if type(copy) is SmallCopy:
-        if copy.tensor is None:
-            copy.tensor = copy.to_tensor()
-        return copy.tensor
-    if type(copy) is Sketch:
-        return replace(copy, numbers=as_kept(copy.numbers), thumbnail=as_kept(copy.thumbnail))
-    return copy
+def as_array(tensor: Tensor) -> NDArray[Any]:
+    """A plain CPU tensor's own memory. A dtype that NumPy lacks is given as integers of its size."""
+    if tensor.dtype not in _IN_NUMPY:
+        with torch._C._DisableTorchDispatch():
+            tensor = tensor.data.view(INTEGERS[tensor.itemsize])
+    return np.from_dlpack(_Exported(_to_dlpack(tensor)))
 
 
 class _Exported(Struct, gc=False):
