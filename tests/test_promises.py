@@ -45,7 +45,7 @@ def test_a_block_works_on_torchs_own_classes():
         assert type(loss) is type(model.head.weight.grad) is torch.Tensor
         assert {type(parameter) for parameter in model.parameters()} == {nn.Parameter}
         assert type(loss.grad_fn).__name__ == "NllLossBackward0"
-    assert {type(value.data) for value in tape.values} == {torch.Tensor}
+    assert {type(value.data) for value in tape.values if not value.uninitialised} == {torch.Tensor}
 
 
 def test_training_is_the_same_bit_for_bit(device, same):

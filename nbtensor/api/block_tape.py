@@ -7,6 +7,7 @@ from typing import Self
 from nbtensor.api.arguments import limit
 from nbtensor.api.tape import Tape
 from nbtensor.capture import MAX_BYTES, MAX_OPS, Recorder
+from nbtensor.common.interrupts import always_exits
 from nbtensor.recording import Recording
 
 
@@ -22,6 +23,7 @@ class BlockTape(Tape):
         self._recorder.start(sys._getframe(1))
         return self
 
+    @always_exits(is_open=lambda self: self._recorder.is_recording)
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:

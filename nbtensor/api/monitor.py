@@ -11,6 +11,7 @@ from torch import nn
 
 from nbtensor.api.notebook import jupyter
 from nbtensor.capture import user_depth
+from nbtensor.common.interrupts import always_exits
 from nbtensor.common.words import counted
 from nbtensor.monitoring import patches
 from nbtensor.monitoring.history import Alarm, History
@@ -75,11 +76,13 @@ class MonitorRun:
         patches.add(steps)
         return self
 
+    @always_exits(is_open=lambda self: self._steps is not None)
     def __exit__(self, *_: object) -> None:
         steps, charts = self._steps, self._charts
-        self._steps = self._charts = None
         if steps is not None:
             patches.remove(steps)
+        self._steps = self._charts = None
+        if steps is not None:
             steps.finish()
         if charts is not None:
             charts.draw()

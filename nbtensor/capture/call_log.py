@@ -135,12 +135,17 @@ class CallLog:
             else:
                 state.edge = state.previous.edge if state.previous else None
                 state.is_leaf = state.edge is None
-        if results:
-            if self._stale_views:
+        self._log_op(call, results, tensors, made)
+
+    def _log_op(self, call: OpCall, results: list[Result], tensors: list[Tensor], made: list[Tensor]) -> None:
+        try:
+            if results and self._stale_views:
                 self._claim_stale_views(call, tensors, made)
-            note_saved(call, self.node_map.claim(call, results, self._leaf_state), tensors, made)
-        self.op_count += 1
-        self.log.append(call)
+            if results:
+                note_saved(call, self.node_map.claim(call, results, self._leaf_state), tensors, made)
+        finally:  # even after an interrupt, since a node may refer to the call
+            self.op_count += 1
+            self.log.append(call)
 
     def state_of(self, tensor: Tensor, operands: Operands | None = None, pick: Pick | None = None) -> State:
         """The tensor's present state. The tensor is copied if it is new to the tape, or has changed."""
@@ -219,6 +224,8 @@ class CallLog:
         if self._failed and error and self._failed[1] in (_identity_of(error), _identity_of(error.__cause__)):
             self.log.append(self._failed[0])
         self._failed = None
+        if error is not None:
+            self.hooks.end_interrupted(error)
         for tensor, _ in self.tracker.used_in_block():
             self.refresh(tensor)
         self.tracker.end_block()
@@ -290,10 +297,7 @@ class CallLog:
             custom = getattr(grad_fn, "_forward_cls", None)
             function = Function(custom.__name__, "", "custom") if custom else _UNSEEN
             call = OpCall(function, (), {}, [], self.stack(), self.scope, True, [state])
-            results = [(state, grad_fn, tensor.output_nr)]
-            note_saved(call, self.node_map.claim(call, results, self._leaf_state), [], [])
-            self.op_count += 1
-            self.log.append(call)
+            self._log_op(call, [(state, grad_fn, tensor.output_nr)], [], [])
         else:
             self.node_map.add_existing(state, grad_fn, tensor.output_nr)
             if self.node_map.is_outside(grad_fn) and (tracked := self.tracker.find(tensor)):

@@ -2,13 +2,13 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from nbtensor.common.interrupts import context_manager
 from nbtensor.common.torch_state import torch_function_off
 
 Output = Tensor | GradientEdge
@@ -25,7 +25,7 @@ class _ThisThread(threading.local):
 this_thread = _ThisThread()
 
 
-@contextmanager
+@context_manager
 def muted() -> Iterator[None]:
     """Keep the backward passes of this block, which only serve to compute something else, off all tapes."""
     before, this_thread.muted = this_thread.muted, True

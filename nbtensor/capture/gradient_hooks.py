@@ -66,6 +66,8 @@ class GradientHooks:
         self._active: dict[int, ActivePass] = {}
         #: The pass that the recorder has just started, until it reaches a hooked node.
         self._expected: ActivePass | None = None
+        #: The passes that the recorder has started, until their ends are logged.
+        self._started: set[ActivePass] = set()
         #: The pass in which a reentrant checkpoint last ran its function again.
         self._recomputing: ActivePass | None = None
         #: The tensors at which the tape's graph ends: leaves, and results from before the block.
@@ -90,6 +92,7 @@ class GradientHooks:
     def expect(self, active: ActivePass, roots: list[Tensor]) -> None:
         """The recorder is about to start this pass. One that starts at a leaf will reach no node."""
         self._expected = active
+        self._started.add(active)
         self._hook_leaves(active, filter(None, (self._tracker.find(root) for root in roots if root.is_leaf)))
 
     def current(self) -> ActivePass | None:
@@ -120,6 +123,16 @@ class GradientHooks:
         self._tracker.mark_all_unverified()
         if self.listener is not None:
             self.listener.after_pass(active.run)
+
+    def log_end(self, active: ActivePass, ended: PassEnded) -> None:
+        """End a pass that the recorder started."""
+        self.end(active)
+        self._log.append(ended)
+        self._started.discard(active)
+
+    def end_interrupted(self, error: BaseException) -> None:
+        for active in list(self._started):
+            self.log_end(active, PassEnded(active.run, f"{type(error).__name__}: {error}"))
 
     def before_python_node(self, number: int, given: Grads) -> None:
         if (active := self.pass_at(number, given)) is not None:

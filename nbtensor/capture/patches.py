@@ -8,7 +8,6 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any, Self
 
@@ -22,6 +21,7 @@ from torch.utils import checkpoint
 
 from nbtensor.capture.functions import Function
 from nbtensor.capture.modes import active_modes, push_mode, replace_mode, under_modes
+from nbtensor.common.interrupts import always_exits, context_manager
 from nbtensor.common.patching import Patch, Patches
 from nbtensor.common.torch_state import torch_function_off
 
@@ -46,13 +46,14 @@ class CheckpointSafeMode(TorchFunctionMode):
     """A mode that must also hold when a checkpoint runs its function again, during the backward pass."""
 
     def __enter__(self) -> Self:
-        acquire()
+        acquire(self)
         push_mode(self)
         return self
 
+    @always_exits(is_open=lambda self: self in active_modes(CheckpointSafeMode))
     def __exit__(self, *_: object) -> None:
         replace_mode(self, None)
-        release()
+        release(self)
 
 
 def as_one_op(function: Function, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
@@ -177,35 +178,36 @@ _patches = Patches(_TABLE)
 
 
 class _ThisThread(threading.local):
-    acquired = 0
+    def __init__(self) -> None:
+        self.users: set[object] = set()
 
 
 _this_thread = _ThisThread()
 
 
-def acquire() -> None:
-    _this_thread.acquired += 1
-    _patches.acquire()
+def acquire(user: object) -> None:
+    _this_thread.users.add(user)
+    _patches.acquire((threading.get_ident(), user))
     if "torch._dynamo" in sys.modules:
         _force_eager()
 
 
-def release() -> None:
-    _this_thread.acquired -= 1
-    _patches.release()
+def release(user: object) -> None:
+    _this_thread.users.discard(user)
+    _patches.release((threading.get_ident(), user))
 
 
-@contextmanager
+@context_manager
 def patches_suspended() -> Iterator[None]:
     """Release all that this thread has acquired, until the block ends."""
-    count = _this_thread.acquired
-    for _ in range(count):
-        release()
+    users = list(_this_thread.users)
+    for user in users:
+        release(user)
     try:
         yield
     finally:
-        for _ in range(count):
-            acquire()
+        for user in users:
+            acquire(user)
 
 
 def _force_eager() -> None:
@@ -214,4 +216,5 @@ def _force_eager() -> None:
         from torch._dynamo import eval_frame
 
         if _patches.users and eval_frame._stance.stance != "force_eager":
-            _patches.undo.enter_context(torch.compiler.set_stance("force_eager"))
+            _patches.keep(eval_frame, "_stance")
+            torch.compiler.set_stance("force_eager")

@@ -1,10 +1,24 @@
-"""Gives an exception the traceback that it would have had with no tape."""
+"""What a tape does with the traceback of an exception that ends its block."""
 
+import contextlib
+import traceback
 from types import TracebackType
 
 from torch.overrides import handle_torch_function
 
 from nbtensor.capture.names.frames import is_ours
+
+
+def close_interrupted_blocks(error: BaseException) -> None:
+    """Run the clean-up of a `contextmanager` that was interrupted as it entered or left its block.
+
+    Torch uses one to take a mode off the stack. It would put ours back when the traceback is freed.
+    """
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_filename == contextlib.__file__:
+            generator = getattr(frame.f_locals.get("self"), "gen", None)
+            if getattr(generator, "gi_suspended", False):
+                generator.close()  # type: ignore[union-attr]
 
 
 def drop_our_frames(error: BaseException) -> None:

@@ -2,10 +2,11 @@
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+
+from nbtensor.common.interrupts import context_manager
 
 
-@contextmanager
+@context_manager
 def collector_paused() -> Iterator[None]:
     """For work that makes very many objects and keeps them.
 
@@ -13,8 +14,8 @@ def collector_paused() -> Iterator[None]:
     takes about as long as the work itself.
     """
     was_enabled = gc.isenabled()
-    gc.disable()
     try:
+        gc.disable()
         yield
     finally:
         if was_enabled:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 #: A class or module, the name of its attribute, and a function from that attribute to its replacement.
@@ -10,30 +10,42 @@ Patch = tuple[Any, str, Callable[[Any], Any]]
 
 
 class Patches:
-    """Patches are process-wide, so their users are counted: the first applies them, the last undoes them."""
+    """Patches are process-wide: the first user applies them, and the last undoes them.
+
+    If an interrupt stops either method halfway, calling `release` puts that right.
+    """
 
     def __init__(self, patches: Sequence[Patch]) -> None:
         self._patches = patches
         self.lock = threading.RLock()
-        self.users = 0
-        #: Closed when the last user releases the patches. Add any other process-wide change to it.
-        self.undo = ExitStack()
+        self.users: set[object] = set()
+        #: Called when the last user leaves. Add to it before any other process-wide change. Each must be safe
+        #: to call twice.
+        self.undo: list[Callable[[], object]] = []
 
-    def acquire(self) -> None:
+    def acquire(self, user: object) -> None:
         with self.lock:
-            self.users += 1
-            if self.users > 1:
-                return
-            for owner, name, make in self._patches:
-                original = vars(owner).get(name)
-                if name in vars(owner):
-                    self.undo.callback(setattr, owner, name, original)
-                else:  # it is inherited
-                    self.undo.callback(delattr, owner, name)
-                setattr(owner, name, make(original))
+            self.users.add(user)
+            if not self.undo:
+                for owner, name, make in self._patches:
+                    self.keep(owner, name)
+                    setattr(owner, name, make(vars(owner).get(name)))
 
-    def release(self) -> None:
+    def keep(self, owner: Any, name: str) -> None:
+        """Have the last user restore this attribute to what it is now."""
+        if name in vars(owner):
+            self.undo.append(partial(setattr, owner, name, vars(owner)[name]))
+        else:
+            self.undo.append(partial(_inherit, owner, name))
+
+    def release(self, user: object) -> None:
         with self.lock:
-            self.users -= 1
-            if not self.users:
-                self.undo.close()
+            self.users.discard(user)
+            while self.undo and not self.users:
+                self.undo[-1]()
+                self.undo.pop()
+
+
+def _inherit(owner: Any, name: str) -> None:
+    if name in vars(owner):
+        delattr(owner, name)

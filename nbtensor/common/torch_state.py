@@ -2,11 +2,13 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from nbtensor.common.interrupts import context_manager
 
 #: A context in which no function mode, and so no tape, sees torch calls. It costs far less than `unobserved`.
 torch_function_off = torch._C.DisableTorchFunction
@@ -14,7 +16,7 @@ torch_function_off = torch._C.DisableTorchFunction
 torch_function_on = torch._C._EnableTorchFunction
 
 
-@contextmanager
+@context_manager
 def unobserved() -> Iterator[None]:
     """Hide nbtensor's own torch calls from function modes, dispatch modes and `torch.func`.
 
@@ -25,7 +27,7 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-@contextmanager
+@context_manager
 def keep_rng(*, python_too: bool = True) -> Iterator[None]:
     """Afterwards torch's random generators are as they were, and by default Python's and NumPy's too."""
     with ExitStack() as undo:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
 from torch.amp.grad_scaler import GradScaler
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer, _global_optimizer_pre_hooks, register_optimizer_step_pre_hook
 
 from nbtensor.capture import this_thread
 from nbtensor.common.patching import Patch, Patches
@@ -44,9 +44,10 @@ _listeners: tuple[Listener, ...] = ()
 def add(listener: Listener) -> None:
     global _listeners
     with _patches.lock:
-        _patches.acquire()
+        _patches.acquire(listener)
         if not _listeners:
-            _patches.undo.callback(register_optimizer_step_pre_hook(_optimizer_hook).remove)
+            _patches.undo.append(_remove_optimizer_hook)
+            register_optimizer_step_pre_hook(_optimizer_hook)
         _listeners += (listener,)
 
 
@@ -54,7 +55,13 @@ def remove(listener: Listener) -> None:
     global _listeners
     with _patches.lock:
         _listeners = tuple(other for other in _listeners if other is not listener)
-        _patches.release()
+        _patches.release(listener)
+
+
+def _remove_optimizer_hook() -> None:
+    """It is found in torch's table, since an interrupt may have lost its handle."""
+    for key in [key for key, hook in _global_optimizer_pre_hooks.items() if hook is _optimizer_hook]:
+        del _global_optimizer_pre_hooks[key]
 
 
 def optimizers_running() -> int:
