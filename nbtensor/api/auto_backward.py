@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nbtensor.api.gradient_tape import GradientTape
 from nbtensor.autodiff.gradient import record_full_backward
-from nbtensor.capture import State
+from nbtensor.capture import MAX_BYTES, MAX_OPS, State
 from nbtensor.common.torch_state import keep_rng
 
 
@@ -19,8 +19,15 @@ class AutoBackward:
     Tensors are named after the variables in `namespace`. Notes call the block `subject`, such as "cell".
     """
 
-    def __init__(self, namespace: Mapping[str, Any], subject: str) -> None:
-        self.tape = GradientTape(persistent=True)
+    def __init__(
+        self,
+        namespace: Mapping[str, Any],
+        subject: str,
+        *,
+        max_ops: int = MAX_OPS,
+        max_bytes: int = MAX_BYTES,
+    ) -> None:
+        self.tape = GradientTape(persistent=True, max_ops=max_ops, max_bytes=max_bytes)
         self.tape._start_afresh(passive=True)
         self.recorder = self.tape._recorder
         self._namespace, self._subject = namespace, subject
