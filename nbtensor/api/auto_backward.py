@@ -58,6 +58,8 @@ class AutoBackward:
     def _differentiate(self) -> str | None:
         """Returns a note that says what was done."""
         scalar, subject = self.scalar, self._subject
+        if self.recorder.recording.is_cut:  # the last scalar on the tape may not be the block's last
+            return f"The tape stopped at max_ops, so it did not differentiate this {subject}."
         if scalar is None:
             if any(op.differentiable for op in self.recorder.recording.ops):
                 return "No scalar here requires grad. To see gradients, end with one, such as y.sum()."
@@ -67,7 +69,7 @@ class AutoBackward:
             self.tape.gradient(scalar, scalar)
             return f"This {subject} returns {name} itself, so its gradient is 1."
         try:
-            with keep_rng(python_too=False):
+            with keep_rng():
                 record_full_backward(self.recorder, scalar)
         except Exception as error:  # the user's code itself ran well, so it must not fail
             return f"This {subject} calls no backward, and differentiating {name} failed: {error}"

@@ -71,6 +71,8 @@ class ForwardAccumulator(BlockTape):
 
     def _recall(self, tensors: list[Tensor]) -> Grads | None:
         """Tangents from the end of the block, which hold even if the graph has been freed since."""
+        if self._recording.is_cut:  # the block may have gone on to write to these tensors
+            return None
         values = [self._value_of(tensor) for tensor in tensors]
         tangents = [value.tangent for value in values if value is not None and value.tangent is not None]
         with unobserved():

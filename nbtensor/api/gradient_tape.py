@@ -12,8 +12,9 @@ from torch import Tensor
 
 from nbtensor.api.arguments import Nest, or_zeros, wants_zeros
 from nbtensor.api.block_tape import BlockTape
-from nbtensor.autodiff.gradient import Differentiator, name_gradients
+from nbtensor.autodiff.gradient import Differentiator, computed_from_watched, name_gradients
 from nbtensor.capture import MAX_BYTES, MAX_OPS, Function, as_one_op, is_variable
+from nbtensor.capture.paused_reads import PausedReads
 from nbtensor.common.torch_state import torch_function_off
 from nbtensor.recording import lookup
 from nbtensor.recording.release import release
@@ -49,6 +50,11 @@ class GradientTape(BlockTape):
 
     def watched_variables(self) -> tuple[Tensor, ...]:
         """The watched leaves that require grad by themselves, such as a model's parameters."""
+        if self._watch_accessed and self._recording.is_cut:
+            raise RuntimeError(
+                "Recording stopped at max_ops, so the tape does not know every variable that its block used. "
+                "Raise max_ops, or name the sources yourself, as with model.parameters()."
+            )
         # Autograd's graph leads to a bias before its weight, so the order is taken from the ops' arguments.
         inputs = set(map(id, self._recorder.graph_inputs() if self._watch_accessed else ()))
         accessed = [tensor for tensor in self._recorder.live_tensors() if id(tensor) in inputs]
@@ -60,7 +66,7 @@ class GradientTape(BlockTape):
         """Leave a part of the block off the tape. It runs under `torch.no_grad()`."""
         if not self._recorder.is_recording:
             raise ValueError("stop_recording works only inside the tape's block.")
-        with self._recorder.pause(as_event=True), torch.no_grad():
+        with self._recorder.pause(as_event=True), torch.no_grad(), PausedReads(self._recorder.calls):
             yield
 
     def reset(self) -> None:
@@ -96,7 +102,7 @@ class GradientTape(BlockTape):
         return self._jacobians("jacobian", target, wanted, zeros, arrange)
 
     def batch_jacobian(self, target: Tensor, source: Tensor, unconnected_gradients: str = "none") -> Any:
-        """The Jacobian of each row of `target` by the same row of `source`. Rows must be independent."""
+        """The Jacobian of each row of `target` by the same row of `source`, with the other rows held fixed."""
         zeros = wants_zeros(unconnected_gradients)
         shape, source_shape = _one_tensor("target", target).shape, _one_tensor("source", source).shape
         if min(len(shape), len(source_shape)) < 2 or shape[0] != source_shape[0]:
@@ -148,6 +154,11 @@ class GradientTape(BlockTape):
     def _count(self, sources: list[Tensor]) -> list[bool]:
         """Which sources are watched, or were computed on the tape from something that is."""
         watched, state_of = self._recorder.watched.tensors, self._recorder.tracker.known_state
+        if self._recording.is_cut:  # the tape has not met all that the block used, but autograd has
+            return [
+                self._watch_accessed or id(source) in watched or computed_from_watched(self._recorder, source)
+                for source in sources
+            ]
         if self._watch_accessed:
             return [id(source) in watched or state_of(source) is not None for source in sources]
         reached = lookup.downstream(self._read(), filter(None, map(self._value_of, watched.values())))

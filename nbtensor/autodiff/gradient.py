@@ -3,13 +3,25 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import compress
+from functools import partial
+from itertools import compress, product
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nbtensor.capture import Output, Recorder, active_modes, nodes_below, record_backward, record_unconnected
+from nbtensor.autodiff.recomputation import undoing_recomputation
+from nbtensor.capture import (
+    Output,
+    Recorder,
+    active_modes,
+    muted,
+    nodes_below,
+    record_backward,
+    record_unconnected,
+    this_thread,
+)
+from nbtensor.common.nests import leaves
 from nbtensor.common.torch_state import torch_function_off
 
 Grads = list[Tensor | None]
@@ -33,14 +45,54 @@ def name_gradients(grads: Any) -> Any:
 
 
 @contextmanager
-def within_tape(recorder: Recorder, outputs: Sequence[Output]) -> Iterator[None]:
-    """Set up for passes from `outputs` that stop where the tape's graph begins, and touch no `.grad`."""
-    node_map = recorder.node_map
-    with recorder.watched, _keep_grads(recorder.live_tensors()), ExitStack() as hooks:
-        if node_map.has_outside_nodes:
-            for node in filter(node_map.is_outside, nodes_below(outputs, node_map.is_outside)):
+def within_tape(recorder: Recorder, outputs: Sequence[Output], sources: list[Tensor]) -> Iterator[None]:
+    """Set up for passes from `outputs` that stop where the tape's graph begins, and change nothing."""
+    tensors = [*recorder.live_tensors(), *sources, *leaves(list(outputs), Tensor)]
+    with recorder.watched, _keep_grads(tensors), undoing_recomputation(), ExitStack() as hooks:
+        if recorder.node_map.has_outside_nodes or recorder.recording.is_cut:
+            is_before = before_block(recorder)
+            for node in filter(is_before, nodes_below(outputs, is_before)):
                 hooks.callback(node.register_prehook(lambda grads: (None,) * len(grads)).remove)
         yield
+
+
+def before_block(recorder: Recorder) -> Callable[[Any], bool]:
+    """Tells the nodes at which the tape's graph ends. Past `max_ops`, the tape has not met them all."""
+    node_map = recorder.node_map
+    if recorder.recording.is_cut:
+        return lambda node: node_map.is_outside(node) or node_map.is_earlier(node)
+    return node_map.is_outside
+
+
+def connected(outputs: Sequence[Output], nodes: list[Any], starts: list[Tensor]) -> list[bool]:
+    """Whether one of `starts` leads to each output, through `nodes`. A derivative of zero would not tell."""
+    consumers: dict[Any, list[Any]] = {}
+    known = set(nodes)
+    ends = {_edge(start) for start in starts}
+    pending = []
+    for node in nodes:
+        for edge in node.next_functions:
+            if edge[0] in known:
+                consumers.setdefault(edge[0], []).append(node)
+                if edge in ends:
+                    pending.append(node)
+    reached = set(pending)
+    while pending:
+        new = set(consumers.get(pending.pop(), ())) - reached
+        reached |= new
+        pending += new
+    return [_edge(output) in ends or _edge(output)[0] in reached for output in outputs]
+
+
+def computed_from_watched(recorder: Recorder, tensor: Tensor) -> bool:
+    """Read from autograd's graph, which goes on where a tape stopped at `max_ops`."""
+    with recorder.watched, torch_function_off():
+        nodes = nodes_below([tensor], before_block(recorder))
+        return bool(nodes) and connected([tensor], nodes, list(recorder.watched.tensors.values()))[0]
+
+
+def _edge(output: Output) -> tuple[Any, int]:
+    return (torch.autograd.graph.get_gradient_edge(output) if isinstance(output, Tensor) else output)[:2]
 
 
 @contextmanager
@@ -74,18 +126,49 @@ class Differentiator:
         self._create_graph = any(other is not recorder or persistent for other in recorders)
 
     def gradient(self, targets: list[Tensor], seeds: Grads) -> Grads:
-        with within_tape(self._recorder, targets):
+        with within_tape(self._recorder, targets, self._sources):
             return self._vjp(targets, seeds)
 
     def jacobian(self, target: Tensor, batched: bool) -> Grads:
         """For each source, the gradient of each element of `target`, or of each element of a row."""
-        with within_tape(self._recorder, [target]):
-            with torch_function_off():
-                count = math.prod(target.shape[batched:])
-                rows = max(1, _MAX_SEEDS // max(1, target.numel()))
-            chunks = [self._rows(target, batched, range(count)[i : i + rows]) for i in range(0, count, rows)]
-        if not chunks:
-            return [source.new_zeros((0, *source.shape)) for source in self._sources]
+        with within_tape(self._recorder, [target], self._sources), torch_function_off():
+            count = math.prod(target.shape[batched:])
+            if not count:
+                return [source.new_zeros((0, *source.shape)) for source in self._sources]
+            if not (batched and self._rows_interact(target)):
+                return self._elements(target, batched, range(count))
+            # One pass cannot serve all rows, so each row has its own, and keeps its own part of the result.
+            blocks = [
+                [
+                    None if grads is None else grads[:, row].clone()
+                    for grads in self._elements(target, False, range(row * count, (row + 1) * count))
+                ]
+                for row in range(len(target))
+            ]
+            return _joined(partial(torch.stack, dim=1), blocks)
+
+    def _rows_interact(self, target: Tensor) -> bool:
+        """Whether a gradient that is given to some rows of `target` reaches any other row of a source.
+
+        Any two rows differ in a bit of their index, so two passes for each bit try every pair. The seeds are
+        random, since equal ones cancel out in a softmax or a normalisation.
+        """
+        if len(target) < 2:
+            return False
+        index, generator = torch.arange(len(target), device="cpu"), torch.Generator().manual_seed(0)
+        for bit, side in product(range((len(target) - 1).bit_length()), (0, 1)):
+            silent = ((index >> bit) % 2 == side).to(target.device)
+            seed = torch.randn(target.shape, generator=generator, device="cpu").to(target)
+            seed[silent] = 0
+            with muted():
+                grads = self._vjp([target], [seed])
+            if any(grad is not None and grad.to_dense()[silent.to(grad.device)].any() for grad in grads):
+                return True
+        return False
+
+    def _elements(self, target: Tensor, batched: bool, elements: range) -> Grads:
+        size = max(1, _MAX_SEEDS // max(1, target.numel()))
+        chunks = [self._rows(target, batched, elements[i : i + size]) for i in range(0, len(elements), size)]
         return _joined(torch.cat, chunks)
 
     def _rows(self, target: Tensor, batched: bool, rows: range) -> Grads:
@@ -111,7 +194,8 @@ class Differentiator:
             asked = [ok and x.requires_grad for x, ok in zip(self._sources, self._watched, strict=True)]
         sources = list(compress(self._sources, asked))
         if not pairs or not sources:
-            record_unconnected(self._recorder.calls, targets, self._sources)
+            if not this_thread.muted:
+                record_unconnected(self._recorder.calls, targets, self._sources)
             return [None] * len(asked)
         self._recorder.records_derivatives = False
         try:
@@ -135,7 +219,7 @@ class Differentiator:
         # After the block no mode sees this call, so record it here. But a target that was made after the
         # block is not on the tape, and the hooks record its pass as one from outside.
         outside = not all(map(self._recorder.tracker.known_state, args[0]))
-        if self._recorder.is_recording or kwargs["is_grads_batched"] or outside:
+        if self._recorder.is_recording or kwargs["is_grads_batched"] or this_thread.muted or outside:
             return torch.autograd.grad(*args, **kwargs)
         return record_backward(
             self._recorder.calls, torch.autograd.grad, args, kwargs, with_derivatives=False

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nbtensor.autodiff.gradient import Grads, within_tape
+from nbtensor.autodiff.gradient import Grads, before_block, connected, within_tape
 from nbtensor.capture import Output, Recorder, muted, nodes_below
-from nbtensor.common.torch_state import torch_function_off
+from nbtensor.common.nests import leaves
+from nbtensor.common.torch_state import keep_rng, torch_function_off
 
 _ADVICE = {
     "scaled_dot_product_attention": " Run it under torch.nn.attention.sdpa_kernel(SDPBackend.MATH).",
@@ -32,17 +33,23 @@ def push_forward(
     create_graph: bool,
 ) -> Grads:
     """The tangent of each output; None for one that no primal leads to. `seeds` are ones like them."""
-    below = nodes_below(outputs, recorder.node_map.is_outside)
+    below = nodes_below(outputs, before_block(recorder))
     # What its function closes over is not in the graph, so the tangent would silently lack a term.
     if any(node.name() == "CheckpointFunctionBackward" for node in below):
         raise _not_differentiable("checkpoint")
-    hooked = [*primals, *recorder.live_tensors()]
-    with _without_hooks(hooked, below), within_tape(recorder, outputs), muted(), torch.enable_grad():
-        connected = _connected(outputs, below, primals)
-        if not any(connected):
+    hooked = [*primals, *recorder.live_tensors(), *leaves(list(outputs), Tensor)]
+    with (
+        _without_hooks(hooked, below),
+        keep_rng(),
+        within_tape(recorder, outputs, primals),
+        muted(),
+        torch.enable_grad(),
+    ):
+        moving = connected(outputs, below, primals)
+        if not any(moving):
             return [None] * len(outputs)
-        roots: list[Any] = list(compress(outputs, connected))
-        seeds = [seed.requires_grad_() for seed in compress(seeds, connected)]
+        roots: list[Any] = list(compress(outputs, moving))
+        seeds = [seed.requires_grad_() for seed in compress(seeds, moving)]
         op_names = {node: _op_name(recorder, node) for node in below}
         with _nodes_made(op_names) as made, _naming_op(op_names, "already been freed", _freed):
             grads = torch.autograd.grad(roots, primals, seeds, create_graph=True, allow_unused=True)
@@ -61,7 +68,7 @@ def push_forward(
                     materialize_grads=True,
                 )
         rest = iter(found)
-        return [next(rest) if is_connected else None for is_connected in connected]
+        return [next(rest) if moves else None for moves in moving]
 
 
 @contextmanager
@@ -82,30 +89,6 @@ def _without_hooks(tensors: list[Tensor], nodes: list[Any]) -> Iterator[None]:
     finally:
         for table, hooks in removed:
             table.update(hooks)
-
-
-def _connected(outputs: Sequence[Output], nodes: list[Any], primals: list[Tensor]) -> list[bool]:
-    """Whether a primal leads to each output. Read from the graph, since a tangent may just be zero."""
-    consumers: dict[Any, list[Any]] = {}
-    known = set(nodes)
-    ends = {_edge(primal) for primal in primals}
-    pending = []
-    for node in nodes:
-        for edge in node.next_functions:
-            if edge[0] in known:
-                consumers.setdefault(edge[0], []).append(node)
-                if edge in ends:
-                    pending.append(node)
-    reached = set(pending)
-    while pending:
-        new = set(consumers.get(pending.pop(), ())) - reached
-        reached |= new
-        pending += new
-    return [_edge(output) in ends or _edge(output)[0] in reached for output in outputs]
-
-
-def _edge(output: Output) -> tuple[Any, int]:
-    return (torch.autograd.graph.get_gradient_edge(output) if isinstance(output, Tensor) else output)[:2]
 
 
 def _op_name(recorder: Recorder, grad_fn: Any) -> str:

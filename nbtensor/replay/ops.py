@@ -124,7 +124,7 @@ def _jacobian(op: Op, target: Tensor, *sources: Tensor) -> list[Tensor]:
     with muted(), torch.enable_grad():
         for source, value in zip(sources, op.inputs[1:], strict=False):
             set_requires_grad(source, value.requires_grad)
-        elements = target.reshape(len(target), -1).sum(0) if batched else target.reshape(-1)
+        elements = target.reshape(-1)
         create = any(value.requires_grad for value in op.outputs)
         found: list[Tensor] = []
         for source in sources:
@@ -134,7 +134,10 @@ def _jacobian(op: Op, target: Tensor, *sources: Tensor) -> list[Tensor]:
             ]
             shape = (*target.shape, *source.shape[batched:])
             if rows and rows[0] is not None:
-                found.append(torch.stack([row.to_dense() for row in rows], int(batched)).reshape(shape))
+                rows = [row.to_dense() for row in rows]
+                if batched:  # each element's gradient by its own row of the source
+                    rows = [row[at * len(target) // len(rows)] for at, row in enumerate(rows)]
+                found.append(torch.stack(rows).reshape(shape))
             elif len(op.outputs) == len(sources):
                 found.append(source.new_zeros(shape))
         return found

@@ -1,0 +1,62 @@
+"""Notes which tensors the code under `stop_recording` reads, so that a replay knows what it cannot redo."""
+
+from typing import Any, Self
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from nbtensor.capture.call_log import CallLog
+from nbtensor.capture.functions import describe
+from nbtensor.capture.log import EventEntry
+from nbtensor.capture.modes import push_mode, replace_mode
+from nbtensor.common.nests import leaves
+from nbtensor.common.torch_state import is_transforming, storage_of, torch_function_off
+
+
+class PausedReads(TorchFunctionMode):
+    """Logs a "pause" event for each tensor from before the pause, at each expression that leads to a read.
+
+    The event's `detail` is "grad" for a gradient, and else the number of the tensor's storage, as in
+    `Value.memory`. That identifies a tensor which comes onto the tape only later.
+    """
+
+    def __init__(self, calls: CallLog) -> None:
+        self._calls, self._depth = calls, len(calls.stack())
+        #: The storages of the tensors that were made during the pause.
+        self._made: set[int] = set()
+        self._logged: set[tuple[Any, ...]] = set()
+
+    def __enter__(self) -> Self:
+        push_mode(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        replace_mode(self, None)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        __tracebackhide__ = True
+        role = describe(func).role
+        if role == "query" or is_transforming():
+            return func(*args, **(kwargs or {}))
+        with torch_function_off():
+            given = leaves((args, kwargs), Tensor)
+            storages = set(map(storage_of, given))
+            for tensor in given:
+                if storage_of(tensor) not in self._made:
+                    self._log(tensor, is_gradient=role in ("get_grad", "backward"))
+        result = func(*args, **(kwargs or {}))
+        self._made |= set(map(storage_of, leaves(result, Tensor))) - storages - {0}
+        return result
+
+    def _log(self, tensor: Tensor, is_gradient: bool) -> None:
+        calls = self._calls
+        # The place is in the frame that holds the `with` statement, and not in a function that it calls.
+        stack = calls.stack()[-self._depth :]
+        state = calls.state_if_known(tensor)
+        if is_gradient or (state is not None and state.origin is not None):
+            detail = "grad"
+        else:
+            detail = str(calls.tracker.storage_number(tensor) if storage_of(tensor) else 0)
+        if (key := (stack[:1], state, detail)) not in self._logged:
+            self._logged.add(key)
+            calls.log.append(EventEntry("pause", stack, state, detail))
