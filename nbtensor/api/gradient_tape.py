@@ -102,7 +102,7 @@ class GradientTape(BlockTape):
         return self._jacobians("jacobian", target, wanted, zeros, arrange)
 
     def batch_jacobian(self, target: Tensor, source: Tensor, unconnected_gradients: str = "none") -> Any:
-        """The Jacobian of each row of `target` by the same row of `source`, with the other rows held fixed."""
+        """The Jacobian of each row of `target` by the same row of `source`, holding other rows fixed."""
         zeros = wants_zeros(unconnected_gradients)
         shape, source_shape = _one_tensor("target", target).shape, _one_tensor("source", source).shape
         if min(len(shape), len(source_shape)) < 2 or shape[0] != source_shape[0]:

@@ -24,10 +24,10 @@ _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
 class _WriteLog(TorchDispatchMode):
-    """Adds to `undo` a way back from each write. A function mode would not do: muted passes turn those off."""
+    """Adds to `undo` a way back from each write. Muted passes would turn a function mode off."""
 
     def __init__(self, undo: ExitStack) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._undo = undo
         #: The storages that the second runs made. A graph may have saved those, so they stay as they are.
         self._made: set[int] = set()

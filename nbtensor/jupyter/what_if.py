@@ -11,7 +11,8 @@ from nbtensor.api.tape import Tape, scenario_of, tape_of
 from nbtensor.jupyter.request import ViewerRequest
 from nbtensor.recording import Recording, Value
 from nbtensor.recording.op_facts import runs_users_code
-from nbtensor.replay.errors import ReplayError, not_kept
+from nbtensor.replay.errors import ReplayError
+from nbtensor.replay.inputs import numbers_of
 from nbtensor.replay.scenario import Scenario
 from nbtensor.view.numbers import encode
 from nbtensor.view.preview import MAX_NUMBERS
@@ -111,11 +112,10 @@ def _summary(scenario: Scenario) -> Json:
 
 
 def _with_elements(value: Value, elements: dict[str, float]) -> object:
-    if value.data is None:
-        raise not_kept(value)
+    old = numbers_of(value, {})
     if value.shape.numel() > MAX_NUMBERS:
         raise ReplayError(f"{value.name} is too large to change element by element. Use tape.what_if.")
-    numbers = value.data.to_dense().flatten().tolist()
+    numbers = old.to_dense().flatten().tolist()
     for element, number in elements.items():
         numbers[int(element)] = number
     return np.reshape(numbers, value.shape)

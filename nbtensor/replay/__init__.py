@@ -6,5 +6,5 @@
    records the whole run, from which `result.py` builds a recording like the original.
 
 `Scenario` drives these for `what_if`. Its first replay changes nothing, to learn what cannot be reproduced
-(`validation.py`).
+(`validation.py`). `gaps/` refuses a change that reaches something which the program did off the tape.
 """

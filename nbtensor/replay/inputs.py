@@ -31,8 +31,15 @@ def convert_change(label: str, given: Any, old: Value | Tensor, device: torch.de
     return numbers
 
 
+def is_unwritten(value: Value) -> bool:
+    """Whether nothing had written any of its elements, so that no numbers are missing."""
+    return 0 < value.uninitialised == value.shape.numel()
+
+
 def numbers_of(value: Value, changes: Changes) -> Tensor:
     numbers = changes.get(value, value.data)
+    if numbers is None and is_unwritten(value):
+        return torch.zeros(value.shape, dtype=value.dtype, device=value.device)
     if numbers is None:
         raise not_kept(value)
     return numbers
@@ -88,7 +95,7 @@ def _make_shared(group: list[Value], changes: Changes) -> dict[Value, Tensor]:
 
     tensors = {value: whole(value).set_(storage, *place(value)) for value in group}
     # The earliest copy goes in last, since a later one may show writes that the replay has yet to make.
-    for value in reversed(group):
+    for value in sorted(group, key=lambda value: (is_unwritten(value), value.index), reverse=True):
         _fill(tensors[value], numbers_of(value, changes if value.data is None else {}))
     for value in filter(changes.__contains__, group):
         _fill(tensors[value], changes[value])

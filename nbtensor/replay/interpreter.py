@@ -76,6 +76,9 @@ class Interpreter:
                 bind_outputs(tensors, op, made)
 
     def _pass(self, run: Pass) -> None:
+        if self._tensors.has_changed and self._program.guards is not None:
+            with torch_function_off():
+                self._program.guards.check_pass(run)
         with self._observer.around_pass(run), naming_failure(run):
             if run.error is None:
                 run_pass(self._tensors, run)

@@ -72,8 +72,11 @@ def bind_outputs(tensors: ReplayTensors, op: Op, made: list[Tensor]) -> None:
     fresh = [value for value in op.outputs if value.previous is None]
     for value, tensor in zip(fresh, made, strict=True):
         tensors[value] = tensor
-        if leaves_uninitialised(op) and value.data is not None and value.shape == tensor.shape:
-            tensors.overwrite(tensor, value.data)
+        if leaves_uninitialised(op):
+            with torch_function_off():
+                kept = value.data if value.shape == tensor.shape else None
+                numbers = torch.zeros_like(tensor) if kept is None else kept
+            tensors.overwrite(tensor, numbers)
     for value in op.outputs:
         if tensors.find(value) is None:  # a gradient that the op wrote to through an alias
             tensors.get(tensors.program.first[value])

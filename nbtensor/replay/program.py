@@ -12,6 +12,7 @@ from nbtensor.recording.index import index_of
 from nbtensor.recording.op_facts import is_recomputed, runs_users_code
 from nbtensor.recording.release import RecordingOwner
 from nbtensor.replay.duplicate import duplicate
+from nbtensor.replay.gaps.guards import Guards
 
 
 class ForwardMode:
@@ -47,7 +48,7 @@ class Program(RecordingOwner):
 
         # The validation run, which is the first and changes nothing, fills in the rest.
         self.lock = threading.RLock()
-        self.validated = False
+        self.guards: Guards | None = None
         #: States that came from a write that the tape did not see.
         self.written_unseen: set[Value] = set()
         #: For a `.grad` that was not empty as the tape began, what the tape's own passes added to it.
@@ -57,6 +58,10 @@ class Program(RecordingOwner):
         #: Aliases that the program no longer held when their memory was written to.
         self.dropped: set[Value] = set()
         self.notes: list[str] = []
+
+    @property
+    def validated(self) -> bool:
+        return self.guards is not None
 
     def _schedule(self) -> Iterator[Action]:
         """The actions in the order they happened. Ops that a pass makes go in `made_by` instead."""

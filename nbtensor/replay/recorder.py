@@ -13,6 +13,7 @@ from nbtensor.capture import Recorder, State
 from nbtensor.common.torch_state import torch_function_off
 from nbtensor.recording import Op, Pass, Recording, Value
 from nbtensor.replay.errors import naming_failure
+from nbtensor.replay.inputs import is_unwritten
 from nbtensor.replay.observer import ReplayObserver
 from nbtensor.replay.program import Program
 from nbtensor.replay.tensors import set_requires_grad
@@ -99,4 +100,5 @@ class ReplayRecorder(ReplayObserver):
 def _max_bytes(recording: Recording) -> int:
     """No limit if every value was kept. Else three times what was kept, which leaves room for gradients."""
     kept = [v.shape.numel() * v.dtype.itemsize for v in recording.values if v.data is not None]
-    return sys.maxsize if len(kept) == len(recording.values) else max(_MIN_BYTES, 3 * sum(kept))
+    is_whole = len(kept) + sum(map(is_unwritten, recording.values)) >= len(recording.values)
+    return sys.maxsize if is_whole else max(_MIN_BYTES, 3 * sum(kept))

@@ -14,13 +14,15 @@ from nbtensor.recording import Contribution, Gradient, Op, Recording, Value
 from nbtensor.recording.op_facts import is_recomputed
 from nbtensor.replay.duplicate import duplicate
 from nbtensor.replay.errors import ReplayError, describe_action, describe_line
+from nbtensor.replay.inputs import Changes, is_unwritten
 from nbtensor.replay.ops import Replaced
 from nbtensor.replay.program import Program
 from nbtensor.replay.recorder import ReplayRecorder
 
 
 class ResultBuilder:
-    def __init__(self, program: Program, recorder: ReplayRecorder) -> None:
+    def __init__(self, program: Program, recorder: ReplayRecorder, changes: Changes) -> None:
+        self._changed = changes
         self._program, self._recorder, self._replayed = program, recorder, recorder.read()
         self._result = result = duplicate(program.recording, with_gradients=False)
         #: From old values to found ones.
@@ -78,6 +80,10 @@ class ResultBuilder:
                 new.shape = new.shape if new.kept is None else new.kept.shape
             elif old.op is not None or old.origin is not None:
                 new.kept = None
+            if old in self._changed:
+                new.uninitialised = 0
+            elif is_unwritten(old):
+                new.kept, new.uninitialised = None, new.shape.numel()
 
     def _fill_gradient(self, new: Value, found: Value, index: int) -> None:
         at = self._recorder.passes.get(index, -1)

@@ -16,6 +16,7 @@ from nbtensor.recording import Recording, Value
 from nbtensor.recording.op_facts import is_recomputed
 from nbtensor.recording.release import release
 from nbtensor.replay.errors import ReplayError
+from nbtensor.replay.gaps.guards import Guards
 from nbtensor.replay.inputs import Changes, convert_change
 from nbtensor.replay.interpreter import Interpreter
 from nbtensor.replay.observer import ValueReader
@@ -23,7 +24,7 @@ from nbtensor.replay.program import Program
 from nbtensor.replay.recorder import ReplayRecorder
 from nbtensor.replay.result import ResultBuilder
 from nbtensor.replay.tensors import Lookup
-from nbtensor.replay.validation import shape_notes, validation_notes
+from nbtensor.replay.validation import validate
 
 
 class Scenario:
@@ -45,11 +46,11 @@ class Scenario:
     def recording(self) -> Recording:
         """The replay, with the original's ops, values, steps and passes at the same indices.
 
-        Its `notes` say what replays as recorded. Raises `ReplayError`.
+        Raises `ReplayError` if the tape does not tell what the program would do with these numbers.
         """
         program = self._validated_program()
         recording = self._replay(self._changes)
-        recording.notes += [*program.notes, *shape_notes(program.recording, recording)]
+        recording.notes += program.notes
         return recording
 
     def changed(self, changes: Mapping[Value, Any]) -> Scenario:
@@ -97,8 +98,8 @@ class Scenario:
     def sweep(self, value: Value, numbers: Iterable[float]) -> list[float | None]:
         """`output` for each of these numbers in place of `value`, which each one fills.
 
-        There is None where a branch would flip, an op fails, or the output is not finite. No gradients
-        are computed unless ops use them, so that a point costs far less than a `recording`.
+        There is None where the replay is refused, or the output is not finite. No gradients are computed
+        unless ops use them, so that a point costs far less than a `recording`.
         """
         if (output := self.output) is None:
             raise ValueError("There is no output to plot: the newest backward pass must begin at one scalar.")
@@ -151,11 +152,18 @@ class Scenario:
     def _validated_program(self) -> Program:
         program = self._program
         with program.lock:
+            if program.recording.is_cut:
+                raise ReplayError(
+                    "Recording stopped at max_ops, so a replay would lack the rest of the program. "
+                    "Record again with a larger max_ops."
+                )
             if not program.validated:
                 unchanged = self._replay({})
                 with unobserved():
-                    program.notes = validation_notes(program, unchanged)
-                program.validated = True
+                    program.notes = validate(program, unchanged)
+                program.guards = Guards(
+                    program.recording, program.written_unseen, bool(program.added_to_grad)
+                )
                 # A recording has cycles, so Python would keep it and its tensors until a full collection.
                 temporary = weakref.ref(unchanged)
                 del unchanged
@@ -166,7 +174,7 @@ class Scenario:
         recorder = ReplayRecorder(self._program)
         Interpreter(self._program, self.find_value).run(changes, recorder)
         with unobserved():
-            result = ResultBuilder(self._program, recorder).build()
+            result = ResultBuilder(self._program, recorder, changes).build()
         temporary = weakref.ref(recorder.read())  # freed now, or it would keep the result's tensors alive
         del recorder
         release(temporary)

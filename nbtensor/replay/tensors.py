@@ -11,6 +11,7 @@ from torch import Tensor
 from nbtensor.common.elements import is_inexact
 from nbtensor.common.torch_state import base_of, torch_function_off
 from nbtensor.recording import Event, Op, Value
+from nbtensor.replay.agreement import holds
 from nbtensor.replay.errors import ReplayError, describe_line, naming_failure
 from nbtensor.replay.inputs import Changes, make_inputs, numbers_of
 from nbtensor.replay.observer import ReplayObserver
@@ -30,6 +31,8 @@ class ReplayTensors:
         self._live = make_inputs(program.recording.values, changes)
         #: The values that their tensors hold, or have held.
         self.ready: set[Value] = set()
+        #: Whether any numbers so far are other than the recorded ones.
+        self.has_changed = any(value.op is None and _differs(value, changes) for value in changes)
         #: The gradients that the program got: by the `id` of a read of `.grad`, or by pass and position.
         self.returned_grads: dict[object, Tensor | None] = {}
         #: Tensors whose `.grad` was read or set already, so that nothing from before the tape is missing.
@@ -76,6 +79,9 @@ class ReplayTensors:
             if self.program.first[value] in self.program.retained and tensor.requires_grad:
                 tensor.retain_grad()
             self.ready.add(value)
+            self.has_changed |= value.edited or (value in self.changes and _differs(value, self.changes))
+            if self.has_changed and self.program.guards is not None:
+                self.program.guards.check_value(value, tensor, self.changes)
             self._observer.on_value(value, tensor)
 
     def postpone(self, value: Value) -> None:
@@ -137,7 +143,12 @@ class ReplayTensors:
         """No op made this state. A pass that added to a `.grad` is replayed; a write by NumPy is not."""
         program = self.program
         is_gradient = value.grad_of is not None or program.first[value].origin is not None
-        if not program.validated and not is_gradient and not _holds(tensor, value.data):
+        if (
+            not program.validated
+            and not is_gradient
+            and not value.uninitialised
+            and not holds(tensor, value.kept)
+        ):
             program.written_unseen.add(value)
         if value in program.written_unseen:
             self.overwrite(tensor, numbers_of(value, self.changes))
@@ -171,7 +182,7 @@ class ReplayTensors:
             return grad
         # The tape has no copy of what `.grad` held before it began. That is the recorded gradient, less what
         # the passes add on the recorded numbers.
-        if not program.validated and is_first_use and not read.value.hooked and not _holds(grad, value.data):
+        if not program.validated and is_first_use and not read.value.hooked and not holds(grad, value.kept):
             program.added_to_grad[value] = grad.clone()
         if value in program.added_to_grad:
             self.overwrite(grad, numbers_of(value, {}) + (grad - program.added_to_grad[value]))
@@ -189,12 +200,9 @@ def set_requires_grad(tensor: Tensor, wanted: bool) -> None:
             tensor.requires_grad_(wanted)
 
 
+def _differs(value: Value, changes: Changes) -> bool:
+    return value.data is None or not holds(changes[value], value.data)
+
+
 def _form(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.dtype, tensor.device, tensor.layout
-
-
-def _holds(tensor: Tensor, kept: Tensor | None) -> bool:
-    """Whether it has exactly these numbers. True if the tape did not keep them."""
-    if kept is None:
-        return True
-    return _form(tensor) == _form(kept) and torch.allclose(tensor.to_dense(), kept.to_dense(), 0, 0, True)

@@ -10,7 +10,11 @@ from nbtensor.recording.index import index_of, starting_state
 def why_no_replay(recording: Recording) -> str | None:
     if recording.loaded:
         return "Trying other numbers needs the original program, and this tape was loaded from a file."
+    if recording.is_cut:
+        return "Recording stopped at max_ops, so a replay would lack the rest of the program. Raise max_ops."
     for value in recording.values:
+        if 0 < value.uninitialised == value.shape.numel():  # a replay starts it as zeros
+            continue
         if value.op is None and value.previous is None and (value.data is None or value.data.is_meta):
             name = shorten(value.name)
             return (

@@ -3,11 +3,11 @@
 import random
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 
 import nbtensor as nt
+from nbtensor.view.replayable import why_no_replay
 
 from .test_what_if import leaf, notes
 
@@ -33,53 +33,6 @@ def test_a_loop_over_a_tensor_whose_length_changes_is_refused():
         sum(x[x > 0])
     with pytest.raises(nt.ReplayError, match=r"unbind on line.*now gives 1 tensors where it gave 2"):
         tape.what_if({"x": [1.0, -1.0]})
-
-
-@pytest.mark.parametrize(
-    "leave", [torch.Tensor.item, torch.Tensor.tolist, lambda t: float(t.detach().numpy())]
-)
-def test_a_number_that_left_torch_replays_as_recorded_and_is_noted(leave, same):
-    x = leaf(2.0)
-    with nt.GradientTape() as tape:
-        y = x * leave(x)
-    new = tape.what_if({"x": 3.0})
-    same(new[y].data, 6.0)
-    assert "left torch" in notes(new) and "leave" in notes(new)
-    assert not notes(tape)
-
-
-def test_what_happened_out_of_the_tapes_sight_is_noted(same):
-    x, array = leaf(2.0), np.ones((), np.float32)
-    shared = torch.from_numpy(array)
-    with nt.GradientTape() as tape:
-        h = x * shared
-        array += 4
-        with tape.stop_recording():
-            hidden = x * 2
-        y = h * shared + hidden
-    new = tape.what_if({"x": 3.0})
-    same(new[y].data, 19.0)
-    assert "shared was written to out of the tape's sight" in notes(new)
-    assert "stop_recording" in notes(new)
-
-
-@pytest.mark.parametrize(
-    ("hook", "note"),
-    [
-        (lambda h: h.register_hook(lambda grad: grad * 2), "The hook on h"),
-        (lambda h: h.register_hook(lambda grad: grad.clamp(max=5)), "The hook on h"),
-        (lambda h: h.grad_fn.register_hook(lambda grads, _: (grads[0] * 2, None)), "gradient of x"),
-    ],
-)
-def test_a_hook_is_left_out_and_noted(hook, note, same):
-    x = leaf(1.0)
-    with nt.GradientTape() as tape:
-        h = x * 2
-        hook(h)
-        (h * h).backward()
-    new = tape.what_if({"x": 3.0})
-    same(new[x].grad, 24.0)
-    assert note in notes(new)
 
 
 def test_a_live_edit_is_left_out_and_noted(same):
@@ -146,3 +99,44 @@ def test_an_op_that_now_fails_is_named():
         x[index]
     with pytest.raises(nt.ReplayError, match=r"`x\[index\]`.*out of bounds"):
         tape.what_if({"index": 2})
+
+
+@pytest.mark.filterwarnings("ignore:Recording stopped")
+def test_a_tape_that_stopped_at_max_ops_is_refused():
+    x = leaf(2.0)
+    with nt.GradientTape(max_ops=1) as tape:
+        (x * x * x).backward()
+    with pytest.raises(nt.ReplayError, match="max_ops"):
+        tape.what_if({"x": 3.0})
+    assert "max_ops" in why_no_replay(tape._read())
+
+
+def test_an_unseen_write_to_a_result_that_was_not_kept_is_refused():
+    x, big = leaf(2.0), torch.ones(5000)
+    with nt.GradientTape(max_bytes=25_000) as tape:
+        h = big * 2
+        with tape.stop_recording():
+            h += 1
+        (h * x).sum()
+    with pytest.raises(nt.ReplayError, match="max_bytes"):
+        tape.what_if({"x": 3.0})
+
+
+def test_unwritten_memory_replays_as_zeros_and_is_not_compared(same):
+    x, outside = leaf([1.0, 2.0]), torch.full((2,), 7.0)
+    with nt.GradientTape() as tape:
+        grid = torch.empty(2, 2)
+        grid[0] = x
+        y = grid[0] * outside.copy_(x.detach())
+    empty, first = tape.ops[0].outputs[0], tape[outside].previous
+    for value in empty, first:
+        value.kept, value.uninitialised = None, value.shape.numel()
+    tape[grid].kept, tape[grid].uninitialised = torch.tensor([[1.0, 2.0], [0.0, 0.0]]), 2
+    assert why_no_replay(tape._read()) is None
+    new = tape.what_if({"x": [3.0, 4.0]})
+    same(new[y].data, [9.0, 16.0])
+    same(new[grid].data, [[3.0, 4.0], [0.0, 0.0]])
+    assert [(new.values[v.index].kept, new.values[v.index].uninitialised) for v in (empty, first)] == [
+        (None, 4),
+        (None, 2),
+    ]

@@ -195,11 +195,11 @@ def test_watched_tensors_and_gradients_taken_in_and_after_the_block_replay(devic
     same(new["step"].data, [-1.0, -24.0])
     same(new[x].gradients[0].total, [0.0, 27.0])
     same(new[x].grad, [1.0, -34.0])
-    assert "now has shape (1,) instead of (2,)" in notes(new)
+    assert new["y"].shape == (1,)
     assert not x.requires_grad
 
 
-def test_a_backward_after_the_block_replays_and_one_from_further_on_is_noted(same):
+def test_a_backward_after_the_block_replays_and_one_from_further_on_is_refused(same):
     x = leaf(2.0)
     with nt.GradientTape() as tape:
         y = x * x
@@ -208,7 +208,8 @@ def test_a_backward_after_the_block_replays_and_one_from_further_on_is_noted(sam
     same(new[x].grad, 6.0)
     assert not notes(new)
     (y * y).backward()
-    assert "began outside the block" in notes(tape.what_if({"x": 3.0}))
+    with pytest.raises(nt.ReplayError, match="began outside the block"):
+        tape.what_if({"x": 3.0})
 
 
 def test_tangents_replay(device, same):
@@ -294,7 +295,7 @@ def test_a_replay_past_max_bytes_shows_the_new_numbers_and_not_the_old_sketches(
     with nt.GradientTape(max_bytes=6 * size) as tape:
         taped = program(x)
         taped["loss"].backward()
-    assert tape[taped["z"]].data is None and tape[x].grad is None
+    assert tape[taped["z"]].data is None and not torch.is_tensor(tape[x].gradients[0].kept)
     new = tape.what_if({x: 4.0})
 
     plain = program(torch.full((size,), 4.0, requires_grad=True))
@@ -311,7 +312,7 @@ def test_a_replay_past_max_bytes_shows_the_new_numbers_and_not_the_old_sketches(
             assert re.search(" +".join(shown), rows[value.index])
     parts = [part.kept for part in new[taped["y"]].contributions]
     assert sum(extremes(part)[0] for part in parts) == grads[1].min()
-    assert (new[x].grad is None) == (size > 10_000)
+    assert torch.is_tensor(new[x].gradients[0].kept) == (size == 10_000)
 
 
 def test_a_replay_frees_its_own_recordings_without_the_collector():

@@ -1,0 +1,160 @@
+"""The syntax trees of the files that a recording points into, and where in them the tape's ops ran."""
+
+import ast
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
+
+from nbtensor.recording import Recording, Source
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+Scope = Function | ast.Module
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+
+
+class Code:
+    """A position is a number of steps done, so an op comes after an event if its position is greater."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._files = recording.files
+        self.parents: dict[ast.AST, ast.AST] = {}
+        self.modules: dict[ast.Module, str] = {}
+        self.functions: list[Function] = []
+        self.nodes: list[ast.expr | ast.stmt] = []
+        #: By scope and name: the nodes that bind the variable, which are names and parameters.
+        self.bindings: dict[Scope, dict[str, list[ast.AST]]] = defaultdict(dict)
+        self._by_span: dict[tuple[object, ...], ast.AST] = {}
+        for file, lines in recording.files.items():
+            self._add_file(file, lines)
+
+        #: The expressions that handed something to torch, each with the last position at which it did.
+        self.sites: dict[ast.AST, int] = {}
+        #: The expressions that led to ops, each with the user's functions that it called for that.
+        self.callees: dict[ast.AST, set[Function]] = defaultdict(set)
+        self._add_sites(recording)
+        #: The nodes that are one of those two, or hold one.
+        self.with_ops = {outer for node in (*self.sites, *self.callees) for outer in self.around(node)}
+        entered = filter(None, map(self.find, recording.blocks))
+        self._blocks = {next((n for n in self.around(at) if isinstance(n, ast.With)), at) for at in entered}
+        #: The scopes that ran inside the tape's block. `Flow` adds those that made no op.
+        self.taped: set[ast.AST] = set()
+        places = {
+            place for op in recording.ops if op.kind != "derivative" for place in (op.source, *op.callers)
+        }
+        places |= {event.source for event in recording.events if event.kind in ("escape", "pause")}
+        for node in filter(None, map(self.find, places)):
+            if not self.is_taped(node):
+                self.taped.add(self.scope_of(node))
+
+    def find(self, source: Source | None) -> ast.AST | None:
+        """None where Python kept no source."""
+        if source is None or not source.expression or source.end_line > len(self._files.get(source.file, ())):
+            return None
+        lines = self._files[source.file]
+        start = len(lines[source.line - 1][: source.column].encode())
+        end = len(lines[source.end_line - 1][: source.end_column].encode())
+        return self._by_span.get((source.file, source.line, start, source.end_line, end))
+
+    def describe(self, node: ast.AST) -> str:
+        *_, module = self.around(node)
+        assert isinstance(module, ast.Module)
+        line = getattr(node, "lineno", 1)
+        return f"line {line} (`{self._files[self.modules[module]][line - 1].strip()}`)"
+
+    def around(self, node: ast.AST) -> Iterator[ast.AST]:
+        """The node, then those that hold it."""
+        yield node
+        while node in self.parents:
+            yield (node := self.parents[node])
+
+    def scope_of(self, node: ast.AST) -> Scope:
+        return next(outer for outer in self.around(self.parents[node]) if isinstance(outer, Scope))
+
+    def owner(self, name: str, scope: Scope) -> Scope:
+        """The scope whose variable this name means there."""
+        while not isinstance(scope, ast.Module) and name not in self.bindings[scope]:
+            scope = self.scope_of(scope)
+        return scope
+
+    def bindings_of(self, name: ast.Name) -> list[ast.AST]:
+        return self.bindings[self.owner(name.id, self.scope_of(name))].get(name.id, [])
+
+    def is_taped(self, node: ast.AST) -> bool:
+        """Whether this code is in the tape's block, or in a function that was called from there."""
+        for outer in self.around(node):
+            if outer in self._blocks:
+                return True
+            if isinstance(outer, Scope) and outer is not node:
+                return outer in self.taped
+        return False
+
+    def _add_file(self, file: str, lines: list[str]) -> None:
+        try:
+            with warnings.catch_warnings(action="ignore"):  # the user saw them when the file was compiled
+                module = ast.parse("\n".join(lines))
+        except (SyntaxError, ValueError):
+            return
+        self.modules[module] = file
+        borrowed: set[tuple[Scope, str]] = set()
+        for node in ast.walk(module):
+            self.parents.update(dict.fromkeys(ast.iter_child_nodes(node), node))
+            if isinstance(node, ast.expr | ast.stmt):
+                self.nodes.append(node)
+                self._by_span[file, node.lineno, node.col_offset, node.end_lineno, node.end_col_offset] = node
+            if isinstance(node, Function):
+                self.functions.append(node)
+            if isinstance(node, ast.Global | ast.Nonlocal):
+                borrowed.update((self.scope_of(node), name) for name in node.names)
+            elif name := self._bound_name(node):
+                self.bindings[self.scope_of(node)].setdefault(name, []).append(node)
+        for scope, name in borrowed:
+            if scope is not module:
+                nodes = self.bindings[scope].pop(name, [])
+                self.bindings[self.owner(name, scope)].setdefault(name, []).extend(nodes)
+
+    def _bound_name(self, node: ast.AST) -> str | None:
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            return node.id
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            return None if isinstance(self.parents[node], ast.ClassDef) else node.name
+        return node.arg if isinstance(node, ast.arg) else None
+
+    def _add_sites(self, recording: Recording) -> None:
+        stacks = {
+            (step.op.source, *step.op.callers): position
+            for position, step in enumerate(recording.steps, 1)
+            if step.phase == "forward"
+        }
+        for event in recording.events:
+            if event.kind == "backward" or event.assigned is not None:
+                stacks[event.source,] = max(stacks.get((event.source,), 0), event.position + 1)
+        for stack, position in stacks.items():
+            places = [(source, self.find(source)) for source in stack]
+            # What is given to a function that has no source may reach any of its ops.
+            sites = [places[0][1], *(outer for (_, inner), (_, outer) in pairwise(places) if inner is None)]
+            for node in filter(None, sites):
+                self.sites[node] = max(self.sites.get(node, 0), position)
+            for (source, inner), (_, outer) in pairwise(places):
+                if source and inner and outer and source.function not in _COMPREHENSIONS:
+                    scope = self.scope_of(inner)
+                    self.callees[outer].update([] if isinstance(scope, ast.Module) else [scope])
+
+
+def called_name(node: ast.AST) -> str:
+    """`f` for both `f(x)` and `a.f(x)`; empty for anything else."""
+    function = node.func if isinstance(node, ast.Call) else None
+    return getattr(function, "id", None) or getattr(function, "attr", "")
+
+
+def first_operand(node: ast.AST) -> ast.expr | None:
+    """`x` in each of `x.item()`, `float(x)` and `x.shape`."""
+    if isinstance(node, ast.Call):
+        return node.func.value if isinstance(node.func, ast.Attribute) else next(iter(node.args), None)
+    return node.value if isinstance(node, ast.Attribute) else None
+
+
+def parameters(function: Function) -> list[ast.arg]:
+    """The positional ones come first."""
+    given = function.args
+    return [*given.posonlyargs, *given.args, *given.kwonlyargs, *filter(None, (given.vararg, given.kwarg))]

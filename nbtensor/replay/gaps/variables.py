@@ -1,0 +1,106 @@
+"""The marks on each of the program's variables and attributes, as `Flow` walks through the source."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Hashable
+
+from nbtensor.recording.op_facts import named
+from nbtensor.replay.gaps.code import Code, Scope, called_name, first_operand
+from nbtensor.replay.gaps.marks import CLEAN, Marks, at_item, literal_key
+
+#: Calls whose result is, or holds, a part of their operand and not a copy.
+_SHARING = named("""
+    numpy detach cpu from_numpy asarray view reshape get setdefault items values parameters modules children
+    enumerate zip
+""")
+
+
+class Variables:
+    """The current scope's variables are followed statement by statement, so an assignment clears marks.
+
+    All else goes into tables that only grow. An attribute is known by its name alone, whatever its object.
+    """
+
+    scope: Scope
+
+    def __init__(self, code: Code) -> None:
+        self._code = code
+        self.local: dict[str, Marks] = {}
+        self._tables: dict[Hashable, Marks] = {}
+        #: Counts the additions to the tables.
+        self.revision = 0
+        #: The attributes that the user's classes assign. Any other may be read by library code.
+        self._own_attributes = {
+            node.attr
+            for node in code.nodes
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and _is_self(node.value)
+        }
+        #: By scope and name, the expressions that may be the same object as that variable, or hold it.
+        self._aliases: dict[tuple[Scope, str], set[ast.expr]] = defaultdict(set)
+        for node in code.nodes:
+            if isinstance(node, ast.Assign):
+                for target in node.targets:
+                    self._add_alias(target, node.value)
+            elif isinstance(node, ast.For):
+                self._add_alias(node.target, node.iter)
+
+    def get(self, *key: Hashable) -> Marks:
+        return self._tables.get(key, CLEAN)
+
+    def add(self, marks: Marks, *key: Hashable) -> None:
+        if not marks <= self.get(*key):
+            self._tables[key] = self.get(*key) | marks
+            self.revision += 1
+
+    def read(self, name: str) -> Marks:
+        owner = self._code.owner(name, self.scope)
+        is_global = isinstance(owner, ast.Module)
+        marks = self.get("from elsewhere", None if is_global else owner, name)
+        if owner is self.scope and name in self.local:
+            return marks | self.local[name]
+        # A notebook's cells share their globals.
+        owners = self._code.modules if is_global else [owner]
+        return marks.union(*(self.get("ever", other, name) for other in owners if other is not self.scope))
+
+    def assign(self, name: str, marks: Marks) -> None:
+        owner = self._code.owner(name, self.scope)
+        if owner is self.scope:
+            self.local[name] = marks
+            self.add(marks, "ever", owner, name)
+        else:
+            self.add(marks, "from elsewhere", None if isinstance(owner, ast.Module) else owner, name)
+
+    def merge(self, other: dict[str, Marks]) -> None:
+        """Join another path through the scope to this one."""
+        self.local = self.local | {name: marks | self.local.get(name, CLEAN) for name, marks in other.items()}
+
+    def put_into(self, target: ast.expr | None, marks: Marks, seen: frozenset[str] = frozenset()) -> None:
+        """The object that `target` gives now holds something with these marks."""
+        if not marks or target is None:
+            return
+        if isinstance(target, ast.Subscript):
+            self.put_into(target.value, at_item(marks, literal_key(target.slice)), seen)
+        elif isinstance(target, ast.Attribute):
+            self.add(marks, "attribute", target.attr)
+            if target.attr not in self._own_attributes:
+                self.put_into(target.value, at_item(marks, target.attr), seen)
+        elif called_name(target) in _SHARING:
+            self.put_into(first_operand(target), at_item(marks), seen)
+        elif isinstance(target, ast.Name) and not _is_self(target) and target.id not in seen:
+            name, owner = target.id, self._code.owner(target.id, self.scope)
+            self.assign(name, self.read(name) | marks)
+            self.add(marks, "put into", owner, name)
+            for alias in self._aliases.get((owner, name), ()):
+                self.put_into(alias, marks if isinstance(alias, ast.Name) else at_item(marks), seen | {name})
+
+    def _add_alias(self, target: ast.expr, value: ast.expr) -> None:
+        scope = self._code.scope_of(target)
+        for node in target.elts if isinstance(target, ast.Tuple) else [target]:
+            if isinstance(node, ast.Name):
+                self._aliases[self._code.owner(node.id, scope), node.id].add(value)
+        if isinstance(value, ast.Name) and isinstance(target, ast.Name | ast.Attribute):
+            self._aliases[self._code.owner(value.id, scope), value.id].add(target)
+
+
+def _is_self(node: ast.expr) -> bool:
+    return isinstance(node, ast.Name) and node.id in ("self", "cls")
