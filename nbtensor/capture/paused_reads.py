@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from nbtensor.capture.call_log import CallLog
-from nbtensor.capture.functions import describe
+from nbtensor.capture.functions import describe, written_tensors
 from nbtensor.capture.log import EventEntry
 from nbtensor.capture.modes import push_mode, replace_mode
 from nbtensor.common.nests import leaves
@@ -17,7 +17,8 @@ class PausedReads(TorchFunctionMode):
     """Logs a "pause" event for each tensor from before the pause, at each expression that leads to a read.
 
     The event's `detail` is "grad" for a gradient, and else the number of the tensor's storage, as in
-    `Value.memory`. That identifies a tensor which comes onto the tape only later.
+    `Value.memory`. That identifies a tensor which comes onto the tape only later. A write has "write "
+    before the number.
     """
 
     def __init__(self, calls: CallLog) -> None:
@@ -35,28 +36,32 @@ class PausedReads(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
-        role = describe(func).role
-        if role == "query" or is_transforming():
+        function = describe(func)
+        if function.role == "query" or is_transforming():
             return func(*args, **(kwargs or {}))
         with torch_function_off():
             given = leaves((args, kwargs), Tensor)
             storages = set(map(storage_of, given))
             for tensor in given:
                 if storage_of(tensor) not in self._made:
-                    self._log(tensor, is_gradient=role in ("get_grad", "backward"))
+                    self._log(tensor, "grad" if function.role in ("get_grad", "backward") else "{}")
+            for tensor in written_tensors(function, args, kwargs or {}):
+                if storage_of(tensor) not in self._made:
+                    self._log(tensor, "write {}")
         result = func(*args, **(kwargs or {}))
         self._made |= set(map(storage_of, leaves(result, Tensor))) - storages - {0}
         return result
 
-    def _log(self, tensor: Tensor, is_gradient: bool) -> None:
+    def _log(self, tensor: Tensor, detail: str) -> None:
+        """`detail` has `{}` for the number of the storage."""
         calls = self._calls
         # The place is in the frame that holds the `with` statement, and not in a function that it calls.
         stack = calls.stack()[-self._depth :]
         state = calls.state_if_known(tensor)
-        if is_gradient or (state is not None and state.origin is not None):
+        if state is not None and state.origin is not None:
             detail = "grad"
         else:
-            detail = str(calls.tracker.storage_number(tensor) if storage_of(tensor) else 0)
+            detail = detail.format(calls.tracker.storage_number(tensor) if storage_of(tensor) else 0)
         if (key := (stack[:1], state, detail)) not in self._logged:
             self._logged.add(key)
             calls.log.append(EventEntry("pause", stack, state, detail))

@@ -5,6 +5,9 @@ from contextlib import contextmanager
 
 from nbtensor.recording import Op, Pass, Source, Value
 
+#: How a sentence about a hook ends.
+NO_HOOKS = "and a replay does not run hooks. Record without the hook, or write it with nt.custom_gradient."
+
 
 class ReplayError(RuntimeError):
     """The recorded ops do not tell what the program would do with these numbers."""

@@ -6,7 +6,7 @@ from nbtensor.common.stats import norm
 from nbtensor.recording import Recording, Value
 from nbtensor.recording.op_facts import operands
 from nbtensor.replay.agreement import agree
-from nbtensor.replay.errors import ReplayError, describe_action, describe_line
+from nbtensor.replay.errors import NO_HOOKS, ReplayError, describe_action, describe_line
 from nbtensor.replay.program import Program
 
 _MAX_OF_A_KIND = 5
@@ -92,10 +92,7 @@ def _check_gradients(program: Program, replayed: Recording) -> None:
             ):
                 continue
             if value.hooked:
-                raise ReplayError(
-                    f"The hook on {value.name} changed its gradient, and a replay does not run hooks. "
-                    "Record without the hook, or write the rule with nt.custom_gradient."
-                )
+                raise ReplayError(f"The hook on {value.name} changed its gradient, {NO_HOOKS}")
             raise ReplayError(
                 f"The recorded gradient of {value.name}, in the pass on {describe_line(run.source)}, is "
                 "not what the tape's ops give: a hook, a use outside the block or the state of a custom "

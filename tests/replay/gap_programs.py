@@ -240,6 +240,50 @@ def a_step_in_a_pause(x, pause):
     return w * 1
 
 
+@refused("stop_recording")
+def a_write_in_a_pause_before_the_first_use(x, pause):
+    store = torch.from_numpy(np.ones(3, np.float32))
+
+    def update():
+        store.add_(x)
+
+    with pause():
+        update()
+    return x * store
+
+
+@refused("Python number")
+def a_write_by_numpy_before_the_first_use(x, pause):
+    array = np.ones(3, np.float32)
+    shared = torch.from_numpy(array)
+    array[0] = x.sum().item() + 1
+    return x * shared
+
+
+@refused("Python number")
+def a_number_as_a_default(x, pause):
+    number = x.sum().item() + 1
+    return (lambda factor=number: x * factor)()
+
+
+@refused("hook from line")
+def a_hook_on_a_node_that_would_change_a_gradient(x, pause):
+    h = x * 2
+    h.grad_fn.register_prehook(lambda grads: (grads[0].clamp(max=13),))
+    return torch.autograd.grad((h * h).sum(), x)[0] * 1
+
+
+@refused("hook from line")
+def a_hook_after_accumulation(x, pause):
+    def double(leaf):
+        leaf.grad.mul_(2)
+
+    w = torch.ones(3, requires_grad=True)
+    w.register_post_accumulate_grad_hook(double)
+    (w * x).sum().backward()
+    return w.grad * 1
+
+
 @refused("now has shape")
 def a_length(x, pause):
     picked = x[x > 1.5]

@@ -141,6 +141,12 @@ class Code:
                     self.callees[outer].update([] if isinstance(scope, ast.Module) else [scope])
 
 
+def passed_parameters(code: Code, function: Function) -> list[ast.arg]:
+    """Those that a call's arguments go to: all but a method's first."""
+    is_static = "staticmethod" in map(ast.unparse, getattr(function, "decorator_list", ()))
+    return parameters(function)[isinstance(code.parents[function], ast.ClassDef) and not is_static :]
+
+
 def called_name(node: ast.AST) -> str:
     """`f` for both `f(x)` and `a.f(x)`; empty for anything else."""
     function = node.func if isinstance(node, ast.Call) else None

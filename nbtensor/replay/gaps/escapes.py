@@ -17,8 +17,8 @@ from nbtensor.replay.gaps.flow import Flow
 
 
 def is_escape(event: Event) -> bool:
-    """A branch is none, since a replay asks its question again."""
-    return event.kind in ("escape", "pause") and event.detail not in ("", "bool")
+    """A branch is none, since a replay asks its question again. Nor is a pause's start, or a write in it."""
+    return event.kind in ("escape", "pause") and event.detail.partition(" ")[0] not in ("", "bool", "write")
 
 
 class Escapes:

@@ -12,7 +12,15 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 from nbtensor.recording.op_facts import named
-from nbtensor.replay.gaps.code import Code, Function, Scope, called_name, first_operand, parameters
+from nbtensor.replay.gaps.code import (
+    Code,
+    Function,
+    Scope,
+    called_name,
+    first_operand,
+    parameters,
+    passed_parameters,
+)
 from nbtensor.replay.gaps.marks import CLEAN, Mark, Marks, at_item, literal_key, of_item
 from nbtensor.replay.gaps.variables import Variables
 
@@ -125,7 +133,7 @@ class Flow:
                     node, next(n for n in self._code.around(node) if isinstance(n, ast.For | ast.While))
                 )
             case ast.FunctionDef() | ast.AsyncFunctionDef():
-                variables.assign(node.name, variables.get("returns", node))
+                variables.assign(node.name, self._define(node))
             case ast.ClassDef():  # an instance gives what `__call__`, `__getitem__` and the like return
                 special = [
                     n
@@ -227,7 +235,7 @@ class Flow:
             case ast.Call():
                 return self._call(node)
             case ast.Lambda():
-                return variables.get("returns", node)
+                return self._define(node)
             case ast.NamedExpr(target, value):
                 self._assign(target, marks := self._value(value))
                 return marks
@@ -301,7 +309,7 @@ class Flow:
         if self._code.is_taped(call):
             self._code.taped.add(function)
             self._variables.add(self._deciding, "deciding", function)
-        own = [parameter for parameter in parameters(function) if parameter.arg not in ("self", "cls")]
+        own = passed_parameters(self._code, function)
         positional = [p for p in own if p in function.args.posonlyargs or p in function.args.args]
         is_exact = not any(isinstance(argument, ast.Starred) for argument in call.args)
         takers = dict(zip(call.args, positional, strict=False)) if is_exact else {}
@@ -314,9 +322,13 @@ class Flow:
                 self._variables.put_into(argument, self._variables.get("put into", function, parameter.arg))
 
     def _give(self, function: Function, marks: Marks) -> None:
-        for parameter in parameters(function):
-            if parameter.arg not in ("self", "cls"):
-                self._variables.add(marks, "given", parameter)
+        for parameter in passed_parameters(self._code, function):
+            self._variables.add(marks, "given", parameter)
+
+    def _define(self, function: Function) -> Marks:
+        """The marks of a function are those of its results."""
+        self._give(function, self._mixed(filter(None, (*function.args.defaults, *function.args.kw_defaults))))
+        return self._variables.get("returns", function)
 
     def _register(self, call: ast.Call) -> None:
         """The origin is what a hook is called with."""

@@ -4,6 +4,7 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from operator import itemgetter
 
 from torch import Tensor
 
@@ -11,7 +12,7 @@ from nbtensor.recording import Event, Pass, Recording, Value
 from nbtensor.recording.index import index_of
 from nbtensor.recording.op_facts import is_recomputed
 from nbtensor.replay.agreement import holds
-from nbtensor.replay.errors import ReplayError, describe_line
+from nbtensor.replay.errors import NO_HOOKS, ReplayError, describe_line
 from nbtensor.replay.gaps import hooks
 from nbtensor.replay.gaps.code import Code, first_operand
 from nbtensor.replay.gaps.conditions import condition_on
@@ -40,8 +41,9 @@ class Guards:
         self._recording, self._index = recording, index_of(recording)
         self._gradients_edited = gradients_edited
         writes = sorted(written_unseen, key=lambda value: value.index)
-        #: The last unseen write, and the position of the first op that saw its outcome.
-        self._last_write = (writes[-1], self._first_use(writes[-1])) if writes else None
+        #: The last unseen write, and the position of the first op that may have seen its outcome.
+        positions = [*((write, self._first_use(write)) for write in writes), *_paused_writes(recording)]
+        self._last_write = max(positions, key=itemgetter(1), default=None)
         #: For each value whose memory is written to unseen later on, the state that this gave.
         self._overwritten = _overwritten(recording, set(writes))
         #: By the index of a pass, a leaf that was written to unseen after that pass reached it.
@@ -114,6 +116,19 @@ class Guards:
                 return event.position, reason
         return None
 
+    @cached_property
+    def _unmarked_hook_reason(self) -> str | None:
+        """A hook on a node, or after accumulation, marks no value. Only the source shows it."""
+        if not any("register_" in line for lines in self._recording.files.values() for line in lines):
+            return None
+        calls = hooks.on_nodes(self._code, self._registrations)
+        call = next((call for call in calls if not hooks.only_looks(self._code, call)), None)
+        return (
+            None
+            if call is None
+            else f"The hook from {self._code.describe(call)} may change a gradient, {NO_HOOKS}"
+        )
+
     def _sort_escapes(self) -> None:
         #: By the number of a storage, the reads under `stop_recording` of a tensor not yet on the tape.
         early: dict[str, list[Event]] = defaultdict(list)
@@ -144,7 +159,7 @@ class Guards:
         if value.op is not None and (place := self._sizes.way_back(value, shape)):
             raise ReplayError(
                 f"{value.name}, on {describe_line(value.op.source)}, now has shape {shape} instead of "
-                f"{tuple(value.shape)}. Its old size, as read with len or .shape, may have gone into {place}. "
+                f"{tuple(value.shape)}. Its old size, from len or .shape, may have gone into {place}. "
                 f"{_RUN_AGAIN}"
             )
 
@@ -178,6 +193,7 @@ class Guards:
     def _reasons_against(self, run: Pass) -> Iterator[str | None]:
         reached = self._index.reached(run.index)
         yield from (self._hook_reason(value, run) for value in reached if hooks.is_hooked(value))
+        yield self._unmarked_hook_reason
         if run.request is None and not has_constant_seeds(self._code, run, self._recording.names):
             yield (
                 f"The backward pass on {describe_line(run.source)} began outside the block, and the gradient "
@@ -194,10 +210,7 @@ class Guards:
     def _hook_reason(self, value: Value, run: Pass) -> str | None:
         calls = hooks.hooks_on(self._code, value, self._registrations)
         if not calls or not all(hooks.only_looks(self._code, call) for call in calls):
-            return (
-                f"The hook on {value.name} may change its gradient, and a replay does not run hooks. "
-                "Record without the hook, or write the rule with nt.custom_gradient."
-            )
+            return f"The hook on {value.name} may change its gradient, {NO_HOOKS}"
         for position, place in filter(None, map(self._flow.reaches.get, calls)):
             if position > run.position + 1:
                 return (
@@ -215,6 +228,15 @@ class Guards:
         if isinstance(operand, ast.Name):
             return any(map(self._code.is_taped, self._code.bindings_of(operand)))
         return not isinstance(operand, ast.Attribute)
+
+
+def _paused_writes(recording: Recording) -> Iterator[tuple[Value, int]]:
+    """The tape's tensors that were written to under `stop_recording`, even if their numbers stayed."""
+    outside = {f"write {value.memory[0]}": value for value in recording.values if value.memory is not None}
+    for event in recording.events:
+        is_write = event.kind == "pause" and event.detail.startswith("write")
+        if is_write and (value := event.value or outside.get(event.detail)):
+            yield value, event.position + 1
 
 
 def _is_gradient(value: Value) -> bool:

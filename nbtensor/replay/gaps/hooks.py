@@ -6,13 +6,14 @@ from nbtensor.recording import Value
 from nbtensor.replay.gaps.code import Code, Function, called_name, first_operand, parameters
 from nbtensor.replay.gaps.flow import COLLECTS, REPORTS
 
-_ON_TENSORS = ("register_hook", "register_prehook")
+_ON_TENSORS = ("register_hook",)
+_ON_NODES = ("register_prehook", "register_post_accumulate_grad_hook")
 _ON_MODULES = ("register_full_backward_hook", "register_full_backward_pre_hook")
 
 
 def registrations(code: Code) -> list[ast.Call]:
     calls = (node for node in code.nodes if isinstance(node, ast.Call))
-    return [call for call in calls if called_name(call) in (*_ON_TENSORS, *_ON_MODULES)]
+    return [call for call in calls if called_name(call) in (*_ON_TENSORS, *_ON_NODES, *_ON_MODULES)]
 
 
 def is_hooked(value: Value) -> bool:
@@ -23,9 +24,15 @@ def is_hooked(value: Value) -> bool:
 def hooks_on(code: Code, value: Value, calls: list[ast.Call]) -> list[ast.Call]:
     """Those of the registrations that may be this value's: by its name, or else the nearest to the ops."""
     calls = [call for call in calls if called_name(call) in (_ON_TENSORS if value.hooked else _ON_MODULES)]
-    near = [call for call in calls if code.scope_of(call) in code.with_ops and _is_near(code, call)]
+    near = [call for call in calls if _is_near(code, call)]
     own = [call for call in near if ast.unparse(first_operand(call) or call) == value.name]
     return own or near or calls
+
+
+def on_nodes(code: Code, calls: list[ast.Call]) -> list[ast.Call]:
+    """The registrations near the ops that put a hook on one of autograd's nodes."""
+    near = (call for call in calls if _is_near(code, call))
+    return [call for call in near if called_name(call) in _ON_NODES or "grad_fn" in ast.unparse(call.func)]
 
 
 def only_looks(code: Code, registration: ast.Call) -> bool:
@@ -43,7 +50,10 @@ def only_looks(code: Code, registration: ast.Call) -> bool:
 
 
 def _is_near(code: Code, call: ast.Call) -> bool:
-    return code.is_taped(call) or code.scope_of(call) in map(code.scope_of, code.sites)
+    """Whether it is in the block, or in a scope with ops and before the last of those."""
+    scope = code.scope_of(call)
+    lines = (getattr(site, "lineno", 0) for site in code.sites if code.scope_of(site) is scope)
+    return code.is_taped(call) or any(line >= call.lineno for line in lines)
 
 
 def _returns_none(name: str) -> bool:
@@ -59,5 +69,6 @@ def _only_looks(function: Function) -> bool:
     written = [node.target for node in nodes if isinstance(node, ast.AugAssign)]
     written += [n for n in nodes if isinstance(n, ast.Subscript | ast.Attribute) and type(n.ctx) is ast.Store]
     names = (node for target in written for node in ast.walk(target) if isinstance(node, ast.Name))
+    steps = any(called_name(node) == "step" for node in nodes)
     in_place = (name.endswith("_") and not name.endswith("__") for name in map(called_name, nodes))
-    return not any(in_place) and not any(name.id in given for name in names)
+    return not steps and not any(in_place) and not any(name.id in given for name in names)

@@ -8,11 +8,9 @@ from nbtensor.recording.op_facts import named
 from nbtensor.replay.gaps.code import Code, Scope, called_name, first_operand
 from nbtensor.replay.gaps.marks import CLEAN, Marks, at_item, literal_key
 
+_SAME_MEMORY = named("numpy detach cpu view reshape from_numpy from_dlpack as_tensor asarray")
 #: Calls whose result is, or holds, a part of their operand and not a copy.
-_SHARING = named("""
-    numpy detach cpu from_numpy asarray view reshape get setdefault items values parameters modules children
-    enumerate zip
-""")
+_SHARING = _SAME_MEMORY | named("get setdefault items values parameters modules children enumerate zip")
 
 
 class Variables:
@@ -85,7 +83,7 @@ class Variables:
             if target.attr not in self._own_attributes:
                 self.put_into(target.value, at_item(marks, target.attr), seen)
         elif called_name(target) in _SHARING:
-            self.put_into(first_operand(target), at_item(marks), seen)
+            self.put_into(_shared_operand(target), at_item(marks), seen)
         elif isinstance(target, ast.Name) and not _is_self(target) and target.id not in seen:
             name, owner = target.id, self._code.owner(target.id, self.scope)
             self.assign(name, self.read(name) | marks)
@@ -98,8 +96,22 @@ class Variables:
         for node in target.elts if isinstance(target, ast.Tuple) else [target]:
             if isinstance(node, ast.Name):
                 self._aliases[self._code.owner(node.id, scope), node.id].add(value)
-        if isinstance(value, ast.Name) and isinstance(target, ast.Name | ast.Attribute):
-            self._aliases[self._code.owner(value.id, scope), value.id].add(target)
+        shared: ast.expr | None = value
+        while shared is not None and called_name(shared) in _SAME_MEMORY:
+            shared = _shared_operand(shared)
+        if isinstance(shared, ast.Name) and isinstance(target, ast.Name | ast.Attribute):
+            self._aliases[self._code.owner(shared.id, scope), shared.id].add(target)
+
+
+def _shared_operand(call: ast.expr) -> ast.expr | None:
+    if isinstance(call, ast.Call) and called_name(call) in (
+        "from_numpy",
+        "from_dlpack",
+        "as_tensor",
+        "asarray",
+    ):
+        return next(iter(call.args), None)
+    return first_operand(call)
 
 
 def _is_self(node: ast.expr) -> bool:
