@@ -46,12 +46,12 @@ class Flow:
         self._deciding = CLEAN
         #: The variables at each `break` and `continue` of the current loop.
         self._jumps: list[dict[str, Marks]] = []
-        self._functions: dict[str, list[Function]] = defaultdict(list)
+        self._constructors: dict[str, list[Function]] = defaultdict(list)
         self._methods: dict[str, list[Function]] = defaultdict(list)
         for function in code.functions:
             name, holder = getattr(function, "name", ""), code.parents[function]
             if isinstance(holder, ast.ClassDef) and name == "__init__":
-                self._functions[holder.name].append(function)
+                self._constructors[holder.name].append(function)
             elif isinstance(holder, ast.ClassDef):
                 self._methods[name].append(function)
         before = None
@@ -302,7 +302,7 @@ class Flow:
             return [node] if isinstance(node, ast.Lambda) else []
         code = self._code
         bound = code.bindings_of(node) or [n for m in code.modules for n in code.bindings[m].get(node.id, ())]
-        return [n for n in bound if isinstance(n, Function)] + self._functions.get(node.id, [])
+        return [n for n in bound if isinstance(n, Function)] + self._constructors.get(node.id, [])
 
     def _enter(self, call: ast.Call, function: Function, arguments: dict[ast.expr, Marks]) -> None:
         """Pass the arguments' marks in, and bring back those that the function puts into its arguments."""
