@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nbtensor.api.gradient_tape import GradientTape
 from nbtensor.autodiff.gradient import record_full_backward
-from nbtensor.capture import State
+from nbtensor.capture import MAX_BYTES, MAX_OPS, State
 from nbtensor.common.torch_state import keep_rng
 
 
@@ -19,8 +19,15 @@ class AutoBackward:
     Tensors are named after the variables in `namespace`. Notes call the block `subject`, such as "cell".
     """
 
-    def __init__(self, namespace: Mapping[str, Any], subject: str) -> None:
-        self.tape = GradientTape(persistent=True)
+    def __init__(
+        self,
+        namespace: Mapping[str, Any],
+        subject: str,
+        *,
+        max_ops: int = MAX_OPS,
+        max_bytes: int = MAX_BYTES,
+    ) -> None:
+        self.tape = GradientTape(persistent=True, max_ops=max_ops, max_bytes=max_bytes)
         self.tape._start_afresh(passive=True)
         self.recorder = self.tape._recorder
         self._namespace, self._subject = namespace, subject
@@ -51,6 +58,8 @@ class AutoBackward:
     def _differentiate(self) -> str | None:
         """Returns a note that says what was done."""
         scalar, subject = self.scalar, self._subject
+        if self.recorder.recording.is_cut:  # the last scalar on the tape may not be the block's last
+            return f"The tape stopped at max_ops, so it did not differentiate this {subject}."
         if scalar is None:
             if any(op.differentiable for op in self.recorder.recording.ops):
                 return "No scalar here requires grad. To see gradients, end with one, such as y.sum()."
@@ -60,7 +69,7 @@ class AutoBackward:
             self.tape.gradient(scalar, scalar)
             return f"This {subject} returns {name} itself, so its gradient is 1."
         try:
-            with keep_rng(python_too=False):
+            with keep_rng():
                 record_full_backward(self.recorder, scalar)
         except Exception as error:  # the user's code itself ran well, so it must not fail
             return f"This {subject} calls no backward, and differentiating {name} failed: {error}"
