@@ -10,6 +10,7 @@ from torch import Tensor
 from nbtensor.api.gradient_tape import GradientTape
 from nbtensor.autodiff.gradient import record_full_backward
 from nbtensor.capture import MAX_BYTES, MAX_OPS, State
+from nbtensor.common.interrupts import always_exits
 from nbtensor.common.torch_state import keep_rng
 
 
@@ -39,6 +40,7 @@ class AutoBackward:
         self.recorder.start(sys._getframe(1))
         return self
 
+    @always_exits(is_open=lambda self: self.recorder.is_recording)
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:

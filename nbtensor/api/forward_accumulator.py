@@ -15,6 +15,7 @@ from nbtensor.api.block_tape import BlockTape
 from nbtensor.autodiff.gradient import Grads, differentiating_recorders
 from nbtensor.autodiff.jvp import push_forward
 from nbtensor.capture import Function, State, Watched, as_one_op
+from nbtensor.common.interrupts import always_exits
 from nbtensor.common.torch_state import torch_function_off, unobserved
 from nbtensor.recording import Step
 
@@ -56,6 +57,7 @@ class ForwardAccumulator(BlockTape):
             found = self._recall(nest.tensors) or self._compute(nest.tensors, False)
         return nest.mirror(or_zeros(found, nest.tensors, zeros))
 
+    @always_exits(is_open=lambda self: self._recorder.is_recording)
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:

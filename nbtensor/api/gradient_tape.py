@@ -13,8 +13,7 @@ from torch import Tensor
 from nbtensor.api.arguments import Nest, or_zeros, wants_zeros
 from nbtensor.api.block_tape import BlockTape
 from nbtensor.autodiff.gradient import Differentiator, computed_from_watched, name_gradients
-from nbtensor.capture import MAX_BYTES, MAX_OPS, Function, as_one_op, is_variable
-from nbtensor.capture.paused_reads import PausedReads
+from nbtensor.capture import MAX_BYTES, MAX_OPS, Function, PausedReads, as_one_op, is_variable
 from nbtensor.common.torch_state import torch_function_off
 from nbtensor.recording import lookup
 from nbtensor.recording.release import release

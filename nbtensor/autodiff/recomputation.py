@@ -107,8 +107,8 @@ def undoing_recomputation() -> Iterator[None]:
     with ExitStack() as undo:
         # Otherwise a GPU's checkpoints would run on another thread.
         undo.enter_context(torch.autograd.set_multithreading_enabled(False))
-        _patches.acquire()
-        undo.callback(_patches.release)
+        undo.callback(_patches.release, undo)
+        _patches.acquire(undo)
         undo.callback(setattr, _this_thread, "log", _this_thread.log)
         _this_thread.log = _WriteLog(undo)
         yield

@@ -17,6 +17,7 @@ from nbtensor.capture.names.operands import Operands, name_model
 from nbtensor.capture.names.syntax import Places
 from nbtensor.capture.node_map import NodeMap
 from nbtensor.capture.patches import CheckpointSafeMode, Observer, as_one_op, patches_suspended
+from nbtensor.capture.paused_reads import PausedReads
 from nbtensor.capture.recorder import MAX_BYTES, MAX_OPS, Recorder
 from nbtensor.capture.saved import saved_tensors
 from nbtensor.capture.watch import Watched, is_variable
@@ -35,6 +36,7 @@ __all__ = [
     "OpCall",
     "Operands",
     "Output",
+    "PausedReads",
     "Places",
     "Recorder",
     "State",

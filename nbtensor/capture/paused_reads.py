@@ -9,6 +9,7 @@ from nbtensor.capture.call_log import CallLog
 from nbtensor.capture.functions import describe, written_tensors
 from nbtensor.capture.log import EventEntry
 from nbtensor.capture.modes import push_mode, replace_mode
+from nbtensor.common.interrupts import always_exits
 from nbtensor.common.nests import leaves
 from nbtensor.common.torch_state import is_transforming, storage_of, torch_function_off
 
@@ -31,6 +32,7 @@ class PausedReads(TorchFunctionMode):
         push_mode(self)
         return self
 
+    @always_exits(is_open=lambda _: False)
     def __exit__(self, *_: object) -> None:
         replace_mode(self, None)
 

@@ -10,6 +10,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from nbtensor.autodiff.jvp import push_forward
 from nbtensor.capture import Recorder, State
+from nbtensor.common.interrupts import context_manager
 from nbtensor.common.torch_state import torch_function_off
 from nbtensor.recording import Op, Pass, Recording, Value
 from nbtensor.replay.errors import naming_failure
@@ -43,11 +44,14 @@ class ReplayRecorder(ReplayObserver):
         self._recorder.recording.update()
         return self._recorder.recording
 
-    @contextmanager
+    @context_manager
     def around_run(self) -> Iterator[None]:
-        self._recorder.start(sys._getframe(2))  # the frame with the `with` statement
         try:
+            self._recorder.start(sys._getframe(3))  # the frame with the `with` statement
             yield
+        except KeyboardInterrupt as interrupt:
+            self._recorder.stop(interrupt)
+            raise
         finally:
             self._recorder.stop(None)
 
