@@ -295,7 +295,7 @@ def test_a_replay_past_max_bytes_shows_the_new_numbers_and_not_the_old_sketches(
     with nt.GradientTape(max_bytes=6 * size) as tape:
         taped = program(x)
         taped["loss"].backward()
-    assert tape[taped["z"]].data is None and not torch.is_tensor(tape[x].gradients[0].kept)
+    assert tape[taped["z"]].data is None and not torch.is_tensor(tape[taped["y"]].gradients[0].kept)
     new = tape.what_if({x: 4.0})
 
     plain = program(torch.full((size,), 4.0, requires_grad=True))
