@@ -23,7 +23,7 @@ from nbtensor.capture.uninitialised import SOURCES, UninitialisedMemory
 from nbtensor.common.nests import leaves, map_leaves
 from nbtensor.common.torch_state import unobserved, version_of
 from nbtensor.copies.copier import Copier
-from nbtensor.copies.copy import Pick
+from nbtensor.copies.copy import LargeCopy, Pick
 
 _UNSEEN = Function("unseen", "", "opaque")
 
@@ -162,6 +162,8 @@ class CallLog:
         path = self.paths.of_tensor(tensor)
         state = self.tracker.add(tensor, tracked)
         state.origin = self._origin_of(tensor)
+        if tracked is None and state.origin is None and type(state.copy) is LargeCopy:
+            self.copier.budget.evict_last(state.copy)
         self.forget_returned_gradient(tensor)
         if tracked is None and state.storage and not tensor.is_nested:
             number = self.tracker.storage_number(tensor)

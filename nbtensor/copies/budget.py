@@ -1,6 +1,6 @@
 """Shares `max_bytes` out. Copies are kept in the order they come, but leaves' gradients have first claim."""
 
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Hashable
 
 from torch import Tensor
@@ -17,8 +17,8 @@ class Budget:
         self.bytes_left = max_bytes - min(max_bytes // 64, _MAX_RESERVED)
         #: Whether any tensor has only a sketch for want of room.
         self.exceeded = False
-        #: The copies that may be evicted, newest last, and the sum of their sizes.
-        self._evictable: dict[LargeCopy, None] = {}
+        #: The copies that may be evicted, from the last to the first, and the sum of their sizes.
+        self._evictable: OrderedDict[LargeCopy, None] = OrderedDict()
         self._evictable_bytes = 0
         self._views: dict[LargeCopy, list[LargeCopy]] = {}
         #: By leaf, oldest first: the newest pass that reached it, and the copies of its gradient there.
@@ -40,6 +40,11 @@ class Budget:
         """A view of a copy costs nothing, and is evicted with that copy."""
         view.base = base.base or base
         self._views.setdefault(view.base, []).append(view)
+
+    def evict_last(self, copy: LargeCopy) -> None:
+        """For an input of the block. A replay can compute the results again, but not without the inputs."""
+        if copy in self._evictable:
+            self._evictable.move_to_end(copy, last=False)
 
     def make_room(self, nbytes: int, run: object) -> None:
         """Evict the newest copies until so many bytes are left, if that can be done at all.

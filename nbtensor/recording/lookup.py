@@ -1,25 +1,92 @@
-"""Finds the value that a name or a tensor stands for."""
+"""Finds the value that a name, a tensor or a module's path stands for."""
 
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 
 from torch import Tensor
 
-from nbtensor.recording.graph import Op, Value
+from nbtensor.common.elements import is_inexact
+from nbtensor.recording.graph import Group, Op, Value
+from nbtensor.recording.op_facts import enclosing
 from nbtensor.recording.timeline import Recording
 
 
 def by_name(recording: Recording, name: str) -> Value:
-    """A parameter is also found by its path without the model's own name."""
-    names = recording.names
-    value = names.get(name)
-    if value is None:
-        owned = (v for v in reversed(names.values()) if v.kind in ("parameter", "buffer"))
-        value = next((v for v in owned if v.name.partition(".")[2] == name), None)
-    if value is None:
-        advice = _advice(recording, get_close_matches(name, names, n=3, cutoff=0.5))
+    """The newest value with this name, or else the main output of the module with this path."""
+    found = full_name(recording, name)
+    if found in recording.names:
+        return newest(recording, recording.names[found])
+    return module_outputs(recording, [found])[-1]
+
+
+def all_by_name(recording: Recording, name: str) -> list[Value]:
+    found = full_name(recording, name)
+    if found not in recording.names:
+        return module_outputs(recording, [found])
+    last = by_name(recording, found)
+    return [value for value in recording.values if value.name == found or value is last]
+
+
+def full_name(recording: Recording, name: str) -> str:
+    """A key of `recording.names`, or a module's path. A path may be shortened to any tail that is unique.
+
+    Without only the model's own name, a parameter is that of the newest model that has it.
+    """
+    names, paths = recording.names, module_calls(recording)
+    if name in names or name in paths:
+        return name
+    owned = [path for path, value in names.items() if value.kind in ("parameter", "buffer")]
+    if found := [path for path in owned if path.partition(".")[2] == name]:
+        return found[-1]
+    found = [path for path in paths if path.partition(".")[2] == name]
+    found = found or [path for path in (*paths, *owned) if path.endswith(f".{name}")]
+    if len(found) > 1:
+        listed = ", ".join(map(repr, found[:3])) + ", …" * (len(found) > 3)
+        raise KeyError(f"{len(found)} paths end in {name!r}: {listed}. Give more of the one that you mean.")
+    if not found:
+        advice = _advice(recording, get_close_matches(name, [*names, *paths], n=3, cutoff=0.5))
         raise KeyError(f"No value named {name!r} is on the tape. {advice}")
-    return newest(recording, value)
+    return found[0]
+
+
+def module_calls(recording: Recording) -> dict[str, list[Group]]:
+    """By path, the calls of each module that the tape knows. One that was never called has none."""
+    return recording.cached(_module_calls)
+
+
+def _module_calls(recording: Recording) -> dict[str, list[Group]]:
+    calls: dict[str, list[Group]] = {path: [] for path in recording.modules}
+    for group in recording.groups:
+        if group.kind == "module":
+            calls.setdefault(group.name, []).append(group)
+    return calls
+
+
+def module_outputs(recording: Recording, paths: list[str]) -> list[Value]:
+    """The main output of each call of the module that goes by these paths, in order. Never an empty list."""
+    calls = [group for path in dict.fromkeys(paths) for group in module_calls(recording).get(path, ())]
+    calls.sort(key=lambda group: group.index)
+    if not (outputs := list(filter(None, map(main_output, calls)))):
+        cause = "returned no tensor" if calls else "ran no op of its own in the block"
+        raise KeyError(f"The module {paths[0]!r} {cause}, so it has no output on the tape.")
+    return outputs
+
+
+def main_output(group: Group) -> Value | None:
+    """What a module's call is for: the logits, and not the loss, the cache or an input that it hands back."""
+
+    def rank(value: Value) -> tuple[bool, ...]:
+        is_own = value.op is not None and group in enclosing(value.op)
+        return is_own, is_inexact(value.dtype), value.requires_grad, bool(value.shape)
+
+    return max(group.outputs, key=rank, default=None)
+
+
+def states(value: Value) -> list[Value]:
+    """Every state of this value's tensor, in order."""
+    while value.next is not None:
+        value = value.next
+    return list(_history(value))[::-1]
 
 
 def names_like(recording: Recording, tensor: Tensor) -> str:

@@ -104,6 +104,15 @@ def test_an_evicted_copy_and_its_views_keep_their_statistics(device, same):
     same(tape[few].data, few)
 
 
+def test_results_are_evicted_before_the_inputs_that_a_replay_needs(device, same):
+    x, w = torch.randn(10_000), torch.randn(10_000, requires_grad=True)
+    with nt.GradientTape(max_bytes=130_000) as tape:
+        (x.sin() * w).sum().backward()
+    assert tape.ops[0].outputs[0].data is None
+    same(tape[w].grad, x.sin())
+    same(tape.what_if({x: 2 * x})[w].grad, (2 * x).sin())
+
+
 def test_nothing_is_evicted_for_a_gradient_that_cannot_fit(device, same):
     x, w = torch.randn(2000), torch.randn(2000, 100, requires_grad=True)
     with nt.GradientTape(max_bytes=100_000) as tape:

@@ -292,7 +292,7 @@ def test_a_replay_past_max_bytes_shows_the_new_numbers_and_not_the_old_sketches(
         return {"x": x, "y": y, "z": z, "loss": z.mean() * size}
 
     x = torch.ones(size, requires_grad=True)
-    with nt.GradientTape(max_bytes=6 * size) as tape:
+    with nt.GradientTape(max_bytes=10 * size) as tape:
         taped = program(x)
         taped["loss"].backward()
     assert tape[taped["z"]].data is None and not torch.is_tensor(tape[taped["y"]].gradients[0].kept)
