@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from torch import Tensor
 
@@ -28,6 +28,8 @@ from nbtensor.view.explanations import Explainer
 if TYPE_CHECKING:
     from ipywidgets import DOMWidget  # type: ignore[import-untyped]
     from matplotlib.axes import Axes
+
+_CUT = "Recording stopped at max_ops, so it may have come later. Tape less code, or raise max_ops."
 
 
 class Tape(RecordingOwner):
@@ -64,6 +66,14 @@ class Tape(RecordingOwner):
 
     def __getitem__(self, key: Tensor | str) -> Value:
         """The newest value of a tensor or name; for a parameter, the newest that a forward pass used."""
+        try:
+            return self._look_up(key)
+        except KeyError as error:
+            if not self._read().is_cut:
+                raise
+            raise KeyError(f"{error.args[0].rstrip()} {_CUT}") from None
+
+    def _look_up(self, key: Tensor | str) -> Value:
         if isinstance(key, str):
             return lookup.by_name(self._read(), key)
         if not isinstance(key, Tensor):
@@ -132,6 +142,18 @@ class Tape(RecordingOwner):
 
         with unobserved():
             return plot_gradients(self._read(), ax)
+
+    def include_source(self, include: bool = True) -> Self:
+        """From now on, show, save and export the whole of each source file and cell. Returns this tape.
+
+        Otherwise a tape shares only its own block, and elsewhere the statements that made ops.
+        """
+        if not isinstance(include, bool):
+            raise TypeError(f"include must be True or False, not {type(include).__name__}.")
+        recording = self._read()
+        recording.include_source = include
+        recording.mark_changed()
+        return self
 
     def save(self, path: FileTarget) -> None:
         """Write a `.nbtape` file, for `nt.load`, to a path, an fsspec URL or an open file."""

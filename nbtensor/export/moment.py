@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from nbtensor.export.picture import Card, Link, Picture
 from nbtensor.export.text_metrics import nonfinite_label, preview_text
 from nbtensor.recording import Recording
+from nbtensor.recording.shared_source import shared_source
 from nbtensor.view.schema import Arrival, Flow, Gradient, Preview, Value
 
 PARTIAL = " + …"
@@ -40,14 +41,17 @@ class Moment:
         if done:
             step = done[-1]
             self.phase, self.card = step.phase, picture.card_of(step.op.index)
-            self.code = " ".join(step.op.source.text.split()) if step.op.source else ""
-            self.code = step.op.error or self.code
+            shared = shared_source(recording)
+            self.code = " ".join(shared.source(step.op.source).text.split()) if step.op.source else ""
+            self.code = shared.message(step.op.error) if step.op.error else self.code
             pass_index = step.pass_index if step.phase == "backward" else None
             # For each step, whether it is of this phase and this pass.
             sweep = [s.phase == step.phase and pass_index in (None, s.pass_index) for s in recording.steps]
             self.caption = f"{step.phase.title()} {sum(sweep[:position])} of {sum(sweep)} · {step.op.name}"
             if pass_index is not None and len(recording.passes) > 1:
                 self.caption += f" · pass {pass_index + 1} of {len(recording.passes)}"
+        if recording.is_cut:
+            self.caption += " · recording stopped at max_ops"
 
     def reading(self, value: Value, role: str) -> Reading:
         if role == "data":

@@ -6,6 +6,7 @@ import json
 from nbtensor.common.assets import template
 from nbtensor.export.fallback_picture import fallback_svg
 from nbtensor.recording import Recording
+from nbtensor.recording.shared_source import shared_source
 from nbtensor.reports import text
 from nbtensor.view.explanations import Explainer
 from nbtensor.view.saved.bundle import MIME, Budget, bundle
@@ -40,7 +41,7 @@ def full_outputs(recording: Recording, scene: Scene, options: Json, explainer: E
     small = is_small(recording)
     svg = fallback_svg(recording, scene, options["step"], aim=_SMALL_PICTURE if small else _PICTURE)
     image = base64.b64encode(svg.encode()).decode()
-    table = text.table(recording, gradients="quiz" not in options)
+    table = shared_source(recording).message(text.table(recording, gradients="quiz" not in options))
     # A notebook file is indented, and an output lies this deep in it.
     taken = len(json.dumps([[[[[svg, image, table.splitlines(), options]]]]], indent=1))
     if small and _SMALL_TOTAL - taken >= _MIN_BUNDLE:

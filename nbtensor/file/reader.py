@@ -7,6 +7,7 @@ import torch
 from msgspec.structs import astuple
 from torch import Tensor
 
+from nbtensor.common.file_names import as_library
 from nbtensor.common.stats import Kept, Sketch
 from nbtensor.file import schema
 from nbtensor.file.arguments import decode
@@ -42,9 +43,13 @@ class Reader:
     """Makes each kind of record after those that it refers to. Values are connected to ops last."""
 
     def __init__(self, manifest: schema.Manifest, extras: schema.Extras, tensors: list[Tensor]) -> None:
-        recording = self.recording = Recording(files=manifest.files, notes=manifest.notes, loaded=True)
+        self._libraries = set(extras.libraries)
+        files = {self._file(name): lines for name, lines in manifest.files.items()}
+        recording = self.recording = Recording(files=files, notes=manifest.notes, loaded=True)
         self._tensor = Table("tensor", tensors)
-        self._source = Table("source", [Source(*astuple(record)) for record in manifest.sources])
+        self._source = Table(
+            "source", [Source(self._file(record.file), *astuple(record)[1:]) for record in manifest.sources]
+        )
         self._sketch = Table("sketch", [self._new_sketch(record) for record in manifest.sketches])
         self._value, self._op = Table("value", recording.values), Table("op", recording.ops)
         self._group, self._event = Table("group", recording.groups), Table("event", recording.events)
@@ -58,12 +63,18 @@ class Reader:
         recording.passes = [self._new_pass(*pair) for pair in enumerate(manifest.passes)]
         recording.events += [self._new_event(record) for record in manifest.events]
         recording.steps = [Step(step.phase, self._op(step.op), step.pass_index) for step in manifest.steps]
-        recording.modules = {path: Member(*astuple(record)) for path, record in manifest.modules.items()}
+        recording.modules = {
+            path: Member(record.type, self._file(record.file), *astuple(record)[2:])
+            for path, record in manifest.modules.items()
+        }
         recording.names = {name: self._value(index) for name, index in manifest.names.items()}
         for value, record in zip(recording.values, manifest.values, strict=True):
             self._connect(value, record)
         for index, count in extras.uninitialised.items():
             self._value(index).uninitialised = count
+
+    def _file(self, name: str) -> str:
+        return as_library(name) if name in self._libraries else name
 
     def _new_sketch(self, record: schema.Sketch) -> Sketch:
         numbers, thumbnail = self._tensor(record.numbers), self._tensor(record.thumbnail)

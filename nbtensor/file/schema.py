@@ -257,3 +257,5 @@ class Extras(Struct, omit_defaults=True):
 
     #: By value, how many of its elements nothing had written yet.
     uninitialised: dict[Index, Count] = {}
+    #: The file names that start at site-packages. Findings tell a library's code from the user's by this.
+    libraries: list[str] = []

@@ -1,17 +1,19 @@
 """A recording as a manifest, and the tensors that it refers to."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any, Protocol
 
 from torch import Tensor
 
+from nbtensor.common.file_names import in_library
 from nbtensor.common.stats import Kept, Sketch
 from nbtensor.file import schema
 from nbtensor.file.arguments import encode
 from nbtensor.file.constants import constant_name
 from nbtensor.file.tensors import TensorTable
 from nbtensor.recording.graph import Gradient, Group, Op, Source, Value
+from nbtensor.recording.shared_source import shared_source
 from nbtensor.recording.timeline import Branch, Event, Pass, Recording, Request
 
 
@@ -32,13 +34,14 @@ class Writer:
     def __init__(self, recording: Recording, jacobians: Mapping[Op, Mapping[int, Tensor]]) -> None:
         self.tensors = TensorTable()
         self._recording, self._jacobians = recording, jacobians
+        self._shared = shared_source(recording)
         self._sources: dict[Source, int] = {}
         self._sketches: dict[Sketch, int] = {}
         self._requests: dict[int, tuple[int, schema.Request]] = {}
         self._events = {id(event): index for index, event in enumerate(recording.events)}
 
     def manifest(self) -> schema.Manifest:
-        recording = self._recording
+        recording, shared = self._recording, self._shared
         return schema.Manifest(
             format=schema.FORMAT,
             version=schema.VERSION,
@@ -49,20 +52,29 @@ class Writer:
             passes=[self._pass(run) for run in recording.passes],
             groups=[self._group(group) for group in recording.groups],
             events=[self._event(event) for event in recording.events],
-            modules={path: schema.Member(*astuple(member)) for path, member in recording.modules.items()},
-            files=recording.files,
+            modules={
+                path: schema.Member(*astuple(replace(member, file=shared.name(member.file))))
+                for path, member in recording.modules.items()
+            },
+            files={shared.name(file): shared.lines(file) for file in recording.files},
             names={name: value.index for name, value in recording.names.items()},
-            notes=recording.notes,
+            notes=list(map(shared.message, recording.notes)),
             # These come last, since writing the rest is what fills them.
             requests=[record for _, record in self._requests.values()],
-            sources=[schema.Source(*astuple(source)) for source in self._sources],
+            sources=[schema.Source(*astuple(shared.source(source))) for source in self._sources],
             sketches=[self._sketch_record(sketch) for sketch in self._sketches],
             tensors=self.tensors.records,
         )
 
     def extras(self) -> schema.Extras:
-        values = self._recording.values
-        return schema.Extras({value.index: value.uninitialised for value in values if value.uninitialised})
+        recording = self._recording
+        files = {*recording.files, *(member.file for member in recording.modules.values())}
+        return schema.Extras(
+            uninitialised={
+                value.index: value.uninitialised for value in recording.values if value.uninitialised
+            },
+            libraries=sorted(map(self._shared.name, filter(in_library, files))),
+        )
 
     def _op(self, op: Op) -> schema.Op:
         return schema.Op(
@@ -87,7 +99,7 @@ class Writer:
                 for kept in op.saved
             ),
             random_state=self._tensor(op.random_state),
-            error=op.error,
+            error=op.error and self._shared.message(op.error),
             overridden=op.overridden,
             seconds=op.seconds,
             jacobians={at: self.tensors.add(matrix) for at, matrix in self._jacobians.get(op, {}).items()},
@@ -141,7 +153,7 @@ class Writer:
             position=run.position,
             source=self._source(run.source),
             roots=_indices(run.roots),
-            error=run.error,
+            error=run.error and self._shared.message(run.error),
             failed=_index(run.failed),
             request=self._request(run.request),
             planned=run.planned,

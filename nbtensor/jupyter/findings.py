@@ -1,11 +1,14 @@
 """What a tape has to say beside the traceback of a cell that raised."""
 
+from dataclasses import replace
+
 from IPython.display import display
 
 from nbtensor.api.diagnosis import Findings
 from nbtensor.api.tape import Tape, recording_of
 from nbtensor.common.torch_state import unobserved
-from nbtensor.findings import find
+from nbtensor.findings import Finding, find
+from nbtensor.recording.shared_source import SharedSource, shared_source
 
 
 def show_findings(tape: Tape) -> None:
@@ -13,4 +16,16 @@ def show_findings(tape: Tape) -> None:
     with unobserved():
         findings, _ = find(recording_of(tape))
     if findings:
-        display(Findings(findings))
+        shared = shared_source(recording_of(tape))
+        display(Findings(_as_shared(finding, shared) for finding in findings))
+
+
+def _as_shared(finding: Finding, shared: SharedSource) -> Finding:
+    """The notebook saves this output, which the user did not ask for."""
+    return replace(
+        finding,
+        source=finding.source and shared.source(finding.source),
+        caller=finding.caller and shared.source(finding.caller),
+        message=shared.message(finding.message),
+        fix=shared.message(finding.fix),
+    )

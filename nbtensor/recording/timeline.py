@@ -113,6 +113,10 @@ class Recording:
     files: dict[str, list[str]] = field(default_factory=dict)
     #: Where the user's code entered the tape: its `with` statements.
     blocks: list[Source] = field(default_factory=list)
+    #: The file and lines of the function or cell that a live session runs.
+    program: tuple[str, range] | None = None
+    #: Whether the user asked to share `files` whole. See `shared_source.py`.
+    include_source: bool = False
     #: The newest value that each name was given to.
     names: dict[str, Value] = field(default_factory=dict)
     #: Plain sentences for whoever looks at the tape, such as why recording stopped early.

@@ -1,10 +1,11 @@
 """Findings for the viewer. `extension/src/viewer/findings/report.ts` describes the fields."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import groupby
 
 from nbtensor.findings import Finding, SlopeMismatch, custom_ops, find, has_own_backward
 from nbtensor.recording import Op, Recording
+from nbtensor.recording.shared_source import shared_source
 from nbtensor.view import schema
 
 #: Past either, the viewer draws the tape first and asks for its findings afterwards.
@@ -25,12 +26,12 @@ def report(recording: Recording, slopes: Iterable[SlopeMismatch] | None = None) 
     latest = recording.cached(_Latest)
     if latest.report is None or slopes is not None:
         findings, failures = find(recording, slopes=slopes or ())
-        checkable = custom_ops(recording)
+        checkable, message = custom_ops(recording), shared_source(recording).message
         customs = checkable or filter(has_own_backward, recording.ops)
         latest.report = {
-            "found": [_describe(finding) for finding in findings[:_MAX_FINDINGS]],
+            "found": [_describe(finding, message) for finding in findings[:_MAX_FINDINGS]],
             "count": len(findings),
-            "failures": failures,
+            "failures": list(map(message, failures)),
             "customs": list(dict.fromkeys(op.name for op in customs)),
             "checkable": bool(checkable),
             "checked": slopes is not None,
@@ -45,14 +46,14 @@ class _Latest:
         self.report: schema.Report | None = None
 
 
-def _describe(finding: Finding) -> schema.Finding:
+def _describe(finding: Finding, message: Callable[[str], str]) -> schema.Finding:
     ops = {item if isinstance(item, Op) else item.op for item in (*finding.path, finding.op) if item}
     indices = sorted(op.index for op in ops if op)
     runs = [list(run) for _, run in groupby(enumerate(indices), lambda pair: pair[1] - pair[0])]
     return {
         "kind": finding.kind,
-        "message": finding.message,
-        "fix": finding.fix,
+        "message": message(finding.message),
+        "fix": message(finding.fix),
         "step": finding.step,
         "op": finding.op.index if finding.op else None,
         "path": [[run[0][1], run[-1][1]] for run in runs],

@@ -9,6 +9,7 @@ from nbtensor.common.collector import collector_paused
 from nbtensor.common.words import shape_text, shorten
 from nbtensor.recording import Recording, Step
 from nbtensor.recording.lookup import has_only_shapes
+from nbtensor.recording.shared_source import shared_source
 from nbtensor.view import findings
 from nbtensor.view.edits import edits
 from nbtensor.view.explanations import Explainer, default_steps
@@ -90,7 +91,7 @@ class _SceneBuilder:
         self._has_thumbnails = any(value.shape.numel() > MAX_NUMBERS for value in recording.values)
         self._devices = sorted(map(str, {value.device for value in recording.values}))
         self._errors = list(_errors(recording))[-_MAX_ERRORS:]
-        self._notes = [*recording.notes, *_advice(recording)]
+        self._notes = [*notes_of(recording), *_advice(recording)]
 
     def scene(self, outline: Outline, limits: _Limits) -> Scene:
         recording, notes = self._recording, list(self._notes)
@@ -105,6 +106,9 @@ class _SceneBuilder:
         relevant = _passes_to_describe(recording, graph)
         passes = set(sorted(relevant)[-limits.passes :])
         graph.add_flows(passes, previews)
+        for item in (*graph.nodes.values(), *graph.folds):
+            if failure := item.get("failure"):
+                failure["error"] = shared_source(recording).message(failure["error"])
         code = (
             self._all_sources()
             if limits.all_sources
@@ -155,15 +159,20 @@ def _passes_to_describe(recording: Recording, graph: Graph) -> set[int]:
     return set(kept.values())
 
 
+def notes_of(recording: Recording) -> list[str]:
+    return list(map(shared_source(recording).message, recording.notes))
+
+
 def _errors(recording: Recording) -> Iterator[str]:
+    message = shared_source(recording).message
     for op in recording.ops:
         if op.error:
             inputs = ", ".join(f"{value.name} ({shape_text(value.shape)})" for value in op.inputs)
-            yield shorten(f"{op.name} failed{inputs and ' on '}{shorten(inputs)}. {op.error}", 600)
+            yield shorten(f"{op.name} failed{inputs and ' on '}{shorten(inputs)}. {message(op.error)}", 600)
     for run in recording.passes:
         if run.error:
             where = f" at {run.failed.name}" if run.failed else ""
-            yield shorten(f"Backward failed{where}. {run.error}", 600)
+            yield shorten(f"Backward failed{where}. {message(run.error)}", 600)
 
 
 def _advice(recording: Recording) -> Iterator[str]:

@@ -43,6 +43,26 @@ def test_a_page_steps_and_explains_and_is_small(show, tape, tmp_path):
     expect(viewer.panel).to_contain_text("needs a kernel")
 
 
+def test_the_source_marks_its_gaps_and_the_expression_beside_one(show, run_file):
+    tape = run_file("""\
+        KEY = "made-up"
+        def double(x, key="made-up"):
+            print(key)
+            key = "made-up"; y = x * 2  # made-up
+            return y
+
+        x = torch.tensor(3.0, requires_grad=True)
+        with nt.GradientTape() as tape:
+            double(x).sin().backward()
+    """)["tape"]
+    source = show(tape, step=1).root.locator(".nbt-source")
+    expect(source.locator(".nbt-gap")).to_have_text(["line 3 left out", "lines 5–7 left out"])
+    expect(source.locator("[data-line='4'] mark")).to_have_text("x * 2")
+    expect(source).not_to_contain_text("made-up")
+    source.get_by_text("sin").click()
+    expect(source.locator("[data-line='9'] mark")).to_have_text("double(x).sin()")
+
+
 def test_the_address_holds_the_step_both_ways(show, tape, page):
     expect(show(tape, step=1).caption).to_contain_text("Forward 1 of 2")
     viewer = show(tape, "#step=2", step=1)

@@ -11,10 +11,14 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import nbtensor as nt
+from nbtensor.common.file_names import as_library, in_library
+from nbtensor.recording import Member, Recording
+from nbtensor.recording.shared_source import shared_source
 
 #: The fields that a file leaves out, or that differ because it is a file.
 LEFT_OUT = {"Op.call", "Branch.call", "Recording.catch_up", "Recording.loaded", "Op.jacobians"}
 LEFT_OUT |= {"Recording.revision", "Recording._cache", "Recording.blocks"}
+LEFT_OUT |= {"Recording.program", "Recording.include_source"}
 
 
 class Cube(torch.autograd.Function):
@@ -178,6 +182,22 @@ def _bits(tensor):
     return flat.reshape(-1).view(torch.uint8).tolist()
 
 
+def _as_shared(part, where, recording):
+    """What a file holds in place of a part that has code or a path."""
+    shared = shared_source(recording)
+
+    def name(file):
+        return as_library(shared.name(file)) if in_library(file) else shared.name(file)
+
+    if isinstance(part, nt.Source):
+        return dataclasses.replace(shared.source(part), file=name(part.file))
+    if isinstance(part, Member):
+        return dataclasses.replace(part, file=name(part.file))
+    if where == "Recording.files" and isinstance(part, dict):
+        return {name(file): shared.lines(file) for file in part}
+    return part
+
+
 @pytest.fixture
 def assert_identical():
     """Walks two recordings, or parts of them, through every field that their dataclasses have."""
@@ -190,12 +210,17 @@ def assert_identical():
                 assert (type(b).__name__, callable(b)) == (type(a).__name__, False), where
                 continue
             assert type(a) is type(b), where
+            if isinstance(original, Recording):
+                a = _as_shared(a, where, original)
+            if isinstance(a, nt.Source | Member):
+                assert a == b, where
+                continue
             if dataclasses.is_dataclass(a):
                 if id(a) not in seen:
                     names = {f"{type(a).__name__}.{f.name}": f.name for f in dataclasses.fields(a)}
                     kept = names.keys() - LEFT_OUT
                     pending += [(name, getattr(a, names[name]), getattr(b, names[name])) for name in kept]
-                assert seen.setdefault(id(a), b) is b or isinstance(a, nt.Source), f"{where} was one object"
+                assert seen.setdefault(id(a), b) is b, f"{where} was one object"
             elif isinstance(a, torch.Tensor):
                 assert (a.dtype, a.shape, a.layout, _bits(a)) == (b.dtype, b.shape, b.layout, _bits(b)), where
                 assert seen.setdefault(id(a), b) is b, f"{where} was one tensor"

@@ -16,7 +16,7 @@ from nbtensor.view.scene import build_scene
 
 def readings(tape):
     with warnings.catch_warnings(action="ignore"):
-        findings = [str(finding) for finding in tape.diagnose()]
+        findings = [(f.kind, f.message, f.fix, f.source.line, f.source.text) for f in tape.diagnose()]
     explanations = [tape.explain(step.op, step.pass_index) for step in tape.steps if step.phase == "backward"]
     terms = [[(term.latex, term.text, term.closed_form) for term in found.terms] for found in explanations]
     scenes = [build_scene(tape._read(), depth=depth) for depth in (None, 9)]
@@ -128,7 +128,8 @@ def test_a_file_is_a_zip_of_strict_json_and_safetensors(any_tape, saved):
     with zipfile.ZipFile(io.BytesIO(saved(any_tape))) as archive:
         manifest = json.loads(archive.read("manifest.json"), parse_constant=pytest.fail)
         assert (manifest["format"], manifest["version"]) == ("nbtape", 1)
-        assert all(safetensors.torch.load(archive.read(name)) for name in archive.namelist()[2:])
+        others = [name for name in archive.namelist()[2:] if name != "extras.json"]
+        assert all(safetensors.torch.load(archive.read(name)) for name in others)
 
 
 def test_saving_and_loading_inside_a_block_record_nothing(reloaded):

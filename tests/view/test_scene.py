@@ -220,10 +220,11 @@ def test_a_site_points_at_its_expression_in_an_excerpt_of_a_long_file():
     with nt.GradientTape() as tape:
         len("🙂"), named["🙂"].exp()
     scene = scene_of(tape)
-    span, (excerpt,) = scene["sites"][0]["span"], scene["excerpts"]
+    span = scene["sites"][0]["span"]
+    excerpt = scene["excerpts"][span["excerpt"]]
     line = excerpt["lines"][span["start"][0] - excerpt["first"]]
     assert line[span["start"][1] : span["end"][1]] == 'named["🙂"].exp()'
-    assert len(excerpt["lines"]) < 20
+    assert sum(len(excerpt["lines"]) for excerpt in scene["excerpts"]) == 3
 
 
 def test_tangents_appear_with_their_steps_and_an_inputs_with_the_first():

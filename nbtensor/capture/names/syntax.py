@@ -99,9 +99,10 @@ def _place(file: File, name: str, function: str, line: int, *rest: int | None) -
     if node is None:
         text = file.lines[line - 1] if line <= len(file.lines) else ""
         return Place(Source(name, line, text.strip(), 0, line, len(text), "", function), file, None)
-    line, column, end_line, end_column = file.span(node)
+    written = _header(node)
+    line, column, end_line, end_column = file.span(written)
     text = textwrap.dedent("\n".join(file.lines[line - 1 : end_line])).rstrip()
-    source = Source(name, line, text, column, end_line, end_column, file.text(node), function)
+    source = Source(name, line, text, column, end_line, end_column, file.text(written), function)
     operands = ast.iter_child_nodes(node)
     if isinstance(node, ast.Call):
         operands = iter(
@@ -112,6 +113,16 @@ def _place(file: File, name: str, function: str, line: int, *rest: int | None) -
     callee = getattr(getattr(node, "func", None), "id", None)
     builtin = callee if callee and hasattr(builtins, callee) else None
     return Place(source, file, node, variables, None if looped else callee, builtin)
+
+
+def _header(node: Syntax) -> Syntax:
+    """Python may give a whole compound statement as the place of a call that its header makes."""
+    match node:
+        case ast.If(test=part) | ast.While(test=part) | ast.Match(subject=part):
+            return part
+        case ast.With(items=[ast.withitem(context_expr=part), *_]):
+            return part
+    return node
 
 
 def _node_at(file: File, line: int | None, start: int | None, *end: int | None) -> Syntax | None:

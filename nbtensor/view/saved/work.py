@@ -7,6 +7,8 @@ A unit is about a millisecond on one core of a server.
 import math
 from collections.abc import Iterable
 
+from torch import Tensor
+
 from nbtensor.recording import Recording, Value
 from nbtensor.view.schema import Json
 
@@ -34,8 +36,13 @@ def work_of(recording: Recording, kind: str, request: Json) -> float:
 
 
 def _all_elements(recording: Recording) -> int:
-    return sum(value.shape.numel() for value in recording.values if value.data is not None)
+    return sum(value.shape.numel() for value in recording.values if isinstance(value.kept, Tensor))
 
 
 def _elements(values: Iterable[Value]) -> int:
-    return sum(value.shape.numel() for value in values if value.data is not None or value.grad is not None)
+    return sum(value.shape.numel() for value in values if _has_numbers(value))
+
+
+def _has_numbers(value: Value) -> bool:
+    newest = value.gradients[max(value.gradients)].kept if value.gradients else None
+    return isinstance(value.kept, Tensor) or isinstance(newest, Tensor)

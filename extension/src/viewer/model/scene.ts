@@ -150,6 +150,7 @@ export interface Site {
   span: Span | null;
 }
 
+/** Lines that follow each other. A file's excerpts are in order, and what lies between them was left out. */
 export interface Excerpt {
   file: string;
   first: number;

@@ -1,6 +1,7 @@
+import { Fragment } from "preact";
 import { useMemo, useRef } from "preact/hooks";
 import { Gutter } from "../live/Gutter.tsx";
-import type { Excerpt } from "../model/scene.ts";
+import type { Excerpt, Span } from "../model/scene.ts";
 import { useViewer } from "../state.ts";
 import { useReveal } from "../useReveal.ts";
 import { inputNamed, opAt, opOf } from "./locate.ts";
@@ -22,29 +23,25 @@ export function SourcePane() {
   const op = subject && (subject.op ?? opOf(tape, subject.item));
   const span = op === undefined ? null : tape.site(op).span;
   const index = (span ?? (state.end ? tape.site(op ?? 0).span : null))?.excerpt ?? 0;
-  const excerpt = tape.scene.excerpts[index];
+  const file = tape.scene.excerpts[index]?.file;
+  const excerpts = tape.scene.excerpts.filter((excerpt) => excerpt.file === file);
 
   useReveal(pane, span, scrollToMark);
 
   function onClick(event: MouseEvent) {
     const target = event.target as HTMLElement;
     const line = target.closest<HTMLElement>("[data-line]")?.dataset.line;
-    if (!line || !getSelection()?.isCollapsed) return;
-    const found = opAt(
-      tape,
-      index,
-      [Number(line), Number(target.dataset.column ?? -1)],
-      state.position.value,
-    );
+    if (!line || file === undefined || !getSelection()?.isCollapsed) return;
+    const found = opAt(tape, file, [Number(line), Number(target.dataset.column ?? -1)], state.position.value);
     if (found === undefined) return;
     const input = target.dataset.token === "name" && inputNamed(tape, found, target.textContent ?? "");
     if (input && input.at <= state.position.value) state.select(input);
     else state.selectOp(found);
   }
 
-  if (!excerpt) return null;
+  if (file === undefined) return null;
   const phase = state.selection.value ? undefined : state.moment.value.step?.phase;
-  const digits = String(excerpt.first + excerpt.lines.length - 1).length;
+  const digits = String(lineAfter(excerpts.at(-1)) - 1).length;
   return (
     // biome-ignore lint/a11y/useKeyWithClickEvents: the Tape tab selects ops by keyboard
     <section
@@ -57,7 +54,33 @@ export function SourcePane() {
       style={{ "--digits": digits }}
       onClick={onClick}
     >
-      {isNamedFile(excerpt.file) && <p class="nbt-file">{excerpt.file.split(/[\\/]/).at(-1)}</p>}
+      {isNamedFile(file) && <p class="nbt-file">{file.split(/[\\/]/).at(-1)}</p>}
+      {excerpts.map((excerpt, i) => (
+        <Fragment key={excerpt.first}>
+          {i > 0 && <Gap first={lineAfter(excerpts[i - 1])} last={excerpt.first - 1} />}
+          <Lines excerpt={excerpt} span={span} />
+        </Fragment>
+      ))}
+    </section>
+  );
+}
+
+function lineAfter(excerpt: Excerpt | undefined): number {
+  return excerpt ? excerpt.first + excerpt.lines.length : 1;
+}
+
+function Gap({ first, last }: { first: number; last: number }) {
+  const lines = first === last ? `line ${first}` : `lines ${first}–${last}`;
+  return (
+    <p class="nbt-gap" title="For whole files, call tape.include_source().">
+      {lines} left out
+    </p>
+  );
+}
+
+function Lines({ excerpt, span }: { excerpt: Excerpt; span: Span | null }) {
+  return (
+    <>
       {tokensOf(excerpt).map((tokens, i) => {
         const line = excerpt.first + i;
         const marked = span && span.start[0] <= line && line <= span.end[0];
@@ -66,13 +89,13 @@ export function SourcePane() {
         const end = !marked ? 0 : line === span.end[0] ? span.end[1] : Number.POSITIVE_INFINITY;
         return <Line key={line} file={excerpt.file} line={line} tokens={tokens} start={start} end={end} />;
       })}
-    </section>
+    </>
   );
 }
 
 /** A cell's code is kept under a made-up name, such as "<cell>" or "1234567.py". */
 function isNamedFile(file: string): boolean {
-  return !/^<|(^|[\\/])\d+\.py$/.test(file);
+  return !/^<|^ipython-input-|(^|[\\/])\d+\.py$/.test(file);
 }
 
 /** Scrolls only this pane. `scrollIntoView` would scroll the notebook too. */

@@ -11,9 +11,10 @@ function compare(a: Place, b: Place): number {
  * The op of the innermost expression at a place or, beside every expression, the last op of that line.
  * Where the code ran many times, it is the newest run that the timeline has reached.
  */
-export function opAt(tape: Tape, excerpt: number, place: Place, position: number): number | undefined {
+export function opAt(tape: Tape, file: string, place: Place, position: number): number | undefined {
+  const isInFile = (span: Span) => tape.scene.excerpts[span.excerpt]?.file === file;
   const spans = tape.scene.sites.flatMap(({ span }) =>
-    span?.excerpt === excerpt && span.start[0] <= place[0] && place[0] <= span.end[0] ? [span] : [],
+    span && isInFile(span) && span.start[0] <= place[0] && place[0] <= span.end[0] ? [span] : [],
   );
   const innermost = spans
     .filter(({ start, end }) => compare(start, place) <= 0 && compare(place, end) < 0)
@@ -21,7 +22,7 @@ export function opAt(tape: Tape, excerpt: number, place: Place, position: number
   const wanted = innermost ?? spans.at(-1);
   if (!wanted) return undefined;
   const same = (span: Span | null) =>
-    span?.excerpt === excerpt && !compare(span.start, wanted.start) && !compare(span.end, wanted.end);
+    span && isInFile(span) && !compare(span.start, wanted.start) && !compare(span.end, wanted.end);
   const ops = tape.scene.opSites.flatMap((_, op) => (same(tape.site(op).span) ? [op] : []));
   return ops.findLast((op) => (tape.forwardAt[op] ?? 0) <= position) ?? ops[0];
 }
