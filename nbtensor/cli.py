@@ -9,17 +9,18 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
+from itertools import count
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import NoReturn
 
 from nbtensor.api.arguments import limit
 from nbtensor.api.loaded_tape import load
-from nbtensor.api.tape import Tape
+from nbtensor.api.tape import Tape, recording_of
 from nbtensor.capture import MAX_BYTES, MAX_OPS, Recorder
 from nbtensor.export.formats import FORMATS
 from nbtensor.file import archive
-from nbtensor.file.places import local_path
+from nbtensor.file.places import fingerprint, local_path
 from nbtensor.reports.text import summary
 
 FINDINGS, ERROR, INTERRUPTED = 1, 2, 128 + signal.SIGINT
@@ -52,7 +53,10 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser("nbtensor", description="Record PyTorch code on a gradient tape, and read the tape.")
     commands = parser.add_subparsers(required=True, metavar="{record,export,diagnose}")
     record, export, diagnose = (
-        commands.add_parser(run.__name__[1:], help=run.__doc__, description=run.__doc__)
+        # With abbreviations, a script's own `--max` would be refused as ambiguous.
+        commands.add_parser(
+            run.__name__[1:], help=run.__doc__, description=run.__doc__, allow_abbrev=run is not _record
+        )
         for run in (_record, _export, _diagnose)
     )
     record.set_defaults(run=_record)
@@ -61,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     record.add_argument("--max-bytes", type=int, default=MAX_BYTES, help="keep so many bytes of tensors")
     record.add_argument("script")
     arguments = record.add_argument(
-        "arguments", nargs=argparse.REMAINDER, help="the script's, but for one -o before any --"
+        "arguments", nargs=argparse.REMAINDER, help=f"the script's, but for -o NAME{_SUFFIX} before any --"
     )
     arguments.required = False
 
@@ -73,6 +77,10 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--step", type=step, help='how many steps are done, or "all" for a picture of each')
     export.add_argument("--depth", type=int, help="how many levels of groups to unfold")
     export.add_argument("--quiz", action="store_true", help="in .html, ask for each gradient first")
+    for command in record, export:
+        command.add_argument(
+            "--include-source", action="store_true", help="keep whole source files, and any secret in them"
+        )
     diagnose.add_argument("--ignore", action="append", default=[], metavar="KIND", help="leave this kind out")
     return parser
 
@@ -89,11 +97,13 @@ def _record(options: argparse.Namespace) -> int:
     # Checked now, since the script may run for long, and may change the working directory.
     if path is not None:
         _refuse_same(options.script, output)
-        if path.exists() and (path.suffix.lower() != _SUFFIX or path.is_dir()):
-            raise ValueError(f"{output} exists and is no {_SUFFIX} file. Choose another output.")
         if not os.access(path.resolve().parent, os.W_OK):
             raise ValueError(f"Cannot write {output}: its folder is missing or read-only.")
         path = path.absolute()
+    target = str(path or output)
+    before = fingerprint(target)
+    if before and (not _names_a_tape(str(path.resolve() if path else output)) or (path and path.is_dir())):
+        raise ValueError(f"{output} exists and is no {_SUFFIX} file. Choose another output.")
     limits = limit("max_ops", options.max_ops, 1), limit("max_bytes", options.max_bytes, 0)
     recorder, process = Recorder(*limits, passive=True), os.getpid()
     try:
@@ -104,9 +114,26 @@ def _record(options: argparse.Namespace) -> int:
     status = _status_after(raised)
     # A process that the script forked comes here too.
     if os.getpid() == process:
-        Tape(recorder.recording).save(path or output)
+        if fingerprint(target) not in (None, before):
+            ending = next(end for end in _endings() if not fingerprint(_with_ending(target, end)))
+            _say(f"{output} was written while the script ran, so the tape gets another name.")
+            target, output = _with_ending(target, ending), _with_ending(output, ending)
+        Tape(recorder.recording).include_source(options.include_source).save(target)
         _say(f"saved {output} ({summary(recorder.recording)})")
     return status
+
+
+def _names_a_tape(name: str) -> bool:
+    return name.lower().endswith(_SUFFIX)
+
+
+def _endings() -> Iterator[str]:
+    yield _SUFFIX
+    yield from (f"-{number}{_SUFFIX}" for number in count(2))
+
+
+def _with_ending(name: str, ending: str) -> str:
+    return os.path.splitext(name)[0] + ending
 
 
 def _run_script(recorder: Recorder, code: CodeType, argv: list[str]) -> BaseException | None:
@@ -130,13 +157,11 @@ def _run_script(recorder: Recorder, code: CodeType, argv: list[str]) -> BaseExce
 
 
 def _take_output(arguments: list[str]) -> str | None:
-    """Remove our own option from among the script's. `--output` is ours only where it names a tape."""
+    """Remove our own option from among the script's. It is ours only where it names a tape."""
     for at, word in enumerate(arguments):
         flag, joined, attached = word.partition("=")
         output = attached if joined else "".join(arguments[at + 1 : at + 2])
-        if flag == "-o" or (flag == "--output" and output.lower().endswith(_SUFFIX)):
-            if not output:
-                raise ValueError("-o needs a path. To pass -o to the script, put it after --.")
+        if flag in ("-o", "--output") and _names_a_tape(output):
             del arguments[at : at + (1 if joined else 2)]
             return output
     return None
@@ -157,18 +182,23 @@ def _export(options: argparse.Namespace) -> int:
     """Draw a saved tape, and list the files written."""
     _refuse_same(options.tape, options.output)
     with _warnings_as_lines():
-        tape = load(options.tape, max_bytes=options.max_bytes)
+        tape = load(options.tape, max_bytes=options.max_bytes).include_source(options.include_source)
         written = tape.export(options.output, step=options.step, depth=options.depth, quiz=options.quiz)
         _print("\n".join(written))
     return 0
 
 
 def _diagnose(options: argparse.Namespace) -> int:
-    """Say what is wrong with a saved tape's gradients. The exit status is 1 for findings, 2 for an error."""
+    """Say what is wrong with a saved tape's gradients. It exits with 1 for findings or a cut tape."""
     with _warnings_as_lines():
-        findings = load(options.tape, max_bytes=options.max_bytes).diagnose(options.ignore)
-    _print("\n\n".join(map(str, findings)) or "No findings.")
-    return FINDINGS if findings else 0
+        tape = load(options.tape, max_bytes=options.max_bytes)
+        findings = tape.diagnose(options.ignore)
+    is_cut = recording_of(tape).is_cut
+    if is_cut and not findings:
+        _print("Recording stopped at max_ops, so the rest was not checked. Record with a larger --max-ops.")
+    else:
+        _print(repr(findings))
+    return FINDINGS if findings or is_cut else 0
 
 
 def _refuse_same(given: str, output: str) -> None:

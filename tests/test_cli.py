@@ -4,8 +4,10 @@ import os
 import subprocess
 import sys
 import textwrap
+import zipfile
 from pathlib import Path
 
+import fsspec
 import pytest
 
 import nbtensor as nt
@@ -70,7 +72,10 @@ def test_a_script_runs_as_python_runs_it(tmp_path):
         ("record -o r.nbtape s.py -o 1 -h", "r.nbtape", ["-o", "1", "-h"]),
         ("record s.py -opt adam -o r.nbtape 7", "r.nbtape", ["-opt", "adam", "7"]),
         ("record s.py --output m.pt --output=r.nbtape", "r.nbtape", ["--output", "m.pt"]),
-        ("record s.py -- -o 1", "s.nbtape", ["-o", "1"]),
+        ("record s.py -- -o r.nbtape", "s.nbtape", ["-o", "r.nbtape"]),
+        ("record s.py -o model.pt", "s.nbtape", ["-o", "model.pt"]),
+        ("record s.py -o adam -o r.nbtape -o", "r.nbtape", ["-o", "adam", "-o"]),
+        ("record s.py --max 3 --include-source", "s.nbtape", ["--max", "3", "--include-source"]),
     ],
 )
 def test_a_script_gets_the_arguments_that_are_not_ours(run, line, output, arguments):
@@ -114,6 +119,58 @@ def test_a_script_that_does_not_compile_leaves_the_last_tape(run):
     assert "y" in nt.load("s.nbtape")
 
 
+@pytest.mark.parametrize(
+    ("line", "written", "tape"),
+    [
+        ("record -o model.pt s.py", "model.pt", "model.nbtape"),
+        ("record s.py", "s.nbtape", "s-2.nbtape"),
+        ("record s.py -o old.nbtape", "old.nbtape", "old-3.nbtape"),
+        ("record -o memory://cli/model.pt s.py", "memory://cli/model.pt", "memory://cli/model.nbtape"),
+    ],
+)
+def test_a_file_that_the_script_wrote_is_never_replaced(run, line, written, tape):
+    for name in "old.nbtape", "old-2.nbtape":
+        Path(name).write_text("earlier")
+    script = f"import fsspec\nwith fsspec.open({written!r}, 'w') as file: file.write('weights')\n"
+    status, _, errors = run(line, HEALTHY + script)
+    with fsspec.open(written) as file:
+        assert (status, file.read(), nt.load(tape)["x"].grad) == (0, b"weights", 6)
+    assert f"{written} was written while the script ran" in errors and f"saved {tape}" in errors
+    assert Path("old-2.nbtape").read_text() == "earlier"
+
+
+def test_the_whole_source_is_saved_only_on_request(run):
+    for option, expected in ("", False), ("--include-source", True):
+        run(f"record {option} s.py", "KEY = 'made-up'\n" + HEALTHY)
+        with zipfile.ZipFile("s.nbtape") as archive:
+            assert (b"made-up" in archive.read("manifest.json")) == expected
+
+
+@pytest.mark.filterwarnings("ignore:Recording stopped")
+def test_diagnose_gives_no_all_clear_for_a_cut_tape(run):
+    run("record --max-ops 1 s.py", SICK)
+    ignored = " ".join(f"--ignore {finding.kind}" for finding in nt.load("s.nbtape").diagnose())
+    for options in "", ignored:
+        status, printed, _ = run(f"diagnose s.nbtape {options}")
+        assert status == 1 and "max_ops" in printed and "No findings" not in printed
+    run("export s.nbtape s.svg")
+    assert "stopped at max_ops" in Path("s.svg").read_text(encoding="utf-8")
+
+
+@pytest.mark.filterwarnings("always")
+def test_diagnose_gives_no_all_clear_for_a_gradient_that_it_could_not_check(run):
+    wrong = """
+        import torch
+        class Square(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x * x)
+            backward = staticmethod(lambda ctx, grad: grad)
+        Square.apply(torch.tensor(3.0, requires_grad=True)).backward()
+    """
+    run("record s.py", wrong)
+    _, printed, errors = run("diagnose s.nbtape")
+    assert "were not checked" in printed and "Checking the backward of Square" in errors
+
+
 def test_diagnose_tells_health_from_findings_by_its_status(run):
     run("record s.py", HEALTHY)
     assert run("diagnose s.nbtape") == (0, "No findings.\n", "")
@@ -136,10 +193,11 @@ def test_export_writes_and_lists_its_files(run):
         ("", "required"),
         ("export s.nbtape", "output"),
         ("record missing.py", "missing.py: No such file"),
-        ("record s.py -o ./s.py", "would overwrite s.py"),
-        ("record s.py -o notes.txt", "notes.txt exists"),
+        ("record -o ./s.py s.py", "would overwrite s.py"),
+        ("record -o notes.txt s.py", "notes.txt exists"),
+        ("record s.py -o notes.nbtape", "notes.nbtape exists"),
         ("record s.py -o nowhere/r.nbtape", "folder is missing"),
-        ("record s.py -o", "-o needs a path"),
+        ("record -o", "expected one argument"),
         ("record --max-ops 0 s.py", "at least 1"),
         ("diagnose missing.nbtape", "missing.nbtape: No such file"),
         ("diagnose s.py", "s.py is not a tape file"),
@@ -154,6 +212,7 @@ def test_export_writes_and_lists_its_files(run):
 def test_an_error_is_one_line_and_changes_nothing(run, line, cause):
     run("record s.py", HEALTHY + "print('ran')")
     Path("notes.txt").write_text("mine")
+    Path("notes.nbtape").symlink_to("notes.txt")
     Path("link.svg").symlink_to("s.nbtape")
     before = {path: path.read_bytes() for path in Path().iterdir()}
     status, printed, errors = run(line)

@@ -27,6 +27,16 @@ def load(path: FileTarget, *, max_bytes: int = archive.MAX_BYTES) -> Tape:
         return LoadedTape(archive.load(path, limit("max_bytes", max_bytes, 0)), name_of(path))
 
 
+class _NoneInWhatWasChecked(Findings):
+    """Empty, but it does not print as "No findings."."""
+
+    def __repr__(self) -> str:
+        return "The checks that could run found nothing. Custom gradients were not checked."
+
+    def _repr_html_(self) -> str:
+        return repr(self)
+
+
 class LoadedTape(Tape):
     def __init__(self, recording: Recording, name: str) -> None:
         super().__init__(recording, find_value=partial(_refuse_tensor, name))
@@ -35,12 +45,12 @@ class LoadedTape(Tape):
     def diagnose(self, ignore: str | Iterable[str] = ()) -> Findings:
         ignored = validate_kinds(ignore)
         unchecked = {op.name for op in self._recording.ops if has_own_backward(op)}
-        if unchecked and CUSTOM not in ignored:
-            warnings.warn(
-                _needs_program(self._name, f"Checking the backward of {', '.join(sorted(unchecked))}"),
-                stacklevel=2,
-            )
-        return super().diagnose(ignored)
+        findings = super().diagnose(ignored)
+        if not unchecked or CUSTOM in ignored:
+            return findings
+        skipped = _needs_program(self._name, f"Checking the backward of {', '.join(sorted(unchecked))}")
+        warnings.warn(skipped, stacklevel=2)
+        return findings or _NoneInWhatWasChecked()
 
     def what_if(self, changes: Mapping[Any, Any]) -> NoReturn:
         raise ReplayError(_needs_program(self._name, "what_if"))

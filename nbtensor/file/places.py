@@ -36,6 +36,16 @@ def local_path(target: FileTarget) -> Path | None:
     return Path(path) if isinstance(system, fsspec.get_filesystem_class("file")) else None
 
 
+def fingerprint(target: str | Path) -> object:
+    """Something that differs once the file has been written. None if there is no such file."""
+    if path := local_path(target):
+        status = path.stat() if path.exists() else None
+        return status and (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    system, remote = fsspec.url_to_fs(name_of(target))
+    system.invalidate_cache()
+    return system.ukey(remote) if system.exists(remote) else None
+
+
 @contextmanager
 def reading(target: FileTarget) -> Iterator[IO[bytes]]:
     """A file that can seek, as a zip's reader needs."""
