@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from nbtensor.api.checking import CheckReport, check
 from nbtensor.api.diagnosis import Findings, diagnose
@@ -30,6 +30,9 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _CUT = "Recording stopped at max_ops, so it may have come later. Tape less code, or raise max_ops."
+
+#: What stands for a value: a name or a module's path, a tensor, a module, or the value itself.
+Key = str | Tensor | nn.Module | Value
 
 
 class Tape(RecordingOwner):
@@ -64,8 +67,11 @@ class Tape(RecordingOwner):
         """The timeline as it happened: each op going forward, and again in each pass that reached it."""
         return list(self._read().steps)
 
-    def __getitem__(self, key: Tensor | str) -> Value:
-        """The newest value of a tensor or name; for a parameter, the newest that a forward pass used."""
+    def __getitem__(self, key: Key) -> Value:
+        """The newest value of a tensor or name; for a parameter, the newest that a forward pass used.
+
+        A module, or its path, gives the main output of its newest call.
+        """
         try:
             return self._look_up(key)
         except KeyError as error:
@@ -73,11 +79,17 @@ class Tape(RecordingOwner):
                 raise
             raise KeyError(f"{error.args[0].rstrip()} {_CUT}") from None
 
-    def _look_up(self, key: Tensor | str) -> Value:
+    def _look_up(self, key: Key) -> Value:
         if isinstance(key, str):
             return lookup.by_name(self._read(), key)
+        if isinstance(key, nn.Module):
+            return self.all(key)[-1]
+        if isinstance(key, Value):
+            if self._read().values[key.index : key.index + 1] != [key]:
+                raise ValueError(f"{key!r} is from another tape.")
+            return key
         if not isinstance(key, Tensor):
-            raise TypeError(f"Look a value up by its tensor or its name, not by {type(key).__name__}.")
+            raise TypeError(f"Look a value up by its tensor, name or module, not by {type(key).__name__}.")
         value = self._value_of(key)
         if value is None:
             with unobserved():
@@ -85,7 +97,18 @@ class Tape(RecordingOwner):
             raise KeyError(f"This tensor is not on the tape: no recorded op made it or used it. {names}")
         return lookup.newest(self._recording, value)
 
-    def __contains__(self, key: Tensor | str) -> bool:
+    def all(self, key: Key) -> list[Value]:
+        """Every match in order: each value with a name, each state of a tensor, each output of a module."""
+        recording = self._read()
+        if isinstance(key, str):
+            return lookup.all_by_name(recording, key)
+        if isinstance(key, nn.Module):
+            return lookup.module_outputs(recording, lookup.paths_of(recording, key))
+        return lookup.states(self[key])
+
+    def __contains__(self, key: Key) -> bool:
+        if isinstance(key, Value):
+            return key.recording is self._recording
         try:
             self[key]
         except KeyError:
@@ -118,7 +141,7 @@ class Tape(RecordingOwner):
     def what_if(self, changes: Mapping[Any, Any]) -> Tape:
         """A new tape: the same ops and random draws, with new numbers for some names or tensors.
 
-        Raises `ReplayError` if a branch that the program took would now go the other way.
+        Raises `ReplayError` if the code between the ops would now do something else.
         """
         __tracebackhide__ = True
         if not isinstance(changes, Mapping):
@@ -215,11 +238,7 @@ class Tape(RecordingOwner):
         return self._recording
 
     def _value_to_change(self, key: Any) -> Value:
-        if not isinstance(key, Value):
-            return starting_state(self[key])
-        if self._read().values[key.index : key.index + 1] != [key]:
-            raise ValueError(f"changes names {key!r}, which is from another tape.")
-        return key
+        return self[key] if isinstance(key, Value) else starting_state(self[key])
 
 
 def recording_of(tape: Tape) -> Recording:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from nbtensor.common.elements import is_inexact
 from nbtensor.recording.graph import Group, Op, Value
@@ -47,6 +47,14 @@ def full_name(recording: Recording, name: str) -> str:
         advice = _advice(recording, get_close_matches(name, [*names, *paths], n=3, cutoff=0.5))
         raise KeyError(f"No value named {name!r} is on the tape. {advice}")
     return found[0]
+
+
+def paths_of(recording: Recording, module: nn.Module) -> list[str]:
+    """The paths by which the tape knows a module. Never an empty list."""
+    if not (paths := recording.find_module(module)):
+        cause = "A loaded tape knows modules only by path." if recording.loaded else "The block never ran it."
+        raise KeyError(f"This {type(module).__name__} is not on the tape. {cause}")
+    return paths
 
 
 def module_calls(recording: Recording) -> dict[str, list[Group]]:

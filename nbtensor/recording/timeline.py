@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from nbtensor.recording.graph import Group, Member, Op, Source, Value
 
@@ -83,7 +83,8 @@ class Event:
 
     `detail` is how a tensor left torch ("item", "bool", "numpy"), the path of a module, the class of
     an optimiser, or for `.grad`, "none" where it was found or left empty. A "pause" is the start
-    of `stop_recording`. A "backward" has its `request` even if it reached no op, and so made no pass.
+    of `stop_recording` or, with a `detail`, a read or write under it. A "backward" has its `request` even if
+    it reached no op, and so made no pass.
     """
 
     kind: EventKind
@@ -125,6 +126,8 @@ class Recording:
     loaded: bool = False
     #: Adds to a recording what has been captured since it was last called.
     catch_up: Callable[[Recording], None] | None = None
+    #: Gives the paths of one of the program's modules.
+    find_module: Callable[[nn.Module], list[str]] = field(default=lambda _: [])
     #: Counts the changes to a recording that may have been read already.
     revision: int = field(default=0, init=False)
     _cache: dict[object, Any] = field(default_factory=dict, init=False)

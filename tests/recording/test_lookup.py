@@ -114,3 +114,55 @@ def test_a_leaf_that_is_a_view_is_found_in_the_state_that_has_its_gradient(same)
             w -= w.grad
     assert tape[w].kind == "leaf"
     same(tape[w].grad, w.grad)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attn, self.spare = nn.Linear(2, 2), nn.Linear(2, 2)
+
+    def forward(self, x):
+        out = self.attn(x).tanh()
+        return out.sum(), x, out, out * 2
+
+
+@pytest.fixture
+def blocks():
+    model, x = nn.ModuleList([Block(), Block()]), torch.ones(2)
+    with nt.GradientTape() as tape:
+        outputs = [block(x) for block in (*model, model[0])]
+    return tape, model, outputs
+
+
+def test_a_module_or_its_path_finds_the_main_output_of_its_newest_call(blocks):
+    tape, model, outputs = blocks
+    assert tape[model[1]] is tape["model.1"] is tape["1"] is tape[outputs[1][2]]
+    assert tape.all(model[0]) == tape.all("0") == [tape[outputs[0][2]], tape[outputs[2][2]]]
+    assert tape[model[0]] is tape[outputs[2][2]]
+    assert tape["1.attn"].op.name == "linear"
+    assert tape.what_if({"x": 2.0})[model[1]].index == tape[model[1]].index
+
+
+def test_a_path_that_stands_for_no_one_output_says_why(blocks):
+    tape, *_ = blocks
+    for key, cause in [
+        ("attn", "2 paths end in 'attn': 'model.0.attn', 'model.1.attn'"),
+        ("1.spare", "ran no op"),
+        ("ttn", "No value named"),
+        (nn.ReLU(), "never ran it"),
+    ]:
+        with pytest.raises(KeyError, match=cause):
+            tape[key]
+        assert key not in tape
+
+
+def test_all_gives_each_value_of_a_name_and_each_state_of_a_tensor():
+    h, total = torch.ones(1), torch.zeros(1)
+    with nt.GradientTape() as tape:
+        for _ in range(3):
+            h = h * 2
+            total += h
+    assert [value.data.item() for value in tape.all("h")] == [1, 2, 4, 8]
+    assert [value.data.item() for value in tape.all(total)] == [0, 2, 6, 14]
+    first = tape.all(total)[0]
+    assert tape[first] is first and first in tape and first not in nt.GradientTape()

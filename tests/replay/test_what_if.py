@@ -312,7 +312,7 @@ def test_a_replay_past_max_bytes_shows_the_new_numbers_and_not_the_old_sketches(
             assert re.search(" +".join(shown), rows[value.index])
     parts = [part.kept for part in new[taped["y"]].contributions]
     assert sum(extremes(part)[0] for part in parts) == grads[1].min()
-    assert torch.is_tensor(new[x].gradients[0].kept) == (size == 10_000)
+    assert torch.is_tensor(new[taped["y"]].gradients[0].kept) == (size == 10_000)
 
 
 def test_a_replay_frees_its_own_recordings_without_the_collector():
