@@ -130,7 +130,7 @@ class Block(nn.Module):
 def blocks():
     model, x = nn.ModuleList([Block(), Block()]), torch.ones(2)
     with nt.GradientTape() as tape:
-        outputs = [block(x) for block in (*model, model[0])]
+        outputs = model[0](x), model[1](x), model[0](x)
     return tape, model, outputs
 
 
