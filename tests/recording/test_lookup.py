@@ -100,7 +100,7 @@ def test_a_tensor_that_only_equals_a_recorded_one_is_not_found():
             tape[stranger]
 
 
-@pytest.mark.parametrize("key", [0, None, slice(1), nn.Identity()])
+@pytest.mark.parametrize("key", [0, None, slice(1), [nn.Identity()]])
 def test_any_other_key_is_refused_by_its_type(key):
     with pytest.raises(TypeError, match=type(key).__name__):
         nt.GradientTape()[key]
