@@ -13,6 +13,7 @@ from nbtensor.api.monitor import monitor
 from nbtensor.api.session import Session, live
 from nbtensor.api.tape import Tape
 from nbtensor.api.trace import trace
+from nbtensor.common.stats import Stats
 from nbtensor.explain.rules import chain_rule, elementwise
 from nbtensor.file.archive import TapeFileError
 from nbtensor.findings import Finding
@@ -28,6 +29,7 @@ __all__ = [
     "ReplayError",
     "Session",
     "Source",
+    "Stats",
     "Step",
     "Tape",
     "TapeFileError",

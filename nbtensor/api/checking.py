@@ -54,6 +54,11 @@ def check(
         )
     if not answers:
         raise ValueError('answers is empty, so there is nothing to check. Give one, as in {"h": my_dh}.')
+    if recording.is_cut:
+        raise ValueError(
+            "Recording stopped at max_ops, so the tape may lack the gradients that you worked out. "
+            "Tape less code, or raise max_ops, then check."
+        )
     if not recording.passes:
         raise ValueError("The tape has no gradients yet. Call backward() on the loss, then check.")
     found = []
@@ -68,7 +73,9 @@ def _differentiated(name: str, value: Value) -> Value:
     if not value.gradients:
         cause = "the loss does not depend on it" if value.requires_grad else "it does not require grad"
         raise ValueError(f"{name} has no gradient to check against: {cause}.")
-    if value.grad is None:
+    if not value.has_grad:
+        raise ValueError(f"{name} has no gradient to check against: the backward pass failed on its way.")
+    if value.gradients[max(value.gradients)].total is None:
         raise ValueError(
             f"The tape did not keep the gradient of {name}. Record real tensors, with a larger max_bytes."
         )

@@ -33,7 +33,7 @@ class ComparisonReport:
 
     @property
     def unchecked(self) -> list[Difference]:
-        """The values and gradients of which one tape or both kept no numbers."""
+        """What a tape lacks: all that came after `max_ops`, or some numbers of a value or gradient."""
         return list(self._outcome.unchecked)
 
     def __bool__(self) -> bool:

@@ -6,8 +6,10 @@ from collections.abc import Iterable
 from nbtensor.checks.custom_backward import disagreements
 from nbtensor.common.assets import template
 from nbtensor.common.torch_state import unobserved
-from nbtensor.findings import CUSTOM, Finding, custom_ops, find, validate_kinds
-from nbtensor.recording import Recording
+from nbtensor.common.words import first_few
+from nbtensor.findings import CUSTOM, Finding, custom_ops, find, has_own_backward, validate_kinds
+from nbtensor.recording import Op, Recording
+from nbtensor.recording.lookup import has_only_shapes
 from nbtensor.view.findings import report
 from nbtensor.view.schema import Report
 
@@ -15,25 +17,49 @@ from nbtensor.view.schema import Report
 class Findings(list[Finding]):
     """A list that prints as paragraphs, and displays as cards in a notebook."""
 
+    def __init__(self, findings: Iterable[Finding] = (), unchecked: Iterable[str] = ()) -> None:
+        super().__init__(findings)
+        #: A sentence for each check that this kind of tape does not allow, or that failed.
+        self.unchecked = list(unchecked)
+
     def __repr__(self) -> str:
-        return "\n\n".join(map(str, self)) or "No findings."
+        return "\n\n".join([*map(str, self), *self.unchecked] if self else [self._nothing()])
+
+    def _nothing(self) -> str:
+        return " ".join(
+            ["Nothing found in what was checked.", *self.unchecked] if self.unchecked else ["No findings."]
+        )
 
     def _repr_html_(self) -> str:
-        return template("reports", "findings.html").render(findings=self)
+        return template("reports", "findings.html").render(
+            findings=self, notes=self.unchecked if self else [self._nothing()]
+        )
 
 
 def diagnose(recording: Recording, ignore: str | Iterable[str] = ()) -> Findings:
     ignored = validate_kinds(ignore)
-    slopes = [] if CUSTOM in ignored else disagreements(custom_ops(recording))
+    slopes, checked = disagreements([] if CUSTOM in ignored else custom_ops(recording))
     with unobserved():
-        findings, failures = find(recording, slopes)
+        findings, failures = find(recording, slopes, ignored)
     for failure in failures:
         warnings.warn(failure, RuntimeWarning, stacklevel=3)
-    return Findings(finding for finding in findings if finding.kind not in ignored)
+    if has_only_shapes(recording):
+        failures.append("This tape has no numbers, so NaNs and the sizes of gradients were not checked.")
+    elif CUSTOM not in ignored and (names := _unchecked_customs(recording, checked)):
+        failures.append(
+            f"The custom backward of {first_few(names)} could not be run again, so it was not checked."
+        )
+    return Findings(findings, failures)
+
+
+def _unchecked_customs(recording: Recording, checked: list[Op]) -> list[str]:
+    functions = {op.function for op in checked}
+    ops = (op for op in recording.ops if has_own_backward(op) and op.function not in functions)
+    return list(dict.fromkeys(op.name for op in ops))
 
 
 def check_custom_gradients(recording: Recording) -> Report:
     """The viewer's report, once its button has been pressed."""
-    slopes = disagreements(custom_ops(recording))
+    slopes, checked = disagreements(custom_ops(recording))
     with unobserved():
-        return report(recording, slopes)
+        return report(recording, slopes, checked)

@@ -123,11 +123,11 @@ def _wrong_sign(attempt: _Attempt) -> Iterator[str]:
 def _missed_path(attempt: _Attempt) -> Iterator[str]:
     parts = attempt.value.contributions
     for part in parts[:_MAX_GUESSES] if len(parts) > 1 else ():
-        if part.grad is not None:
+        if part.data is not None:
             source = part.op.source
             use = f"{shorten(source.expression)} on line {source.line}" if source else part.op.name
             uses = f"A sum is missing: {attempt.value.name} is used {len(parts)} times, and"
-            own, factor = dense(part.grad), "".join(f" {hint}" for hint in _scaled(attempt, alone=True))
+            own, factor = dense(part.data), "".join(f" {hint}" for hint in _scaled(attempt, alone=True))
             if attempt.same(attempt.truth - own, attempt.answer):
                 yield f"{uses} yours lacks a contribution from {use}.{factor}"
             if attempt.same(own, attempt.answer):

@@ -35,11 +35,12 @@ class Disagreement:
     ignores_upstream: bool
 
 
-def disagreements(ops: list[Op]) -> list[Disagreement]:
+def disagreements(ops: list[Op]) -> tuple[list[Disagreement], list[Op]]:
+    """What the check found, and the ops that it was able to run."""
     # A function that talks to other processes would wait for them for ever.
     if not ops or (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return []
-    found = []
+        return [], []
+    found, checked = [], []
     # The viewer's requests are answered with function modes off, and `DoublePrecision` is one.
     with (
         torch_function_on(),
@@ -53,7 +54,8 @@ def disagreements(ops: list[Op]) -> list[Disagreement]:
                 found += _Check(op, mode).run()
             except Exception:  # the user's code may refuse a second run, float64 or a perturbed input
                 continue
-    return found
+            checked.append(op)
+    return found, checked
 
 
 class _Check:
@@ -89,7 +91,7 @@ class _Check:
         assert op.call is not None
         inputs = {value: start.clone() for value, start in (self._starts | moved).items()}
         varied = [inputs[value].requires_grad_() for value in self._varied]
-        with self._mode.active():
+        with self._mode.active(inputs.values()):
             # Clones, because a function may not write to a leaf.
             args, kwargs = map_leaves((op.args, op.kwargs), Value, lambda value: inputs[value].clone())
             outputs = leaves(op.call(*args, **kwargs), Tensor)

@@ -107,7 +107,7 @@ def _term(value: Value, part: Contribution, names: Names, jacobians: Mapping[int
             raise Declined(f"the gradient from above {'has no data' if is_shape else 'was not kept'}")
         if base and (above := gradients[base]) is not None:
             return _through_view(value, part, ViewWrite.of(op, base, above), names)
-        outcomes, grad = _by_rule(op, part.positions, [gradients.get(v) for v in op.outputs], part.grad)
+        outcomes, grad = _by_rule(op, part.positions, [gradients.get(v) for v in op.outputs], part.data)
         return closed_form_term(outcomes, part.positions, grad, names)
     except Declined as declined:
         known = [jacobians[at] for at in part.positions if at in jacobians]
@@ -119,11 +119,11 @@ def _through_view(value: Value, part: Contribution, write: ViewWrite, names: Nam
     op = names.op
     upstream = [write.upstream, *(None for _ in op.outputs[1:])]
     if value is not write.base.previous:
-        outcomes, grad = _by_rule(op, part.positions, upstream, part.grad)
+        outcomes, grad = _by_rule(op, part.positions, upstream, part.data)
         return closed_form_term(outcomes, part.positions, grad, names)
     outcomes, grad = _by_rule(op, (0,), upstream, recorded=None)
     whole = write.base_gradient(grad)
-    if part.grad is not None and not agrees(whole, part.grad, [write.above], op_precision(op)):
+    if part.data is not None and not agrees(whole, part.data, [write.above], op_precision(op)):
         raise Declined(DISAGREES)
     return write.base_term(closed_form_term(outcomes, (0,), grad, names), part.positions, whole, names)
 

@@ -19,9 +19,9 @@ def general_term(
     op = names.op
     reached = list(upstream.items()) or [(op.outputs[0], None)]
     vector = _vector(op, upstream) if jacobian is not None else None
-    if vector is None or not _reproduces(op, vector, jacobian, part.grad):
+    if vector is None or not _reproduces(op, vector, jacobian, part.data):
         jacobian = None
-    passed = Panel("passed on", part.grad, "result")
+    passed = Panel("passed on", part.data, "result")
     picture: Picture = (*(Panel("from above", grad, "upstream") for _, grad in reached), "→", passed)
     if jacobian is not None:
         factors = Panel("from above", vector, "upstream"), "@", Panel("Jacobian", jacobian, "local")
@@ -29,10 +29,10 @@ def general_term(
     rule, numbers = zip(*(_product(*pair, value, jacobian, names) for pair in reached), strict=True)
     formula = Formula(
         names.equation(value, " + ".join(rule)),
-        " + ".join(numbers) + " = " + notation.number_or_shape(part.grad, value.shape),
+        " + ".join(numbers) + " = " + notation.number_or_shape(part.data, value.shape),
     )
-    text = _sentence(value, part.grad, reason, names)
-    return Term(value, part.positions, part.grad, False, text, formula, picture, (), jacobian, reason)
+    text = _sentence(value, part.data, reason, names)
+    return Term(value, part.positions, part.data, False, text, formula, picture, (), jacobian, reason)
 
 
 def _sentence(value: Value, grad: Tensor | None, reason: str, names: Names) -> str:

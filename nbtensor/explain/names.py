@@ -1,6 +1,7 @@
 """What the values of one backward step are called in its formulas and sentences."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from nbtensor.explain import notation
 from nbtensor.recording import Op, Value
@@ -8,9 +9,9 @@ from nbtensor.recording import Op, Value
 MAX_PATH = 20
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Names:
-    """The names for `op` in pass `pass_index`."""
+    """The names of `op`'s values in pass `pass_index`. An op may have thousands of them."""
 
     op: Op
     pass_index: int
@@ -23,7 +24,7 @@ class Names:
         return f"{{{written}}}'" if self._is_primed(value) else written
 
     def gradient(self, value: Value) -> str:
-        return notation.partial(self._target(), self.symbol(value))
+        return notation.partial(self._target, self.symbol(value))
 
     def equation(self, value: Value, right: str) -> str:
         """Equate a gradient to one contribution, or add the contribution if there are others."""
@@ -38,8 +39,14 @@ class Names:
 
     def _is_primed(self, value: Value) -> bool:
         """In `h = relu(h)`, the result is written h′, since the input has the same name."""
-        return value in self.op.outputs and any(value.name == old.name for old in self.op.inputs)
+        return value in self._primed
 
+    @cached_property
+    def _primed(self) -> set[Value]:
+        taken = {value.name for value in self.op.inputs}
+        return {value for value in self.op.outputs if value.name in taken}
+
+    @cached_property
     def _target(self) -> str:
         """What the pass differentiated: its root if that is a scalar with a seed of 1, else some L."""
         roots = self.op.outputs[0].recording.passes[self.pass_index].roots

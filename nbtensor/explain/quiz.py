@@ -38,7 +38,7 @@ def number_of(tensor: Tensor | None) -> float | None:
 
 
 def path_of(part: Contribution, pass_index: int, digits: int) -> Path:
-    op, sent = part.op, number_of(part.grad)
+    op, sent = part.op, number_of(part.data)
     upstream = [
         value.gradients[pass_index].total if pass_index in value.gradients else None for value in op.outputs
     ]

@@ -21,11 +21,11 @@ def sum_of_uses(value: Value, names: Names) -> Sum:
     parts, total = gradient.contributions, gradient.total
     listed = parts if len(parts) <= MAX_SHOWN else parts[: MAX_SHOWN - 1]
     users = [part.op for part in listed]
-    shown = [(_label(part.op, users, value.recording), part.grad) for part in listed]
+    shown = [(_label(part.op, users, value.recording), part.data) for part in listed]
     if rest := parts[len(listed) :]:
-        shown.append((f"{len(rest):,} more uses", _add([part.grad for part in rest])))
+        shown.append((f"{len(rest):,} more uses", _add([part.data for part in rest])))
     together = _add([grad for _, grad in shown])
-    summands = (part.grad for part in parts)
+    summands = (part.data for part in parts)
     if not (total is None or together is None or agrees(together, total, summands, precision(value))):
         cause = "an edit" if gradient.edited else "a seed, a hook or a use off the tape"
         shown.append((cause, total.to_dense() - together))

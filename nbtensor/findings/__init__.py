@@ -4,7 +4,7 @@ Start at `find`, which runs each diagnosis in `_DIAGNOSES`. A diagnosis is a fun
 findings, and `unused` is a typical one. To add one, see docs/findings.md.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
 from nbtensor.common.collector import collector_paused
@@ -15,11 +15,13 @@ from nbtensor.findings.custom import SlopeMismatch, custom_ops, has_own_backward
 from nbtensor.findings.cuts import cut_graph
 from nbtensor.findings.dot_grad import non_leaf, stale_grad
 from nbtensor.findings.finding import Finding, file_and_line
+from nbtensor.findings.incomplete import INCOMPLETE, incomplete
 from nbtensor.findings.magnitudes import exploding, vanishing
 from nbtensor.findings.nan_backward import nan_backward
 from nbtensor.findings.nan_forward import nan_forward
 from nbtensor.findings.probabilities import double_softmax
 from nbtensor.findings.saved import double_backward, inplace
+from nbtensor.findings.uninitialised import uninitialised
 from nbtensor.findings.unused import unused
 from nbtensor.recording import Recording
 from nbtensor.recording.op_facts import named
@@ -37,11 +39,14 @@ __all__ = [
 
 CUSTOM = "wrong-custom-gradient"
 _WRONG_SIZES = named("zero-gradient vanishing exploding")
+#: These rest on something never happening, which a tape that stopped at `max_ops` cannot show.
+_NEED_WHOLE_PROGRAM = named("cut unused")
 
 #: Each kind, its diagnosis, and the later kinds that are skipped once it is found, being its symptoms.
 _DIAGNOSES: dict[str, tuple[Callable[..., Iterable[Finding]], frozenset[str]]] = {
     "inplace": (inplace, named("non-leaf")),
     "double-backward": (double_backward, named("")),
+    "uninitialised": (uninitialised, named("nan-forward nan-backward") | _WRONG_SIZES),
     "stale-grad": (stale_grad, named("nan-forward nan-backward") | _WRONG_SIZES),
     "nan-forward": (nan_forward, _WRONG_SIZES),
     "nan-backward": (nan_backward, _WRONG_SIZES),
@@ -54,29 +59,36 @@ _DIAGNOSES: dict[str, tuple[Callable[..., Iterable[Finding]], frozenset[str]]] =
     "zero-gradient": (zero_gradient, _WRONG_SIZES),
     "vanishing": (vanishing, named("")),
     "unused": (unused, named("")),
+    INCOMPLETE: (incomplete, named("")),
 }
 KINDS = tuple(_DIAGNOSES)
 
 
 @collector_paused()
-def find(recording: Recording, slopes: Iterable[SlopeMismatch] = ()) -> tuple[list[Finding], list[str]]:
+def find(
+    recording: Recording, slopes: Iterable[SlopeMismatch] = (), ignored: Collection[str] = ()
+) -> tuple[list[Finding], list[str]]:
     """The findings, root cause first, and a sentence for each diagnosis that failed. No user's code is run.
 
     `slopes` are the disagreements that `checks.custom_backward` found among `custom_ops(recording)`.
     """
     context, failures = Context(recording), []
     findings: dict[object, Finding] = {}
-    skipped: set[str] = set()
+    skipped = set(_NEED_WHOLE_PROGRAM if recording.is_cut else ())
     for kind, (diagnosis, symptoms) in _DIAGNOSES.items():
         if kind in skipped:
             continue
+        unanswered = dict(context.unanswered)
         try:
             found = list((partial(diagnosis, slopes=slopes) if kind == CUSTOM else diagnosis)(context))
         except Exception as error:  # the viewer runs this on every tape, and must still show the tape
             failures.append(f"The check for {kind} could not read this tape: {error!r}")
             continue
-        for finding in found:
+        if found:
             skipped |= symptoms
+        if found or kind in ignored:  # then it does not matter what else this diagnosis could not check
+            context.unanswered = unanswered
+        for finding in () if kind in ignored else found:
             findings.setdefault((kind, file_and_line(finding.source)), finding)
     return list(findings.values()), failures
 

@@ -18,6 +18,9 @@ CONVERGED = 1e-4
 #: A gradient below this has vanished already, and any op may round it to 0.
 UNDERFLOWING = 1e-30
 
+#: The least and the greatest element.
+Range = tuple[float, float]
+
 
 class Blocker(NamedTuple):
     """One way in which ops pass no gradient on. `state` completes the sentence that starts with the op."""
@@ -177,6 +180,8 @@ def _is_harmless(context: Context, run: Pass, op: Op, blocker: Blocker) -> bool:
         # and the gradient has both signs.
         limits, pushes = measures.real_range(result.kept), measures.real_range(gradient)
         pushes_inward = limits and pushes and limits[0] == limits[1] and pushes[0] < 0 < pushes[1]
+        if is_satisfied and not pushes_inward and not _is_pushed_outward(given, limits, pushes):
+            context.cannot_check(op, f"whether {words.call(op)}, which passes no gradient on, does harm")
         return is_satisfied and not pushes_inward
     if blocker is _SATURATED:
         if op.name == "exp":  # a likelihood that has underflowed makes a small loss too
@@ -184,6 +189,14 @@ def _is_harmless(context: Context, run: Pass, op: Op, blocker: Blocker) -> bool:
         outward = (after - 0.5 if op.name == "softmax" else before) * above <= 0
         return context.loss_norm(run) < CONVERGED or bool(outward.all())
     return is_satisfied and bool(((before.reshape(after.shape) - after) * above <= 0).all())
+
+
+def _is_pushed_outward(given: Value, limits: Range | None, pushes: Range | None) -> bool:
+    """Whether the ranges alone show that the loss pushes every element further beyond its limit."""
+    span = measures.real_range(given.kept)
+    if span is None or limits is None or pushes is None:
+        return False
+    return (span[1] <= limits[0] and pushes[0] >= 0) or (span[0] >= limits[1] and pushes[1] <= 0)
 
 
 def _is_hinge(run: Pass, op: Op) -> bool:

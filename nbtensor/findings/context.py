@@ -40,6 +40,12 @@ class Context:
         #: A tensor that is written to has several values. Its first one stands for the tensor as a whole.
         self.tensor_of = self.index.first_states
         self.norm = cache(stats.norm)
+        #: By line, an op and what could not be checked about it.
+        self.unanswered: dict[object, tuple[Op | None, str]] = {}
+
+    def cannot_check(self, op: Op | None, question: str) -> None:
+        """Note a question, such as "whether `x` changed", that needs numbers which are past `max_bytes`."""
+        self.unanswered.setdefault(op.source or op.name if op else question, (op, question))
 
     def gradient_norm(self, value: Value, run: Pass) -> float | None:
         return self.norm(measures.gradient(value, run.index))
@@ -56,9 +62,15 @@ class Context:
         return [op for op in self.index.users[value] if value in operands(op)]
 
     @cached_property
+    def whole_passes(self) -> list[Pass]:
+        """All but those that began after `max_ops`, whose loss and other paths are not on the tape."""
+        is_cut = self.recording.is_cut
+        return [run for run in self.recording.passes if run.request or not is_cut]
+
+    @cached_property
     def finished(self) -> list[Pass]:
-        """The passes that neither failed nor are paused."""
-        return [run for run in self.recording.passes if run.error is None and run.planned is None]
+        """The whole passes that neither failed nor are paused."""
+        return [run for run in self.whole_passes if run.error is None and run.planned is None]
 
     @cached_property
     def leaves(self) -> dict[Pass, list[Value]]:
@@ -76,7 +88,7 @@ class Context:
 
     @cached_property
     def backward_calls(self) -> list[BackwardCall]:
-        found = [(run.roots, run.request, run.source, run.position) for run in self.recording.passes]
+        found = [(run.roots, run.request, run.source, run.position) for run in self.whole_passes]
         begun = {(source, position) for _, _, source, position in found}
         for event in self.recording.events:
             if event.kind == "backward" and event.request and (event.source, event.position) not in begun:
@@ -99,8 +111,8 @@ class Context:
 
     @cached_property
     def losses(self) -> list[Value]:
-        """What was differentiated or, if nothing was, the last scalar that could be."""
-        if self.backward_calls:
+        """What was differentiated or, if nothing was, the last scalar that could be, if the tape is whole."""
+        if self.backward_calls or self.recording.is_cut:
             return [root for call in self.backward_calls for root in call.roots]
         scalars = (v for v in reversed(self.recording.values) if v.shape.numel() == 1)
         return next(([v] for v in scalars if v.op is not None and v.op.differentiable), [])

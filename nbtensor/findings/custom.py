@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
+from nbtensor.common.stats import Sketch
 from nbtensor.common.words import number_in_words
 from nbtensor.findings import words
 from nbtensor.findings.context import Context, is_trainable
@@ -53,6 +54,11 @@ def wrong_custom_gradient(context: Context, slopes: Iterable[SlopeMismatch]) -> 
     whose forward is an identity or a step function. Returning None for an input is taken as deliberate too,
     unless that input is a trainable tensor which gets no other gradient.
     """
+    checkable = {op.function for op in custom_ops(context.recording)}
+    for op in context.recording.ops:
+        is_too_large = any(isinstance(value.kept, Sketch) for value in op.inputs)
+        if is_too_large and op.call and has_own_backward(op) and op.function not in checkable:
+            context.cannot_check(op, f"the backward of {words.code(op.name)} against finite differences")
     reported = set()
     for slope in slopes:
         op, given = slope.op, slope.op.inputs[slope.position]

@@ -87,7 +87,7 @@ def stale_grad(context: Context) -> Iterator[Finding]:
                     del grads[tensor]
         else:
             stale += _follow_write(context, entry, grads)
-    if stale := stale or _stale_at_end(context, grads):
+    if stale := stale or ([] if context.recording.is_cut else _stale_at_end(context, grads)):
         yield _explain_stale(context, stale)
 
 
@@ -95,7 +95,9 @@ def _timeline(context: Context) -> list[Event | Pass | Op]:
     """Reads and clears of `.grad`, passes that add to it, and writes, in the order they happened."""
     recording = context.recording
     passes = [
-        run for run in recording.passes if run.error is None and (not run.request or run.request.accumulates)
+        run
+        for run in context.whole_passes
+        if run.error is None and (not run.request or run.request.accumulates)
     ]
     if len(passes) < 2:
         return []

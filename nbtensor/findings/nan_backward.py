@@ -50,9 +50,17 @@ def nan_backward(context: Context) -> Iterator[Finding]:
         if run.failed is not None and "returned nan values" in (run.error or ""):  # anomaly detection
             leaves = run.failed.inputs
         found = _origin(context, run, leaves)
+        if found is None and leaves and run.error is None and not scaled and _has_lost_part(context, run):
+            context.cannot_check(None, f"why the gradient of {words.name(leaves[0])} is not finite")
         if found is not None and not (scaled and _overflowed(found[0].op)):
             yield _explain(context, run, *found, leaves)
             return
+
+
+def _has_lost_part(context: Context, run: Pass) -> bool:
+    """Whether a contribution is a sum of sketches, of which nothing is known."""
+    values = context.index.reached(run.index)
+    return any(part.kept is None for value in values for part in value.gradients[run.index].contributions)
 
 
 def _origin(context: Context, run: Pass, leaves: list[Value]) -> tuple[Contribution, list[Value]] | None:

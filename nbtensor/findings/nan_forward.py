@@ -11,7 +11,7 @@ from nbtensor.findings import measures, words
 from nbtensor.findings.context import Context
 from nbtensor.findings.finding import Finding, follow, with_ops
 from nbtensor.recording import Op, Value
-from nbtensor.recording.op_facts import UNINITIALISED, base_name, named, operands
+from nbtensor.recording.op_facts import base_name, named, operands
 
 _FIXES = {
     named("log log2 log10 log1p logit xlogy"): (
@@ -37,12 +37,12 @@ _FIXES = {
     named("cross_entropy nll_loss"): (
         "Skip a batch whose targets are all ignored, and mask no target's class."
     ),
-    UNINITIALISED: "This memory is uninitialised: fill it, or use `torch.zeros`.",
 }
 _ZERO_TIMES_INFINITY = (
     "0 × ∞ is NaN: pick the elements out with a mask before multiplying, or keep them finite."
 )
 _OTHERWISE = "Keep its arguments within the range where it is finite."
+_LAST_OPS = 32
 
 
 def nan_forward(context: Context) -> Iterator[Finding]:
@@ -52,8 +52,10 @@ def nan_forward(context: Context) -> Iterator[Finding]:
     that the program wrote out is deliberate: the op that turns it into a NaN is reported instead.
     """
     ops = context.recording.ops
-    failed_inputs = ops[-1].inputs if ops and ops[-1].error else []
-    for symptom in (*context.losses, *(value for value in failed_inputs if measures.has_nan(value.kept))):
+    last = ops[-1].inputs if ops and ops[-1].error else []
+    if context.recording.is_cut:  # the loss may have come later, so a NaN in the last results counts too
+        last = [value for op in reversed(ops[-_LAST_OPS:]) for value in op.outputs]
+    for symptom in (*context.losses, *(value for value in last if measures.has_nan(value.kept))):
         if measures.is_nonfinite(symptom.kept):
             if finding := _explain(context, symptom):
                 yield finding
@@ -110,7 +112,7 @@ def _nonfinite_inputs(value: Value) -> list[Value]:
         other for other in inputs if measures.is_nonfinite(other.kept) and _gets_through(other, value)
     ]
     nans = [other for other in nonfinite if measures.has_nan(other.kept)]
-    return nans or nonfinite or [other for other in inputs if other.kept is None]
+    return nans or nonfinite or [other for other in inputs if other.kept is None and not other.uninitialised]
 
 
 def _gets_through(given: Value, result: Value) -> bool:

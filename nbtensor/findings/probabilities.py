@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from nbtensor.common.stats import Sketch
 from nbtensor.common.words import number_in_words
 from nbtensor.findings import measures, words
 from nbtensor.findings.context import Context
@@ -49,6 +50,10 @@ def double_softmax(context: Context) -> Iterator[Finding]:
         maker = values[0].op
         is_fault = maker is not None and base_name(maker) in makers and _is_misuse(context, op, maker)
         is_fault = is_fault or (op.name == "cross_entropy" and _sums_to_one(given))
+        if not is_fault and op.name == "cross_entropy" and _may_sum_to_one(given):
+            context.cannot_check(
+                op, f"whether {words.name(given)} holds probabilities, as its statistics suggest"
+            )
         if is_fault and context.reaches_loss(op.outputs[0]):
             lines.add(line)
             span = measures.real_range(given.kept)
@@ -89,6 +94,14 @@ def _is_misuse(context: Context, op: Op, maker: Op) -> bool:
         same = op.inputs[0] is maker.outputs[0] and argument(op, 1, "dim") == argument(maker, 1, "dim")
         return same and any(use.name in ("log", "binary_cross_entropy") for use in readers)
     return True
+
+
+def _may_sum_to_one(value: Value) -> bool:
+    """Whether it is past `max_bytes`, and has the range and the mean of probabilities."""
+    if value.op is None or not isinstance(value.kept, Sketch) or len(value.shape) < 2:
+        return False
+    found = value.kept.stats
+    return 0 <= found.min < found.max and abs(found.mean * value.shape[1] - 1) < 1e-5
 
 
 def _sums_to_one(value: Value) -> bool:

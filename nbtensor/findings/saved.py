@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from nbtensor.common.stats import norm
+from nbtensor.common.stats import Kept, Sketch, norm, stats
 from nbtensor.common.words import number_in_words
 from nbtensor.findings import measures, words
 from nbtensor.findings.context import Context
@@ -118,7 +118,27 @@ def _changed_gradient(context: Context, run: Pass, op: Op, saved: Value, write: 
     saved_size, written_size = saved.shape.numel(), before.shape.numel()
     if saved_size < written_size or (saved_size > written_size and saved.next):
         before = saved
-    return bool(_change(before)) and any(context.gradient_norm(value, run) for value in op.outputs)
+    if not any(context.gradient_norm(value, run) for value in op.outputs):
+        return False
+    old, new = before.kept, before.next.kept if before.next else None
+    if old is None or new is None or not (isinstance(old, Sketch) or isinstance(new, Sketch)):
+        return bool(_change(before))
+    if _least_change(old, new):
+        return True
+    question = f"whether {words.call(write.op)} changed {words.name(saved)}, which {words.call(op)} had saved"
+    context.cannot_check(write.op, question)
+    return False
+
+
+def _least_change(old: Kept, new: Kept) -> float:
+    """The least norm of their difference that the statistics of two tensors allow, beyond rounding."""
+    before, after = stats(old), stats(new)
+    if old is None or before is None or after is None:
+        return 0.0
+    gaps = [abs(before.min - after.min), abs(before.max - after.max)]
+    sums = abs(before.norm - after.norm), abs(before.mean - after.mean) * old.shape.numel() ** 0.5
+    gaps += [gap for gap in sums if gap > 1e-6 * before.norm]
+    return max((gap for gap in gaps if gap > 0), default=0.0)
 
 
 def _change(value: Value) -> float | None:
@@ -134,10 +154,13 @@ def _explain(context: Context, run: Pass, op: Op, saved: Value, write: Write) ->
     writer, backward = words.call(write.op), words.quote(run.source, "backward")
     message = f"{writer} overwrites {words.name(saved)}, which {words.call(op)} had saved for its gradient"
     if write.hidden:
-        change = _change(write.value.previous or saved) or 0
+        before = write.value.previous or saved
+        change, size = _change(before), "size"
+        if change is None:
+            change, size = _least_change(before.kept, write.value.kept), "size at least"
         message += (
             f". Torch does not notice a write through `.data`, so {backward} silently used the new numbers "
-            f"(a change of size {number_in_words(change)}), and its gradients are wrong."
+            f"(a change of {size} {number_in_words(change)}), and its gradients are wrong."
         )
         fix = "Move the write after the backward pass, or compute a new tensor. Prefer `no_grad` to `.data`."
     else:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
-from nbtensor.common.stats import Kept
-from nbtensor.common.torch_state import torch_function_off
+from nbtensor.common.stats import Kept, Sketch, Stats, stats
+from nbtensor.common.torch_state import torch_function_off, unobserved
 from nbtensor.common.words import dtype_text
 
 if TYPE_CHECKING:
@@ -151,11 +151,25 @@ class Contribution:
 
     @property
     def grad(self) -> Tensor | None:
-        """None if the tape kept only a sketch of it, or nothing."""
+        """Raises `RuntimeError` if it was too large to keep. None only for a tensor that has no numbers."""
+        if self._is_lost():
+            raise _not_kept(f"The gradient that {self.op.name} sent")
+        return self.data
+
+    @property
+    def data(self) -> Tensor | None:
+        """As `grad`, with None in place of the error."""
         return self.kept if isinstance(self.kept, Tensor) else None
 
+    def _is_lost(self) -> bool:
+        """Whether it had numbers that the tape did not keep."""
+        if self.kept is not None:
+            return isinstance(self.kept, Sketch)
+        receivers = [self.op.inputs[at] for at in self.positions] or self.op.inputs
+        return any(value.kept is not None for value in receivers)
+
     def __repr__(self) -> str:
-        return f"Contribution(op={self.op!r}, grad={self.grad!r})"
+        return f"Contribution(op={self.op!r}, grad={'<not kept>' if self._is_lost() else repr(self.kept)})"
 
 
 @dataclass(eq=False, slots=True)
@@ -234,9 +248,38 @@ class Value:
         return torch.device("cpu") if self.recording.loaded else self.device
 
     @property
+    def stats(self) -> Stats | None:
+        """Statistics of its numbers, which are known past `max_bytes` too. None if it has no numbers."""
+        with unobserved():
+            return stats(self.kept)
+
+    @property
+    def has_grad(self) -> bool:
+        """Whether a backward pass gave it a gradient, whether or not the tape has that gradient's numbers."""
+        gradient = self._newest()
+        if gradient.kept is not None or not self.gradients:
+            return bool(self.gradients)
+        # A pass that failed may have stopped before it added up the contributions.
+        return self.recording.passes[max(self.gradients)].error is None
+
+    @property
     def grad(self) -> Tensor | None:
-        """The gradient from the newest backward pass that reached this value."""
-        return self._newest().total
+        """The gradient from the newest backward pass that reached this value, or None if none did.
+
+        Raises `RuntimeError` if it was too large to keep. A traced or meta tensor has no numbers, so its
+        gradient is always None: ask `has_grad`.
+        """
+        kept = self._kept_gradient()
+        if isinstance(kept, Sketch):
+            raise _not_kept(f"The gradient of {self.name}", " Its statistics are in .grad_stats.")
+        return kept
+
+    @property
+    def grad_stats(self) -> Stats | None:
+        """Statistics of `grad`, which are known past `max_bytes` too."""
+        kept = self._kept_gradient()
+        with unobserved():
+            return stats(kept)
 
     @property
     def contributions(self) -> list[Contribution]:
@@ -254,5 +297,35 @@ class Value:
         self.recording.update()
         return self.gradients[max(self.gradients)] if self.gradients else Gradient()
 
+    def _kept_gradient(self) -> Kept:
+        """Raises for a sum of sketches, of which the tape has no statistics either."""
+        gradient = self._newest()
+        if gradient.kept is None and self.has_grad:
+            parts = (part.kept for part in gradient.contributions)
+            if any(kept is not None for kept in (self.kept, *parts)):
+                raise _not_kept(f"The gradient of {self.name}")
+        return gradient.kept
+
     def __repr__(self) -> str:
-        return f"<Value {self.name!r} {dtype_text(self.dtype)}{list(self.shape)}>"
+        remark = f", {uninitialised_text(self)}" if self.uninitialised else ""
+        return f"<Value {self.name!r} {dtype_text(self.dtype)}{list(self.shape)}{remark}>"
+
+
+def is_uninitialised(value: Value) -> bool:
+    """Whether nothing had written to any of its elements."""
+    return value.uninitialised == value.shape.numel() > 0
+
+
+def uninitialised_text(value: Value) -> str:
+    """What to say beside a value's numbers, or in place of them. Empty if every element was written."""
+    if is_uninitialised(value):
+        return "uninitialised"
+    count = f"{value.uninitialised:,} of {value.shape.numel():,} elements"
+    return f"{count} uninitialised, shown as 0" if value.uninitialised else ""
+
+
+def _not_kept(subject: str, advice: str = "") -> RuntimeError:
+    return RuntimeError(
+        f"{subject} arrived, but its numbers did not fit in the tape's max_bytes.{advice} "
+        "To keep more, record with a larger max_bytes, or on a smaller batch."
+    )

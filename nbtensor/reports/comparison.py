@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from nbtensor.checks.compare.closeness import Distance
-from nbtensor.checks.compare.differences import Difference, Outcome
+from nbtensor.checks.compare.differences import NOT_KEPT, SKETCHED, Difference, Outcome
 from nbtensor.common.elements import dense, ordered
 from nbtensor.common.words import capitalised, counted, first_few, number_text, shorten
 from nbtensor.recording import Op, Source
@@ -66,9 +66,9 @@ def _matrix(tensor: Tensor) -> Any:
 def _agreement(outcome: Outcome) -> tuple[str, str]:
     compared = f"{counted(outcome.values, 'value')} and {counted(outcome.gradients, 'gradient')}"
     if outcome.unchecked:
-        return "The tapes could not be compared in full", "Their ops and shapes match."
+        return "The tapes could not be compared in full", "What they hold shows no difference."
     if (furthest := outcome.furthest_apart) is None or furthest.relative is None:
-        are_equal = "match" if outcome.sketched or outcome.rounded else "are equal"
+        are_equal = "match" if outcome.rounded else "are equal"
         return "The tapes agree", f"{compared} {are_equal}."
     return "The tapes agree", (
         f"{compared} are within tolerance. The furthest apart is {_subject(furthest)}, "
@@ -169,7 +169,13 @@ def _notes(outcome: Outcome) -> Iterator[str]:
     if outcome.casts:
         casts = counted(outcome.casts, "cast, transfer or copy", "casts, transfers or copies")
         yield f"Passed over: {casts}."
-    if outcome.sketched:
-        yield f"Past max_bytes, so compared by statistics alone: {counted(outcome.sketched, 'tensor')}."
-    if names := list(map(_subject, outcome.unchecked)):
+    if outcome.cut:
+        tapes = "Both tapes" if len(outcome.cut) == 2 else f"Tape {outcome.cut}"
+        yield f"{tapes} stopped recording at max_ops, so what came later was not compared. Raise max_ops."
+    if names := [_subject(pair) for pair in outcome.unchecked if pair.detail == SKETCHED]:
+        yield (
+            f"Past max_bytes, so compared by statistics alone: {first_few(names)}. "
+            "Raise max_bytes to compare their elements."
+        )
+    if names := [_subject(pair) for pair in outcome.unchecked if pair.detail == NOT_KEPT]:
         yield f"Not compared, since their numbers were not kept: {first_few(names)}."

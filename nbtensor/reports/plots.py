@@ -14,6 +14,7 @@ from nbtensor.common import elements
 from nbtensor.common.stats import Kept, Sketch, count_nonfinite, norm
 from nbtensor.common.words import shape_text, shorten
 from nbtensor.recording import Op, Recording, Value, lookup
+from nbtensor.recording.graph import uninitialised_text
 from nbtensor.recording.index import index_of
 from nbtensor.reports import charts_style
 from nbtensor.reports.charts import NOT_FINITE
@@ -41,7 +42,7 @@ def plot_value(value: Value, ax: Axes | None = None) -> Axes:
     for panel, (role, kept) in zip(panels, tensors.items(), strict=True):
         tensor = kept.thumbnail if isinstance(kept, Sketch) else kept
         title = f"{'∇ ' * (role == 'gradient')}{shorten(value.name, 32)}"
-        reason = _why_missing(value) if tensor is None else elements.why_unreadable(tensor)
+        reason = _why_missing(value, role) if tensor is None else elements.why_unreadable(tensor)
         if tensor is None or reason:
             charts_style.style_axes(panel, title)
             charts_style.show_message(panel, f"Nothing to draw: {reason}")
@@ -49,6 +50,8 @@ def plot_value(value: Value, ax: Axes | None = None) -> Axes:
         cells, block, notes = _cells(tensor, is_flat)
         if isinstance(kept, Sketch):
             block, notes = kept.block, ["thumbnail only"]
+        if role == "value" and value.uninitialised:
+            notes.append(uninitialised_text(value))
         charts_style.style_axes(panel, title)
         (_vector if is_flat else _matrix)(panel, cells, block, role)
         shape = shape_text(value.shape) + " elements" * (len(value.shape) == 1)
@@ -88,7 +91,9 @@ def plot_gradients(recording: Recording, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def _why_missing(value: Value) -> str:
+def _why_missing(value: Value, role: str) -> str:
+    if role == "value" and value.uninitialised:
+        return uninitialised_text(value)
     return lookup.why_missing(value, lookup.has_only_shapes(value.recording))
 
 
@@ -117,7 +122,7 @@ def _halves(ax: Axes, stacked: bool) -> list[Axes]:
 def _scalars(ax: Axes, value: Value, tensors: dict[str, Kept]) -> None:
     charts_style.style_axes(ax, shorten(value.name, 40))
     for row, (role, tensor) in enumerate(tensors.items()):
-        colour, text, length = themed(ax, _HUES[role][0]), _why_missing(value), 0.0
+        colour, text, length = themed(ax, _HUES[role][0]), _why_missing(value, role), 0.0
         if isinstance(tensor, Tensor) and not elements.why_unreadable(tensor):
             number = elements.readable(tensor).item()
             text, length = f"{number:.4g}", abs(number) if isinstance(number, complex) else float(number)

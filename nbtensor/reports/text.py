@@ -8,6 +8,7 @@ from nbtensor.common.elements import dense
 from nbtensor.common.stats import Kept, Sketch, extremes
 from nbtensor.common.words import counted, dtype_text, number_text, shape_text, shorten
 from nbtensor.recording import Op, Recording, Value
+from nbtensor.recording.graph import is_uninitialised, uninitialised_text
 from nbtensor.recording.lookup import has_only_shapes, why_missing
 
 _HEADINGS = ("#", "name", "op", "shape", "value", "gradient", "line")
@@ -55,7 +56,7 @@ def _remarks(recording: Recording) -> list[str]:
 
 
 def _row(value: Value, traced: bool) -> tuple[str, ...]:
-    data, grad = dtype_text(value.dtype) if traced else _numbers(value.kept, value), ""
+    data, grad = dtype_text(value.dtype) if traced else _data(value), ""
     if value.gradients:
         grad = "yes" if traced else _numbers(value.gradients[max(value.gradients)].kept, value)
     index, made_by, line = _origin(value.op) if value.op else ("", value.kind, "")
@@ -73,6 +74,12 @@ def _origin(op: Op) -> tuple[str, str, str]:
 
 def _shape(value: Value) -> str:
     return shape_text(value.shape, "×")
+
+
+def _data(value: Value) -> str:
+    if is_uninitialised(value):
+        return uninitialised_text(value)
+    return _numbers(value.kept, value) + (f" ({uninitialised_text(value)})" if value.uninitialised else "")
 
 
 def _numbers(kept: Kept, value: Value) -> str:

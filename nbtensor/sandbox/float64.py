@@ -12,8 +12,9 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from nbtensor.capture import Recorder, active_modes
 from nbtensor.common.nests import leaves, map_leaves
+from nbtensor.sandbox.new_objects import NewObjects
 from nbtensor.sandbox.preserve_state import keep_attributes, preserve_state
-from nbtensor.sandbox.substitution import TensorSubstitution, existing
+from nbtensor.sandbox.substitution import TensorSubstitution
 
 _CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
 _CASTS |= {"cfloat": torch.complex64, "chalf": torch.complex32}
@@ -49,13 +50,11 @@ def gradient_check_settings() -> Iterator[None]:
 
 
 class DoublePrecision(TensorSubstitution):
-    """Substitutes a float64 copy for each tensor that exists when this mode is made, except `exempt` ones."""
+    """Substitutes a float64 copy for each tensor that existed before the run."""
 
-    def __init__(self, exempt: Iterable[Tensor] = ()) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._originals = existing(Tensor)
-        for tensor in exempt:
-            del self._originals[id(tensor)]
+        self._objects = NewObjects()
         self._copies: dict[int, Tensor] = {}
         self._thread = threading.get_ident()
         #: The dtypes that the code asked for and did not get.
@@ -64,15 +63,24 @@ class DoublePrecision(TensorSubstitution):
         self.coarsest = torch.float64
 
     @contextmanager
-    def active(self, modules: Iterable[nn.Module] = ()) -> Iterator[None]:
-        """One run, on new copies. It restores the generators, these modules and any other that is called."""
+    def active(self, exempt: Iterable[Tensor], modules: Iterable[nn.Module] = ()) -> Iterator[None]:
+        """One run, on new copies of all tensors but the `exempt` ones.
+
+        It restores the generators, these modules and any other that is called.
+        """
         self._copies.clear()
-        with preserve_state(modules), self.undo, register_module_forward_pre_hook(self._before_module), self:
+        with (
+            preserve_state(modules),
+            self._objects.watching(counted_as_new=exempt),
+            self.undo,
+            register_module_forward_pre_hook(self._before_module),
+            self,
+        ):
             yield
 
     def substitute(self, tensor: Tensor) -> Tensor:
         key = id(tensor)
-        if key in self._originals and key not in self._copies:
+        if key not in self._copies and self._objects.existed(tensor):
             self._copies[key] = double_copy(tensor).requires_grad_(tensor.requires_grad)
         return self._copies.get(key, tensor)
 

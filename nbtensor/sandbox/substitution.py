@@ -1,7 +1,6 @@
 """The function mode that gives torch substitutes for the user's tensors, which so stay unchanged."""
 
 import copy
-import gc
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -79,14 +78,3 @@ class DeepSubstitution(TensorSubstitution, CheckpointSafeMode, Observer):
                     copied.setattr(name, tensor.detach().clone() if substitute is tensor else substitute)
         for name, child in ModuleDict(original).items():
             self._substitute_members(child, copied.getattr(name))
-
-
-def existing(*kinds: type) -> dict[int, Any]:
-    """By `id`, every instance of these classes that is alive now.
-
-    Substitute only tensors that existed before the call. Autograd and `from_numpy` also make tensors that no
-    mode sees, and copying those would lose writes. The two sorts look alike, so list the first beforehand.
-    """
-    everything = gc.get_objects()
-    wanted = {kind for kind in set(map(type, everything)) if issubclass(kind, kinds)}
-    return {id(item): item for item in everything if type(item) in wanted}

@@ -1,6 +1,5 @@
 """The substitutes of `nt.trace`: torch's fake tensors, which have no numbers, and real copies."""
 
-import gc
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,21 +10,18 @@ from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses import fake_tensor
 from torch.nn.parameter import is_lazy
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from nbtensor.capture import Function, Operands, Recorder, active_modes, describe
 from nbtensor.common.nests import leaves
-from nbtensor.common.torch_state import torch_function_off, unobserved
+from nbtensor.common.torch_state import keep_rng, torch_function_off, unobserved
 from nbtensor.recording import Value
-from nbtensor.sandbox.preserve_state import preserve_state
-from nbtensor.sandbox.substitution import DeepSubstitution, existing
+from nbtensor.sandbox.new_objects import NewObjects
+from nbtensor.sandbox.preserve_state import keep_attributes
+from nbtensor.sandbox.substitution import DeepSubstitution
+from nbtensor.sandbox.used_objects import reporting_uses
 
 #: How torch says that an op cannot go on without numbers: for its result's shape, or for Python.
 NEEDS_SHAPE, NEEDS_NUMBER = fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException
-
-_STATEFUL = (nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler)
-_FROZEN_AT_IMPORT = gc.get_freeze_count()
 
 
 class TraceSubstitution(DeepSubstitution):
@@ -41,7 +37,9 @@ class TraceSubstitution(DeepSubstitution):
         self.substitutes: dict[int, tuple[Tensor, Tensor]] = {}
         #: The name of each original, by its `id`.
         self._names: dict[int, str] = {}
-        self._originals: dict[int, Any] = {}
+        self._objects = NewObjects()
+        #: The `id` of each module, optimiser and the like whose attributes will be put back.
+        self._preserved: set[int] = set()
 
     def make_substitute(self, tensor: Tensor) -> Tensor:
         """A new tensor like this one, with no autograd history."""
@@ -50,21 +48,22 @@ class TraceSubstitution(DeepSubstitution):
     @contextmanager
     def active(self) -> Iterator[None]:
         """Pause all other tapes. Afterwards every module, optimiser and generator is as it was."""
-        if gc.get_freeze_count() > _FROZEN_AT_IMPORT:
-            raise RuntimeError("gc.freeze() hides tensors that must be kept from change. Call gc.unfreeze().")
-        with self.undo as undo:
+        with self._objects.watching(), self.undo as undo:
             for outer in active_modes(Recorder):
                 undo.enter_context(outer.pause())
-            self._originals = existing(Tensor, *_STATEFUL)
-            undo.callback(self._originals.clear)
-            owners = [item for item in self._originals.values() if isinstance(item, _STATEFUL)]
-            undo.enter_context(preserve_state(owners))
+            undo.enter_context(keep_rng())
             undo.enter_context(torch.autograd.set_multithreading_enabled(False))
-            yield
+            with reporting_uses(self._preserve):
+                yield
+
+    def _preserve(self, owner: object) -> None:
+        if id(owner) not in self._preserved and self._objects.existed(owner):
+            self._preserved.add(id(owner))
+            self.undo.enter_context(keep_attributes([owner]))
 
     def substitute(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self.substitutes:
-            if id(tensor) not in self._originals or is_lazy(tensor):
+            if not self._objects.existed(tensor) or is_lazy(tensor):
                 return tensor
             with torch_function_off(), temporarily_clear_interpreter_stack(), torch.inference_mode(False):
                 substitute = self._register(tensor, self.make_substitute(tensor))
@@ -113,7 +112,6 @@ class TraceSubstitution(DeepSubstitution):
                         if is_lazy(tensor):
                             kind: Any = type(tensor)
                             members[name] = kind(tensor.requires_grad, tensor.device, tensor.dtype)
-                            self._originals[id(members[name])] = members[name]
         return run()
 
     def on_opaque(self, function: Function, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:

@@ -15,6 +15,7 @@ from nbtensor.explain.names import Names
 from nbtensor.explain.notation import significant_digits
 from nbtensor.explain.tangents import explain_tangent
 from nbtensor.recording import Op, Recording, Step, Value
+from nbtensor.recording.graph import is_uninitialised, uninitialised_text
 from nbtensor.view import schema
 from nbtensor.view.labels import call_text
 from nbtensor.view.panels import as_panel
@@ -172,6 +173,8 @@ class Explainer:
             value = value_of.get(item)
             if value is not None and found["shape"] == list(value.shape):
                 found["value"] = value.index
+            if value is not None and item.role == "local" and is_uninitialised(value):
+                found["glance"] = {"missing": uninitialised_text(value)}
             return {"label": item.label, "of": hues[item.role], **found}
 
         return [item if isinstance(item, str) else panel(item) for item in picture]

@@ -1,6 +1,6 @@
 """Findings for the viewer. `extension/src/viewer/findings/report.ts` describes the fields."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from nbtensor.findings import Finding, SlopeMismatch, custom_ops, find, has_own_backward
@@ -20,13 +20,20 @@ def if_quick(recording: Recording) -> schema.Report | None:
     return report(recording) if quick else recording.cached(_Latest).report
 
 
-def report(recording: Recording, slopes: Iterable[SlopeMismatch] | None = None) -> schema.Report:
-    """`slopes` are the outcome of the check on custom gradients, once the user has asked for that."""
+def report(
+    recording: Recording, slopes: Iterable[SlopeMismatch] | None = None, checked: Sequence[Op] = ()
+) -> schema.Report:
+    """`slopes` are the outcome of the check on custom gradients, once it has run on the `checked` ops."""
     latest = recording.cached(_Latest)
     if latest.report is None or slopes is not None:
         findings, failures = find(recording, slopes=slopes or ())
-        checkable = custom_ops(recording)
-        customs = checkable or filter(has_own_backward, recording.ops)
+        checkable = custom_ops(recording) if slopes is None else checked
+        if slopes is not None:
+            failed = {op.name for op in custom_ops(recording)}.difference(op.name for op in checked)
+            failures += [
+                f"{name} could not be run again in float64, so it was not checked." for name in sorted(failed)
+            ]
+        customs = checkable if checkable or slopes is not None else filter(has_own_backward, recording.ops)
         latest.report = {
             "found": [_describe(finding) for finding in findings[:_MAX_FINDINGS]],
             "count": len(findings),

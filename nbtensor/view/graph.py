@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from nbtensor.common.words import shape_text, shorten
 from nbtensor.recording import Contribution, Op, Recording, Value
+from nbtensor.recording.graph import is_uninitialised, uninitialised_text
 from nbtensor.recording.index import index_of
 from nbtensor.recording.op_facts import TRANSFERS
 from nbtensor.view import schema
@@ -113,7 +114,7 @@ class Graph:
             "values": self._show(op.outputs[:_MAX_OUTPUTS]),
             "outputs": len(op.outputs),
         }
-        self.nodes[node["id"]] = node
+        self.nodes[node["id"]] = _with_unwritten(node, op.outputs[:_MAX_OUTPUTS])
         self._add_marks(node, [op], op if op.error or op in self._failed else None)
 
     def _failure(self, op: Op) -> schema.Failure:
@@ -129,7 +130,7 @@ class Graph:
         node = f"value{value.index}-{fold.id}"
         if node in self.nodes:
             return node
-        self.nodes[node] = {
+        described: schema.Node = {
             "id": node,
             "parent": self._id(fold),
             "kind": "parameter" if value.kind in ("parameter", "buffer") else "leaf",
@@ -140,6 +141,7 @@ class Graph:
             "values": self._show([value]),
             "outputs": 1,
         }
+        self.nodes[node] = _with_unwritten(described, [value])
         return node
 
     def _appears(self, value: Value) -> int:
@@ -219,6 +221,17 @@ def transfers(recording: Recording) -> dict[Op, str]:
         if sources and op.outputs and sources[0].device != op.outputs[0].device:
             found[op] = f"{sources[0].device} → {op.outputs[0].device}"
     return found
+
+
+def _with_unwritten(node: schema.Node, values: list[Value]) -> schema.Node:
+    """Say on the card and in the inspector that some of the zeros drawn are not the tensor's own."""
+    if value := next((v for v in values if v.uninitialised and not is_uninitialised(v)), None):
+        remark = (
+            uninitialised_text(value) if value is values[0] else f"{value.name}: {uninitialised_text(value)}"
+        )
+        node["constants"] = ", ".join(filter(None, (remark, node["constants"])))
+        node["call"] = f"{node.get('call', value.name)}  # {remark}"
+    return node
 
 
 def _module_path(fold: Fold | None) -> str:

@@ -9,6 +9,7 @@ from torch import Tensor
 from nbtensor.common.elements import matrix_shape, ordered, readable, thumbnail, why_unreadable
 from nbtensor.common.stats import Kept, Sketch, count_nonfinite
 from nbtensor.recording import Value
+from nbtensor.recording.graph import is_uninitialised, uninitialised_text
 from nbtensor.recording.lookup import why_missing
 from nbtensor.view.numbers import encode_all
 from nbtensor.view.schema import Preview
@@ -63,8 +64,14 @@ class PreviewTable:
         self.rows: list[Preview] = []
         self._by_content: dict[bytes, int] = {}
 
+    def add_data(self, value: Value) -> int:
+        """The row for a value's own numbers."""
+        if is_uninitialised(value):
+            return self._row({"missing": uninitialised_text(value)})
+        return self.add(value.kept, value)
+
     def add(self, kept: Kept, value: Value) -> int:
-        """The row for a tensor of the recording: the value's data, or a derivative of it."""
+        """The row for a tensor of the recording, such as a derivative of this value."""
         if kept is None:
             return self.add_temporary(None, value)
         if id(kept) not in self._cache:

@@ -10,7 +10,7 @@ from nbtensor.common.words import shorten
 from nbtensor.explain import notation
 from nbtensor.explain.names import Names
 from nbtensor.explain.quiz import number_of, path_of
-from nbtensor.recording import Contribution, Pass, Recording, Step, Value
+from nbtensor.recording import Contribution, Gradient, Pass, Recording, Step, Value
 from nbtensor.view.explanations import Explainer
 from nbtensor.view.folds.first_picture import MAX_NODES
 from nbtensor.view.labels import call_text
@@ -57,8 +57,16 @@ def _can_be_predicted(value: Value, run: Pass) -> bool:
     gradient = value.gradients.get(run.index)
     if gradient is None or gradient.partial or (run.error and gradient.kept is None):
         return False
+    if value.recording.is_cut and gradient.contributions and _has_unseen_part(gradient):
+        return False
     has_answer = value.shape.numel() != 1 or number_of(gradient.total) is not None
     return has_answer and (bool(gradient.contributions) or value is _target(run))
+
+
+def _has_unseen_part(gradient: Gradient) -> bool:
+    """Whether a scalar's gradient is more than its contributions, as when it was used after `max_ops`."""
+    total, parts = number_of(gradient.total), [number_of(part.data) or 0 for part in gradient.contributions]
+    return total is not None and abs(total - sum(parts)) > 1e-4 * sum(map(abs, parts))
 
 
 def _target(run: Pass) -> Value | None:

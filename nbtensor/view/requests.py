@@ -7,6 +7,7 @@ from typing import Any
 from nbtensor.common.elements import add
 from nbtensor.common.stats import Kept
 from nbtensor.recording import Recording, Step
+from nbtensor.recording.graph import is_uninitialised, uninitialised_text
 from nbtensor.view import findings
 from nbtensor.view.detail import detail
 from nbtensor.view.explanations import Explainer
@@ -31,8 +32,15 @@ def kept_for(recording: Recording, request: Json) -> Kept:
             gradient = value.gradients[request["pass"]]
             if request.get("arrived") is None:
                 return gradient.kept
-            return reduce(add, (part.grad for part in gradient.contributions[: request["arrived"]]))
+            return reduce(add, (part.kept for part in gradient.contributions[: request["arrived"]]))
     raise ValueError(f"a value has no {request['of']!r}")
+
+
+def _tensor(recording: Recording, request: Json) -> Json:
+    value = recording.values[request["value"]]
+    if request["of"] == "data" and is_uninitialised(value):
+        return {"missing": uninitialised_text(value)}
+    return detail(kept_for(recording, request), request.get("index", ()), request.get("around"))
 
 
 #: `Requests` in extension/src/viewer/model/host.ts gives the fields of each request and its answer.
@@ -40,9 +48,7 @@ ANSWERS: dict[str, Callable[[Recording, Json, Explainer], Mapping[str, Any]]] = 
     "scene": lambda recording, request, explainer: build_scene(
         recording, opened=set(request["open"]), explainer=explainer
     ),
-    "tensor": lambda recording, request, _: detail(
-        kept_for(recording, request), request.get("index", ()), request.get("around")
-    ),
+    "tensor": lambda recording, request, _: _tensor(recording, request),
     "account": lambda recording, request, explainer: explainer.explain(step_for(recording, request)),
     "dependencies": lambda recording, request, explainer: explainer.dependencies(
         recording.ops[request["op"]]

@@ -5,6 +5,7 @@ from functools import reduce
 from itertools import groupby
 
 from nbtensor.common.elements import add
+from nbtensor.common.stats import Kept
 from nbtensor.common.words import dtype_text, shorten
 from nbtensor.recording import Value
 from nbtensor.view import schema
@@ -31,7 +32,7 @@ def describe_values(graph: Graph, passes: set[int], previews: PreviewTable) -> d
             "kind": value.kind,
             "state": state_numbers[value],
             "at": graph.index.position(value.op) if value.op else 0,
-            "data": previews.add(value.kept, value),
+            "data": previews.add_data(value),
             "tangent": None
             if tangent is None
             else {"at": graph.index.position(value.op, "tangent"), "glance": previews.add(tangent, value)},
@@ -68,12 +69,13 @@ def _arrivals(
 ) -> Iterator[schema.Arrival]:
     """Each contribution with the sum so far. Those from one sealed fold arrive as one, after the last."""
     contributions = value.gradients[pass_index].contributions
-    total, count = None, 0
+    total: Kept = None
+    count = 0
     for _, run in groupby(
         contributions, lambda part: graph.places[part.op.index] if graph.is_sealed(part.op) else part
     ):
         parts = list(run)
-        grad = reduce(add, (part.grad for part in parts))
+        grad: Kept = reduce(add, (part.kept for part in parts))
         total = add(total, grad) if count else grad
         preview = (
             previews.add(parts[0].kept, value) if len(parts) == 1 else previews.add_temporary(grad, value)

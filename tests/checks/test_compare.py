@@ -6,7 +6,6 @@ import math
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import nbtensor as nt
 
@@ -201,7 +200,7 @@ def test_tensors_past_max_bytes_are_compared_by_their_statistics():
     assert sketched["z"].data is None
     for other in record(neuron, x, w), record(neuron, x, w, max_bytes=0):
         report = nt.compare(sketched, other)
-        assert report.ok and "by statistics alone" in str(report)
+        assert not report.ok and not report.differences and "by statistics alone" in str(report)
     assert nt.compare(sketched, record(neuron, x.flip(0), w, max_bytes=0)).first.name == "x"
     report = nt.compare(sketched, record(neuron, x, w, 3, max_bytes=0))
     assert f"y. Its maximum is {2 * math.tanh(1):.4g} in a, and {3 * math.tanh(1):.4g} in b" in str(report)
@@ -236,56 +235,6 @@ def test_rare_dtypes_compare(dtype):
     assert nt.compare(cast(2), cast(8)).first.largest == 6
 
 
-def with_leftovers(program, leftover, dtype=torch.float32):
-    """A tape on which `torch.empty` finds this number in its memory."""
-
-    class Dirty(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            result = func(*args, **kwargs or {})
-            return result.fill_(leftover) if "empty" in func.__name__ else result
-
-    with Dirty(), nt.GradientTape() as tape:
-        program(torch.empty(3, 2, dtype=dtype))
-    assert tape.values[0].data.double().allclose(torch.tensor(leftover).double(), equal_nan=True)
-    return tape
-
-
-def fill_rows(buffer):
-    buffer[0] = 1
-    buffer[1].copy_(torch.tensor(2.0))
-    buffer[2].fill_(3)
-    return buffer.double().sum()
-
-
-@pytest.mark.parametrize("leftovers", [(7.0, 9.0), (math.nan, 2.0)])
-def test_uninitialised_memory_is_no_difference_but_what_is_written_to_it_is(leftovers):
-    a, b = (with_leftovers(fill_rows, leftover) for leftover in leftovers)
-    assert nt.compare(a, b).ok
-    a, b = (with_leftovers(lambda t, n=n: t[:2].fill_(n), leftover) for n, leftover in enumerate(leftovers))
-    assert (nt.compare(a, b).first.op.name, nt.compare(a, b).first.largest) == ("fill_", 1)
-
-
-@pytest.mark.parametrize(
-    "dtype", [torch.int64, torch.uint16, torch.bfloat16, torch.complex64, torch.float8_e5m2]
-)
-@pytest.mark.filterwarnings("ignore:Casting complex")
-def test_uninitialised_memory_of_any_dtype_is_no_difference(dtype):
-    assert nt.compare(*(with_leftovers(fill_rows, leftover, dtype) for leftover in (6, 64))).ok
-
-
-def test_other_rows_of_a_partly_written_buffer_and_a_fill_with_its_leftovers_are_differences():
-    def pick(row):
-        def program(buffer):
-            buffer[:2] = torch.tensor([[1.0], [2.0]])
-            return buffer[row]
-
-        return program
-
-    assert nt.compare(with_leftovers(pick(0), 7), with_leftovers(pick(1), 9)).first.op.name == "getitem"
-    a, b = (with_leftovers(lambda buffer, n=n: buffer.fill_(n), n) for n in (7, 9))
-    assert nt.compare(a, b).first.op.name == "fill_"
-
-
 def test_a_mask_of_each_dtypes_lowest_number_is_no_difference_but_an_overflow_is():
     def run(dtype, number=1):
         with nt.GradientTape() as tape:
@@ -297,7 +246,7 @@ def test_a_mask_of_each_dtypes_lowest_number_is_no_difference_but_an_overflow_is
     assert nt.compare(run(torch.float32, 300), run(torch.float16, 300)).first.op.name == "sub"
 
 
-def test_equal_numbers_agree_exactly_when_only_one_tape_kept_them():
+def test_equal_numbers_show_no_difference_when_only_one_tape_kept_them():
     torch.manual_seed(0)
     x = torch.randn(100, 80)
 
@@ -307,8 +256,8 @@ def test_equal_numbers_agree_exactly_when_only_one_tape_kept_them():
         return tape
 
     by_column = x.T.contiguous().T
-    assert nt.compare(run(x), run(by_column, max_bytes=0), rtol=0).ok
-    assert not nt.compare(run(x), run(x.flip(0), max_bytes=0), rtol=0).ok
+    assert nt.compare(run(x), run(by_column, max_bytes=0), rtol=0).differences == []
+    assert nt.compare(run(x), run(x.flip(0), max_bytes=0), rtol=0).differences
 
 
 def test_buffers_that_are_views_as_a_loaded_models_are_bring_no_bases_onto_the_tape():

@@ -37,7 +37,11 @@ def test_sketches_are_enough_to_find_nans_and_gradients_of_the_wrong_size(name, 
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_sketches_raise_no_false_alarm(name, record):
-    assert sketched(record(PROGRAMS[name].run)).diagnose() == []
+    tape = sketched(record(PROGRAMS[name].run))
+    assert tape.diagnose(ignore="wrong-custom-gradient") == []
+    # Finite differences need a custom function's inputs in full.
+    for finding in tape.diagnose():
+        assert (finding.kind, finding.op.kind) == ("incomplete", "custom")
 
 
 @pytest.mark.parametrize(
@@ -71,6 +75,9 @@ def test_a_loaded_tape_has_the_findings_that_need_no_program(name, record, tmp_p
 
 def test_a_traced_tape_has_the_findings_that_need_no_numbers():
     model, x = mlp(4, 8, 1), torch.randn(6, 4)
-    assert nt.trace(lambda x: F.mse_loss(model(x), x[:, :1]), x).diagnose() == []
+    findings = nt.trace(lambda x: F.mse_loss(model(x), x[:, :1]), x).diagnose()
+    assert findings == []
+    for shown in repr(findings), findings._repr_html_():
+        assert "has no numbers" in shown and "No findings" not in shown
     (finding,) = nt.trace(lambda x: (model(x) - x[:, 0]).square().mean(), x).diagnose()
     assert finding.kind == "broadcast"

@@ -37,4 +37,5 @@ def test_a_healthy_program_gets_none(name, record):
 
 
 def test_every_kind_has_programs():
-    assert {PROGRAMS[name].kind for name in FAULTY} == set(KINDS)
+    with_files_of_their_own = {"incomplete", "uninitialised"}
+    assert {PROGRAMS[name].kind for name in FAULTY} == set(KINDS) - with_files_of_their_own

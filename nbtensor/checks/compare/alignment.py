@@ -41,7 +41,8 @@ def align(a: Recording, b: Recording) -> Alignment:
         if pair:
             _add_pair(alignment, *pair)
         starts = ends[0] + 1, ends[1] + 1
-    _pair_by_name(alignment, *([v for v in side.values if v.op is None] for side in (a, b)))
+    if not (a.is_cut or b.is_cut):  # else one with the same name may be from a later turn of a loop
+        _pair_by_name(alignment, *([v for v in side.values if v.op is None] for side in (a, b)))
     return alignment
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from nbtensor.common.elements import dense, is_inexact
 from nbtensor.common.stats import Sketch, norm
-from nbtensor.recording import Recording, Value
+from nbtensor.recording import Op, Recording, Value
 
 _RTOLS = {torch.float64: 1e-9, torch.float32: 5e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 #: Larger elements do not set the tolerance, or an attention mask's -1e9 would hide every difference.
@@ -59,11 +60,11 @@ def rtols(recording: Recording) -> dict[Value, float]:
     """For each value, the default for the coarsest arithmetic that went into it."""
     found: dict[Value, float] = {}
     so_far = 0.0
+    of_inputs = cache(partial(_largest_of_inputs, found))
     for value in recording.values:
         rtol = default_rtol(value.dtype)
         if rtol and value.op is not None:
-            rtol = max(rtol, 0, *(found.get(source, 0) for source in value.op.inputs))
-            rtol = max(rtol, default_rtol(value.op.autocast or value.dtype))
+            rtol = max(rtol, of_inputs(value.op), default_rtol(value.op.autocast or value.dtype))
         if rtol and (value.grad_of or value.origin):
             rtol = max(rtol, so_far)
         found[value], so_far = rtol, max(so_far, rtol)
@@ -75,25 +76,39 @@ def noise(value: Value, pass_index: int, rtol: float) -> float:
     total = 0.0
     parts = value.gradients[pass_index].contributions
     for output in (output for part in parts for output in part.op.outputs[:1]):
-        above = output.gradients[pass_index].total if pass_index in output.gradients else None
-        if above is not None and above.numel() > value.shape.numel() > 0:
-            total += float(dense(above).abs().nan_to_num(0, 0).sum(dtype=torch.float64)) / value.shape.numel()
+        above = output.gradients[pass_index].kept if pass_index in output.gradients else None
+        if above is not None and above.shape.numel() > value.shape.numel() > 0:
+            total += _sum_of_sizes(above) / value.shape.numel()
     return total * rtol / 50
+
+
+def _sum_of_sizes(kept: Tensor | Sketch) -> float:
+    """Of the finite elements. A sketch gives the most that its norm allows."""
+    if isinstance(kept, Sketch):
+        return kept.stats.norm * math.sqrt(kept.shape.numel() - kept.stats.zeros)
+    return float(dense(kept).abs().nan_to_num(0, 0).sum(dtype=torch.float64))
 
 
 def noises(recording: Recording, rtol_of: Callable[[Value], float]) -> dict[Value, float]:
     """That rounding, for each `.grad` that the program went on to use, and for what it made of them."""
     found: dict[Value, float] = {}
+    of_inputs = cache(partial(_largest_of_inputs, found))
+    # For each value, the newest state of its tensor so far that has a gradient, and the pass that gave it.
+    newest: dict[Value | None, tuple[Value, int] | None] = {}
     for value in recording.values:
-        floor = max((found.get(source, 0) for source in value.op.inputs), default=0) if value.op else 0
-        owner = value.grad_of if value.op is None else None
-        while owner is not None and not owner.gradients:
-            owner = owner.previous
-        if owner is not None:
-            floor = noise(owner, max(owner.gradients), rtol_of(value))
+        newest[value] = (value, max(value.gradients)) if value.gradients else newest.get(value.previous)
+    for value in recording.values:
+        floor = of_inputs(value.op) if value.op else 0
+        if value.op is None and (owner := newest.get(value.grad_of)):
+            floor = noise(*owner, rtol_of(value))
         if floor:
             found[value] = floor
     return found
+
+
+def _largest_of_inputs(found: dict[Value, float], op: Op) -> float:
+    """Work it out once for each op: an optimiser's may have thousands of inputs, and as many outputs."""
+    return max((found.get(value, 0) for value in op.inputs), default=0)
 
 
 def identical(a: Tensor | Sketch, b: Tensor | Sketch) -> bool:

@@ -1,18 +1,22 @@
 """Walks two aligned recordings, and lists what differs in the order that it happened."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
 from nbtensor.checks.compare.alignment import Gap, align
 from nbtensor.checks.compare.closeness import Distance, Tolerance, distance, identical, noise, noises, rtols
-from nbtensor.checks.compare.uninitialised import UninitialisedFilter
 from nbtensor.common.stats import Kept
 from nbtensor.common.words import counted, first_few
 from nbtensor.recording import Gradient, Op, Recording, Source, Value
+from nbtensor.recording.graph import is_uninitialised
 from nbtensor.recording.index import index_of
+from nbtensor.recording.op_facts import CASTS
 
 Kind = Literal["value", "gradient", "shape", "structure"]
+#: The `detail` of an unchecked pair: a tape has no numbers for it, or only a sketch, or stopped too soon.
+NOT_KEPT, SKETCHED, PAST_MAX_OPS = "not kept", "only statistics, past max_bytes", "past max_ops"
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -54,16 +58,17 @@ class Difference:
 @dataclass
 class Outcome:
     differences: list[Difference] = field(default_factory=list)
-    #: Pairs that lack numbers on one side or both.
+    #: The rest of a program whose tape is cut, then pairs that lack some numbers on one side or both.
     unchecked: list[Difference] = field(default_factory=list)
     #: The pair that is furthest apart among those within tolerance.
     furthest_apart: Difference | None = None
     values: int = 0
     gradients: int = 0
-    sketched: int = 0
     #: How many are within tolerance without being equal.
     rounded: int = 0
     casts: int = 0
+    #: The letters of the tapes that stopped at `max_ops`.
+    cut: str = ""
 
 
 def compare(a: Recording, b: Recording, rtol: float | None, atol: float | None) -> Outcome:
@@ -77,10 +82,13 @@ class _Walk:
         self._a, self._b, self._rtol, self._atol = a, b, rtol, atol
         self._alignment = align(a, b)
         self._rtols = rtols(a) | rtols(b)
-        self._outcome = Outcome(casts=self._alignment.casts)
+        self._outcome = Outcome(casts=self._alignment.casts, cut="a" * a.is_cut + "b" * b.is_cut)
         self._index = index_of(a)
 
     def run(self) -> Outcome:
+        if self._outcome.cut:
+            rest = Difference("structure", "the rest of the program", None, None, detail=PAST_MAX_OPS)
+            self._outcome.unchecked.append(rest)
         found = [*self._values(), *self._structure(), *self._gradients()]
         self._outcome.differences = [difference for _, difference in sorted(found, key=lambda pair: pair[0])]
         return self._outcome
@@ -89,7 +97,7 @@ class _Walk:
         return self._index.position(op) - 1 if op else len(self._a.steps)
 
     def _values(self) -> Iterator[tuple[float, Difference]]:
-        floors, uninitialised = noises(self._a, self._rtol_of), UninitialisedFilter()
+        floors = noises(self._a, self._rtol_of)
         for a, b in self._alignment.values.items():
             tolerance = Tolerance(self._rtol_of(a, b), self._atol, floors.get(a, 0))
             op = a.op or next(iter(self._index.users[a]), None)
@@ -97,14 +105,19 @@ class _Walk:
             if a.shape != b.shape:
                 detail = f"shape {list(a.shape)} in a, {list(b.shape)} in b"
                 yield when, Difference("shape", a.name, a, b, op, detail=detail)
-                continue
-            kept = uninitialised.written_parts(a, b)
-            if kept and (apart := self._measure("value", a, b, *kept, tolerance)):
+            elif any(is_uninitialised(value) and value.op is None for value in (a, b)):
+                continue  # a tensor from outside that was only overwritten
+            elif a.uninitialised != b.uninitialised:
+                detail = f"uninitialised elements: {a.uninitialised:,} in a, {b.uninitialised:,} in b"
+                yield when, Difference("value", a.name, a, b, op, detail=detail)
+            elif not is_uninitialised(a) and (
+                apart := self._measure("value", a, b, a.kept, b.kept, tolerance)
+            ):
                 yield when, Difference("value", a.name, a, b, op, None, apart)
 
     def _structure(self) -> Iterator[tuple[float, Difference]]:
         ops = self._a.ops
-        for index, gap in self._alignment.gaps:
+        for index, gap in self._gaps():
             first = [next((v for op in side for v in op.outputs), None) for side in gap]
             op = [*gap[0], *gap[1]][0]
             name = op.outputs[0].name if op.outputs else op.name
@@ -116,14 +129,33 @@ class _Walk:
                 when = self._forward(ours)
                 yield when, Difference("structure", ours.name, None, None, ours, detail=detail)
 
+    def _gaps(self) -> Iterator[tuple[int, Gap]]:
+        """Ops after the last pair are no difference if the other tape stopped before it could have them."""
+        cut = self._outcome.cut
+        last = max((op.index for op in self._alignment.ops if op.name not in CASTS), default=-1)
+        for index, (ours, theirs) in self._alignment.gaps:
+            if index > last:
+                ours, theirs = () if "b" in cut else ours, () if "a" in cut else theirs
+            if ours or theirs:
+                yield index, (ours, theirs)
+
+    def _pairs_by_pass(self) -> dict[int, list[tuple[Value, Value]]]:
+        """The pairs of one shape to which each pass gave a gradient, on either tape."""
+        pairs = defaultdict(list)
+        for a, b in self._alignment.values.items():
+            if a.shape == b.shape:
+                for index in a.gradients.keys() | b.gradients.keys():
+                    pairs[index].append((a, b))
+        return pairs
+
     def _gradients(self) -> Iterator[tuple[float, Difference]]:
-        counts = len(self._a.passes), len(self._b.passes)
+        counts, pairs = (len(self._a.passes), len(self._b.passes)), self._pairs_by_pass()
         for ours, theirs in zip(self._a.passes, self._b.passes, strict=False):
             index = ours.index
             # A gradient has been through all the arithmetic that led to the loss, and back.
             rtol = self._rtol_of(*ours.roots, *theirs.roots)
-            for a, b in self._alignment.values.items():
-                if a.shape == b.shape and (found := self._gradient(a, b, index, rtol)):
+            for a, b in pairs.get(index, ()):
+                if found := self._gradient(a, b, index, rtol):
                     parts = a.gradients[index].contributions if index in a.gradients else []
                     senders = [part.op for part in parts] or self._index.users[a][:1]
                     steps = self._index.steps("backward", index)
@@ -133,7 +165,7 @@ class _Walk:
                 detail = f"backward raised {_errors_text(ours.error, theirs.error)}"
                 failed, when = ours.failed or theirs.failed, ours.position - 0.5
                 yield when, Difference("structure", "backward", None, None, failed, index, None, detail)
-        if counts[0] != counts[1]:
+        if counts[0] != counts[1] and ("a" if counts[0] < counts[1] else "b") not in self._outcome.cut:
             passes = counted(counts[0], "backward pass", "backward passes")
             detail = f"tape a has {passes}, and b has {counts[1]}"
             yield len(self._a.steps), Difference("structure", "backward", None, None, detail=detail)
@@ -153,6 +185,11 @@ class _Walk:
             if (only := ours or theirs) is None:
                 return None
             op = only.contributions[0].op if only.contributions else None
+            if ("b" if ours else "a") in self._outcome.cut:
+                self._outcome.unchecked.append(
+                    Difference("gradient", a.name, a, b, op, index, None, PAST_MAX_OPS)
+                )
+                return None
             detail = f"only {'a' if ours else 'b'} gives it a gradient"
             return Difference("gradient", a.name, a, b, op, index, None, detail)
         rtol = max(rtol, self._rtol_of(a, b))
@@ -189,16 +226,18 @@ class _Walk:
         """How far apart they are, if that is beyond the tolerance."""
         outcome = self._outcome
         if ours is None or theirs is None:
-            outcome.unchecked.append(Difference(kind, a.name, a, b, a.op, index, None, "not kept"))
+            outcome.unchecked.append(Difference(kind, a.name, a, b, a.op, index, None, NOT_KEPT))
             return None
         outcome.values += kind == "value"
         outcome.gradients += kind == "gradient"
         if identical(ours, theirs):
             return None
         apart = distance(ours, theirs, tolerance)
-        outcome.sketched += bool(apart.statistic)
         if apart.count:
             return apart
+        if apart.statistic:  # tensors can differ and yet have the same statistics
+            outcome.unchecked.append(Difference(kind, a.name, a, b, a.op, index, None, SKETCHED))
+            return None
         outcome.rounded += apart.largest > 0
         furthest = outcome.furthest_apart
         # Skip pairs that are only rounding noise: their relative difference is huge, and means nothing.

@@ -53,7 +53,7 @@ class FlatFunction:
         ]
         self._fn, self._items = fn, [item for _, item in given]
         self._modules = [item for item in (owner, *self._items) if isinstance(item, nn.Module)]
-        self.mode = DoublePrecision(exempt=[variable.leaf for variable in self.variables])
+        self.mode = DoublePrecision()
 
     @contextmanager
     def run(self, changed: Variable | None = None, at: int = 0, to: float = 0) -> Iterator[dict[str, Tensor]]:
@@ -62,7 +62,7 @@ class FlatFunction:
             variable.leaf.data = variable.start.clone()
         if changed is not None:
             as_real(changed.leaf.data).view(-1)[at] = to
-        with self.mode.active(self._modules):
+        with self.mode.active([variable.leaf for variable in self.variables], self._modules):
             # Clones, because a function may not write to a leaf.
             items = [item.clone() if isinstance(item, Tensor) else item for item in self._items]
             inputs, _ = pytree.tree_unflatten(items, self._spec)
