@@ -63,6 +63,18 @@ def test_reading_a_tape_is_linear_in_its_size(program, read):
     assert cost(200) < 12 * cost(20)
 
 
+@pytest.mark.parametrize("join", [torch.cat, torch.stack])
+def test_explaining_an_op_is_linear_in_its_inputs(join):
+    def cost(size):
+        with nt.GradientTape() as tape:
+            join([torch.ones(2, requires_grad=True) for _ in range(size)]).sum().backward()
+        op = tape.ops[-2]
+        assert tape.explain(op).closed_form
+        return work(lambda: tape.explain(op))
+
+    assert cost(200) < 12 * cost(20)
+
+
 @pytest.mark.parametrize("run", [nt.trace, nt.check_gradients])
 def test_a_sandbox_looks_at_no_unrelated_object(run, monkeypatch):
     layer, x = nn.Linear(2, 1), torch.ones(2)

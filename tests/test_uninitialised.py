@@ -49,7 +49,7 @@ def test_the_viewer_says_what_is_uninitialised():
     assert scene["accounts"]["forward 1"]["parts"][0]["picture"][0]["glance"] == missing
     (node,) = (node for node in scene["nodes"] if node["values"] == [1])
     assert PARTLY in node["constants"] and PARTLY in node["call"]
-    assert "not kept" not in str(scene)
+    assert "not kept" not in str([scene["glances"], scene["accounts"]])
 
 
 def test_only_what_was_written_is_compared():

@@ -7,7 +7,7 @@ from nbtensor.checks.custom_backward import disagreements
 from nbtensor.common.assets import template
 from nbtensor.common.torch_state import unobserved
 from nbtensor.common.words import first_few
-from nbtensor.findings import CUSTOM, Finding, custom_ops, find, has_own_backward, validate_kinds
+from nbtensor.findings import CUSTOM, NO_NUMBERS, Finding, custom_ops, find, has_own_backward, validate_kinds
 from nbtensor.recording import Op, Recording
 from nbtensor.recording.lookup import has_only_shapes
 from nbtensor.view.findings import report
@@ -26,9 +26,9 @@ class Findings(list[Finding]):
         return "\n\n".join([*map(str, self), *self.unchecked] if self else [self._nothing()])
 
     def _nothing(self) -> str:
-        return " ".join(
-            ["Nothing found in what was checked.", *self.unchecked] if self.unchecked else ["No findings."]
-        )
+        if self.unchecked:
+            return " ".join(["Nothing found in what was checked.", *self.unchecked])
+        return "No findings."
 
     def _repr_html_(self) -> str:
         return template("reports", "findings.html").render(
@@ -44,7 +44,7 @@ def diagnose(recording: Recording, ignore: str | Iterable[str] = ()) -> Findings
     for failure in failures:
         warnings.warn(failure, RuntimeWarning, stacklevel=3)
     if has_only_shapes(recording):
-        failures.append("This tape has no numbers, so NaNs and the sizes of gradients were not checked.")
+        failures.append(NO_NUMBERS)
     elif CUSTOM not in ignored and (names := _unchecked_customs(recording, checked)):
         failures.append(
             f"The custom backward of {first_few(names)} could not be run again, so it was not checked."

@@ -77,12 +77,11 @@ def count_given(op: Op) -> int:
 
 def _with_slots(op: Op) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The op's `args` and `kwargs`, with each value replaced by the slot for that use of it."""
-    free = list(enumerate(op.inputs))
+    free: dict[Value, list[int]] = {}
+    for position in reversed(range(len(op.inputs))):
+        free.setdefault(op.inputs[position], []).append(position)
 
     def slot(value: Value) -> Slot:
-        found = next((entry for entry in free if entry[1] is value), None)
-        if found is not None:
-            free.remove(found)
-        return Slot(found[0] if found else -1, value)
+        return Slot(free[value].pop() if free.get(value) else -1, value)
 
     return map_leaves(op.args, Value, slot), map_leaves(op.kwargs, Value, slot)

@@ -134,7 +134,9 @@ def _gate_in_words(outcome: Outcome, fill: Templates) -> str:
     if outcome.product.numel() != 1:
         return f": {notation.count_in_words(outcome.slope.expand(outcome.product.shape))}"
     known = [
-        slot.value for slot in leaves(outcome.application.arguments, Slot) if slot.value.data is not None
+        slot.value
+        for slot in leaves(outcome.application.binding.arguments, Slot)
+        if slot.value.data is not None
     ]
     here = " and ".join(fill.word(value) for value in dict.fromkeys(known))
     return f": here{f', at {here},' if here else ''} it {'passes' if outcome.slope.item() else 'is stopped'}"

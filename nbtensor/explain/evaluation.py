@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -35,14 +36,55 @@ class ShapeOnly(Tensor):
 
 
 @dataclass(frozen=True, eq=False)
-class Application:
-    """A rule that fits a call, and the input to differentiate by: item `nth` of the rule's `wrt`."""
+class Binding:
+    """A rule that fits a call. All inputs share what it works out, since `cat` may have thousands."""
 
     rule: Rule
     op: Op
     arguments: dict[str, Any]
+
+    @cached_property
+    def values(self) -> dict[str, Any]:
+        """The arguments, with a value for each tensor."""
+        found: dict[str, Any] = map_leaves(self.arguments, Slot, lambda slot: slot.value)
+        return found
+
+    @cached_property
+    def widen(self) -> Callable[[Tensor], Tensor]:
+        return _widener(self.op, copy=not self.rule.built_in)
+
+    def tensors(self) -> tuple[dict[str, Any], list[Tensor]]:
+        """The numbers of the arguments and of the outputs. A user's rule gets new copies each time."""
+        return self._shared_tensors if self.rule.built_in else self._make_tensors()
+
+    @cached_property
+    def _shared_tensors(self) -> tuple[dict[str, Any], list[Tensor]]:
+        return self._make_tensors()
+
+    def _make_tensors(self) -> tuple[dict[str, Any], list[Tensor]]:
+        def data(value: Value) -> Tensor:
+            if (seen := as_seen_by(self.op, value)) is None:
+                return torch.empty(value.shape, dtype=value.dtype, device="meta").as_subclass(ShapeOnly)
+            return self.widen(seen)
+
+        return map_leaves(self.values, Value, data), [data(value) for value in self.op.outputs]
+
+
+@dataclass(frozen=True, eq=False)
+class Application:
+    """A rule that fits a call, and the input to differentiate by: item `nth` of the rule's `wrt`."""
+
+    binding: Binding
     input: Value
     nth: int
+
+    @property
+    def rule(self) -> Rule:
+        return self.binding.rule
+
+    @property
+    def op(self) -> Op:
+        return self.binding.op
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,11 +108,18 @@ class Outcome:
 
 def applications(op: Op, position: int) -> Iterator[Application]:
     """The rules whose parameters fit the call, for the input at `position`."""
+    return iter(all_applications(op).get(position, ()))
+
+
+def all_applications(op: Op) -> dict[int, list[Application]]:
+    """The same, for every position at once."""
+    found: dict[int, list[Application]] = {}
     for rule in rules_for(op):
         if arguments := bind(rule, op):
+            binding = Binding(rule, op, arguments)
             for nth, slot in enumerate(leaves(arguments[rule.wrt], Slot)):
-                if slot.position == position:
-                    yield Application(rule, op, arguments, slot.value, nth)
+                found.setdefault(slot.position, []).append(Application(binding, slot.value, nth))
+    return found
 
 
 def evaluate(application: Application, upstream: Upstream) -> Outcome:
@@ -139,23 +188,17 @@ def _broadcast_axes(full: torch.Size, own: torch.Size) -> tuple[int, ...]:
 def _tensors(application: Application, upstream: Upstream) -> dict[str, Any]:
     """Everything that the rule can ask for, by name."""
     op, parameters = application.op, application.rule.signature.parameters
-    widen = _widener(op, copy=not application.rule.built_in)
-
-    def data(value: Value) -> Tensor:
-        if (seen := as_seen_by(op, value)) is None:
-            return torch.empty(value.shape, dtype=value.dtype, device="meta").as_subclass(ShapeOnly)
-        return widen(seen)
-
+    widen = application.binding.widen
     grads = [
         widen(torch.zeros(value.shape, dtype=value.dtype, device=value.data_device) if grad is None else grad)
         for value, grad in zip(op.outputs, upstream, strict=True)
     ]
-    arguments: dict[str, Any] = map_leaves(application.arguments, Slot, lambda slot: data(slot.value))
+    given, outputs = application.binding.tensors()
+    arguments = dict(given)
     for name, item in arguments.items():
         # `2 ** x` has a number where `pow` has a tensor.
         if parameters[name].annotation in (Tensor, "Tensor") and isinstance(item, int | float | complex):
             arguments[name] = _constant(item, grads[0])
-    outputs = [data(value) for value in op.outputs]
     supplied = {"y": outputs[0], "outputs": outputs, "grad": grads[0], "grads": grads}
     return arguments | supplied | {"nth": application.nth, "op": op}
 

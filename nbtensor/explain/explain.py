@@ -1,6 +1,7 @@
 """Explains one op's backward step with the chain rule."""
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from itertools import product
 
 import torch
@@ -11,7 +12,15 @@ from nbtensor.common.words import counted
 from nbtensor.explain.agreement import agrees, op_precision
 from nbtensor.explain.closed_form import closed_form_term
 from nbtensor.explain.edits import remarks_on_edits
-from nbtensor.explain.evaluation import Declined, Outcome, Upstream, applications, evaluate, plain_arithmetic
+from nbtensor.explain.evaluation import (
+    Application,
+    Declined,
+    Outcome,
+    Upstream,
+    all_applications,
+    evaluate,
+    plain_arithmetic,
+)
 from nbtensor.explain.explanation import Explanation, Term
 from nbtensor.explain.general import general_term
 from nbtensor.explain.names import Names
@@ -49,12 +58,13 @@ def explain(
             which = f"Pass {index} failed on its way"
         return Explanation(op, index, [], [], f"{which} through {op.name}, so it passed nothing back.")
     names = Names(op, index)
+    step = _Step(names)
     with plain_arithmetic(op):
-        terms = [_term(value, part, names, {}) for value, part in received[:most]]
+        terms = [_term(value, part, step, {}) for value, part in received[:most]]
     found = jacobians(op) if jacobians and not all(term.closed_form for term in terms) else {}
     with plain_arithmetic(op):
         if found:
-            terms = [_term(value, part, names, found) for value, part in received[:most]]
+            terms = [_term(value, part, step, found) for value, part in received[:most]]
         sums = [
             sum_of_uses(value, names)
             for value in dict.fromkeys(term.input for term in terms)
@@ -95,19 +105,31 @@ def _contributions(op: Op, pass_index: int) -> list[tuple[Value, Contribution]]:
     return sorted((pair for pair in sent if pair[1].positions), key=lambda pair: pair[1].positions)
 
 
-def _term(value: Value, part: Contribution, names: Names, jacobians: Mapping[int, Tensor]) -> Term:
-    op, base = names.op, rewritten_base(names.op)
+class _Step:
+    """What all the terms of one step share. It is worked out once, since `cat` may have thousands."""
+
+    def __init__(self, names: Names) -> None:
+        self.names, self.op = names, names.op
+        self.base, self.precision = rewritten_base(self.op), op_precision(self.op)
+
+    @cached_property
+    def applications(self) -> dict[int, list[Application]]:
+        return all_applications(self.op)
+
+
+def _term(value: Value, part: Contribution, step: _Step, jacobians: Mapping[int, Tensor]) -> Term:
+    op, base, names = step.op, step.base, step.names
     # An in-place op also lists the other views of its target as outputs. Leave those out: their gradients
     # are already part of the target's.
     results = [base] if base else [v for v in op.outputs if v is op.outputs[0] or v.previous is None]
     gradients = {v: v.gradients[names.pass_index].total for v in results if names.pass_index in v.gradients}
     try:
         if not gradients or any(total is None for total in gradients.values()):
-            is_shape = why_missing(value, has_only_shapes(value.recording)) == "no data"
+            is_shape = why_missing(value, value.recording.cached(has_only_shapes)) == "no data"
             raise Declined(f"the gradient from above {'has no data' if is_shape else 'was not kept'}")
         if base and (above := gradients[base]) is not None:
-            return _through_view(value, part, ViewWrite.of(op, base, above), names)
-        outcomes, grad = _by_rule(op, part.positions, [gradients.get(v) for v in op.outputs], part.data)
+            return _through_view(value, part, ViewWrite.of(op, base, above), step)
+        outcomes, grad = _by_rule(step, part.positions, [gradients.get(v) for v in op.outputs], part.data)
         return closed_form_term(outcomes, part.positions, grad, names)
     except Declined as declined:
         known = [jacobians[at] for at in part.positions if at in jacobians]
@@ -115,26 +137,27 @@ def _term(value: Value, part: Contribution, names: Names, jacobians: Mapping[int
         return general_term(value, part, gradients, jacobian, str(declined), names)
 
 
-def _through_view(value: Value, part: Contribution, write: ViewWrite, names: Names) -> Term:
-    op = names.op
+def _through_view(value: Value, part: Contribution, write: ViewWrite, step: _Step) -> Term:
+    op, names = step.op, step.names
     upstream = [write.upstream, *(None for _ in op.outputs[1:])]
     if value is not write.base.previous:
-        outcomes, grad = _by_rule(op, part.positions, upstream, part.data)
+        outcomes, grad = _by_rule(step, part.positions, upstream, part.data)
         return closed_form_term(outcomes, part.positions, grad, names)
-    outcomes, grad = _by_rule(op, (0,), upstream, recorded=None)
+    outcomes, grad = _by_rule(step, (0,), upstream, recorded=None)
     whole = write.base_gradient(grad)
-    if part.data is not None and not agrees(whole, part.data, [write.above], op_precision(op)):
+    if part.data is not None and not agrees(whole, part.data, [write.above], step.precision):
         raise Declined(DISAGREES)
     return write.base_term(closed_form_term(outcomes, (0,), grad, names), part.positions, whole, names)
 
 
 def _by_rule(
-    op: Op, positions: tuple[int, ...], upstream: Upstream, recorded: Tensor | None
+    step: _Step, positions: tuple[int, ...], upstream: Upstream, recorded: Tensor | None
 ) -> tuple[list[Outcome], Tensor]:
     """Apply the first rule that takes the call and reproduces what torch computed."""
+    op = step.op
     if op.overridden:
         raise Declined("its backward was replaced")
-    candidates = [list(applications(op, position)) for position in positions]
+    candidates = [step.applications.get(position, []) for position in positions]
     if recorded is not None:  # `x.view_as(x)` reads only the shape of its second argument, which has no rule
         candidates = list(filter(None, candidates)) or candidates
     reasons = []
@@ -146,7 +169,7 @@ def _by_rule(
             continue
         grad = sum((outcome.grad for outcome in outcomes[1:]), outcomes[0].grad)
         summands = [*upstream, *(outcome.worked.cancelling for outcome in outcomes)]
-        if recorded is None or agrees(grad, recorded, summands, op_precision(op)):
+        if recorded is None or agrees(grad, recorded, summands, step.precision):
             return outcomes, grad
         reasons.insert(0, DISAGREES)
     reasons.append("no rule covers these arguments" if rules_for(op) else f"there is no rule for {op.name}")

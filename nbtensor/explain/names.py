@@ -32,6 +32,14 @@ class Names:
         alone = gradient is None or (len(gradient.contributions) == 1 and not gradient.partial)
         return " ".join((self.gradient(value), "=" if alone else r"\mathrel{+}=", right))
 
+    @cached_property
+    def symbols(self) -> set[str]:
+        return {notation.symbol(value.name).strip() for value in (*self.op.inputs, *self.op.outputs)}
+
+    @cached_property
+    def has_complex(self) -> bool:
+        return any(value.dtype.is_complex for value in (*self.op.inputs, *self.op.outputs))
+
     def _name(self, value: Value) -> str:
         """Inside its own module, a parameter deep in a model needs no path."""
         is_deep = value.kind in ("parameter", "buffer") and len(value.name) > MAX_PATH

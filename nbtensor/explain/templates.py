@@ -12,10 +12,8 @@ from typing import Any
 
 from torch import Size, Tensor
 
-from nbtensor.common.nests import map_leaves
 from nbtensor.common.words import capitalised, shape_text
 from nbtensor.explain import notation
-from nbtensor.explain.arguments import Slot
 from nbtensor.explain.edits import as_seen_by
 from nbtensor.explain.evaluation import Outcome
 from nbtensor.explain.names import Names
@@ -41,12 +39,10 @@ class Templates:
         op = outcome.application.op
         above = [OutputGradient(*pair) for pair in zip(op.outputs, outcome.upstream, strict=True)]
         self.names = names
-        # A rule's own symbol, such as Z, gets a tilde if one of the user's values has that name.
-        self._taken = {notation.symbol(value.name).strip() for value in (*op.inputs, *op.outputs)}
-        self.complex = any(value.dtype.is_complex for value in (*op.inputs, *op.outputs))
+        self.complex = names.has_complex
         self.scalar = all(value.shape.numel() == 1 for value in (outcome.application.input, *op.outputs))
         self.entries: dict[str, Any] = {
-            **map_leaves(outcome.application.arguments, Slot, lambda slot: slot.value),
+            **outcome.application.binding.values,
             "y": op.outputs[0],
             "grad": above[0],
             "grads": above,
@@ -103,7 +99,8 @@ class Templates:
                 return self.names.symbol(item)
             case Tensor():
                 written = rf"\{key}" if key in notation.GREEK.values() else key
-                return rf"\tilde{{{written}}}" if written in self._taken else written
+                # A rule's own symbol, such as Z, gets a tilde if one of the user's values has that name.
+                return rf"\tilde{{{written}}}" if written in self.names.symbols else written
             case Size():
                 return notation.shape(item)
             case int() | float() | complex():
@@ -143,8 +140,9 @@ class Templates:
 
 def _coloured(key: str, item: Any, write: Callable[[str, Any], str], colour: bool) -> str:
     if isinstance(item, list | tuple) and not isinstance(item, Size):
-        parts = [_coloured(key, part, write, colour) for part in item]
-        return ", ".join(parts if len(parts) <= MAX_LISTED else [parts[0], r"\ldots", parts[-1]])
+        listed = item if len(item) <= MAX_LISTED else (item[0], item[-1])
+        separator = ", " if listed is item else r", \ldots, "
+        return separator.join(_coloured(key, part, write, colour) for part in listed)
     macro = r"\upstream" if isinstance(item, OutputGradient) else r"\local"
     marked = colour and isinstance(item, OutputGradient | Value | Tensor)
     return f"{macro}{{{write(key, item)}}}" if marked else write(key, item)

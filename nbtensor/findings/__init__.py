@@ -15,7 +15,7 @@ from nbtensor.findings.custom import SlopeMismatch, custom_ops, has_own_backward
 from nbtensor.findings.cuts import cut_graph
 from nbtensor.findings.dot_grad import non_leaf, stale_grad
 from nbtensor.findings.finding import Finding, file_and_line
-from nbtensor.findings.incomplete import INCOMPLETE, incomplete
+from nbtensor.findings.incomplete import INCOMPLETE, NO_NUMBERS, incomplete
 from nbtensor.findings.magnitudes import exploding, vanishing
 from nbtensor.findings.nan_backward import nan_backward
 from nbtensor.findings.nan_forward import nan_forward
@@ -29,6 +29,7 @@ from nbtensor.recording.op_facts import named
 __all__ = [
     "CUSTOM",
     "KINDS",
+    "NO_NUMBERS",
     "Finding",
     "SlopeMismatch",
     "custom_ops",
@@ -71,6 +72,7 @@ def find(
     """The findings, root cause first, and a sentence for each diagnosis that failed. No user's code is run.
 
     `slopes` are the disagreements that `checks.custom_backward` found among `custom_ops(recording)`.
+    An `ignored` kind is left out, and so are its symptoms.
     """
     context, failures = Context(recording), []
     findings: dict[object, Finding] = {}

@@ -7,6 +7,8 @@ from nbtensor.findings.context import Context
 from nbtensor.findings.finding import Finding
 
 INCOMPLETE = "incomplete"
+#: Said of a traced tape, beside its findings. It is not one of them, since the user asked for no more.
+NO_NUMBERS = "This tape has no numbers, so NaNs and the sizes of gradients were not checked."
 _MAX_QUESTIONS = 3
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from nbtensor.findings import Finding, SlopeMismatch, custom_ops, find, has_own_backward
+from nbtensor.findings import NO_NUMBERS, Finding, SlopeMismatch, custom_ops, find, has_own_backward
 from nbtensor.recording import Op, Recording
+from nbtensor.recording.lookup import has_only_shapes
 from nbtensor.view import schema
 
 #: Past either, the viewer draws the tape first and asks for its findings afterwards.
@@ -37,7 +38,7 @@ def report(
         latest.report = {
             "found": [_describe(finding) for finding in findings[:_MAX_FINDINGS]],
             "count": len(findings),
-            "failures": failures,
+            "failures": failures + [NO_NUMBERS] * has_only_shapes(recording),
             "customs": list(dict.fromkeys(op.name for op in customs)),
             "checkable": bool(checkable),
             "checked": slopes is not None,

@@ -1,7 +1,9 @@
 """Ops that only rearrange elements. The gradient is arranged back."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -89,17 +91,21 @@ def movedim(grad: Tensor, x: Tensor, source: Any, destination: Any) -> Tensor:
     return grad.movedim(destination, source)
 
 
+#: Where each input of a `cat` starts. There may be thousands, so they are added up once.
+_starts: WeakKeyDictionary[Op, list[int]] = WeakKeyDictionary()
+
+
 @chain_rule(
     "cat concat concatenate",
     latex=r"\operatorname{slice}\left({grad}, {axis}, {start}, {stop}\right)",
     text="{wrt} gets its own stretch of {grad}: from {start} up to {stop} along axis {axis}",
 )
-def cat(grad: Tensor, nth: int, tensors: list[Tensor], dim: int = 0) -> Worked:
-    # torch skips an empty vector, whatever the rank of the others.
-    sizes = [x.shape[dim] if x.ndim == grad.ndim else 0 for x in tensors]
-    if tensors[nth].ndim != grad.ndim:
+def cat(grad: Tensor, op: Op, nth: int, tensors: list[Tensor], dim: int = 0) -> Worked:
+    if tensors[nth].ndim != grad.ndim:  # torch skips an empty vector, whatever the rank of the others
         return Worked(grad.new_zeros(0), latex="0", text="{wrt} is empty")
-    start, size = sum(sizes[:nth]), sizes[nth]
+    if op not in _starts:
+        _starts[op] = [0, *accumulate(x.shape[dim] if x.ndim == grad.ndim else 0 for x in tensors)]
+    start, size = _starts[op][nth], tensors[nth].shape[dim]
     return Worked(grad.narrow(dim, start, size), {"axis": dim, "start": start, "stop": start + size})
 
 
