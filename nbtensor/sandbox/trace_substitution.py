@@ -164,6 +164,7 @@ class FakeSubstitution(TraceSubstitution):
             logger = logging.getLogger(fake_tensor.__name__)
             logger.addFilter(without_errors := lambda record: record.exc_info is None)
             self.undo.callback(logger.removeFilter, without_errors)
+            self.undo.callback(setattr, self._fake, "has_ended", True)
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -197,9 +198,15 @@ class _FakeModeOnDevice(fake_tensor.FakeTensorMode):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(allow_non_fake_inputs=True)
-        self._device = device
+        self._device, self.has_ended = device, False
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Torch would go on with no numbers, and every result after this one would be fake too.
+        if self.has_ended and not all(map(fake_tensor.is_fake, leaves((args, kwargs), Tensor))):
+            raise RuntimeError(
+                "One of these tensors was made during nt.trace, so it has no numbers. The traced function "
+                "stored it, as in a cache. Clear that, and call the function once for real before tracing it."
+            )
         # When TorchScript calls this, modes are on, and the calls that work out a shape would be recorded.
         with torch_function_off():
             return super().dispatch(func, types, args, _off_meta(kwargs, self._device))

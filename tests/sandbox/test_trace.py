@@ -1,6 +1,7 @@
 """A trace has the ops, shapes and dtypes of a real run, and leaves no mark."""
 
 import copy
+import functools
 import random
 from dataclasses import dataclass
 
@@ -158,6 +159,21 @@ def test_a_training_step_changes_nothing_of_the_users(same):
         same(now, then)
     assert model.seen == [] and not hasattr(model, "last")
     assert "Adam.step" in {op.group.name for op in tape.ops if op.group}
+
+
+def test_a_tensor_that_a_trace_left_in_a_cache_is_refused_by_a_real_run(same):
+    steps = functools.cache(torch.arange)
+
+    def scaled(x):
+        return x * steps(2)
+
+    tape = nt.trace(scaled, torch.ones(2))
+    assert nt.trace(scaled, torch.ones(2)).values[-1].shape == (2,)
+    for run in lambda: scaled(torch.ones(2)), lambda: tape.what_if({}):
+        with pytest.raises(RuntimeError, match=r"made during nt\.trace.*cache"):
+            run()
+    steps.cache_clear()
+    same(tape.what_if({}).values[-1].data, [0.0, 1.0])
 
 
 def test_a_model_that_the_function_converts_is_put_back():
