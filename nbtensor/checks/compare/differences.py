@@ -7,6 +7,7 @@ from typing import Literal
 
 from nbtensor.checks.compare.alignment import Gap, align
 from nbtensor.checks.compare.closeness import Distance, Tolerance, distance, identical, noise, noises, rtols
+from nbtensor.common.collector import collector_paused
 from nbtensor.common.stats import Kept
 from nbtensor.common.words import counted, first_few
 from nbtensor.recording import Gradient, Op, Recording, Source, Value
@@ -71,6 +72,7 @@ class Outcome:
     cut: str = ""
 
 
+@collector_paused()
 def compare(a: Recording, b: Recording, rtol: float | None, atol: float | None) -> Outcome:
     return _Walk(a, b, rtol, atol).run()
 
