@@ -168,7 +168,7 @@ def test_diagnose_gives_no_all_clear_for_a_gradient_that_it_could_not_check(run)
     """
     run("record s.py", wrong)
     _, printed, errors = run("diagnose s.nbtape")
-    assert "were not checked" in printed and "Checking the backward of Square" in errors
+    assert "was not checked" in printed and "Checking the backward of Square" in errors
 
 
 def test_diagnose_tells_health_from_findings_by_its_status(run):

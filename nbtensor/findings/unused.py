@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from nbtensor.common.file_names import in_library
 from nbtensor.findings import words
 from nbtensor.findings.context import Context
-from nbtensor.findings.finding import Finding, in_library
+from nbtensor.findings.finding import Finding
 from nbtensor.recording import Group, Op, Value
 from nbtensor.recording.op_facts import enclosing, named, operands
 

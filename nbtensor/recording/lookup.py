@@ -148,7 +148,7 @@ def _history(value: Value | None) -> Iterator[Value]:
 
 def has_only_shapes(recording: Recording) -> bool:
     """Whether a tape has no numbers at all, as a traced one has not."""
-    return bool(recording.values) and all(value.kept is None for value in recording.values)
+    return bool(recording.values) and all(v.kept is None and not v.uninitialised for v in recording.values)
 
 
 def why_missing(value: Value, traced: bool) -> str:

@@ -14,6 +14,7 @@ from pathlib import Path
 import nbformat
 import pytest
 import torch
+from IPython.lib.pretty import pretty
 from nbclient import NotebookClient
 
 import nbtensor as nt
@@ -215,6 +216,23 @@ def test_a_header_that_makes_a_call_does_not_bring_its_body(run_file):
     """)["tape"]
     assert (tape.ops[1].callers[0].text, tape._read().events[0].source.text) == ("with noisy(x):", "if x:")
     assert leaks(saved(tape)) == set()
+
+
+def test_a_finding_quotes_an_assignment_without_its_comment_or_path(run_file, tmp_path):
+    tape = run_file("""
+        def clear(y):
+            y[0] = 0  # secret-comment
+        with nt.GradientTape() as tape:
+            y = torch.ones(2, requires_grad=True).exp()
+            clear(y)
+            try:
+                y.sum().backward()
+            except RuntimeError:
+                pass
+    """)["tape"]
+    findings = tape.diagnose()
+    assert "`y[0] = 0`" in findings[0].message and leaks(saved(tape)) == set()
+    assert str(tmp_path) not in pretty(findings) + findings._repr_html_()
 
 
 def test_a_trace_does_not_bring_the_function_that_asked_for_it(run_file):

@@ -48,6 +48,10 @@ class Paths:
             found = self._tensors.get(id(tensor))
         return found and found[1:]
 
+    def add_substitute(self, substitute: Tensor, path: tuple[str, ValueKind]) -> None:
+        """Give a trace's substitute its original's path. Else each would cost a search of every module."""
+        self._tensors[id(substitute)] = substitute, *path
+
     def add(self, root: nn.Module, name: str) -> tuple[Members, list[Owned]]:
         """Return a model's modules, and its new tensors. What has two paths goes by the first."""
         modules = list(root.named_modules())
