@@ -95,4 +95,5 @@ def _numbers(kept: Kept, value: Value) -> str:
         return why_missing(value, traced=False)
     if math.isnan(span[0]):
         return "has NaN"
-    return "size " * kept.dtype.is_complex + " to ".join(map(number_text, span))
+    numbers = f"all {number_text(span[0])}" if span[0] == span[1] else " to ".join(map(number_text, span))
+    return "size " * kept.dtype.is_complex + numbers
