@@ -11,11 +11,12 @@ class Finding:
     """`message` and `fix` are sentences, with code in backticks."""
 
     kind: str
-    source: Source | None
+    #: It is not compared, since a saved tape has shorter file names. `message` and `step` tell the place.
+    source: Source | None = field(compare=False)
     message: str
     fix: str
     #: The user's own call, where `source` is inside a library.
-    caller: Source | None = None
+    caller: Source | None = field(default=None, compare=False)
     #: The op at fault. For a call that is not an op, such as `backward`, it is the op that made its tensor.
     op: Op | None = field(default=None, compare=False)
     #: Where to look on the timeline, as in `tape.show(step=finding.step)`.
