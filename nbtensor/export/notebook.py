@@ -30,14 +30,19 @@ def is_small(recording: Recording) -> bool:
     )
 
 
-def quick_outputs(recording: Recording, scene: Scene, options: Json, explainer: Explainer) -> Json:
+def quick_outputs(recording: Recording, scene: Scene, options: Json, explainer: Explainer, key: str) -> Json:
     """By MIME type, a saved copy that needs no more work: it has the scene alone."""
     saved = bundle(recording, scene, options, explainer, Budget(_MAX_BUNDLE, 0))
-    return {MIME: saved, "text/plain": text.summary(recording)}
+    summary = text.summary(recording)
+    html = template("export", "picture.html").render(key=key, image=None, summary=summary)
+    return {MIME: saved, "text/html": html, "text/plain": summary}
 
 
-def full_outputs(recording: Recording, scene: Scene, options: Json, explainer: Explainer) -> Json:
-    """By MIME type. An untrusted notebook shows no SVG, and strips one from HTML unless it is an image."""
+def full_outputs(recording: Recording, scene: Scene, options: Json, explainer: Explainer, key: str) -> Json:
+    """By MIME type. An untrusted notebook shows no SVG, and strips one from HTML unless it is an image.
+
+    The live viewer with the same `key` hides the HTML for as long as it is on the page.
+    """
     small = is_small(recording)
     svg = fallback_svg(recording, scene, options["step"], aim=_SMALL_PICTURE if small else _PICTURE)
     image = base64.b64encode(svg.encode()).decode()
@@ -51,6 +56,6 @@ def full_outputs(recording: Recording, scene: Scene, options: Json, explainer: E
     work = min(_WORK + work_of(recording, "findings", {}), _MAX_WORK)
     saved = bundle(recording, scene, options, explainer, Budget(size, work))
     html = template("export", "picture.html").render(
-        image=image, summary=text.summary(recording), left_out=saved["leftOut"]
+        key=key, image=image, summary=text.summary(recording), left_out=saved["leftOut"]
     )
     return {MIME: saved, "image/svg+xml": svg, "text/html": html, "text/plain": table}

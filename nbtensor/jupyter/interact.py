@@ -11,29 +11,46 @@ from IPython.display import display
 from ipywidgets.widgets.interaction import show_inline_matplotlib_plots  # type: ignore[import-untyped]
 
 from nbtensor.api.auto_backward import AutoBackward
+from nbtensor.export.notebook import full_outputs
+from nbtensor.jupyter import between_cells
+from nbtensor.jupyter.outputs import WIDGET, display_viewer
 from nbtensor.jupyter.widget import TapeWidget
+from nbtensor.view.schema import Json
 
 
 class Interaction(ipywidgets.interactive):  # type: ignore[misc]
-    """ipywidgets makes the controls, and calls `update` at first and after each change."""
+    """ipywidgets makes the controls, and calls `update` after each change."""
 
     viewer: TapeWidget | None = None
 
     def __init__(self, function: Callable[..., Any], abbreviations: dict[str, Any]) -> None:
         self._error = ipywidgets.Output()
         super().__init__(function, **abbreviations)
+        if self.viewer is None:  # ipywidgets 8 has called `update` by now, and 7 has not
+            self._call()
         controls = [control for control in self.kwargs_widgets if isinstance(control, ipywidgets.DOMWidget)]
         # What the function prints goes last, where it moves nothing.
         self.children = [*controls, self._error, self.viewer, self.out]
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
-        """A saved notebook keeps the tape of the controls' first settings."""
-        return {
-            **super()._repr_mimebundle_(**options),
-            **(self.viewer.saved_outputs() if self.viewer else {}),
-        }
+        return {**self._live_outputs(), **self._saved_outputs(full_outputs)}
+
+    def _ipython_display_(self) -> None:
+        display_viewer(self._live_outputs(), {}, self._saved_outputs)
+
+    def _live_outputs(self) -> Json:
+        return {WIDGET: {"version_major": 2, "version_minor": 0, "model_id": self.model_id}}
+
+    def _saved_outputs(self, make: Callable[..., Json]) -> Json:
+        return self.viewer.saved_outputs(make) if self.viewer else {}
 
     def update(self, *_: object) -> None:
+        if self.viewer is None:
+            self._call()
+        else:
+            between_cells.user_code.run(self._call)
+
+    def _call(self) -> None:
         self.kwargs = {control._kwarg: _argument(control) for control in self.kwargs_widgets}
         block = AutoBackward(self.kwargs, "function")
         self.tape, self.result, failure = block.tape, None, []

@@ -4,13 +4,13 @@ anywidget sends its `_esm` again with each instance, so that holds only a small 
 a megabyte, and a page with our JupyterLab extension has its own, so the model starts empty.
 """
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import ipywidgets  # type: ignore[import-untyped]
 import traitlets
-from IPython.core.getipython import get_ipython
 
 from nbtensor.common.assets import read_static
+from nbtensor.jupyter.front_end import in_marimo
 
 
 class ViewerCode(ipywidgets.Widget):  # type: ignore[misc]
@@ -23,6 +23,9 @@ class ViewerCode(ipywidgets.Widget):  # type: ignore[misc]
 
     @classmethod
     def shared(cls) -> "ViewerCode":
+        # marimo closes a model when the cell that made it is run again, so there each viewer has its own.
+        if in_marimo():
+            return cls()
         # `Widget.close_all()` closes this one too.
         if cls._shared is None or cls._shared.comm is None:
             cls._shared = cls()
@@ -34,9 +37,3 @@ class ViewerCode(ipywidgets.Widget):  # type: ignore[misc]
 
     def __repr__(self) -> str:
         return object.__repr__(self)
-
-
-def page_can_ask() -> bool:
-    """Whether someone is running the cell. nbconvert and its kind say that they cannot answer `input()`."""
-    kernel: Any = getattr(get_ipython(), "kernel", None)
-    return hasattr(kernel, "get_parent") and bool(kernel.get_parent().get("content", {}).get("allow_stdin"))

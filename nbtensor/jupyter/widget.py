@@ -6,25 +6,26 @@ So in a kernel, the newest widgets also keep their recordings until their last v
 """
 
 import json
-import sys
 import uuid
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 import anywidget
 import traitlets
-from IPython.core.getipython import get_ipython
-from IPython.display import DisplayHandle
 
 from nbtensor.api.diagnosis import check_custom_gradients
 from nbtensor.api.tape import Tape, recording_of
 from nbtensor.common.assets import read_static
 from nbtensor.common.collector import collector_paused
 from nbtensor.common.torch_state import unobserved
-from nbtensor.export.notebook import full_outputs, is_small, quick_outputs
+from nbtensor.export.notebook import full_outputs, is_small
+from nbtensor.jupyter import between_cells
+from nbtensor.jupyter.front_end import in_jupyter, in_marimo, page_can_ask
+from nbtensor.jupyter.outputs import display_viewer
 from nbtensor.jupyter.request import ViewerRequest
-from nbtensor.jupyter.viewer_code import ViewerCode, page_can_ask
+from nbtensor.jupyter.viewer_code import ViewerCode
 from nbtensor.jupyter.what_if import WhatIfViews, sweep
 from nbtensor.recording import Recording
 from nbtensor.replay.errors import ReplayError
@@ -55,6 +56,7 @@ class TapeWidget(anywidget.AnyWidget):
     """
 
     #: The requests that take more than reading a recording, by kind. The rest are in view/requests.py.
+    #: They wait for running cells, as `_queue_for` says.
     #: A subclass adds its own with `HANDLERS = {**TapeWidget.HANDLERS, "kind": method}`.
     HANDLERS: ClassVar[dict[str, Callable[[Any, ViewerRequest], object]]] = {
         "change": lambda widget, request: widget._what_ifs.change(request),
@@ -95,6 +97,7 @@ class TapeWidget(anywidget.AnyWidget):
         if not page_can_ask() or (is_small(recording) and len(json.dumps(scene)) <= _SCENE_BESIDE_CODE):
             code.fill()
         super().__init__(_scene=scene, _options=options, _bundle=code.model_id, _key=uuid.uuid4().hex)
+        between_cells.watch_cells()
         self.on_msg(type(self)._receive)
         self._keep()
         for widget in [widget for widget in _off_screen if widget._recording() is None]:
@@ -108,26 +111,16 @@ class TapeWidget(anywidget.AnyWidget):
         self.display()
 
     def display(self, text: str | None = None) -> None:
-        """Show the viewer at once, then add the full saved copy to the same output. `text` replaces its own.
-
-        Both happen before the cell ends, so that Run All and nbconvert get all of it.
-        """
-        (live, metadata), output = self._live_outputs(), DisplayHandle()
+        """Show the viewer and its saved copy. `text` replaces the copy's plain text."""
         plain = {"text/plain": text} if text else {}
-        send = output.display
-        if hasattr(get_ipython(), "kernel"):  # a terminal cannot replace an output
-            send({**live, **self.saved_outputs(quick_outputs), **plain}, metadata=metadata, raw=True)
-            # This waits until the kernel's other thread has sent the message, which our work would delay.
-            sys.stdout.flush()
-            send = output.update
-        send({**live, **self.saved_outputs(), **plain}, metadata=metadata, raw=True)
+        display_viewer(*self._live_outputs(), lambda make: {**self.saved_outputs(make), **plain})
 
     def saved_outputs(self, make: Callable[..., Json] = full_outputs) -> Json:
         """The outputs that a notebook shows once the widget's kernel has gone."""
         if (recording := self._recording()) is None:
             return {}
         with unobserved(), collector_paused():
-            return make(recording, self._scene, self._options, self._explainer)
+            return make(recording, self._scene, self._options, self._explainer, self._key)
 
     def _live_outputs(self, **kwargs: Any) -> tuple[Json, Json]:
         """The widget's own output, after drawing whatever its tape has recorded since it was made."""
@@ -170,7 +163,7 @@ class TapeWidget(anywidget.AnyWidget):
     def _keep(self) -> None:
         _off_screen.discard(self)
         recording = self._recording()
-        if recording is not None and hasattr(get_ipython(), "kernel"):
+        if recording is not None and (in_jupyter() or in_marimo()):
             tape = self._tape_of(recording)
             self._tape = weakref.ref(tape)
             _kept.pop(self, None)  # so that it becomes the newest
@@ -189,7 +182,10 @@ class TapeWidget(anywidget.AnyWidget):
 
     def _receive(self, message: dict[str, Any], _buffers: object) -> None:
         if "views" not in message:
-            self.send({"id": message.get("id"), **self._reply(message)})
+            if queue := self._queue_for(message):
+                queue.run(partial(self._send_reply, message))
+            else:
+                self._send_reply(message)
             return
         # A view was added or removed. Either way, it needs no what-if tape.
         self._what_ifs.drop(message.get("view", ""))
@@ -198,6 +194,13 @@ class TapeWidget(anywidget.AnyWidget):
         else:
             self._release()
             _off_screen.add(self)
+
+    def _queue_for(self, message: dict[str, Any]) -> between_cells.Queue | None:
+        """None for a request that only reads. A reset keeps its place among the changes that it undoes."""
+        return between_cells.replays if message.get("kind") in (*self.HANDLERS, "reset") else None
+
+    def _send_reply(self, message: dict[str, Any]) -> None:
+        self.send({"id": message.get("id"), **self._reply(message)})
 
     def _reply(self, message: dict[str, Any]) -> dict[str, Any]:
         recording = self._recording()

@@ -34,7 +34,7 @@ def is_alive(reference):
 
 @pytest.fixture
 def in_kernel(monkeypatch):
-    monkeypatch.setattr(widget_module, "get_ipython", lambda: SimpleNamespace(kernel=object()))
+    monkeypatch.setattr(widget_module, "in_jupyter", lambda: True)
     monkeypatch.setattr(widget_module, "_kept", {})
 
 
@@ -79,7 +79,7 @@ def test_the_code_waits_to_be_asked_for_only_by_a_large_tape_with_a_page(
     monkeypatch, ops, is_attended, is_sent
 ):
     kernel = SimpleNamespace(get_parent=lambda: {"content": {"allow_stdin": is_attended}})
-    monkeypatch.setattr("nbtensor.jupyter.viewer_code.get_ipython", lambda: SimpleNamespace(kernel=kernel))
+    monkeypatch.setattr("nbtensor.jupyter.front_end.get_ipython", lambda: SimpleNamespace(kernel=kernel))
     ViewerCode.shared().close()
     x = torch.tensor(1.0)
     with nt.GradientTape() as tape:

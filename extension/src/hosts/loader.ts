@@ -28,7 +28,10 @@ async function unpack(codeModel: CodeModel): Promise<Widget | undefined> {
   const code = await new Response(stream).arrayBuffer();
   const url = URL.createObjectURL(new Blob([code], { type: "text/javascript" }));
   try {
-    return await import(url);
+    const widget: Widget = await import(url);
+    // In marimo each viewer comes with a copy of the code, and only the first need be imported.
+    prepared.set(BUILD, async () => widget);
+    return widget;
   } finally {
     URL.revokeObjectURL(url);
   }

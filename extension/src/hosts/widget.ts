@@ -60,13 +60,23 @@ function countView(model: AnyModel<State>, view: string, change: 1 | -1): void {
   }
 }
 
+/** The kernel puts a picture before the widget, for pages that cannot draw it. Returns what shows it again. */
+function hidePicture(key: string): () => void {
+  const style = document.createElement("style");
+  style.textContent = `[data-nbt-picture="${CSS.escape(key)}"] { display: none }`;
+  document.head.append(style);
+  return () => style.remove();
+}
+
 export const render = ({ model, el }: RenderProps<State>, link: Link) => {
   const view = `${page}-${serial++}`;
   const viewer = mount(el, model.get("_scene"), kernelHost(model, link, el, view), model.get("_options"));
   model.on("change:_scene", () => viewer.show(model.get("_scene")));
   countView(model, view, 1);
+  const showPicture = hidePicture(model.get("_key"));
   return () => {
     viewer.unmount();
+    showPicture();
     setTimeout(() => countView(model, view, -1), GRACE_MS);
   };
 };

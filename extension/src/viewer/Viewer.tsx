@@ -20,7 +20,8 @@ export function Viewer() {
 
   useEffect(() => {
     const follow = () => {
-      state.fullScreen.value = document.fullscreenElement === root.current;
+      // In a shadow root, the document's `fullscreenElement` is the root's host.
+      state.fullScreen.value = root.current?.matches(":fullscreen") ?? false;
     };
     document.addEventListener("fullscreenchange", follow);
     return () => document.removeEventListener("fullscreenchange", follow);

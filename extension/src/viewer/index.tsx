@@ -7,7 +7,7 @@ import type { Host, Options } from "./model/host.ts";
 import type { Scene } from "./model/scene.ts";
 import { Tape } from "./model/tape.ts";
 import { messageOf, StateContext, ViewerState } from "./state.ts";
-import { installStyles } from "./styles/install.ts";
+import { installStyles, installStylesAround } from "./styles/install.ts";
 import { Viewer } from "./Viewer.tsx";
 import { experiments } from "./whatif/experiment.ts";
 
@@ -34,6 +34,8 @@ export function mount(element: HTMLElement, scene: Scene, host: Host, options: O
   async function start(): Promise<ViewerState> {
     await warmUp();
     const drawing = await layOut(new Tape(scene), new Set(scene.open), options.precision);
+    // A host may attach the element only after it has asked for the viewer, so this comes last.
+    installStylesAround(element);
     const state = new ViewerState(drawing, host, options);
     draw(
       <StateContext.Provider value={state}>

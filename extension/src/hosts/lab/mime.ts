@@ -7,12 +7,41 @@ import { MIME } from "../saved/bundle.ts";
 import { SavedView } from "./SavedView.ts";
 
 const WIDGET = "application/vnd.jupyter.widget-view+json";
+/** Marks the output after a tape's, which has the widget for pages with no extension. */
+const HOSTED = "application/vnd.nbtensor.widget+json";
 const POLL_MS = 250;
 /** How long a cell that has just run waits for its widget before it shows the saved copy meanwhile. */
 const WIDGET_WAIT_MS = 5000;
 
 /** The widget's code comes from the kernel and may be of another release, but its handles stay the same. */
 const timelineOf = (view?: Widget) => view?.node.querySelector<HTMLInputElement>('[aria-label="Timeline"]');
+
+/** Says which widget is the live viewer of this output's tape. */
+const widgetOf = ({ data, metadata }: IRenderMime.IMimeModel) =>
+  data[WIDGET] ?? Object(metadata[MIME]).widget;
+
+interface WidgetManager {
+  restoredStatus: boolean;
+  restored: { connect(listener: () => void): unknown };
+  has_model(id: string): boolean;
+}
+
+/** Whether the kernel may have a widget. Asked to draw one that has gone, ipywidgets logs an error. */
+async function mayExist(renderer: IRenderMime.IRenderer, id: string): Promise<boolean> {
+  const manager: WidgetManager | undefined = await Object(renderer)._manager?.promise;
+  if (!manager?.has_model) return true;
+  if (!manager.restoredStatus)
+    await new Promise<void>((resolve) => manager.restored.connect(() => resolve()));
+  return manager.has_model(id);
+}
+
+class EmptyOutput extends Panel implements IRenderMime.IRenderer {
+  async renderModel(): Promise<void> {}
+
+  protected override onAfterAttach(): void {
+    this.parent?.hide();
+  }
+}
 
 class TapeOutput extends Panel implements IRenderMime.IRenderer {
   private model: IRenderMime.IMimeModel | undefined;
@@ -24,7 +53,7 @@ class TapeOutput extends Panel implements IRenderMime.IRenderer {
   private showing: AbortController | undefined;
 
   async renderModel(model: IRenderMime.IMimeModel): Promise<void> {
-    const widget = Object(model.data[WIDGET]).model_id;
+    const widget = Object(widgetOf(model)).model_id;
     const isSameWidget =
       widget !== undefined && widget === this.widgetId && model.trusted === this.wasTrusted;
     this.model = model;
@@ -62,7 +91,7 @@ class TapeOutput extends Panel implements IRenderMime.IRenderer {
     let area = this.parent;
     while (area && !("rendermime" in area)) area = area.parent;
     const { rendermime, future } = (area ?? {}) as Partial<OutputArea>;
-    if (!rendermime || !model.trusted || !model.data[WIDGET]) this.showSaved();
+    if (!rendermime || !model.trusted || !widgetOf(model)) this.showSaved();
     else this.followWidget(model, rendermime, future ? WIDGET_WAIT_MS : 0, this.showing.signal);
   }
 
@@ -79,11 +108,19 @@ class TapeOutput extends Panel implements IRenderMime.IRenderer {
       if (!newest || newest === factory) return;
       factory = newest;
       this.live?.dispose();
-      this.live = rendermime.createRenderer(WIDGET);
-      this.live.hide();
-      this.addWidget(this.live);
-      // With no kernel, this never settles.
-      void this.live.renderModel(model);
+      const live = rendermime.createRenderer(WIDGET);
+      this.live = live;
+      live.hide();
+      this.addWidget(live);
+      const widget = { ...widgetOf(model) };
+      const draw = () =>
+        live.renderModel(rendermime.createModel({ trusted: true, data: { [WIDGET]: widget } }));
+      // The widget of a cell that has just run may still be on its way. With no kernel, neither settles.
+      if (wait) void draw();
+      else
+        void mayExist(live, widget.model_id).then((exists) =>
+          exists && !live.isDisposed ? draw() : undefined,
+        );
     };
     const poll = setInterval(tryWidget, POLL_MS);
     const timeout = setTimeout(() => this.showSaved(), wait);
@@ -148,7 +185,11 @@ const extension: IRenderMime.IExtension = {
   description: "Steps through the tapes of a saved notebook.",
   rank: -20,
   // A bundle is data, and the viewer writes all of it as text.
-  rendererFactory: { safe: true, mimeTypes: [MIME], createRenderer: () => new TapeOutput() },
+  rendererFactory: {
+    safe: true,
+    mimeTypes: [MIME, HOSTED],
+    createRenderer: ({ mimeType }) => (mimeType === MIME ? new TapeOutput() : new EmptyOutput()),
+  },
 };
 
 export default extension;

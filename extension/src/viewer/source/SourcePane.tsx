@@ -31,7 +31,8 @@ export function SourcePane() {
   function onClick(event: MouseEvent) {
     const target = event.target as HTMLElement;
     const line = target.closest<HTMLElement>("[data-line]")?.dataset.line;
-    if (!line || file === undefined || !getSelection()?.isCollapsed) return;
+    // Text that is selected inside a shadow root counts as collapsed, so this asks for the text.
+    if (!line || file === undefined || getSelection()?.toString()) return;
     const found = opAt(tape, file, [Number(line), Number(target.dataset.column ?? -1)], state.position.value);
     if (found === undefined) return;
     const input = target.dataset.token === "name" && inputNamed(tape, found, target.textContent ?? "");
