@@ -58,6 +58,21 @@ def test_a_notebook_that_was_just_saved_reopens_with_no_kernel(lab, opened):
     expect(viewer.caption).to_contain_text("Forward 2 of 2")
 
 
+def test_a_notebook_that_reopens_with_a_new_kernel_logs_no_missing_widget(lab, opened):
+    lab.run(CELL)
+    lab.save()
+    shutil.copy(lab.folder / "notebook.ipynb", lab.folder / "again.ipynb")
+    logged = []
+    lab.page.on("console", lambda message: logged.append(message.text))
+    lab.command("docmanager:open", path="again.ipynb")
+    lab.page.wait_for_function(f"{KERNEL}.session?.kernel?.status === 'idle'")
+    # ipywidgets looks for a widget for two seconds before it gives up.
+    lab.ask("__import__('time').sleep(4)")
+    is_saved(Viewer(lab.page.locator(".nbtensor:visible")))
+    expect(lab.page.locator(".jp-OutputArea-child:visible")).to_have_count(1)
+    assert [text for text in logged if "model not found" in text] == []
+
+
 def test_the_picture_steps_before_the_saved_copy_comes_and_is_not_drawn_again(lab):
     lab.run(WAITS_FOR_A_FILE, viewers=0)
     lab.start(CELL)
@@ -231,19 +246,31 @@ def test_the_launcher_copies_the_notebooks_and_never_overwrites_one(lab):
     assert (folder / "tour.ipynb").read_bytes() == mine
 
 
-def test_without_the_extension_the_widget_works_and_an_untrusted_notebook_shows_the_picture(browser):
+def test_without_the_extension_the_widget_works_and_a_reopened_notebook_shows_the_picture(browser):
     with open_lab(extension=None, browser=browser) as lab:
         assert not lab.page.evaluate("window.jupyterapp.commands.hasCommand('nbtensor:tour')")
         # A large tape comes without the viewer's code, so the page asks for it, once.
         is_live(lab.run(SETUP, LARGE, LARGE, viewers=2))
         assert sum(size > 800_000 for size in lab.received) == 1
         is_live(viewer := lab.run(SETUP, CELL))
+        picture = lab.page.get_by_alt_text("Tape of")
+        expect(picture).to_be_attached()
+        expect(picture).to_be_hidden()
+        lab.save()
         lab.page.evaluate(f"{KERNEL}.shutdown()")
         viewer.press("Descend")
         expect(viewer.root).to_contain_text("kernel that recorded the tape, which has gone")
+
+        lab.load()
+        assert lab.page.evaluate(f"{NOTEBOOK}.model.cells.get(1).trusted")
+        error = lab.page.get_by_text("model not found")
+        expect(error).to_be_attached()
+        expect(error).to_be_hidden()
+        expect(picture).to_be_visible()
+        lab.run("", viewers=0)
+
         shutil.copy(SAVED, lab.folder)
         lab.command("docmanager:open", path=SAVED.name, kernelPreference={"shouldStart": False})
-        picture = lab.page.get_by_alt_text("Tape of")
         expect(picture).to_be_visible()
         expect(picture).not_to_have_js_property("naturalWidth", 0)
 

@@ -166,7 +166,7 @@ def test_a_quiz_runs_in_a_notebook_and_again_with_no_kernel(lab, opened):
     expect(viewer.root).to_contain_text("4 of 4 right first time.")
     assert len(lab.cells()) == 1
 
-    (output,) = (output["data"] for output in lab.outputs())
+    output, _widget = (output["data"] for output in lab.outputs())
     picture = base64.b64decode(output["text/html"].partition("base64,")[2].partition('"')[0]).decode()
     assert ">30<" in picture and ">28<" not in picture + output["image/svg+xml"]
     assert "30" in output["text/plain"] and "28" not in output["text/plain"]

@@ -7,6 +7,7 @@ import json
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from nbconvert import HTMLExporter
 
 from nbtensor.view.saved.bundle import MIME
 
@@ -23,6 +24,7 @@ CELLS = {
     "last expression": "tape",
     "show": "tape.show(step=1)",
     "display": "display(tape)",
+    "interact": "nt.interact(lambda a: (a * x).sum(), a=(0.0, 1.0));",
 }
 INTERRUPTED = """
 from nbtensor.export import notebook
@@ -33,6 +35,7 @@ def interrupt(*_, **__):
 notebook.fallback_svg = interrupt
 tape
 """
+SOURCES = {"setup": SETUP, **CELLS, "interrupted": INTERRUPTED}
 
 
 class Client(NotebookClient):
@@ -43,11 +46,15 @@ class Client(NotebookClient):
 
 
 @pytest.fixture(scope="module")
-def cells():
-    sources = {"setup": SETUP, **CELLS, "interrupted": INTERRUPTED}
-    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources.values())))
+def notebook():
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, SOURCES.values())))
     Client(notebook, kernel_name="python3", timeout=300, allow_errors=True).execute()
-    return dict(zip(sources, notebook.cells, strict=True))
+    return notebook
+
+
+@pytest.fixture
+def cells(notebook):
+    return dict(zip(SOURCES, notebook.cells, strict=True))
 
 
 def kinds_in(data):
@@ -60,15 +67,20 @@ def kinds_in(data):
 def test_the_picture_comes_first_and_the_cell_ends_with_the_whole_copy(cells, name):
     (first_kind, first), (second_kind, second) = cells[name].metadata["messages"]
     assert (first_kind, second_kind) == ("display_data", "update_display_data")
-    assert first[WIDGET] == second[WIDGET]
     assert "scene" in kinds_in(first) and "tensor" not in kinds_in(first)
-    (output,) = cells[name].outputs
-    assert output.data == second
+    output, live = cells[name].outputs
+    assert output.data == second and output.metadata[MIME]["widget"] == live.data[WIDGET]
     assert {"scene", "account", "tensor"} <= kinds_in(output.data)
     assert output.data[MIME]["leftOut"] == "" and "<svg" in output.data["image/svg+xml"]
 
 
+def test_nbconvert_shows_each_picture_though_the_widgets_state_is_saved(notebook):
+    assert notebook.metadata.widgets
+    page, _ = HTMLExporter().from_notebook_node(notebook)
+    assert page.count('alt="Tape of') == len(CELLS)
+
+
 def test_an_interrupt_leaves_a_copy_that_steps_and_says_what_it_lacks(cells):
-    shown, error = cells["interrupted"].outputs[:2]
+    shown, _, error = cells["interrupted"].outputs[:3]
     assert error.ename == "KeyboardInterrupt"
     assert "scene" in kinds_in(shown.data) and "tensors' numbers" in shown.data[MIME]["leftOut"]
