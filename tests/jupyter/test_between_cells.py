@@ -47,9 +47,9 @@ class Square(torch.autograd.Function):
 
 
 class Browser:
-    def __init__(self, widget):
-        self.widget, self.replies = widget, queue.Queue()
-        widget.send = self.replies.put
+    def __init__(self, shown, **options):
+        self.shown, self.widget, self.replies = shown, shown.show(**options), queue.Queue()
+        self.widget.send = self.replies.put
 
     def send(self, kind, request):
         message = {"id": kind, "view": "a", "kind": kind, "request": request}
@@ -101,10 +101,10 @@ def settings(monkeypatch):
 @pytest.mark.parametrize("cell", ["the viewer's own", "a later one", "one around another"])
 def test_a_replay_waits_for_the_cell(in_cell, settings, kind, cell):
     tape = record()
-    browsers = [] if cell == "the viewer's own" else [Browser(tape.show())]
+    browsers = [] if cell == "the viewer's own" else [Browser(tape)]
 
     def body():
-        browsers[:] = browsers or [Browser(tape.show())]
+        browsers[:] = browsers or [Browser(tape)]
         if cell == "one around another":
             in_cell(lambda: None)
         settings.clear()
@@ -121,7 +121,7 @@ def test_a_request_that_only_reads_is_answered_during_the_cell_and_sets_nothing(
     x = torch.tensor([0.2, 0.4], requires_grad=True)
     with nt.GradientTape() as tape:
         torch.nn.functional.dropout(torch.special.i0e(x)).cumprod(0).sum().backward()
-    browser = Browser(tape.show(quiz=quiz))
+    browser = Browser(tape, quiz=quiz)
 
     def body():
         settings.clear()
@@ -134,7 +134,7 @@ def test_a_request_that_only_reads_is_answered_during_the_cell_and_sets_nothing(
 
 
 def test_a_reset_keeps_its_place_after_a_change(in_cell):
-    browser = Browser(record().show())
+    browser = Browser(record())
     in_cell(lambda: (browser.send("change", SETS_STATE["change"]), browser.send("reset", {"open": []})))
     assert [browser.replies.get(timeout=60)["id"] for _ in range(2)] == ["change", "reset"]
     browser.send("tensor", READS["tensor"])
@@ -156,7 +156,7 @@ def test_a_cell_that_starts_waits_for_the_check_that_is_running(in_cell, shell):
 
     with nt.GradientTape() as tape:
         Slow.apply(torch.tensor(2.0, requires_grad=True)).backward()
-    browser = Browser(tape.show())
+    browser = Browser(tape)
     threading.Thread(target=browser.send, args=("check-custom-gradients", {})).start()
     assert checking.wait(60)
     shell.events.register("pre_execute", starting.set)
@@ -174,9 +174,9 @@ def test_a_replay_waits_for_a_running_session_and_not_for_a_paused_one(settings)
         may_go_on.wait(60)
         torch.rand(2).sin()
 
-    browser = Browser(record().show())
+    browser = Browser(record())
     with nt.live(program) as session:
-        own = Browser(session.show())
+        own = Browser(session)
         own.send("command", {"do": "resume"})
         assert running.wait(60)
         settings.clear()
@@ -192,7 +192,7 @@ def test_a_replay_waits_for_a_running_session_and_not_for_a_paused_one(settings)
 def test_a_paused_session_is_not_stepped_under_a_running_cell(in_cell):
     started = threading.Event()
     with nt.live(started.set) as session:
-        browser = Browser(session.show())
+        browser = Browser(session)
 
         def body():
             browser.send("command", {"do": "resume"})
