@@ -37,7 +37,7 @@ class Labelling:
         declarations: Sequence[Declaration],
         is_batch: Callable[[Axis], bool],
     ) -> None:
-        self._axes = facts.axes
+        self._axes, self._is_batch = facts.axes, is_batch
         given: dict[Axis, Marks] = {
             facts.axes[declaration.value][at]: labels
             for declaration in declarations
@@ -54,7 +54,9 @@ class Labelling:
                 # What-if may have put in ids that the tokenizer was never asked about.
                 texts = [[declaration.tokens.get(each, f"#{each}") for each in row] for row in rows]
                 marks: dict[Axis, Marks] = {
-                    axis: tuple(map(Token if at == along else Example, range(ids.shape[at])))
+                    axis: tuple(
+                        Token(n) if at == along else Example(n, len(rows) == 1) for n in range(ids.shape[at])
+                    )
                     for at, axis in enumerate(facts.axes[declaration.value])
                 }
                 self._tokens.append((Spread(facts, marks, is_batch, to_shared=False), texts))
@@ -64,11 +66,12 @@ class Labelling:
         axes = self._axes[value.index]
         # Other integers along the same axis may be ids too, of other tokens.
         axis, may_be_ids = axes[at], value.dtype in (torch.int32, torch.int64)
+        lone = next((n for n, each in enumerate(axes) if value.shape[n] == 1 and self._is_batch(each)), None)
         found = [
             (spread, labels)
             for spread, texts in self._tokens
             if axis in (spread.direct if may_be_ids else spread.marks)
-            if (labels := _tokens(spread, texts, axes, at))
+            if (labels := _tokens(spread, texts, axes, at, lone))
         ]
         if self._listed and (listed := _listed(self._listed.marks.get(axis))):
             if axis in self._listed.direct:
@@ -93,7 +96,10 @@ def _listed(marks: Marks | None) -> Labels | None:
     return Labels((row,)) if any(row) else None
 
 
-def _tokens(spread: Spread, texts: list[list[str]], axes: Sequence[Axis], at: int) -> Labels | None:
+def _tokens(
+    spread: Spread, texts: list[list[str]], axes: Sequence[Axis], at: int, lone: int | None
+) -> Labels | None:
+    """`lone` is the value's batch axis, if that has size 1. Reshapes drop and add such an axis unmarked."""
     positions = _each_position(spread.marks.get(axes[at]))
     tokens = [next((m for m in position if isinstance(m, Token)), None) for position in positions]
     if not any(tokens):
@@ -118,7 +124,7 @@ def _tokens(spread: Spread, texts: list[list[str]], axes: Sequence[Axis], at: in
         return None  # such as the whole batch that the ids were taken from
     if len(with_examples) != 1 or at in with_examples:
         single = row(with_examples.get(at) or [None] * len(tokens))
-        return None if single is None else Labels((single,))
+        return None if single is None else Labels((single,), None if with_examples else lone)
     ((by, examples),) = with_examples.items()
     found = {example: row([example] * len(tokens)) for example in set(examples) - {None}}
     return Labels(tuple(found.get(example) or ("",) * len(tokens) for example in examples), by)

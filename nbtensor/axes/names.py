@@ -34,6 +34,8 @@ class Inference:
         self._pieces: dict[Axis, list[set[Axis]]] = defaultdict(list)
         self._uses: set[Use] = set()
         self._guesses: dict[GuessKind, dict[tuple[Axis, ...], None]] = defaultdict(dict)
+        #: For a class that a reshape dropped an axis of size 1 in front of, that axis.
+        self._dropped: dict[Axis, Axis] = {}
         self._read_facts()
         self._wholes = classes.wholes()
         self._own: Names = {}
@@ -91,8 +93,7 @@ class Inference:
 
     def _read_facts(self) -> None:
         find, sizes = self.classes.find, self.classes.sizes
-        dropped: dict[Axis, Axis] = {}
-        added = []
+        dropped, added = self._dropped, []
         for _, found in self._facts.by_op:
             for fact in found:
                 if isinstance(fact, Follows):
@@ -154,8 +155,13 @@ class Inference:
         self._split_from_features = {
             factor
             for whole in self._wholes
-            if self._own.get(whole) in ("feature", "channel") and not self.classes.is_merged(whole)
+            if self._own.get(whole) in ("feature", "channel", "class") and not self.classes.is_merged(whole)
             for factor in self.classes.factors(whole)
+        }
+        #: What follows a batch of one is no batch, though a layer or a loss may see it without that axis.
+        self._after_one = {
+            *self._dropped,
+            *(b for a, b in self._guesses["ids"] if self.classes.sizes[a] == 1),
         }
         for kind in get_args(GuessKind):
             if self._guesses[kind]:
@@ -191,7 +197,7 @@ class Inference:
 
     def _loss(self, examples: Sequence[Axis]) -> None:
         (root,) = examples
-        if not self.classes.is_merged(root) and root not in self._beside_batch:
+        if not (self.classes.is_merged(root) or root in self._beside_batch or root in self._after_one):
             self._assume(root, "batch", over=["feature", "class"])
 
     def _ids(self, axes: Sequence[Axis]) -> None:
@@ -209,7 +215,7 @@ class Inference:
         """The first axis of a layer's input is the batch; or the second, if the first is a sequence's."""
         atoms = [atom for axis in leading for atom in self.classes.atoms(axis)]
         root = atoms[len(atoms) == 2 and self.names.get(atoms[0]) in _SEQUENCE]
-        if root not in self._beside_batch:
+        if root not in self._beside_batch and root not in self._after_one:
             self._assume(root, "batch")
 
 

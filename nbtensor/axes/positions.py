@@ -27,6 +27,8 @@ class Example(NamedTuple):
     """Marks a row of a tensor of token ids."""
 
     row: int
+    #: Whether it is the only one, so that selecting it changes nothing.
+    is_only: bool
 
 
 class Token(NamedTuple):
@@ -61,7 +63,7 @@ Marks = tuple[Hashable, ...] | Merged | Factor | Lost
 
 
 class Spread:
-    """`marks` is by axis. The axes in `direct` were computed from the given ones, and the rest only meet them."""
+    """`marks` is by axis. Those in `direct` were computed from the given axes; the rest only meet them."""
 
     def __init__(
         self, facts: Facts, given: dict[Axis, Marks], is_batch: Callable[[Axis], bool], *, to_shared: bool
@@ -126,7 +128,8 @@ class Spread:
                         put(axis, found)
                 case Selected(source, position, remaining):
                     rows = marks.get(source)
-                    if isinstance(rows, tuple) and isinstance(example := rows[position], Example):
+                    example = rows[position] if isinstance(rows, tuple) else None
+                    if isinstance(example, Example) and not example.is_only:
                         for axis in remaining:
                             put(axis, _in_row(marks.get(axis), example.row))
 

@@ -12,7 +12,7 @@ from . import models
 #: The sizes that an axis of each name has in the models of `DISTINCT` sizes.
 TEXT = {
     "batch": {3},
-    "token": {7, 8},
+    "token": {7, 8, 512},  # BERT keeps a buffer of 512 positions
     "batch×token": {21},
     "head": {10, 2, 5},  # Llama has 2 heads of keys, each for 5 of queries
     "feature": {8, 16, 32, 160, 320, 480, 640},

@@ -1,7 +1,7 @@
 """Every size here is 4 where it can be, so that only the ops can tell the axes apart."""
 
 # The tape finds values by the names of variables that nothing else uses.
-# ruff: noqa: F841
+# ruff: noqa: F841, RUF059
 
 import cProfile
 import pstats
@@ -232,6 +232,12 @@ def test_a_contrastive_loss_leaves_the_batch_its_name(read):
         F.cross_entropy(similarity, torch.arange(4))
 
     assert read(program)["similarity"] == "batch batch"
+
+
+@pytest.mark.parametrize("drop", [lambda x: x.flatten(0, 1), lambda x: x[0]])
+def test_the_tokens_of_a_batch_of_one_are_no_batch(read, drop):
+    table, ids = nn.Embedding(4, 4), classes(1, 4)
+    assert read(lambda: F.cross_entropy(drop(table(ids)), classes()))[ids] == "batch token"
 
 
 def unrolled(steps):

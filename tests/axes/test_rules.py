@@ -17,8 +17,9 @@ from nbtensor.axes.rules import rule_for
 SAMPLES = 12
 #: Ops that only move elements. The database has a sample for each form of call.
 MOVES = """
-    __getitem__ T mT t transpose permute movedim squeeze unsqueeze view view_as reshape reshape_as flatten ravel
-    unflatten expand broadcast_to repeat tile repeat_interleave flip fliplr flipud roll split split_with_sizes
+    __getitem__ T mT t transpose permute movedim squeeze unsqueeze view view_as reshape reshape_as flatten
+    ravel unflatten expand broadcast_to repeat tile repeat_interleave flip fliplr flipud roll split
+    split_with_sizes
     chunk tensor_split unbind select narrow index_select gather take_along_dim diagonal atleast_3d sort topk
 """
 

@@ -103,7 +103,7 @@ def test_llama_gives_the_weights_that_it_reports(kind):
 
 def test_errors_say_what_to_do():
     layer = nn.TransformerDecoderLayer(4, 2, 4)
-    x = torch.randn(40, 2, 4)
+    x = torch.randn(40, 200, 4)
     with nt.GradientTape(max_bytes=0) as tape:
         layer(x, x)
     with pytest.raises(
@@ -112,5 +112,5 @@ def test_errors_say_what_to_do():
         weights_of(tape, "layer")
     with pytest.raises(ValueError, match=r"layer\.norm1 computes no attention.* at layer\.self_attn"):
         weights_of(tape, "layer.norm1")
-    with pytest.raises(ValueError, match="did not keep. Record with a larger max_bytes"):
+    with pytest.raises(ValueError, match=r"did not keep\. Record with a larger max_bytes"):
         weights_of(tape, "layer.self_attn")

@@ -77,6 +77,8 @@ def compared(call: Call) -> None:
 @rule("cross_entropy nll_loss multi_margin_loss", layer=True)
 def classification(call: Call) -> None:
     scores, target = call.x, call.axes(call.argument(1, "target"))
+    if not scores:
+        return
     dim = min(1, len(scores) - 1)
     examples = [axis for at, axis in enumerate(scores) if at != dim]
     call.name([scores[dim]], "class")

@@ -76,6 +76,8 @@ def squeeze(call: Call) -> None:
 def reshape(call: Call) -> None:
     """Elements keep their order, so the sizes say which axes were merged or split."""
     sizes, before, after = call.sizes, call.op.inputs[0], call.op.outputs[0]
+    if len(call.op.inputs) > 1 and call.op.name.startswith("atleast"):
+        return
     if not before.shape.numel() or before.dtype.itemsize != after.dtype.itemsize:
         return
     x, y = ([axis for axis in axes if sizes[axis] != 1] for axes in (call.x, call.y))
