@@ -13,6 +13,7 @@ Names = dict[Axis, str]
 #: Names that hold for a whole if they hold for a part. A slice may hold classes while the rest does not.
 _OF_ANY_PART = {"batch", "token", "time", "depth", "height", "width", "head", "channel", "feature"}
 _SEQUENCE = ("token", "time")
+_FEATURES = ("feature", "channel", "class")
 #: Each sweep goes through the classes in both directions, so a few reach the end of any ordinary chain.
 _SWEEPS = 3
 
@@ -152,12 +153,11 @@ class Inference:
     def _guess_all(self) -> None:
         """The surer kinds of guess go first, and each sees the names that those before it gave."""
         guessers = {"attention": self._attention, "loss": self._loss, "ids": self._ids, "rows": self._rows}
-        self._split_from_features = {
-            factor
-            for whole in self._wholes
-            if self._own.get(whole) in ("feature", "channel", "class") and not self.classes.is_merged(whole)
-            for factor in self.classes.factors(whole)
-        }
+        self._split_from_features: set[Axis] = set()
+        for whole in reversed(self._wholes):
+            is_features = whole in self._split_from_features or self._own.get(whole) in _FEATURES
+            if is_features and not self.classes.is_merged(whole):
+                self._split_from_features.update(self.classes.factors(whole))
         #: What follows a batch of one is no batch, though a layer or a loss may see it without that axis.
         self._after_one = {
             *self._dropped,

@@ -149,8 +149,7 @@ def test_tokens_stay_off_other_sentences(read):
     axes.label("first", tokenizer=WORDS)
     axes.label("row", tokenizer=WORDS)
     assert axes.labels("a") == {"token": SENTENCES[:1]}
-    assert axes.labels("both") == {"token": [SENTENCES[0], [""] * 4]}
-    for key in "corpus", "whole", "b", "pair", "padded", "targets":
+    for key in "corpus", "whole", "b", "both", "pair", "padded", "targets":
         assert axes.labels(key) == {}, key
 
 
