@@ -37,6 +37,7 @@ class Inference:
         self._guesses: dict[GuessKind, dict[tuple[Axis, ...], None]] = defaultdict(dict)
         #: For a class that a reshape dropped an axis of size 1 in front of, that axis.
         self._dropped: dict[Axis, Axis] = {}
+        self._added: list[LeadingOne] = []
         self._read_facts()
         self._wholes = classes.wholes()
         self._own: Names = {}
@@ -94,7 +95,7 @@ class Inference:
 
     def _read_facts(self) -> None:
         find, sizes = self.classes.find, self.classes.sizes
-        dropped, added = self._dropped, []
+        dropped, added = self._dropped, self._added
         for _, found in self._facts.by_op:
             for fact in found:
                 if isinstance(fact, Follows):
@@ -171,6 +172,9 @@ class Inference:
                         self._beside_batch.update(self._neighbours.get(root, ()))
                 for axes in self._guesses[kind]:
                     guessers[kind](axes)
+        for one in self._added:
+            if self.names.get(self.classes.find(one.before)) == "head":
+                self._assume(self.classes.find(one.axis), "batch")
         self._spread(weakly=False)
         self._spread(weakly=True)
 
