@@ -11,6 +11,7 @@ from nbtensor.api.checking import CheckReport, check
 from nbtensor.api.diagnosis import Findings, diagnose
 from nbtensor.api.notebook import jupyter
 from nbtensor.api.saving import save
+from nbtensor.axes import declare
 from nbtensor.common.torch_state import unobserved
 from nbtensor.explain.explain import explain
 from nbtensor.explain.explanation import Explanation
@@ -127,6 +128,12 @@ class Tape(RecordingOwner):
             raise ValueError(f"op must be one of this tape's ops, but {op!r} is from another.")
         with unobserved():
             return explain(op, pass_index, local_jacobians)
+
+    def label(self, key: Key, /, *names: str | None, tokenizer: Any = None, **labels: Any) -> None:
+        """Name a value's axes and label their positions, for it and all values that share those axes."""
+        recording = self._read()
+        recording.declarations = tuple(declare(self[key], recording.declarations, names, labels, tokenizer))
+        recording.mark_changed()
 
     def diagnose(self, ignore: str | Iterable[str] = ()) -> Findings:
         """What is wrong with the gradients, root cause first, leaving out the kinds in `ignore`."""

@@ -12,6 +12,7 @@ from nbtensor.common.stats import Kept, Sketch
 from nbtensor.file import schema
 from nbtensor.file.arguments import decode
 from nbtensor.file.constants import constant_named
+from nbtensor.recording.declarations import Declaration
 from nbtensor.recording.graph import Contribution, Gradient, Group, Member, Op, Saved, Source, Value
 from nbtensor.recording.timeline import Branch, Event, Pass, Recording, Request, Step
 
@@ -72,6 +73,10 @@ class Reader:
             self._connect(value, record)
         for index, count in extras.uninitialised.items():
             self._value(index).uninitialised = count
+        recording.declarations = tuple(Declaration(*astuple(record)) for record in extras.declarations)
+        for declaration in recording.declarations:
+            if not declaration.fits(self._value(declaration.value).shape):
+                raise ValueError(f"the labels of value {declaration.value} do not fit its shape")
 
     def _file(self, name: str) -> str:
         return as_library(name) if name in self._libraries else name

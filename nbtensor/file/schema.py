@@ -252,6 +252,14 @@ class Manifest(Record):
     notes: list[str]
 
 
+class Declaration(Struct, omit_defaults=True):
+    value: Index
+    names: tuple[str | None, ...]
+    labels: dict[Index, tuple[str, ...]] = {}
+    token_axis: Index | None = None
+    tokens: dict[Count, str] = {}
+
+
 class Extras(Struct, omit_defaults=True):
     """What the manifest has no field for. A reader skips the fields that it does not know."""
 
@@ -259,3 +267,5 @@ class Extras(Struct, omit_defaults=True):
     uninitialised: dict[Index, Count] = {}
     #: The file names that start at site-packages. Findings tell a library's code from the user's by this.
     libraries: list[str] = []
+    #: What `tape.label` was told.
+    declarations: list[Declaration] = []

@@ -74,6 +74,7 @@ class Writer:
                 value.index: value.uninitialised for value in recording.values if value.uninitialised
             },
             libraries=sorted(map(self._shared.name, filter(in_library, files))),
+            declarations=[schema.Declaration(*astuple(declared)) for declared in recording.declarations],
         )
 
     def _op(self, op: Op) -> schema.Op:

@@ -286,6 +286,20 @@ class Value:
         """What each use added to `grad`."""
         return list(self._newest().contributions)
 
+    @property
+    def axes(self) -> tuple[str | None, ...]:
+        """A name for each axis, such as "batch", or None where the ops do not tell."""
+        from nbtensor.axes import axes_of
+
+        return axes_of(self.recording, self.recording.declarations).names(self)
+
+    @property
+    def labels(self) -> dict[str | int, list[str] | list[list[str]]]:
+        """For each labelled axis, a label for each position. Tokens have a list for each example."""
+        from nbtensor.axes import axes_of
+
+        return axes_of(self.recording, self.recording.declarations).label_lists(self)
+
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw this value and its gradient, with matplotlib."""
         from nbtensor.reports.plots import plot_value

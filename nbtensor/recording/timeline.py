@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 
 from torch import Tensor, nn
 
+from nbtensor.recording.declarations import Declaration
 from nbtensor.recording.graph import Group, Member, Op, Source, Value
 
 T = TypeVar("T")
@@ -122,6 +123,8 @@ class Recording:
     names: dict[str, Value] = field(default_factory=dict)
     #: Plain sentences for whoever looks at the tape, such as why recording stopped early.
     notes: list[str] = field(default_factory=list)
+    #: What `tape.label` was told, oldest first.
+    declarations: tuple[Declaration, ...] = ()
     #: Whether it came from a file. Then no op has its `call`, and every tensor is on the CPU.
     loaded: bool = False
     #: Adds to a recording what has been captured since it was last called.
