@@ -11,9 +11,13 @@ from nbtensor.common.interrupts import always_exits
 from nbtensor.recording import Recording
 
 
+def checked_limits(max_ops: float = MAX_OPS, max_bytes: float = MAX_BYTES) -> tuple[int, int]:
+    return limit("max_ops", max_ops, 1), limit("max_bytes", max_bytes, 0)
+
+
 class BlockTape(Tape):
     def __init__(self, max_ops: int = MAX_OPS, max_bytes: int = MAX_BYTES, *, passive: bool = False) -> None:
-        self._limits = limit("max_ops", max_ops, 1), limit("max_bytes", max_bytes, 0)
+        self._limits = checked_limits(max_ops, max_bytes)
         self._start_afresh(passive)
 
     def __enter__(self) -> Self:

@@ -11,17 +11,19 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor, nn
 
-from nbtensor.api.block_tape import BlockTape
+from nbtensor.api.block_tape import BlockTape, checked_limits
 from nbtensor.api.notebook import jupyter
 from nbtensor.api.tape import Tape
-from nbtensor.capture import is_users_file
+from nbtensor.capture import Recorder, is_users_file
 from nbtensor.common.convert import as_tensor
 from nbtensor.common.torch_state import unobserved
 from nbtensor.recording import Step, Value
 from nbtensor.stepping.breakpoints import NON_FINITE, Condition, makes_non_finite
 from nbtensor.stepping.program import Code, LiveProgram
+from nbtensor.stepping.span import NO_LIMIT
 from nbtensor.stepping.stepper import BreakpointList
 from nbtensor.stepping.value_edits import Change
+from nbtensor.stepping.window import Window
 from nbtensor.view.options import whole_number
 
 if TYPE_CHECKING:
@@ -33,13 +35,32 @@ _PHASES = ("forward", "backward")
 
 
 def live(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Session:
-    """A session that will run `fn(*args, **kwargs)` a step at a time. Nothing of it has run yet."""
+    """A session that will run `fn(*args, **kwargs)` a step at a time. Nothing of it has run yet.
+
+    Its tape keeps the newest turns of a loop, within the keywords `max_ops` and `max_bytes`. If `fn` itself
+    takes such a keyword, as it does with `**kwargs`, it gets it. Then write `live(lambda: fn(x), max_ops=n)`.
+    """
     if not callable(fn):
         raise TypeError(f"fn must be a function, not {type(fn).__name__}. Write live(f, x), not live(f(x)).")
     if any(test(fn) for test in (inspect.iscoroutinefunction, inspect.isgeneratorfunction)):
         raise TypeError("fn must be a plain function: calling a generator or async one runs none of it.")
-    block = BlockTape(passive=True)
-    return Session(LiveProgram(block._recorder, block, partial(fn, *args, **kwargs), _code_of(fn)))
+    own = [name for name in ("max_ops", "max_bytes") if name in kwargs and not _takes_keyword(fn, name)]
+    max_ops, max_bytes = checked_limits(**{name: kwargs.pop(name) for name in own})
+    function = partial(fn, *args, **kwargs)
+    return Session(LiveProgram(partial(_new_block, max_bytes), max_ops, function, _code_of(fn)))
+
+
+class _SessionTape(Tape):
+    """It goes on to each recording that the session keeps in place of the last."""
+
+    def __init__(self, window: Window) -> None:
+        self._window = window
+        self._follow()
+
+    def _follow(self) -> None:
+        # Any thread may read this tape, so unlike a block's own it never looks at the program's tensors.
+        recorder = self._window.recorder
+        super().__init__(recorder.recording, find_value=partial(recorder.value_of, refresh=False))
 
 
 class Breakpoint:
@@ -61,14 +82,14 @@ class Session:
 
     def __init__(self, program: LiveProgram) -> None:
         self._program, self._worker = program, program.worker
-        # Any thread may read this tape, so unlike a block's own it never looks at the program's tensors.
-        self._tape = Tape(program.recording, find_value=partial(program.recorder.value_of, refresh=False))
+        self._tape = _SessionTape(program.window)
+        program.stepper.drop_observers.append(self._tape._follow)
         if sys.modules.get("IPython"):
             jupyter().track_worker(program.worker)
 
     @property
     def tape(self) -> Tape:
-        """All that has happened so far."""
+        """What has happened so far. Past `max_ops` or `max_bytes` it has the newest turns, and says so."""
         return self._tape
 
     @property
@@ -104,6 +125,7 @@ class Session:
 
         `op` is an op's name, and `module` a module or its path, which takes in the modules inside it.
         `when` is a function of the step, or "nonfinite" for a step that makes a NaN or an infinity.
+        An infinity that the program wrote on purpose, as in a mask, does not count.
         """
         if not isinstance(op, str | None):
             raise TypeError(f'op must be the name of an op, such as "relu", not {type(op).__name__}.')
@@ -117,15 +139,13 @@ class Session:
             raise TypeError(f'when must be a function of a step, or "{NON_FINITE}", not {when!r}.')
         if all(given is None for given in (op, phase, line, module, when)):
             raise TypeError("break_at needs at least one of op, phase, line, module and when.")
+        paths = None
         if isinstance(module, nn.Module):
-            when, module = (
-                partial(_is_in_module, self._program.recorder.calls.paths.all_of, module, when),
-                None,
-            )
+            paths, module = partial(_paths_of, self._program.window, module), None
         line = None if line is None else whole_number("line", line, 1)
         code = self._program.code
         file = code[0] if code and line in code[1] else None
-        condition = Condition(op, phase and phase.lower(), line, file, module, None, when)  # type: ignore[arg-type]
+        condition = Condition(op, phase and phase.lower(), line, file, module, None, when, paths)  # type: ignore[arg-type]
         self._program.add_breakpoint(condition)
         return Breakpoint(self._program.breakpoints, condition, self._worker.notify)
 
@@ -175,7 +195,7 @@ class Session:
         if not isinstance(key, Value):
             return self._tape[key]
         if key.recording is not self._program.recording:
-            raise ValueError(f"{key!r} is from another tape.")
+            raise ValueError(f"{key!r} is from another tape, or from steps that this session has dropped.")
         return key
 
 
@@ -186,10 +206,21 @@ def _constant(label: str, new: Any, value: Value) -> Change:
     return lambda _: numbers.clone()
 
 
-def _is_in_module(
-    paths_of: Callable[[nn.Module], list[str]], module: nn.Module, when: Any, step: Step
-) -> bool:
-    return any(Condition(module=path, when=when)(step) for path in paths_of(module))
+def _new_block(max_bytes: int) -> tuple[Recorder, BlockTape]:
+    block = BlockTape(NO_LIMIT, max_bytes, passive=True)
+    return block._recorder, block
+
+
+def _takes_keyword(fn: Callable[..., Any], name: str) -> bool:
+    try:
+        inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn).bind_partial(**{name: None})
+    except (TypeError, ValueError):  # the second is for a built-in function, which has no signature
+        return False
+    return True
+
+
+def _paths_of(window: Window, module: nn.Module) -> list[str]:
+    return window.recorder.calls.paths.all_of(module)
 
 
 def _code_of(fn: Callable[..., Any]) -> Code | None:

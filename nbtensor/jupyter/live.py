@@ -22,7 +22,8 @@ from nbtensor.jupyter.edits import change_of
 from nbtensor.jupyter.request import ViewerRequest
 from nbtensor.jupyter.step_commands import StepCommands
 from nbtensor.jupyter.widget import TapeWidget
-from nbtensor.recording import Recording
+from nbtensor.recording import Recording, Step
+from nbtensor.stepping.dropped_ops import is_dropped
 from nbtensor.stepping.program import LiveProgram
 from nbtensor.view.requests import answer
 from nbtensor.view.schema import Excerpt, Json, Scene, Session
@@ -31,6 +32,8 @@ from nbtensor.view.schema import Excerpt, Json, Scene, Session
 _MIN_DELAY = 0.02
 _MAX_LINES = 150
 _DROPPED = "No variable held this session. Keep it in one, as in `session = nt.live(f)`."
+
+_STALE = "The program has run on, and these steps were dropped. Pause it to see the newest."
 
 
 class SessionWidget(TapeWidget):
@@ -43,11 +46,42 @@ class SessionWidget(TapeWidget):
         self._context = contextvars.copy_context()
         self._is_scheduled = False
         self._scenes_sent = 0
+        #: How many steps came before those of the last scene.
+        self._dropped = program.window.dropped_steps
+        self._is_kept = False
         #: How long the last scene took. A cell that steps in a loop gets at least as long between two.
         self._seconds = 0.0
         with program.worker.lock:
             super().__init__(tape, **options)
             program.worker.observers.append(self._changed)
+            program.stepper.drop_observers.append(self._follow)
+
+    def _follow(self) -> None:
+        """Let go of the recording that the session has dropped. The scene is replaced at the next pause."""
+        if (program := self._program()) is not None:
+            self._point_at(program.recording, self._tape_of(program.recording))
+            if self._is_kept:
+                self._keep()
+
+    def _keep(self) -> None:
+        self._is_kept = True
+        super()._keep()
+
+    def _release(self) -> None:
+        self._is_kept = False
+        super()._release()
+
+    def _is_stale(self) -> bool:
+        """Whether the last scene is of dropped steps, so that its indices mean nothing in the recording."""
+        program = self._program()
+        return program is not None and program.window.dropped_steps != self._dropped
+
+    def _reply(self, message: dict[str, Any]) -> dict[str, Any]:
+        kind, fields = message.get("kind"), message.get("request") or {}
+        needs_no_step = kind in ("command", "unbreak") or (
+            kind == "break" and not {"op", "first"} & {*fields}
+        )
+        return {"error": _STALE} if self._is_stale() and not needs_no_step else super()._reply(message)
 
     def _draw(self, recording: Recording) -> Scene:
         """A program that is running keeps its last scene, with a new report."""
@@ -57,6 +91,7 @@ class SessionWidget(TapeWidget):
         with program.worker.lock:
             start = time.monotonic()
             self._scenes_sent += 1
+            self._dropped, recording = program.window.dropped_steps, program.recording
             scene = self._complete(super()._draw(recording))
             self._seconds = time.monotonic() - start
         return scene
@@ -91,15 +126,20 @@ class SessionWidget(TapeWidget):
             return {**last, "status": "closed", "reason": _DROPPED} if is_live else last
         stepper, worker = program.stepper, program.worker
         recording, paused = stepper.recording, worker.status == "paused"
+        reason = worker.failure or _condition_failure(stepper.condition_error)
+        drawn: Any = {"nodes": [], "folds": []} if self._is_stale() else scene
+        if drawn is not scene:
+            reason = reason or _STALE
         return {
             "revision": self._scenes_sent,
             "status": worker.ending or worker.status,
-            "reason": shorten(worker.failure or _condition_failure(stepper.condition_error), 130),
+            "reason": shorten(reason or _dropped_step(stepper.step if paused else None), 130),
+            "dropped": self._dropped,
             "planned": {str(run.index): run.planned for run in recording.passes if run.planned},
             "editable": [value.index for value in stepper.editable_values()] if paused else [],
             "waiting": [value.index for value in stepper.waiting_edits()] if paused else [],
             "breakpoints": [
-                {**breakpoints.describe(stop, scene, recording), "hit": paused and stop is stepper.hit}
+                {**breakpoints.describe(stop, drawn, recording), "hit": paused and stop is stepper.hit}
                 for stop in list(program.breakpoints)
             ],
         }
@@ -178,6 +218,13 @@ def _condition_failure(error: Exception | None) -> str:
     if error is None:
         return ""
     return f"A breakpoint's condition raised {traceback.format_exception_only(error)[-1].strip()}"
+
+
+def _dropped_step(step: Step | None) -> str:
+    if step is None or not is_dropped(step.op):
+        return ""
+    line = f" (line {step.op.source.line})" if step.op.source else ""
+    return f"after the backward of `{step.op.name}`{line}, an op that was dropped. Raise max_ops to see it."
 
 
 def _excerpts(file: str, lines: range) -> list[Excerpt]:

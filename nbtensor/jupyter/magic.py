@@ -1,40 +1,43 @@
 """`%%tape`: runs a cell under a tape, and shows the viewer."""
 
 import ast
+import io
 import keyword
 import linecache
+import tokenize
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from types import CodeType
 from typing import Any
 
-from IPython.core.displayhook import DisplayHook
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
-from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand, output_can_be_silenced
+from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
 from IPython.display import display
 
+from nbtensor.api.arguments import limit
 from nbtensor.api.auto_backward import AutoBackward
 from nbtensor.api.session import Session
 from nbtensor.api.tape import Tape
+from nbtensor.capture import MAX_BYTES, MAX_OPS, Recorder
 from nbtensor.jupyter import kernel
 from nbtensor.jupyter.findings import show_findings
 from nbtensor.stepping.program import LiveProgram
+from nbtensor.stepping.span import NO_LIMIT
 from nbtensor.stepping.worker import Worker
 
 
 @magics_class
 class TapeMagics(Magics):
     @no_var_expand
-    @output_can_be_silenced
     @cell_magic
     def tape(self, line: str, cell: str) -> Any:
         """Record this cell's torch code, and step through it forward and backward.
 
         Usage::
 
-            %%tape [--live | --quiz] [name]
+            %%tape [--live | --quiz] [name] [--max-ops N] [--max-bytes N]
             y = torch.tanh(w * x + b)
             loss = (y - 1) ** 2
             loss.backward()
@@ -52,20 +55,26 @@ class TapeMagics(Magics):
 
         With `--quiz`, each gradient is hidden until you have predicted it.
 
+        `--max-ops 1_000_000` and `--max-bytes 4e9` set how many ops the tape records, and how many bytes
+        of numbers it keeps. Past either, a live session drops its oldest turns and goes on.
+
         Click the viewer, then use the arrow keys to step, and Home and End to jump.
         """
         __tracebackhide__ = True
-        run, name = _parse(line)
+        run, name, max_ops, max_bytes = _parse(line)
         assert self.shell is not None
-        return run(_Cell(self.shell, name, *_compile(self.shell, line, cell)))
+        return run(_Cell(self.shell, name, max_ops, max_bytes, *_compile(self.shell, line, cell)))
 
 
 @dataclass(frozen=True)
 class _Cell:
     shell: InteractiveShell
     name: str
+    max_ops: int
+    max_bytes: int
     statements: CodeType
     last: CodeType | None
+    is_silent: bool
 
     def run(self) -> Any:
         __tracebackhide__ = True
@@ -80,7 +89,7 @@ class _Cell:
 
 def _record(cell: _Cell, quiz: bool = False) -> Any:
     __tracebackhide__ = True
-    block = AutoBackward(cell.shell.user_ns, "cell")
+    block = AutoBackward(cell.shell.user_ns, "cell", max_ops=cell.max_ops, max_bytes=cell.max_bytes)
     tape = block.tape
     try:
         with block:
@@ -91,20 +100,23 @@ def _record(cell: _Cell, quiz: bool = False) -> Any:
             show_findings(tape)
         raise
     cell.show(tape, quiz)
-    return result
+    return None if cell.is_silent else result
 
 
 def _start_session(cell: _Cell) -> None:
     file = cell.statements.co_filename
     lines = linecache.getlines(file)
-    block = AutoBackward(cell.shell.user_ns, "cell")
-    program = LiveProgram(block.recorder, block, cell.run, (file, range(1, len(lines) + 1)))
+    program = LiveProgram(partial(_new_block, cell), cell.max_ops, cell.run, (file, range(1, len(lines) + 1)))
     session = Session(program)
-    is_silent = DisplayHook.semicolon_at_end_of_expression("".join(lines))
-    kernel.at_end(program, partial(_show_outcome, session.tape, is_silent))
+    kernel.at_end(program, partial(_show_outcome, session.tape, cell.is_silent))
     if not cell.name:
         kernel.keep(program, "".join(lines))
     cell.show(session)
+
+
+def _new_block(cell: _Cell) -> tuple[Recorder, AutoBackward]:
+    block = AutoBackward(cell.shell.user_ns, "cell", max_ops=NO_LIMIT, max_bytes=cell.max_bytes)
+    return block.recorder, block
 
 
 def _show_outcome(tape: Tape, is_silent: bool, worker: Worker) -> None:
@@ -115,28 +127,55 @@ def _show_outcome(tape: Tape, is_silent: bool, worker: Worker) -> None:
 
 
 #: What each option does with the cell.
-_OPTIONS: dict[str, Callable[[_Cell], Any]] = {
+_MODES: dict[str, Callable[[_Cell], Any]] = {
     "--live": _start_session,
     "--quiz": partial(_record, quiz=True),
 }
-_USAGE = f"Usage: %%tape [{' | '.join(_OPTIONS)}] [name]"
+#: The options that take a number, and the least that each may be.
+_LIMITS = {"--max-ops": 1, "--max-bytes": 0}
+_USAGE = f"Usage: %%tape [{' | '.join(_MODES)}] [name] [--max-ops N] [--max-bytes N]"
 
 
-def _parse(line: str) -> tuple[Callable[[_Cell], Any], str]:
-    words = line.partition("#")[0].split()
-    options = list(dict.fromkeys(word for word in words if word.startswith("-")))
-    name = " ".join(word for word in words if word not in options)
-    if unknown := [option for option in options if option not in _OPTIONS]:
+def _parse(line: str) -> tuple[Callable[[_Cell], Any], str, int, int]:
+    """What to do with the cell, the name to keep its tape under, `max_ops` and `max_bytes`."""
+    words, limits, rest = iter(line.partition("#")[0].split()), {}, []
+    for word in words:
+        option, equals, number = word.partition("=")
+        if option not in _LIMITS:
+            rest.append(word)
+        elif option in limits:
+            raise UsageError(f"%%tape was given {option} twice. {_USAGE}")
+        else:
+            limits[option] = _limit(option, number if equals else next(words, ""))
+    modes = list(dict.fromkeys(word for word in rest if word.startswith("-")))
+    name = " ".join(word for word in rest if word not in modes)
+    if unknown := [option for option in modes if option not in _MODES]:
         raise UsageError(f"%%tape has no option {unknown[0]}. {_USAGE}")
-    if len(options) > 1:
-        raise UsageError(f"%%tape takes one option, not {' and '.join(options)}. {_USAGE}")
+    if len(modes) > 1:
+        raise UsageError(f"%%tape takes either {' or '.join(modes)}, not both. {_USAGE}")
     if name and (not name.isidentifier() or keyword.iskeyword(name)):
         raise UsageError(f"%%tape takes one variable name, not {name!r}. {_USAGE}")
-    return _OPTIONS[options[0]] if options else _record, name
+    run = _MODES[modes[0]] if modes else _record
+    return run, name, limits.get("--max-ops", MAX_OPS), limits.get("--max-bytes", MAX_BYTES)
 
 
-def _compile(shell: InteractiveShell, line: str, cell: str) -> tuple[CodeType, CodeType | None]:
-    """The cell's statements, and its last expression if it ends in one."""
+def _limit(option: str, text: str) -> int:
+    try:
+        return limit(option, float(text), _LIMITS[option])
+    except ValueError:
+        wanted = f"a number of at least {_LIMITS[option]}, such as 500_000 or 4e9"
+        raise UsageError(f"{option} takes {wanted}{text and f', not {text!r}'}. {_USAGE}") from None
+
+
+def _ends_in_semicolon(source: str) -> bool:
+    """Whether the cell hides its last expression's value. IPython's own test of that came in version 8."""
+    tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+    code = [token.string for token in tokens if token.string.strip() and token.type != tokenize.COMMENT]
+    return code[-1:] == [";"]
+
+
+def _compile(shell: InteractiveShell, line: str, cell: str) -> tuple[CodeType, CodeType | None, bool]:
+    """The cell's statements, its last expression if it ends in one, and whether a semicolon follows that."""
     __tracebackhide__ = True
     # IPython drops leading blank lines. They and the magic's own line count in the numbers on screen.
     blank_lines = cell[: len(cell) - len(cell.lstrip())].count("\n")
@@ -149,4 +188,4 @@ def _compile(shell: InteractiveShell, line: str, cell: str) -> tuple[CodeType, C
     last = None
     if tree.body and isinstance(tree.body[-1], ast.Expr):
         last = compile_tree(ast.Expression(tree.body.pop().value), file, "eval")
-    return compile_tree(tree, file, "exec"), last
+    return compile_tree(tree, file, "exec"), last, _ends_in_semicolon(source)

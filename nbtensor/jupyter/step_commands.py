@@ -5,6 +5,7 @@ import threading
 import time
 
 from nbtensor.recording import Step
+from nbtensor.stepping.dropped_ops import is_dropped
 from nbtensor.stepping.program import LiveProgram
 from nbtensor.view.schema import Json
 
@@ -15,7 +16,8 @@ _REPORT_SECONDS = 0.3
 class StepCommands:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        #: How many steps the tape should have. The viewer names a total, so that no click is lost or doubled.
+        #: How many steps the program should have run, dropped ones too. The viewer names a total, so that no
+        #: click is lost or doubled.
         self._goal: float = 0
         #: The pause that the program is leaving.
         self._from: Step | None = None
@@ -45,7 +47,7 @@ class StepCommands:
         deadline = time.monotonic() + _REPORT_SECONDS
         while worker.lock.wait_for(lambda: worker.status != "running", deadline - time.monotonic()):
             program.recording.update()
-            steps = len(program.recording.steps)
+            steps = program.window.dropped_steps + len(program.recording.steps)
             with self._lock:
                 if program.finished or worker.closing or steps >= self._goal or self._is_stopped(program):
                     self._goal = 0
@@ -58,6 +60,8 @@ class StepCommands:
 
     def _is_stopped(self, program: LiveProgram) -> bool:
         stepper = program.stepper
-        if self._goal < math.inf:  # a full tape makes no more steps, and pauses after its last again
-            return self._from is not None and stepper.step is self._from
-        return stepper.step is not self._from and (stepper.hit or stepper.condition_error) is not None
+        if stepper.step is self._from:
+            return False
+        if self._goal < math.inf:  # the step of a dropped op brings the goal no nearer
+            return self._from is not None and stepper.step is not None and is_dropped(stepper.step.op)
+        return (stepper.hit or stepper.condition_error) is not None

@@ -1,13 +1,17 @@
 """Which steps a live session pauses after."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
+from weakref import WeakSet
 
-from nbtensor.common.stats import Kept, count_nonfinite
-from nbtensor.recording import Op, Source, Step
+from nbtensor.capture import Recorder, State
+from nbtensor.findings import nonfinite
+from nbtensor.recording import Op, Source, Step, Value
 from nbtensor.recording.timeline import Phase
 
 NON_FINITE = "nonfinite"
+
+_made_by_dropped_ops: WeakSet[Value] = WeakSet()
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,10 +27,20 @@ class Condition:
     #: The expression that ran the op.
     source: Source | None = None
     when: Callable[[Step], object] | None = None
+    #: Gives the paths of a module that was named by its object. The op must be inside one of them.
+    paths: Callable[[], list[str]] | None = None
 
     def __call__(self, step: Step) -> bool:
-        here = self.phase in (None, step.phase) and self.covers(step.op)
-        return here and (self.when is None or bool(self.when(step)))
+        return self._is_at(step) and (self.when is None or bool(self.when(step)))
+
+    def matches_dropped(self, step: Step, is_first_node: bool, is_non_finite: bool) -> bool:
+        """For a node of a dropped op. Its step has no numbers, so `is_non_finite` says what it made."""
+        if self.when is makes_non_finite:
+            return is_non_finite and self._is_at(step)
+        return is_first_node and self(step)
+
+    def _is_at(self, step: Step) -> bool:
+        return self.phase in (None, step.phase) and self.covers(step.op)
 
     def covers(self, op: Op) -> bool:
         return (
@@ -34,12 +48,14 @@ class Condition:
             and self.source in (None, op.source)
             and (self.line is None or self._is_on_line(op, self.line))
             and (self.module is None or _is_inside(op.module, self.module))
+            and (self.paths is None or any(_is_inside(op.module, path) for path in self.paths()))
         )
 
     def __str__(self) -> str:
         when = "first NaN or infinity" if self.when is makes_non_finite else self.when and "a condition"
         what = (self.source and not self.module and self.source.expression) or self.op
-        parts = what, self.phase, self.line and f"line {self.line}", self.module, when
+        module = self.module or (self.paths and next(iter(self.paths()), "a module"))
+        parts = what, self.phase, self.line and f"line {self.line}", module, when
         return " · ".join(str(part) for part in parts if part) or "every step"
 
     def _is_on_line(self, op: Op, line: int) -> bool:
@@ -55,22 +71,18 @@ def _is_inside(path: str, module: str) -> bool:
 
 
 def makes_non_finite(step: Step) -> bool:
-    """Whether the step gave a NaN or an infinity, and did not merely pass on one from an earlier step."""
-    op = step.op
-    if step.pass_index is None:
-        return _severity(v.kept for v in op.outputs) > _severity(
-            v.kept for v in op.inputs if v.op is not None
-        )
-    above, below = (
-        [value.gradients[step.pass_index] for value in side if step.pass_index in value.gradients]
-        for side in (op.outputs, dict.fromkeys(op.inputs))
-    )
-    # This op's contributions are the newest. Reading all those of a much-used leaf would slow every step.
-    newest = (part for gradient in below for part in gradient.contributions[-len(op.inputs) :])
-    received = (gradient.kept for gradient in above if gradient.contributions and not gradient.edited)
-    return _severity(part.kept for part in newest if part.op is op) > _severity(received)
+    return nonfinite.makes_non_finite(step, _made_by_dropped_ops)
 
 
-def _severity(tensors: Iterable[Kept]) -> int:
-    """2 if any holds a NaN, else 1 if any holds an infinity, else 0."""
-    return max((2 if nan else 1 if inf else 0 for nan, inf in map(count_nonfinite, tensors)), default=0)
+def carry_over(old: Recorder, new: Recorder) -> None:
+    """Note which inputs of a session's new tape its old one saw being made, so that they are no news."""
+    for tensor, tracked in new.tracker.live():
+        first, before = _first_value(tracked.state), _first_value(old.tracker.known_state(tensor))
+        if first and first.op is None and before and (before.op or before in _made_by_dropped_ops):
+            _made_by_dropped_ops.add(first)
+
+
+def _first_value(state: State | None) -> Value | None:
+    while state is not None and state.previous is not None:
+        state = state.previous
+    return state.value if state else None

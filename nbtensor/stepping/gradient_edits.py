@@ -22,8 +22,8 @@ class _Pending:
 
 
 class GradientEdits:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: Recorder, on_edit: Callable[[], None]) -> None:
+        self._recorder, self._on_edit = recorder, on_edit
         self.pending: dict[State, _Pending] = {}
         #: For each leaf whose `.grad` this step has added to: the leaf, its old `.grad`, and what was added.
         self._accumulated: dict[State, tuple[Tensor, Tensor | None, Tensor]] = {}
@@ -41,6 +41,16 @@ class GradientEdits:
             hooks[state] = _Hook(partial(self._apply, state))
         self.pending[state] = _Pending(change, hooks)
         return None
+
+    def move_to(self, recorder: Recorder) -> None:
+        """Go on with another recorder. An edit that is still waiting stays, if its tensor is alive."""
+        waiting = [(self._recorder.tracker.tensor_in(state), edit) for state, edit in self.pending.items()]
+        self.clear()
+        self._recorder = recorder
+        for tensor, edit in waiting:
+            if tensor is not None:
+                with torch_function_off():
+                    self.add(recorder.state_of(tensor), edit.change)
 
     def has_accumulated(self, state: State) -> bool:
         return state in self._accumulated
@@ -98,6 +108,7 @@ class GradientEdits:
 
     def _changed(self, state: State, change: Change, grad: Tensor) -> Tensor:
         new = change(grad.to_dense())
+        self._on_edit()
         if (active := self._recorder.hooks.current()) is not None:
             calls = self._recorder.calls
             calls.log.append(GradientEdited(active.run, state, calls.copier.clone(new)))

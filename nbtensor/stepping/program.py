@@ -2,36 +2,37 @@
 
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
-from nbtensor.capture import Recorder
-from nbtensor.recording import Step, Value
+from nbtensor.recording import Recording, Step, Value
 from nbtensor.stepping.breakpoints import Condition
+from nbtensor.stepping.span import NewBlock
 from nbtensor.stepping.stepper import BreakpointList, Stepper
 from nbtensor.stepping.value_edits import Change
+from nbtensor.stepping.window import Window
 
 #: The file that holds a program, and its own lines in that.
 Code = tuple[str, range]
 
 
 class LiveProgram:
-    """Runs `function` inside `block`, which starts and stops `recorder`. Dropping this ends the program."""
+    """Runs `function` under the recorders that `new_block` makes. Dropping this ends the program."""
 
     def __init__(
-        self,
-        recorder: Recorder,
-        block: AbstractContextManager[Any],
-        function: Callable[[], Any],
-        code: Code | None,
+        self, new_block: NewBlock, max_ops: int, function: Callable[[], Any], code: Code | None
     ) -> None:
-        self.recorder, self.recording, self.code = recorder, recorder.recording, code
+        self.window, self.code = Window(new_block, max_ops), code
         self.breakpoints = BreakpointList()
-        self.stepper = Stepper(recorder, block, function, self.breakpoints)
+        self.stepper = Stepper(self.window, function, self.breakpoints)
         self.worker = self.stepper.worker
         # This also runs at exit. A thread that was left paused inside the engine would abort the process.
         weakref.finalize(self, self.worker.close)
+
+    @property
+    def recording(self) -> Recording:
+        """The newest steps. A long program's recording is replaced from time to time."""
+        return self.stepper.recording
 
     @property
     def finished(self) -> bool:

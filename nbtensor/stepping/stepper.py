@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 from torch import Tensor
@@ -14,11 +14,14 @@ from torch._C import _current_graph_task_id
 
 from nbtensor.capture import EnginePass, GradientEdited, Grads, Node, OpCall, Recorder, State
 from nbtensor.common.torch_state import torch_function_off
-from nbtensor.recording import Step, Value
+from nbtensor.recording import Recording, Step, Value
+from nbtensor.stepping.breakpoints import Condition, carry_over
+from nbtensor.stepping.dropped_ops import DroppedOp
 from nbtensor.stepping.gradient_edits import GradientEdits
 from nbtensor.stepping.plan import Plan, renumber_nodes
 from nbtensor.stepping.thread_settings import ThreadSettings
 from nbtensor.stepping.value_edits import Change, PendingResult
+from nbtensor.stepping.window import Window
 from nbtensor.stepping.worker import Closed, Worker
 
 _CLOSED = "The session was closed before its program had ended."
@@ -31,16 +34,12 @@ class BreakpointList(list[Any]):
 class Stepper:
     """The recorder's `StepListener`. It does not hold the session, so dropping that ends the program."""
 
-    def __init__(
-        self,
-        recorder: Recorder,
-        block: AbstractContextManager[Any],
-        program: Callable[[], Any],
-        conditions: BreakpointList,
-    ) -> None:
-        self._recorder, self.recording = recorder, recorder.recording
+    def __init__(self, window: Window, program: Callable[[], Any], conditions: BreakpointList) -> None:
+        self.window = window
         self._settings = ThreadSettings()
-        self.worker = Worker(partial(self._run, recorder, block, program))
+        self.worker = Worker(partial(self._run, program))
+        #: Called, on the program's thread, when the window has dropped its recorder for another.
+        self.drop_observers: list[Callable[[], None]] = []
         #: Whether to pause after the next step, whatever it is.
         self.stepping = False
         self._conditions = weakref.ref(conditions)
@@ -54,20 +53,24 @@ class Stepper:
         self._seen: int | None = 0
         self._pending: PendingResult | None = None
         self._plans: dict[int, Plan] = {}
-        self._edits = GradientEdits(self._recorder)
+        self._edits = GradientEdits(self._recorder, window.note_edit)
 
-    def _run(self, recorder: Recorder, block: AbstractContextManager[Any], program: Callable[[], Any]) -> Any:
+    @property
+    def _recorder(self) -> Recorder:
+        return self.window.recorder
+
+    @property
+    def recording(self) -> Recording:
+        return self.window.recorder.recording
+
+    def _run(self, program: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
-        recorder.hooks.listener = self
+        self._recorder.hooks.listener = self
         try:
-            with self._settings.applied(), block:
-                try:
-                    self.worker.allow_interruption(True)
-                    return program()
-                finally:
-                    self.worker.allow_interruption(False)
+            with self._settings.applied():
+                return self.window.run(program, self)
         finally:
-            recorder.hooks.listener = self._pending = None
+            self._recorder.hooks.listener = self._pending = None
             self.step = self.hit = None
             self._edits.clear()
             self._plans.clear()
@@ -82,16 +85,37 @@ class Stepper:
             if run.error and run.error.startswith(Closed.__name__):
                 run.error = None
 
+    # The window calls these.
+
+    def has_edit_in_graph(self) -> bool:
+        return any(not state.is_leaf for state in self._edits.pending)
+
+    def listen_in_waiting(self, recorder: Recorder) -> None:
+        recorder.hooks.listener = _WaitingListener(self, recorder)
+
+    def after_drop(self, old: Recorder) -> None:
+        self._recorder.hooks.listener = self
+        self._seen = None if self._seen is None else len(self.recording.steps)
+        self.step = None
+        self._edits.move_to(self._recorder)
+        carry_over(old, self._recorder)
+        for observer in self.drop_observers:
+            observer()
+
+    def after_dropped_node(self, op: DroppedOp, is_first_node: bool, sent: Grads, given: Grads) -> None:
+        if self.worker.status != "running" or self.worker.closing or not self._conditions():
+            return
+        step, is_non_finite = Step("backward", op.op), op.makes_non_finite(is_first_node, sent, given)
+        if self._matches(lambda stop: stop.matches_dropped(step, is_first_node, is_non_finite)):
+            self._pause_after(step)
+
     # The recorder calls these.
 
-    def before_call(self, tape_is_full: bool = False) -> None:
+    def before_call(self) -> None:
         __tracebackhide__ = True
         # Do not raise while `Closed` is propagating, since the program's `finally` blocks may use torch.
         if self.worker.closing and self.worker.is_current and not _is_unwinding():
             raise Closed
-        if tape_is_full and self.stepping:  # a full tape gets no more steps, so pause at this call
-            self._seen = None
-            self.after_steps()
 
     def before_backward(self, outputs: list[Tensor]) -> None:
         renumber_nodes(self._recorder.node_map, outputs)
@@ -105,7 +129,8 @@ class Stepper:
         return pending.result
 
     def hook_node(self, grad_fn: Any, node: Node) -> Any:
-        return grad_fn.register_prehook(partial(_before_node, weakref.ref(self), node.number))
+        self.window.watch(grad_fn, node)
+        return _add_prehook(self, self._recorder, grad_fn, node)
 
     def before_node(self, number: int, grads: Grads) -> Grads | None:
         active = self._recorder.hooks.pass_at(number, grads)
@@ -146,19 +171,23 @@ class Stepper:
         steps = self.recording.steps
         first, self._seen = max(0, len(steps) - 1) if self._seen is None else self._seen, len(steps)
         for step in steps[first:]:
-            if self._matches(step) or self.stepping:
-                self.step = step
-                with self._settings.suspended():
-                    self.worker.pause()
-                self.before_call()
-                # Other cells have run, and may have written to any tensor.
-                self._recorder.tracker.mark_all_unverified()
+            if self._matches(methodcaller("__call__", step)) or self.stepping:
+                self._pause_after(step)
 
-    def _matches(self, step: Step) -> bool:
+    def _pause_after(self, step: Step) -> None:
+        self.step = step
+        with self._settings.suspended():
+            self.worker.pause()
+        self.before_call()
+        # Other cells have run, and may have written to any tensor.
+        for recorder in self.window.recorders:
+            recorder.tracker.mark_all_unverified()
+
+    def _matches(self, holds: Callable[[Condition], bool]) -> bool:
         self.hit = None
         try:
             with torch_function_off():
-                self.hit = next((stop for stop in list(self._conditions() or ()) if stop(step)), None)
+                self.hit = next(filter(holds, list(self._conditions() or ())), None)
         except Exception as error:
             self.condition_error = None if self.stepping else error
             return True
@@ -179,6 +208,7 @@ class Stepper:
             )
         with torch_function_off():
             self._pending.edit(value, change)
+        self.window.note_edit()
 
     def edit_gradient(self, value: Value, change: Change) -> None:
         state = self._state_of(value)
@@ -192,6 +222,7 @@ class Stepper:
             )
         with torch_function_off():
             self._edits.add(state, change)
+        self.window.note_edit()
         active = self._recorder.hooks.current()
         if active is not None and state in self._edits.pending:
             entry = GradientEdited(active.run, state, None, self._edits.pending[state].change)
@@ -215,9 +246,32 @@ class Stepper:
         return next((t.state for _, t in self._recorder.tracker.live() if t.state.value is value), None)
 
 
-def _before_node(stepper: Callable[[], Stepper | None], number: int, grads: Grads) -> Grads | None:
+class _WaitingListener:
+    """For a recorder that is not shown yet. Its nodes get their pre-hooks, which do nothing until it is."""
+
+    def __init__(self, stepper: Stepper, recorder: Recorder) -> None:
+        self.hook_node = partial(_add_prehook, stepper, recorder)
+
+    def after_op(self, call: OpCall, result: Any, arguments: Any) -> Any:
+        return result
+
+    def _ignore(self, *_: Any) -> None:
+        pass
+
+    before_call = after_steps = before_backward = after_node = after_pass = _ignore
+
+
+def _add_prehook(stepper: Stepper, recorder: Recorder, grad_fn: Any, node: Node) -> Any:
+    return grad_fn.register_prehook(
+        partial(_before_node, weakref.ref(stepper), weakref.ref(recorder), node.number)
+    )
+
+
+def _before_node(
+    stepper: weakref.ref[Stepper], recorder: weakref.ref[Recorder], number: int, grads: Grads
+) -> Grads | None:
     alive = stepper()
-    if alive is None or not alive.worker.is_current:
+    if alive is None or not alive.worker.is_current or recorder() is not alive.window.recorder:
         return None
     with torch_function_off():
         return alive.before_node(number, grads)

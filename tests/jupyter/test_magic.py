@@ -97,7 +97,36 @@ def test_a_quiz_keeps_its_tape_and_prints_no_gradient(shell):
     assert WIDGET in shown and "81" in shown["text/plain"] and "108" not in shown["text/plain"]
 
 
-@pytest.mark.parametrize("line", ["--fast", "t -x", "two names", "3x", "class", "--live a b", "--live --lve"])
+LOOP = "for _ in range(20):\n    y = w * torch.ones(2000)\n    y.sum().backward()"
+
+
+@pytest.mark.parametrize("line", ["t --max-ops 1_0 --max-bytes 0", "--max-bytes=1e3 --quiz --max-ops=10 t"])
+def test_the_line_sets_both_limits(shell, line):
+    with pytest.warns(UserWarning, match="max_ops"):
+        run(shell, f"%%tape {line}\n{LOOP}")[0].raise_error()
+    assert len(shell.user_ns["t"].ops) == 10 and shell.user_ns["t"]["y"].data is None
+
+
+def test_a_live_cell_keeps_its_newest_turns_and_is_differentiated_at_its_end(shell):
+    run(shell, "%%tape --live s --max-ops 10\nfor turn in range(50):\n    y = (w * turn).neg()")
+    with shell.user_ns["s"] as session:
+        session.resume()
+    assert len(session.tape.ops) <= 10 and "were dropped" in str(session.tape)
+    assert session.tape["w"].grad == -49 and shell.user_ns["w"].grad is None
+
+
+WRONG_LINES = ["--fast", "t -x", "two names", "3x", "class", "--live a b", "--live --lve", "--live --quiz"]
+WRONG_LIMITS = [
+    "--max-ops",
+    "--max-ops 0",
+    "--max-ops t",
+    "--max-bytes=4GB",
+    "--max-bytes -1",
+    "--max-ops=nan",
+]
+
+
+@pytest.mark.parametrize("line", [*WRONG_LINES, *WRONG_LIMITS, "--max-ops 1 --max-ops 2"])
 def test_a_wrong_line_gets_one_line_of_usage_and_nothing_runs(shell, line):
     result, printed, shown = run(shell, f"%%tape {line}\nran = True")
     assert isinstance(result.error_in_exec, UsageError) and not shown and "ran" not in shell.user_ns

@@ -1,7 +1,5 @@
 """A session runs its program a step at a time, and to the same end as plain torch."""
 
-from functools import partial
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +7,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import nbtensor as nt
-from nbtensor.api import session as session_module
 
 
 def scalar(value, device="cpu"):
@@ -258,10 +255,9 @@ def test_a_breakpoint_pauses_after_each_step_that_matches(where, stops):
         (lambda x: x.clone().sqrt().neg().sum().backward(), [("backward", "sqrt")]),
     ],
 )
-def test_past_max_bytes_the_nonfinite_breakpoint_stops_at_the_op_that_made_it(function, stops, monkeypatch):
-    monkeypatch.setattr(session_module, "BlockTape", partial(session_module.BlockTape, max_bytes=0))
+def test_past_max_bytes_the_nonfinite_breakpoint_stops_at_the_op_that_made_it(function, stops):
     x = torch.linspace(0, 0.5, 5000, requires_grad=True)
-    with nt.live(function, x) as session:
+    with nt.live(function, x, max_bytes=0) as session:
         session.break_at(when="nonfinite")
         steps = list(iter(session.resume, None))
     assert [(step.phase, step.op.name) for step in steps] == stops
