@@ -9,7 +9,7 @@ import torch
 from nbtensor.common.nests import leaves
 from nbtensor.common.stats import Kept, count_nonfinite
 from nbtensor.findings import measures
-from nbtensor.recording import Op, Step, Value
+from nbtensor.recording import Op, Recording, Step, Value
 from nbtensor.recording.op_facts import (
     CASTS,
     MOVES,
@@ -19,6 +19,9 @@ from nbtensor.recording.op_facts import (
     named,
     operands,
 )
+
+#: The note on the tape of a live session that is paused, or was closed, after such a step.
+STOPPED_AT_NON_FINITE = "The program was stopped after a step that made a NaN or an infinity."
 
 _INFINITE, _NAN = 1, 2
 #: They turn -∞ into a finite number, so a mask in their argument explains no infinity in their result.
@@ -55,6 +58,13 @@ def makes_non_finite(step: Step, seen: Container[Value] = ()) -> bool:
     newest = (part for gradient in below for part in gradient.contributions[-len(op.inputs) :])
     received = (gradient.kept for gradient in above if gradient.contributions and not gradient.edited)
     return severity(part.kept for part in newest if part.op is op) > severity(received)
+
+
+def step_stopped_at(recording: Recording) -> Step | None:
+    """The last step, if a live session has stopped there and that step made a NaN or an infinity."""
+    # The `finally` blocks of a program that was closed may have added steps since.
+    is_noted = STOPPED_AT_NON_FINITE in recording.notes
+    return recording.steps[-1] if is_noted and makes_non_finite(recording.steps[-1]) else None
 
 
 def is_deliberate(origin: Value) -> bool:
@@ -116,7 +126,8 @@ def _forward_makes_non_finite(op: Op, seen: Container[Value]) -> bool:
 
 def _is_given_infinity(op: Op) -> bool:
     arguments = op.args, op.kwargs
-    return any(map(math.isinf, [*leaves(arguments, float), *leaves(arguments, np.floating)]))
+    numbers = [*leaves(arguments, float), *map(float, leaves(arguments, np.floating))]
+    return any(map(math.isinf, numbers))
 
 
 def _was_made_as_mask(value: Value) -> bool:

@@ -60,8 +60,9 @@ class StepCommands:
 
     def _is_stopped(self, program: LiveProgram) -> bool:
         stepper = program.stepper
-        if stepper.step is self._from:
-            return False
+        is_hit = stepper.step is not self._from and (stepper.hit or stepper.condition_error) is not None
         if self._goal < math.inf:  # the step of a dropped op brings the goal no nearer
-            return self._from is not None and stepper.step is not None and is_dropped(stepper.step.op)
-        return (stepper.hit or stepper.condition_error) is not None
+            return (
+                is_hit and self._from is not None and stepper.step is not None and is_dropped(stepper.step.op)
+            )
+        return is_hit

@@ -14,7 +14,8 @@ NO_LIMIT = sys.maxsize
 #: Makes such a recorder, and the block that starts and stops it.
 NewBlock = Callable[[], tuple[Recorder, AbstractContextManager[Any]]]
 
-_LONG_TURN = 1 / 8
+#: The share of a span that must await backward for it to count. The nodes of `total += loss` never run.
+_MUCH = 1 / 8
 
 
 class Usage:
@@ -74,8 +75,13 @@ class Span:
 
     @property
     def is_in_long_turn(self) -> bool:
-        """Whether much of it awaits backward. A few nodes may never be run, as those of `total += loss`."""
-        return len(self.awaiting) >= max(self.ops.used * _LONG_TURN, 1)
+        """Whether much of it awaits backward, so that the program itself holds as many nodes."""
+        return len(self.awaiting) > self.ops.used * _MUCH
+
+    @property
+    def has_graph_to_run(self) -> bool:
+        """As `is_in_long_turn`, but not counting ops that have no backward, such as an optimiser's."""
+        return len(self.awaiting) > len(self.recorder.node_map.nodes) * _MUCH
 
     @property
     def share_used(self) -> float:

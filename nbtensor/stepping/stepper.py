@@ -6,7 +6,6 @@ import sys
 import weakref
 from collections.abc import Callable
 from functools import partial
-from operator import methodcaller
 from typing import Any
 
 from torch import Tensor
@@ -14,8 +13,9 @@ from torch._C import _current_graph_task_id
 
 from nbtensor.capture import EnginePass, GradientEdited, Grads, Node, OpCall, Recorder, State
 from nbtensor.common.torch_state import torch_function_off
+from nbtensor.findings.nonfinite import STOPPED_AT_NON_FINITE
 from nbtensor.recording import Recording, Step, Value
-from nbtensor.stepping.breakpoints import Condition, carry_over
+from nbtensor.stepping.breakpoints import Condition, carry_over, makes_non_finite
 from nbtensor.stepping.dropped_ops import DroppedOp
 from nbtensor.stepping.gradient_edits import GradientEdits
 from nbtensor.stepping.plan import Plan, renumber_nodes
@@ -103,10 +103,15 @@ class Stepper:
             observer()
 
     def after_dropped_node(self, op: DroppedOp, is_first_node: bool, sent: Grads, given: Grads) -> None:
-        if self.worker.status != "running" or self.worker.closing or not self._conditions():
+        if (
+            self.worker.status != "running"
+            or self.worker.closing
+            or not (self.stepping or self._conditions())
+        ):
             return
         step, is_non_finite = Step("backward", op.op), op.makes_non_finite(is_first_node, sent, given)
-        if self._matches(lambda stop: stop.matches_dropped(step, is_first_node, is_non_finite)):
+        is_hit = self._matches(lambda stop: stop.matches_dropped(step, is_first_node, is_non_finite))
+        if is_hit or (self.stepping and is_first_node):
             self._pause_after(step)
 
     # The recorder calls these.
@@ -171,17 +176,31 @@ class Stepper:
         steps = self.recording.steps
         first, self._seen = max(0, len(steps) - 1) if self._seen is None else self._seen, len(steps)
         for step in steps[first:]:
-            if self._matches(methodcaller("__call__", step)) or self.stepping:
+            if self._matches(partial(Condition.__call__, step=step)) or self.stepping:
                 self._pause_after(step)
 
     def _pause_after(self, step: Step) -> None:
         self.step = step
+        self._note_non_finite(step)
         with self._settings.suspended():
             self.worker.pause()
+        if not self.worker.closing:
+            self._note_non_finite(None)
         self.before_call()
         # Other cells have run, and may have written to any tensor.
         for recorder in self.window.recorders:
             recorder.tracker.mark_all_unverified()
+
+    def _note_non_finite(self, step: Step | None) -> None:
+        """Findings look for a NaN that has reached no loss yet only on a tape that has this note."""
+        recording = self.recording
+        with torch_function_off():
+            is_due = step is not None and recording.steps[-1:] == [step] and makes_non_finite(step)
+        if is_due:
+            recording.add_note(STOPPED_AT_NON_FINITE)
+        elif STOPPED_AT_NON_FINITE in recording.notes:
+            recording.notes.remove(STOPPED_AT_NON_FINITE)
+            recording.mark_changed()
 
     def _matches(self, holds: Callable[[Condition], bool]) -> bool:
         self.hit = None
@@ -208,6 +227,7 @@ class Stepper:
             )
         with torch_function_off():
             self._pending.edit(value, change)
+        self._note_non_finite(self.step)
         self.window.note_edit()
 
     def edit_gradient(self, value: Value, change: Change) -> None:

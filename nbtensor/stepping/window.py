@@ -129,7 +129,11 @@ class Window(TorchFunctionMode, Observer):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         role, kwargs = describe(func).role, kwargs or {}
-        if role == "query" or not self._advance(role) or role != "backward":
+        if role == "query" or not self._advance(role):
+            return func(*args, **kwargs)
+        if role == "get_grad":
+            self._introduce(args[0])
+        if role != "backward":
             return func(*args, **kwargs)
         self._was_backward = True
         result = func(*args, **kwargs)
@@ -162,6 +166,16 @@ class Window(TorchFunctionMode, Observer):
 
     def on_swap(self, tensor: Tensor) -> None:
         pass
+
+    def _introduce(self, owner: Tensor) -> None:
+        """A span that began after backward meets a `.grad` before its owner, and would not link the two."""
+        if self.recorder.tracker.find(owner):
+            for recorder in self.recorders[1:]:
+                if not recorder.tracker.find(owner):
+                    recorder.add_input(owner)
+                    with torch_function_off():
+                        if path := self.recorder.calls.paths.of_tensor(owner):
+                            recorder.name(owner, *path)
 
     def _after_node(self, watch: NodeWatch, sent: Grads, given: Grads) -> None:
         owner = self._owner
@@ -233,7 +247,8 @@ class Window(TorchFunctionMode, Observer):
             return True
         # Keep a graph that awaits backward, as a GAN's generator does while its discriminator is trained.
         # If it is dropped after all, and backward reaches it later, its watches keep the breakpoints.
-        if shown.is_in_long_turn and not following.turns and not following.is_full():
+        is_needed = shown.has_graph_to_run if following.began_at_turn_end else shown.is_in_long_turn
+        if is_needed and not following.turns and following.ops.room > 0:
             return False
         has_next_turn = following.began_at_turn_end and bool(following.recorder.node_map.nodes)
         return has_next_turn or (following.share_used >= _OVERLAP and not self.recorder.calls.optimizer_steps)

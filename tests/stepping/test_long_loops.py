@@ -130,6 +130,39 @@ def test_every_kind_of_breakpoint_holds_in_every_turn_and_healthy_turns_have_no_
         assert stops == [("forward", []), ("backward", [])] * 12 and DROPPED in str(session.tape)
 
 
+def by_hand():
+    w = torch.ones(3, requires_grad=True)
+    for _ in range(20):
+        (w * torch.randn(3)).square().sum().backward()
+        with torch.no_grad():
+            w -= 0.01 * w.grad
+        w.grad.zero_()
+
+
+def gan():
+    generator, critic = Net(), nn.Linear(1, 1)
+    optimizers = [torch.optim.Adam(model.parameters()) for model in (critic, generator)]
+    for _ in range(4):
+        fake = generator(torch.randn(5, 2))
+        for optimizer, given in zip(optimizers, (fake.detach(), fake), strict=True):
+            optimizer.zero_grad()
+            F.softplus(critic(given)).mean().backward()
+            optimizer.step()
+
+
+@pytest.mark.parametrize("max_ops", [40, 100])
+@pytest.mark.parametrize("program", [by_hand, gan])
+def test_a_healthy_loop_has_each_backward_step_on_its_tape_and_no_stale_grad(program, max_ops):
+    def stops(**limits):
+        with nt.live(program, **limits) as session:
+            session.break_at(phase="backward")
+            steps = iter(session.resume, None)
+            # Until the generator's own pass, a GAN's `detach` does cut it off from every loss so far.
+            return [(s.op.name, s is session.tape.steps[-1], session.tape.diagnose("cut")) for s in steps]
+
+    assert stops(max_ops=max_ops) == [(name, True, []) for name, _, _ in stops()]
+
+
 @pytest.mark.parametrize("every", [1, 5])
 def test_edits_work_in_any_turn_and_stay_marked(every):
     def program():
@@ -228,6 +261,7 @@ def test_a_breakpoint_holds_when_backward_reaches_an_op_that_was_dropped(where):
         assert (step.phase, step.op.name, w.grad) == ("backward", "sqrt", None)
         assert step.op.source.expression == "(w * 0).sqrt()" and len(session.tape.ops) <= 30
         assert "`sqrt`" in session.show()._scene["session"]["reason"]
+        assert (session.step().op.name, session.step(), w.grad.isnan()) == ("mul", None, True)
 
 
 def test_an_infinity_from_dropped_steps_is_no_news():

@@ -49,7 +49,6 @@ MASKS = {
     "exp": lambda x: masked(x).exp(),
     "pad": lambda x: F.pad(x, (0, 1), value=-math.inf),
     "attention": attention,
-    "empty": lambda x: nn.Linear(N, N)(x) + torch.empty(N, N).zero_(),
 }
 FAULTS = {
     "overflow": (lambda x: (x * 100).exp(), "exp"),
@@ -99,6 +98,22 @@ def test_a_fault_stops_at_its_own_op_and_findings_name_that(name, max_bytes):
         assert [(found.kind, found.op) for found in session.tape.diagnose()] == [("nan-forward", step.op)]
 
 
+def test_uninitialised_memory_is_no_stop():
+    def program():
+        rows = torch.empty(2, 3)
+        rows[0], rows[1] = 1, 2
+        return nn.Linear(3, 3)(rows)
+
+    torch.use_deterministic_algorithms(True)  # torch then fills such memory with NaN
+    try:
+        assert torch.empty(2).isnan().all()
+        with nt.live(program) as session:
+            session.break_at(when="nonfinite")
+            assert session.resume() is None
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 @each_budget
 def test_findings_name_a_gradient_that_has_yet_to_reach_a_leaf(max_bytes):
     with nt.live(lambda x: (x - 1).sqrt().sum().backward(), x := ones(), max_bytes=max_bytes) as session:
@@ -106,3 +121,17 @@ def test_findings_name_a_gradient_that_has_yet_to_reach_a_leaf(max_bytes):
         step = session.resume()
         assert (step.phase, step.op.name, x.grad) == ("backward", "sqrt", None)
         assert [(found.kind, found.op) for found in session.tape.diagnose()] == [("nan-backward", step.op)]
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_the_finding_goes_once_the_nan_is_edited_or_proves_harmless(is_edited):
+    def program(x):
+        x.sum().backward()
+        metric = x.detach().neg().sqrt()
+        return metric > 0
+
+    with nt.live(program, ones()) as session:
+        session.break_at(when="nonfinite")
+        assert [found.op for found in (session.resume() and session.tape.diagnose())] == session.tape.ops[-1:]
+        session.set_value("metric", 0.0) if is_edited else session.resume()
+        assert session.tape.diagnose() == [] and "was stopped" not in str(session.tape)
