@@ -147,6 +147,7 @@ class Session(TypedDict):
     revision: int
     status: Literal["paused", "running", "finished", "raised", "closed"]
     reason: str
+    dropped: int
     planned: dict[str, int]
     editable: list[int]
     waiting: list[int]

@@ -139,3 +139,33 @@ def test_a_run_can_be_paused_and_stops_at_the_first_nan(lab):
     expect(viewer.caption).to_contain_text("sqrt")
     viewer.press("Close")
     expect(standing(viewer)).to_have_text("Closed")
+
+
+def test_stepping_goes_on_past_max_ops_and_findings_name_the_nan(lab):
+    viewer = lab.run(
+        """
+        %%tape --live --max-ops 8
+        x = torch.tensor(40.0)
+        while True:
+            x = x - 1
+            root = x.sqrt()
+        """
+    )
+    for count in range(1, 9):
+        viewer.press("Step forward")
+        expect(viewer.caption).to_contain_text(f"Forward {count} of {count} so far")
+    viewer.press("Step forward")
+    expect(viewer.root).to_contain_text("Earlier steps were dropped")
+    kept = int(viewer.caption.inner_text().split()[1])
+    viewer.press("Step forward")
+    expect(viewer.caption).to_have_text(f"Forward {kept + 1} of {kept + 1} so far · sub")
+    viewer.press("Step back")
+    expect(viewer.caption).to_have_text(f"Forward {kept} of {kept + 1} so far · sqrt")
+
+    viewer.press("Stop at the first NaN or infinity")
+    viewer.press("Go to end")
+    expect(standing(viewer)).to_contain_text("at a breakpoint")
+    viewer.tab("Findings")
+    expect(viewer.panel).to_contain_text("gives NaN where x is")
+    viewer.press("Close")
+    expect(standing(viewer)).to_have_text("Closed")

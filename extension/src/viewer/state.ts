@@ -216,11 +216,14 @@ export class ViewerState {
       if (redraw !== this.redraws) return;
       batch(() => {
         const [before, wasAtEnd] = [this.position.value, this.position.value === this.end];
-        const wanted = this.program.pending?.position ?? (wasAtEnd ? Number.POSITIVE_INFINITY : before);
         const report = drawing.tape === this.tape ? undefined : drawing.tape.scene.session;
+        const moved = this.program.followDrop(report);
+        const wanted =
+          this.program.pending?.position ?? (wasAtEnd ? Number.POSITIVE_INFINITY : before - moved);
+        if (moved) this.openedAt = 0;
         this.drawing.value = drawing;
         this.statusMessage.value = "";
-        if (drawing.changed || Math.min(wanted, this.end) !== before) this.advanceTo(wanted);
+        if (drawing.changed || moved || Math.min(wanted, this.end) !== before) this.advanceTo(wanted);
         const shouldStop = report && this.program.update(report, this.end);
         if (shouldStop && this.position.value === this.end) this.playing.value = false;
       });

@@ -31,12 +31,24 @@ export class Program {
     return this.isLive ? (this.report.value?.breakpoints ?? []) : [];
   }
 
+  private get dropped(): number {
+    return this.report.value?.dropped ?? 0;
+  }
+
+  /** Counts `pending` from the start of the tape that came with this report. Returns how far that moved. */
+  followDrop(report: Session | undefined): number {
+    const moved = report ? (report.dropped ?? 0) - this.dropped : 0;
+    const { pending } = this;
+    if (pending && moved) this.pending = { steps: pending.steps - moved, position: pending.position - moved };
+    return moved;
+  }
+
   /** Runs the program as far as it takes to show `position`. */
   runTo(position: number, end: number): void {
     const steps = this.pending?.steps ?? end;
     if (position > steps && this.isRunning && !this.pending) this.command({ do: "pause" });
     else if (position > steps || this.pending) {
-      if (position > steps) this.command({ do: "step", to: position });
+      if (position > steps) this.command({ do: "step", to: position + this.dropped });
       this.pending = { steps: Math.max(steps, position), position };
     }
   }

@@ -18,6 +18,8 @@ export interface Session {
   revision: number;
   status: "paused" | "running" | "finished" | "raised" | "closed";
   reason: string;
+  /** How many of the program's steps came before those of this scene. Older saved copies lack it. */
+  dropped?: number;
   /** How many steps each unfinished pass will have. */
   planned: Record<number, number>;
   /** The values whose data can be replaced now. */
@@ -34,7 +36,7 @@ export interface Edit {
   op: number | null;
 }
 
-/** `step` runs the program until the tape has `to` steps. */
+/** `step` runs the program until it has made `to` steps, dropped ones included. */
 export type Command = { do: "step"; to: number } | { do: "resume" | "pause" | "close" };
 
 /** A line, an op, the module of a fold's ops, or wherever a NaN or an infinity is made. */
