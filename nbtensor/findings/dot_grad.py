@@ -135,11 +135,16 @@ def _owner(context: Context, value: Value) -> Value | None:
 
 
 def _stale_at_end(context: Context, grads: dict[Value, _GradHistory]) -> list[_Stale]:
-    """The stale sums of a pass that made nothing else, for a tape that ends before the next update."""
+    """The stale sums of a pass that made nothing else, for a tape that ends before the next update.
+
+    A pass that is paused may have other leaves still to reach, as a GAN's generator is.
+    """
     stale = [(tensor, grad) for tensor, grad in grads.items() if grad.added_by is not None]
     for run in dict.fromkeys(grad.added_by for _, grad in stale if grad.added_by):
         same = [(tensor, grad) for tensor, grad in stale if grad.added_by is run]
-        if len(same) == len({context.tensor_of[leaf] for leaf in context.leaves[run]}):
+        if run.planned is None and len(same) == len(
+            {context.tensor_of[leaf] for leaf in context.leaves[run]}
+        ):
             return same
     return []
 

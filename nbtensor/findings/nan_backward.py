@@ -11,6 +11,7 @@ from nbtensor.findings import measures, words
 from nbtensor.findings.context import Context
 from nbtensor.findings.finding import Finding, follow
 from nbtensor.findings.nan_forward import at_element
+from nbtensor.findings.nonfinite import step_stopped_at
 from nbtensor.recording import Contribution, Op, Pass, Value
 from nbtensor.recording.op_facts import base_name, named
 
@@ -43,16 +44,21 @@ def nan_backward(context: Context) -> Iterator[Finding]:
     finding a scale. Only the first such pass is reported, since an update spreads its NaNs.
     """
     scaled = any(op.name == _UNSCALE for op in context.recording.ops)
+    step = step_stopped_at(context.recording)
     for run in context.recording.passes:
+        is_paused_here = step is not None and step.pass_index == run.index
         if any(measures.is_nonfinite(root.kept) for root in run.roots):
             return
         leaves = [v for v in context.leaves[run] if not math.isfinite(context.gradient_norm(v, run) or 0)]
         if run.failed is not None and "returned nan values" in (run.error or ""):  # anomaly detection
             leaves = run.failed.inputs
+        elif step is not None and is_paused_here:  # a live session, paused short of the leaves
+            leaves = list(dict.fromkeys(step.op.inputs))
+            leaves = [v for v in leaves if measures.is_nonfinite(measures.gradient(v, run.index))] or leaves
         found = _origin(context, run, leaves)
         if found is None and leaves and run.error is None and not scaled and _has_lost_part(context, run):
             context.cannot_check(None, f"why the gradient of {words.name(leaves[0])} is not finite")
-        if found is not None and not (scaled and _overflowed(found[0].op)):
+        if found is not None and (is_paused_here or not (scaled and _overflowed(found[0].op))):
             yield _explain(context, run, *found, leaves)
             return
 

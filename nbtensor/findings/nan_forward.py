@@ -1,6 +1,5 @@
 """A loss that is NaN or infinite."""
 
-import math
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -10,6 +9,7 @@ from nbtensor.common.words import number_in_words
 from nbtensor.findings import measures, words
 from nbtensor.findings.context import Context
 from nbtensor.findings.finding import Finding, follow, with_ops
+from nbtensor.findings.nonfinite import adds_infinities, is_deliberate, severity, step_stopped_at
 from nbtensor.recording import Op, Value
 from nbtensor.recording.op_facts import base_name, named, operands
 
@@ -46,7 +46,7 @@ _LAST_OPS = 32
 
 
 def nan_forward(context: Context) -> Iterator[Finding]:
-    """A NaN or infinity reaches the loss, or an op that raised.
+    """A NaN or infinity reaches the loss or an op that raised, or a live session is paused on it.
 
     The search goes back from the loss, so it never meets a mask of -inf that softmax absorbs. An infinity
     that the program wrote out is deliberate: the op that turns it into a NaN is reported instead.
@@ -55,22 +55,27 @@ def nan_forward(context: Context) -> Iterator[Finding]:
     last = ops[-1].inputs if ops and ops[-1].error else []
     if context.recording.is_cut:  # the loss may have come later, so a NaN in the last results counts too
         last = [value for op in reversed(ops[-_LAST_OPS:]) for value in op.outputs]
-    for symptom in (*context.losses, *(value for value in last if measures.has_nan(value.kept))):
-        if measures.is_nonfinite(symptom.kept):
-            if finding := _explain(context, symptom):
-                yield finding
-            return
+    symptoms = (*context.losses, *(value for value in last if measures.has_nan(value.kept)))
+    first, paused_on = next((value for value in symptoms if measures.is_nonfinite(value.kept)), None), None
+    if (step := step_stopped_at(context.recording)) is not None and step.phase == "forward":
+        paused_on = max(step.op.outputs, key=lambda value: severity([value.kept]))
+    for symptom in dict.fromkeys((first, paused_on)):
+        if symptom and (finding := _explain(context, symptom, is_mistake=symptom is paused_on)):
+            yield finding
 
 
-def _explain(context: Context, symptom: Value) -> Finding | None:
-    """Follow the numbers that are not finite back from `symptom`, and report the first that was a mistake."""
+def _explain(context: Context, symptom: Value, is_mistake: bool = False) -> Finding | None:
+    """Follow the numbers that are not finite back from `symptom`, and report the first that was a mistake.
+
+    With `is_mistake`, the symptom is known to be one, even if it looks like a mask.
+    """
     onward: dict[Value, Value] = {}
     origins, first_nans, waiting = [], [], [symptom]
     while waiting:
         value = waiting.pop()
         sources = _nonfinite_inputs(value)
         known = [source for source in sources if source.kept is not None]
-        if value.kept is not None and not known:
+        if (value.kept is not None and not known) or adds_infinities(value):
             origins.append(value)
         if measures.has_nan(value.kept) and not any(measures.has_nan(other.kept) for other in known):
             first_nans.append(value)
@@ -78,8 +83,10 @@ def _explain(context: Context, symptom: Value) -> Finding | None:
             if source not in onward:
                 onward[source] = value
                 waiting.append(source)
-    mistakes = [value for value in origins if not _is_deliberate(value)]
-    cause = min(mistakes or first_nans or origins, key=lambda value: value.index)
+    mistakes = [value for value in origins if not is_deliberate(value)]
+    cause = min(
+        mistakes or first_nans or ([symptom] if is_mistake else origins), key=lambda value: value.index
+    )
     if cause.grad_of and any(measures.is_nonfinite(g.kept) for g in cause.grad_of.gradients.values()):
         return None  # it came from a gradient, through an update, so `nan_backward` reports it
     values = follow(cause, onward)
@@ -121,19 +128,6 @@ def _gets_through(given: Value, result: Value) -> bool:
     if result.op is None or base_name(result.op) != "where" or before is None or after is None:
         return True
     return bool((~before.isfinite() & ~after.isfinite()).any())
-
-
-def _is_deliberate(origin: Value) -> bool:
-    if measures.has_nan(origin.kept):
-        return False
-    if origin.op is None or origin.op.name in ("tensor", "as_tensor"):
-        return measures.worst_nonfinite(origin.kept)[0] != "∞"
-    arguments = (*origin.op.args, *origin.op.kwargs.values())
-    if any(isinstance(item, float) and math.isinf(item) for item in arguments):
-        return True
-    # The logarithm of a 0/1 mask is another way to write one.
-    is_constant_log = base_name(origin.op) == "log" and not origin.requires_grad
-    return is_constant_log and measures.is_mask(origin.op.inputs[0].kept)
 
 
 def _circumstances(result: Value) -> str:
