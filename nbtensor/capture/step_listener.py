@@ -11,7 +11,7 @@ from nbtensor.capture.log import EnginePass, Node, OpCall
 class StepListener(Protocol):
     """Each method is called on the program's own thread, and may block."""
 
-    def before_call(self, tape_is_full: bool) -> None:
+    def before_call(self) -> None:
         """A torch call is about to run."""
 
     def after_op(self, call: OpCall, result: Any, arguments: Any) -> Any:
