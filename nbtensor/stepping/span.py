@@ -55,14 +55,14 @@ class Span:
         self.awaiting: WeakSet[NodeWatch] = WeakSet()
         #: How many of the modules that are running now were called before it began.
         self.inherited_modules = 0
-        self.ops, self._bytes = Usage(max_ops), Usage(self.recorder.calls.copier.bytes_left)
+        self.ops, self._bytes = Usage(max_ops), Usage(self.recorder.calls.copier.budget.bytes_left)
         # With no bytes allowed, dropping old steps would not give the new ones their numbers.
         self.usages = (self.ops, self._bytes) if self._bytes.limit > 0 else (self.ops,)
 
     def measure(self, was_backward: bool) -> None:
         calls = self.recorder.calls
         self.ops.update(calls.op_count, was_backward)
-        self._bytes.update(self._bytes.limit - calls.copier.bytes_left, was_backward)
+        self._bytes.update(self._bytes.limit - calls.copier.budget.bytes_left, was_backward)
 
     def end_turn(self) -> None:
         self.turns += 1
@@ -89,4 +89,4 @@ class Span:
 
     @property
     def has_sketches(self) -> bool:
-        return self.recorder.calls.copier.refused
+        return self.recorder.calls.copier.budget.exceeded

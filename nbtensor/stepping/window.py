@@ -27,7 +27,7 @@ from nbtensor.capture import (
     replace_mode,
     this_thread,
 )
-from nbtensor.common.torch_state import is_transforming, torch_function_off
+from nbtensor.common.torch_state import is_transforming, torch_function_off, unobserved
 from nbtensor.common.words import counted
 from nbtensor.recording.release import release
 from nbtensor.stepping.dropped_ops import DroppedOp, NodeWatch, detach_from_tape
@@ -257,6 +257,8 @@ class Window(TorchFunctionMode, Observer):
         span, shown = Span(self._new_block, self._max_ops, at_turn_end), self.recorder.calls
         recorder = span.recorder
         self._owner.listen_in_waiting(recorder)
+        with unobserved():
+            recorder.tracker.unwritten.copy_from(shown.tracker.unwritten)
         with torch_function_off():
             span.block.__enter__()
             recorder.calls.block = shown.block

@@ -98,18 +98,21 @@ def test_a_fault_stops_at_its_own_op_and_findings_name_that(name, max_bytes):
         assert [(found.kind, found.op) for found in session.tape.diagnose()] == [("nan-forward", step.op)]
 
 
-def test_uninitialised_memory_is_no_stop():
+@pytest.mark.parametrize("max_ops", [1000, 20])
+def test_uninitialised_memory_is_no_stop_and_is_not_kept_even_after_a_drop(max_ops):
     def program():
-        rows = torch.empty(2, 3)
-        rows[0], rows[1] = 1, 2
-        return nn.Linear(3, 3)(rows)
+        rows = torch.empty(50, 3)
+        for turn in range(40):
+            rows[turn] = turn
+        return nn.Linear(3, 3)(rows[:40])
 
     torch.use_deterministic_algorithms(True)  # torch then fills such memory with NaN
     try:
         assert torch.empty(2).isnan().all()
-        with nt.live(program) as session:
+        with nt.live(program, max_ops=max_ops) as session:
             session.break_at(when="nonfinite")
             assert session.resume() is None
+        assert not any(value.data.isnan().any() for value in session.tape.values if value.data is not None)
     finally:
         torch.use_deterministic_algorithms(False)
 
