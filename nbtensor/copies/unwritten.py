@@ -1,6 +1,6 @@
 """Which bytes of `torch.empty` tensors nothing has written yet. They hold whatever the process freed last."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from weakref import ref
 
 import torch
@@ -74,6 +74,12 @@ class Unwritten(dict[int, _Memory]):
             whole = _as_bytes(tensor.untyped_storage())
             whole.zero_() if memory.mask is None else whole.masked_fill_(_mask_view(memory, whole) != 0, 0)
             del self[storage_of(tensor)]
+
+    def copy_from(self, other: "Unwritten") -> None:
+        """For a recorder that starts in the middle of a program, and so did not see the memory being made."""
+        with torch.inference_mode(False):
+            for key, memory in other.items():
+                self[key] = replace(memory, mask=None if memory.mask is None else memory.mask.clone())
 
     def drop_freed(self) -> None:
         for key in [key for key, memory in self.items() if memory.storage() is None]:
