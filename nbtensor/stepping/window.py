@@ -22,6 +22,7 @@ from nbtensor.capture import (
     Node,
     Observer,
     Recorder,
+    active_modes,
     describe,
     push_mode,
     replace_mode,
@@ -267,10 +268,12 @@ class Window(TorchFunctionMode, Observer):
                 if not recorder.calls.paths.of_module(module) and (path := shown.paths.of_module(module)):
                     recorder.add_model(module, path)
         recorder.calls.scope, span.inherited_modules = _copy_of(shown.scope), len(self._modules)
-        # The shown recorder must be the first to get each call, so that all have logged it by a pause.
-        for older in reversed(self._spans):
-            replace_mode(older.recorder, None)
-            push_mode(older.recorder)
+        # Move it below the other recorders. The shown one pauses as a call returns, and all must have logged
+        # the call by then.
+        *modes, _ = active_modes(TorchFunctionMode)
+        for mode in modes[modes.index(self._spans[-1].recorder) :]:
+            replace_mode(mode, None)
+            push_mode(mode)
         self._spans.append(span)
 
     def _drop_oldest(self) -> None:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nbtensor as nt
 
-from .test_stepping import PROGRAMS
+from .test_stepping import PROGRAMS, Cube
 from .test_widget import Browser
 
 DROPPED = "Earlier steps were dropped"
@@ -228,6 +228,29 @@ def test_a_loop_inside_a_module_keeps_its_paths():
     inside = [("linear", "model.cell"), ("tanh", "model")] * 100
     assert places == [("ones", ""), *inside, ("linear", "model.head"), ("neg", "")]
     assert len(session.tape.ops) <= 20
+
+
+@pytest.mark.parametrize("between", [torch.neg, Cube.apply])
+def test_a_loop_of_custom_functions_stays_within_the_limit(between):
+    def program(x):
+        for _ in range(50):
+            x = between(Cube.apply(x))
+
+    with nt.live(program, torch.ones(1), max_ops=10) as session:
+        sizes = [len(session.tape.ops) for _ in iter(session.step, None)]
+    assert (len(sizes), max(sizes)) == (100, 10)
+
+
+def test_a_tape_inside_a_session_records_what_it_would_outside():
+    def program():
+        with nt.GradientTape() as tape:
+            layer(x, x, x)
+        return [op.name for op in tape.ops]
+
+    layer, x = nn.MultiheadAttention(2, 1), torch.ones(3, 2)
+    with nt.live(program) as session:
+        session.resume()
+    assert session.result == program()
 
 
 def test_a_turn_larger_than_max_ops_is_kept_whole():
