@@ -6,6 +6,7 @@ from itertools import takewhile
 
 from nbtensor.common.words import shorten
 from nbtensor.recording import Recording
+from nbtensor.recording.shared_source import shared_source
 from nbtensor.stepping.breakpoints import Condition, makes_non_finite
 from nbtensor.view.schema import Json, Scene
 
@@ -13,7 +14,7 @@ from nbtensor.view.schema import Json, Scene
 def condition_at(place: Json, recording: Recording) -> Condition:
     match place:
         case {"file": str(file), "line": int(line)}:
-            return Condition(line=line, file=file)
+            return Condition(line=line, file=shared_source(recording).file_named(file))
         case {"op": int(index)}:
             op = recording.ops[index]
             # All the layers of a `Sequential` are run by one expression.
@@ -33,7 +34,7 @@ def describe(condition: Condition, scene: Scene, recording: Recording) -> Json:
     return {
         "id": id_of(condition),
         "label": shorten(str(condition)),
-        "file": condition.file,
+        "file": condition.file and shared_source(recording).name(condition.file),
         "line": condition.line,
         "nonfinite": condition == Condition(when=makes_non_finite),
         "items": list(_items(condition, scene, recording)),

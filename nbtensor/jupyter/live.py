@@ -5,7 +5,6 @@ browser's messages on its main thread or on a subshell.
 """
 
 import contextvars
-import linecache
 import threading
 import time
 import traceback
@@ -14,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from nbtensor.api.tape import Tape
+from nbtensor.common.file_names import shorten_paths
 from nbtensor.common.torch_state import unobserved
 from nbtensor.common.words import shorten
 from nbtensor.export.notebook import full_outputs
@@ -26,11 +26,11 @@ from nbtensor.recording import Recording, Step
 from nbtensor.stepping.dropped_ops import is_dropped
 from nbtensor.stepping.program import LiveProgram
 from nbtensor.view.requests import answer
-from nbtensor.view.schema import Excerpt, Json, Scene, Session
+from nbtensor.view.scene import notes_of
+from nbtensor.view.schema import Json, Scene, Session
 
 #: The fewest seconds in which changes are gathered into one scene.
 _MIN_DELAY = 0.02
-_MAX_LINES = 150
 _DROPPED = "No variable held this session. Keep it in one, as in `session = nt.live(f)`."
 
 _STALE = "The program has run on, and these steps were dropped. Pause it to see the newest."
@@ -108,11 +108,8 @@ class SessionWidget(TapeWidget):
 
     def _complete(self, scene: Scene) -> Scene:
         program = self._program()
-        if program is not None:
-            if not program.finished:  # it is too early for advice
-                scene["notes"] = list(program.recording.notes)
-            if program.code and all(excerpt["file"] != program.code[0] for excerpt in scene["excerpts"]):
-                scene["excerpts"] = [*scene["excerpts"], *_excerpts(*program.code)]
+        if program is not None and not program.finished:  # it is too early for advice
+            scene["notes"] = notes_of(program.recording)
         return self._with_report(scene)
 
     def _with_report(self, scene: Scene) -> Scene:
@@ -126,7 +123,7 @@ class SessionWidget(TapeWidget):
             return {**last, "status": "closed", "reason": _DROPPED} if is_live else last
         stepper, worker = program.stepper, program.worker
         recording, paused = stepper.recording, worker.status == "paused"
-        reason = worker.failure or _condition_failure(stepper.condition_error)
+        reason = shorten_paths(worker.failure or _condition_failure(stepper.condition_error))
         drawn: Any = {"nodes": [], "folds": []} if self._is_stale() else scene
         if drawn is not scene:
             reason = reason or _STALE
@@ -225,12 +222,3 @@ def _dropped_step(step: Step | None) -> str:
         return ""
     line = f" (line {step.op.source.line})" if step.op.source else ""
     return f"after the backward of `{step.op.name}`{line}, an op that was dropped. Raise max_ops to see it."
-
-
-def _excerpts(file: str, lines: range) -> list[Excerpt]:
-    """The program's own lines, while no op has brought them into the scene."""
-    text = [line.rstrip("\r\n") for line in linecache.getlines(file)]
-    if len(text) <= _MAX_LINES:
-        lines = range(1, len(text) + 1)
-    shown = text[lines.start - 1 : lines.stop - 1][:_MAX_LINES]
-    return [{"file": file, "first": lines.start, "lines": shown}] if shown else []

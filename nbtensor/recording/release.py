@@ -45,7 +45,9 @@ def _free_if_unused(reference: weakref.ref[Recording]) -> bool:
     if _references_among(parts) != sum(map(sys.getrefcount, parts)) - _ONLY_IN_LIST * len(parts):
         return False
     # Every cycle passes through one of these.
-    for value in recording.values if (recording := reference()) else ():
+    values = recording.values if (recording := reference()) else []
+    while values:  # another thread may be freeing it too
+        value = values.pop()
         del value.recording, value.op, value.next, value.gradients, value.origin
     return True
 

@@ -2,10 +2,13 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
+from nbtensor.capture import Recorder
 from nbtensor.recording import Recording, Step, Value
+from nbtensor.recording.shared_source import set_program
 from nbtensor.stepping.breakpoints import Condition
 from nbtensor.stepping.span import NewBlock
 from nbtensor.stepping.stepper import BreakpointList, Stepper
@@ -22,7 +25,7 @@ class LiveProgram:
     def __init__(
         self, new_block: NewBlock, max_ops: int, function: Callable[[], Any], code: Code | None
     ) -> None:
-        self.window, self.code = Window(new_block, max_ops), code
+        self.window, self.code = Window(partial(_with_source, new_block, code), max_ops), code
         self.breakpoints = BreakpointList()
         self.stepper = Stepper(self.window, function, self.breakpoints)
         self.worker = self.stepper.worker
@@ -85,3 +88,10 @@ class LiveProgram:
             done = self.worker.submit(job)
         done.result()
         self.worker.notify()
+
+
+def _with_source(new_block: NewBlock, code: Code | None) -> tuple[Recorder, AbstractContextManager[Any]]:
+    recorder, block = new_block()
+    if code:
+        set_program(recorder.recording, *code)
+    return recorder, block
