@@ -9,6 +9,7 @@ from typing import Any
 
 from IPython.core.getipython import get_ipython
 
+from nbtensor.jupyter import between_cells
 from nbtensor.stepping.program import LiveProgram
 from nbtensor.stepping.worker import Worker
 
@@ -20,6 +21,7 @@ _unnamed: dict[str, LiveProgram] = {}
 
 def track_worker(worker: Worker) -> None:
     """Close the worker when its cell is run again or the kernel is interrupted, and print its errors."""
+    between_cells.watch_worker(worker)
     shell: Any = get_ipython()
     if shell is None:
         return

@@ -17,7 +17,7 @@ from nbtensor.common.file_names import shorten_paths
 from nbtensor.common.torch_state import unobserved
 from nbtensor.common.words import shorten
 from nbtensor.export.notebook import full_outputs
-from nbtensor.jupyter import breakpoints
+from nbtensor.jupyter import between_cells, breakpoints
 from nbtensor.jupyter.edits import change_of
 from nbtensor.jupyter.request import ViewerRequest
 from nbtensor.jupyter.step_commands import StepCommands
@@ -51,6 +51,7 @@ class SessionWidget(TapeWidget):
         self._is_kept = False
         #: How long the last scene took. A cell that steps in a loop gets at least as long between two.
         self._seconds = 0.0
+        between_cells.watch_worker(program.worker)
         with program.worker.lock:
             super().__init__(tape, **options)
             program.worker.observers.append(self._changed)
@@ -75,6 +76,14 @@ class SessionWidget(TapeWidget):
         """Whether the last scene is of dropped steps, so that its indices mean nothing in the recording."""
         program = self._program()
         return program is not None and program.window.dropped_steps != self._dropped
+
+    def _queue_for(self, message: dict[str, Any]) -> between_cells.Queue | None:
+        """A running program must hear Pause and Close at once, since a cell may be waiting for it."""
+        if message.get("kind") == "command":
+            program = self._program()
+            return between_cells.user_code if program and program.worker.status == "paused" else None
+        is_own = message.get("kind") in ("break", "unbreak", "edit", "scene")
+        return None if is_own else super()._queue_for(message)
 
     def _reply(self, message: dict[str, Any]) -> dict[str, Any]:
         kind, fields = message.get("kind"), message.get("request") or {}

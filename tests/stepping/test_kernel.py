@@ -108,3 +108,51 @@ def test_an_interrupt_ends_the_running_programs_first_and_then_the_paused(notebo
         notebook.manager.interrupt_kernel()
         notebook.await_status("closed")
         assert notebook.printed(notebook.run(THREADS)) == left
+
+
+#: A cell that draws numbers until a request has been delivered, and for a while after.
+DRAWS = """
+torch.manual_seed(0)
+draws, after = [], 0
+print("started", flush=True)
+while after < 2000:
+    draws.append(torch.rand(1))
+    after += bool(delivered)
+    time.sleep(0.0002)
+torch.manual_seed(0)
+print({draw.dtype for draw in draws}, all(torch.equal(draw, torch.rand(1)) for draw in draws), delivered)
+"""
+CUSTOM = """
+import time, nbtensor as nt
+
+@nt.custom_gradient
+def slow(x):
+    time.sleep(0.02)
+    return x * x, lambda upstream: 2 * x * upstream
+
+with nt.GradientTape() as tape:
+    slow(w).backward()
+viewer, delivered = tape.show(), []
+viewer.on_msg(lambda *_: delivered.append(threading.current_thread() is threading.main_thread()))
+# Some kernels hand a widget's messages to the shell that last used it. This one's go where they are sent.
+viewer.comm._reply_subshell_for = None
+print(viewer.model_id, end="")
+"""
+
+
+def test_a_request_on_a_subshell_changes_nothing_in_a_running_cell(notebook):
+    if "kernel subshells" not in notebook.client.kernel_info(reply=True)["content"].get(
+        "supported_features", ()
+    ):
+        pytest.skip("This kernel has no subshells. tests/jupyter/test_between_cells.py uses plain threads.")
+    subshell, model = notebook.new_subshell(), notebook.printed(notebook.run(CUSTOM))
+    cell = notebook.start(DRAWS)
+    notebook.listen(lambda message: "started" in message["content"].get("text", ""))
+    content = {"id": "0", "kind": "check-custom-gradients", "request": {}}
+    notebook.send("comm_msg", {"comm_id": model, "data": {"method": "custom", "content": content}}, subshell)
+    assert notebook.printed(notebook.finish(cell)) == "started\n{torch.float32} True [False]\n"
+
+    def is_answer(message):
+        return "answer" in message["content"].get("data", {}).get("content", {})
+
+    assert any(map(is_answer, notebook.heard)) or notebook.listen(is_answer)
