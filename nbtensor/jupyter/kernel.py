@@ -10,6 +10,7 @@ from typing import Any
 from IPython.core.getipython import get_ipython
 
 from nbtensor.jupyter import between_cells
+from nbtensor.jupyter.thread_output import keep_under_this_cell
 from nbtensor.stepping.program import LiveProgram
 from nbtensor.stepping.worker import Worker
 
@@ -26,6 +27,7 @@ def track_worker(worker: Worker) -> None:
     if shell is None:
         return
     _register_events(shell)
+    keep_under_this_cell(shell, worker.context)
     _cells[worker] = _metadata(shell).get("cellId")
     worker.observers.append(partial(_report, shell, weakref.ref(worker)))
     # ipykernel puts this handler in place between messages. Its own ignores the interrupt.

@@ -64,6 +64,10 @@ class Notebook:
         self.listen(lambda message: scene(message) and scene(message)["session"]["status"] == status)
 
     def new_subshell(self):
+        if "kernel subshells" not in self.client.kernel_info(reply=True)["content"].get(
+            "supported_features", ()
+        ):
+            pytest.skip("This kernel has no subshells. tests/jupyter/test_between_cells.py uses threads.")
         self.client.control_channel.send(self.client.session.msg("create_subshell_request", {}))
         return self.client.get_control_msg(timeout=60)["content"]["subshell_id"]
 
@@ -141,10 +145,6 @@ print(viewer.model_id, end="")
 
 
 def test_a_request_on_a_subshell_changes_nothing_in_a_running_cell(notebook):
-    if "kernel subshells" not in notebook.client.kernel_info(reply=True)["content"].get(
-        "supported_features", ()
-    ):
-        pytest.skip("This kernel has no subshells. tests/jupyter/test_between_cells.py uses plain threads.")
     subshell, model = notebook.new_subshell(), notebook.printed(notebook.run(CUSTOM))
     cell = notebook.start(DRAWS)
     notebook.listen(lambda message: "started" in message["content"].get("text", ""))
