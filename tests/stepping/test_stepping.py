@@ -261,7 +261,8 @@ def test_past_max_bytes_the_nonfinite_breakpoint_stops_at_the_op_that_made_it(fu
         session.break_at(when="nonfinite")
         steps = list(iter(session.resume, None))
     assert [(step.phase, step.op.name) for step in steps] == stops
-    assert all(step.op.outputs[0].data is None and step.op.inputs[0].grad is None for step in steps)
+    assert all(step.op.outputs[0].data is None for step in steps)
+    assert not any(torch.is_tensor(g.kept) for step in steps for g in step.op.inputs[0].gradients.values())
 
 
 def test_a_breakpoint_can_be_removed_and_one_that_raises_does_no_harm():
