@@ -30,23 +30,29 @@ def is_small(recording: Recording) -> bool:
     )
 
 
-def quick_outputs(recording: Recording, scene: Scene, options: Json, explainer: Explainer, key: str) -> Json:
+def quick_outputs(
+    recording: Recording, scene: Scene, options: Json, explainer: Explainer, key: str, note: str
+) -> Json:
     """By MIME type, a saved copy that needs no more work: it has the scene alone."""
-    saved = bundle(recording, scene, options, explainer, Budget(_MAX_BUNDLE, 0))
+    saved = bundle(recording, scene, options, explainer, Budget(_MAX_BUNDLE, 0), note)
     summary = text.summary(recording)
     html = template("export", "picture.html").render(key=key, image=None, summary=summary)
     return {MIME: saved, "text/html": html, "text/plain": summary}
 
 
-def full_outputs(recording: Recording, scene: Scene, options: Json, explainer: Explainer, key: str) -> Json:
+def full_outputs(
+    recording: Recording, scene: Scene, options: Json, explainer: Explainer, key: str, note: str
+) -> Json:
     """By MIME type. An untrusted notebook shows no SVG, and strips one from HTML unless it is an image.
 
-    The live viewer with the same `key` hides the HTML for as long as it is on the page.
+    The live viewer with the same `key` hides the HTML for as long as it is on the page. Each
+    output that has words has the `note`, which says where the numbers came from.
     """
     small = is_small(recording)
     svg = fallback_svg(recording, scene, options["step"], aim=_SMALL_PICTURE if small else _PICTURE)
     image = base64.b64encode(svg.encode()).decode()
     table = shared_source(recording).message(text.table(recording, gradients="quiz" not in options))
+    table = f"{note}\n{table}" if note else table
     # A notebook file is indented, and an output lies this deep in it.
     taken = len(json.dumps([[[[[svg, image, table.splitlines(), options]]]]], indent=1))
     if small and _SMALL_TOTAL - taken >= _MIN_BUNDLE:
@@ -54,8 +60,8 @@ def full_outputs(recording: Recording, scene: Scene, options: Json, explainer: E
     else:
         size = max(min(_TOTAL - taken - len(json.dumps(scene)), _MAX_BUNDLE), _MIN_BUNDLE)
     work = min(_WORK + work_of(recording, "findings", {}), _MAX_WORK)
-    saved = bundle(recording, scene, options, explainer, Budget(size, work))
+    saved = bundle(recording, scene, options, explainer, Budget(size, work), note)
     html = template("export", "picture.html").render(
-        key=key, image=image, summary=text.summary(recording), left_out=saved["leftOut"]
+        key=key, image=image, summary=text.summary(recording), left_out=saved["leftOut"], note=note
     )
     return {MIME: saved, "image/svg+xml": svg, "text/html": html, "text/plain": table}

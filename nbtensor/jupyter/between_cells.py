@@ -13,7 +13,7 @@ import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -92,6 +92,13 @@ class Queue:
 replays = Queue(sessions=True)
 #: For what runs the user's code as a cell would: a slider's function, or a live program's next steps.
 user_code = Queue(sessions=False)
+#: For making a saved copy again, which is slow, and must not delay the others by waiting before them.
+saving = Queue(sessions=False)
+
+
+def no_job() -> AbstractContextManager[object]:
+    """Waits for the job that is running, if any, and lets no other start."""
+    return _running
 
 
 def watch_worker(worker: Worker) -> None:
@@ -129,8 +136,8 @@ def _cell_ended(result: Any) -> None:
 
 @contextmanager
 def _if_free(lock: Any) -> Iterator[bool]:
-    """Holds the lock unless another thread does, and says which."""
-    is_held = lock.acquire(blocking=False)
+    """Holds the lock unless another thread keeps it for more than a moment, and says which."""
+    is_held = lock.acquire(timeout=_POLL_SECONDS)
     try:
         yield is_held
     finally:

@@ -11,9 +11,9 @@ from IPython.display import display
 from ipywidgets.widgets.interaction import show_inline_matplotlib_plots  # type: ignore[import-untyped]
 
 from nbtensor.api.auto_backward import AutoBackward
-from nbtensor.export.notebook import full_outputs
+from nbtensor.common.words import shorten
 from nbtensor.jupyter import between_cells
-from nbtensor.jupyter.outputs import WIDGET, display_viewer
+from nbtensor.jupyter.outputs import WIDGET
 from nbtensor.jupyter.widget import TapeWidget
 from nbtensor.view.schema import Json
 
@@ -33,16 +33,14 @@ class Interaction(ipywidgets.interactive):  # type: ignore[misc]
         self.children = [*controls, self._error, self.viewer, self.out]
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
-        return {**self._live_outputs(), **self._saved_outputs(full_outputs)}
+        return {**self._live_outputs(), **(self.viewer.saved_outputs() if self.viewer else {})}
 
     def _ipython_display_(self) -> None:
-        display_viewer(self._live_outputs(), {}, self._saved_outputs)
+        assert self.viewer is not None
+        self.viewer.display(inside=self._live_outputs())
 
     def _live_outputs(self) -> Json:
         return {WIDGET: {"version_major": 2, "version_minor": 0, "model_id": self.model_id}}
-
-    def _saved_outputs(self, make: Callable[..., Json]) -> Json:
-        return self.viewer.saved_outputs(make) if self.viewer else {}
 
     def update(self, *_: object) -> None:
         if self.viewer is None:
@@ -65,7 +63,7 @@ class Interaction(ipywidgets.interactive):  # type: ignore[misc]
         if self.viewer is None:
             self.viewer = self.tape.show()
         else:
-            self.viewer.rerun(self.tape)
+            self.viewer.rerun(self.tape, _settings(self.kwargs_widgets))
 
 
 def show_interaction(function: Callable[..., Any], abbreviations: dict[str, Any]) -> Interaction:
@@ -101,6 +99,19 @@ def _argument(control: Any) -> Any:
     if isinstance(given, float) and not isinstance(control, ipywidgets.fixed):
         return torch.tensor(given, requires_grad=True)
     return given
+
+
+def _settings(controls: list[Any]) -> str:
+    """Only what the controls show, so not a fixed argument, nor the object behind a menu's label."""
+    shown = {
+        control._kwarg: getattr(control, "label", control.value)
+        for control in controls
+        if isinstance(control, ipywidgets.DOMWidget)
+    }
+    texts = (
+        f"{name} = {it:.6g}" if isinstance(it, float) else f"{name} = {it}" for name, it in shown.items()
+    )
+    return f"The controls were at {', '.join(shorten(text) for text in texts)}."
 
 
 def _described(error: Exception) -> str:

@@ -54,7 +54,7 @@ class SessionWidget(TapeWidget):
         between_cells.watch_worker(program.worker)
         with program.worker.lock:
             super().__init__(tape, **options)
-            program.worker.observers.append(self._changed)
+            program.worker.observers += [self._changed, self._outputs.changed]
             program.stepper.drop_observers.append(self._follow)
 
     def _follow(self) -> None:
@@ -112,7 +112,8 @@ class SessionWidget(TapeWidget):
         with program.worker.lock:
             if program.worker.status == "running":
                 return {}
-            self._scene = self._draw(program.recording)
+            if self._is_scheduled:  # the scene is about to be replaced
+                self._scene = self._draw(program.recording)
             return super().saved_outputs(make)
 
     def _complete(self, scene: Scene) -> Scene:

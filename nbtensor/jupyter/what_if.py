@@ -7,7 +7,8 @@ import time
 
 import numpy as np
 
-from nbtensor.api.tape import Tape, scenario_of, tape_of
+from nbtensor.api.tape import Tape, recording_of, scenario_of, tape_of
+from nbtensor.common.words import first_few
 from nbtensor.jupyter.request import ViewerRequest
 from nbtensor.recording import Recording, Value
 from nbtensor.recording.op_facts import runs_users_code
@@ -38,6 +39,9 @@ class WhatIfViews:
         if tape is None:
             raise ReplayError("These what-if numbers are no longer in memory. Press Reset.")
         return tape
+
+    def newest(self) -> Tape | None:
+        return next(reversed(list(self._by_view.values())), None)
 
     def drop(self, view: str) -> None:
         self._by_view.pop(view, None)
@@ -74,6 +78,11 @@ class WhatIfViews:
         self._by_view[request.view] = tape
         self.release(keeping=MAX_WHAT_IFS)
         return {"scene": scene, "changed": list(scenario.changes), "standing": _summary(scenario)}
+
+
+def what_if_note(tape: Tape) -> str:
+    names = [recording_of(tape).values[index].name for index in scenario_of(tape).changes]
+    return f"These are what-if numbers, not the program's: {first_few(names)} had been changed."
 
 
 def sweep(request: ViewerRequest) -> Json:

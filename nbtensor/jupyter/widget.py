@@ -23,10 +23,10 @@ from nbtensor.common.torch_state import unobserved
 from nbtensor.export.notebook import full_outputs, is_small
 from nbtensor.jupyter import between_cells
 from nbtensor.jupyter.front_end import in_jupyter, in_marimo, page_can_ask
-from nbtensor.jupyter.outputs import display_viewer
+from nbtensor.jupyter.outputs import ViewerOutputs
 from nbtensor.jupyter.request import ViewerRequest
 from nbtensor.jupyter.viewer_code import ViewerCode
-from nbtensor.jupyter.what_if import WhatIfViews, sweep
+from nbtensor.jupyter.what_if import WhatIfViews, sweep, what_if_note
 from nbtensor.recording import Recording
 from nbtensor.replay.errors import ReplayError
 from nbtensor.replay.jacobian import local_jacobians
@@ -88,6 +88,9 @@ class TapeWidget(anywidget.AnyWidget):
         self._explainer = Explainer(options["precision"], local_jacobians)
         if quiz:
             options = as_quiz(options, recording, self._depth, self._explainer)
+        self._outputs = ViewerOutputs(self._last_seen)
+        #: What a saved copy says of how its tape was run.
+        self._settings = ""
         self._opening_step = options["step"]
         self._point_at(recording, tape)
         self._esm = read_static("loader.js").decode()
@@ -110,17 +113,30 @@ class TapeWidget(anywidget.AnyWidget):
     def _ipython_display_(self) -> None:
         self.display()
 
-    def display(self, text: str | None = None) -> None:
-        """Show the viewer and its saved copy. `text` replaces the copy's plain text."""
+    def display(self, text: str | None = None, inside: Json | None = None) -> None:
+        """Show the viewer and its saved copy.
+
+        `text` replaces the copy's plain text. `inside` is the output of a widget that holds this one.
+        """
+        live, metadata = self._live_outputs()
         plain = {"text/plain": text} if text else {}
-        display_viewer(*self._live_outputs(), lambda make: {**self.saved_outputs(make), **plain})
+        self._outputs.display(inside or live, metadata, lambda make: {**self.saved_outputs(make), **plain})
 
     def saved_outputs(self, make: Callable[..., Json] = full_outputs) -> Json:
         """The outputs that a notebook shows once the widget's kernel has gone."""
         if (recording := self._recording()) is None:
             return {}
         with unobserved(), collector_paused():
-            return make(recording, self._scene, self._options, self._explainer, self._key)
+            return make(recording, self._scene, self._options, self._explainer, self._key, self._settings)
+
+    def _last_seen(self) -> Json:
+        """The saved outputs of the newest what-if numbers, if a view shows any."""
+        if (tape := self._what_ifs.newest()) is None:
+            return self.saved_outputs()
+        with unobserved(), collector_paused():
+            recording, note = recording_of(tape), f"{self._settings} {what_if_note(tape)}".strip()
+            scene = TapeWidget._draw(self, recording)
+            return full_outputs(recording, scene, self._options, self._explainer, self._key, note)
 
     def _live_outputs(self, **kwargs: Any) -> tuple[Json, Json]:
         """The widget's own output, after drawing whatever its tape has recorded since it was made."""
@@ -134,14 +150,19 @@ class TapeWidget(anywidget.AnyWidget):
         self._keep()
         return super()._repr_mimebundle_(**kwargs) or ({}, {})
 
-    def rerun(self, tape: Tape) -> None:
-        """Shows the tape of another run of the same code, with the layout kept if its ops are the same."""
+    def rerun(self, tape: Tape, settings: str = "") -> None:
+        """Shows the tape of another run of the same code, with the layout kept if its ops are the same.
+
+        A saved copy has no controls, so it shows the sentence `settings`.
+        """
+        self._settings = settings
         with unobserved():
             recording = recording_of(tape)
             self._point_at(recording, tape)
             # The counter makes even an equal scene reach the browser, which must drop its what-if state.
             self._scene = {**self._draw(recording), "rerun": self._scene.get("rerun", 0) + 1}
         self._keep()
+        self._outputs.changed()
 
     def close(self) -> None:
         _off_screen.discard(self)
@@ -201,6 +222,8 @@ class TapeWidget(anywidget.AnyWidget):
 
     def _send_reply(self, message: dict[str, Any]) -> None:
         self.send({"id": message.get("id"), **self._reply(message)})
+        if message.get("kind") in ("change", "descend", "reset"):
+            self._outputs.changed()
 
     def _reply(self, message: dict[str, Any]) -> dict[str, Any]:
         recording = self._recording()

@@ -213,6 +213,85 @@ def test_a_double_click_opens_a_tape_file_and_saving_leaves_it_alone(lab, opened
     assert file.read_bytes() == content
 
 
+def train(steps, width):
+    torch.manual_seed(0)
+    weight, x = torch.randn(width, width, requires_grad=True), torch.randn(width, width)
+    with nt.GradientTape() as tape:
+        for _ in range(steps):
+            x = (x @ weight).tanh()
+        x.sum().backward()
+    return tape
+
+
+def open_turn(viewer, turn):
+    field = viewer.root.locator("svg input[type=number]")
+    field.fill(str(turn))
+    field.press("Enter")
+    expect(viewer.root.locator("svg").get_by_text(f"turn {turn}", exact=True)).to_be_attached()
+
+
+def file_kernels(lab):
+    return lab.page.evaluate(
+        """async () => {
+            const { sessions } = window.jupyterapp.serviceManager;
+            await sessions.refreshRunning();
+            return [...sessions.running()].filter(({ type }) => type === "nbtape").length;
+        }"""
+    )
+
+
+def test_a_files_tab_reaches_every_turn_and_starts_a_kernel_only_for_what_its_bundle_lacks(lab, opened):
+    (tape := train(100, 100)).save(lab.folder / "loop.nbtape")
+    (lab.folder / "nbtensor.py").write_text("raise SystemExit")
+    try:
+        viewer = Viewer(opened("loop.nbtape").locator(".nbtensor"))
+        open_turn(viewer, 77)
+        viewer.card("x @ weight").click()
+        viewer.tab("Gradient")
+        largest = tape.all("x @ weight")[76].grad.max()
+        expect(viewer.panel.get_by_alt_text("Heat map")).to_be_visible(timeout=90_000)
+        shown = viewer.panel.locator("dt:text-is('max') + dd").text_content()
+        assert float(shown.replace(",", "")) == pytest.approx(largest, rel=0.01)
+        assert file_kernels(lab) == 1
+    finally:
+        (lab.folder / "nbtensor.py").unlink()
+    lab.page.evaluate(f"{NOTEBOOK}.dispose()")
+    while file_kernels(lab):
+        lab.page.wait_for_timeout(100)
+
+
+def test_a_files_tab_follows_the_file_and_has_nothing_to_save(lab, opened):
+    train(30, 2).save(file := lab.folder / "again.nbtape")
+    viewer = Viewer(opened(file.name).locator(".nbtensor"))
+    expect(viewer.caption).to_contain_text("61 of 61")
+    train(100, 2).save(file)
+    expect(viewer.caption).to_contain_text("201 of 201")
+    open_turn(viewer, 99)
+    viewer.root.press("ControlOrMeta+s")
+    lab.page.wait_for_timeout(500)
+    expect(lab.page.locator(".jp-Dialog, .Toastify__toast")).to_have_count(0)
+    assert file_kernels(lab) == 0
+
+
+def test_a_session_and_what_if_are_saved_as_they_were_last_seen(lab, opened):
+    session = lab.run(CELL.replace("%%tape", "%%tape --live"), CELL, viewers=2)
+    session.press("Go to end")
+    is_live(changed := lab.viewer(1))
+    changed.press("Descend")
+    lab.page.wait_for_function(
+        f"""() => {{
+            const texts = {NOTEBOOK}.model.toJSON().cells.map(cell => cell.outputs[0].data["text/plain"]);
+            return `${{texts[0]}}`.includes("1 backward pass") && `${{texts[1]}}`.includes("what-if numbers");
+        }}"""
+    )
+    lab.save()
+    shutil.copy(lab.folder / "notebook.ipynb", lab.folder / "seen.ipynb")
+    session, changed = (Viewer(opened("seen.ipynb").locator(".nbtensor").nth(index)) for index in (0, 1))
+    expect(changed.root).to_contain_text("what-if numbers, not the program's: x had been changed")
+    session.card("x").wait_for()
+    assert (session.numbers("gradient")["x"], changed.numbers()["x"]) == ("6", "2.4")
+
+
 @pytest.mark.parametrize(("length", "cause"), [(0, "is empty"), (300, "is truncated")])
 def test_a_bad_tape_file_is_named_with_its_fault(lab, opened, length, cause):
     fixture = Path(__file__).parents[1] / "file" / "version-1.nbtape"

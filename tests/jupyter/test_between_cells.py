@@ -3,6 +3,7 @@
 import queue
 import random
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -87,13 +88,13 @@ def in_cell(shell):  # noqa: F811
 def settings(monkeypatch):
     """The name of each function that has set the process's default dtype or a generator."""
     names = []
+
+    def spy(name, setter, *arguments):
+        names.append(name)
+        return setter(*arguments)
+
     for owner, name in SETTERS:
-
-        def spy(*arguments, name=name, setter=getattr(owner, name)):
-            names.append(name)
-            return setter(*arguments)
-
-        monkeypatch.setattr(owner, name, spy)
+        monkeypatch.setattr(owner, name, partial(spy, name, getattr(owner, name)))
     return names
 
 
@@ -138,7 +139,7 @@ def test_a_reset_keeps_its_place_after_a_change(in_cell):
     in_cell(lambda: (browser.send("change", SETS_STATE["change"]), browser.send("reset", {"open": []})))
     assert [browser.replies.get(timeout=60)["id"] for _ in range(2)] == ["change", "reset"]
     browser.send("tensor", READS["tensor"])
-    assert browser.answer()["numbers"] == [2]
+    assert browser.answer()["numbers"] == [browser.shown.values[0].data.item()]
 
 
 def test_a_cell_that_starts_waits_for_the_check_that_is_running(in_cell, shell):  # noqa: F811

@@ -35,7 +35,12 @@ def interrupt(*_, **__):
 notebook.fallback_svg = interrupt
 tape
 """
-SOURCES = {"setup": SETUP, **CELLS, "interrupted": INTERRUPTED}
+LATER = {
+    "session": "%%tape --live session\n(x * x).sum().backward()",
+    "slider": "@nt.interact(a=(0.0, 4.0))\ndef square(a=1.0):\n    return a * a",
+    "moving both": "session.resume()\nsquare.widget.children[0].value = 3.0",
+}
+SOURCES = {"setup": SETUP, **CELLS, **LATER, "interrupted": INTERRUPTED}
 
 
 class Client(NotebookClient):
@@ -77,7 +82,13 @@ def test_the_picture_comes_first_and_the_cell_ends_with_the_whole_copy(cells, na
 def test_nbconvert_shows_each_picture_though_the_widgets_state_is_saved(notebook):
     assert notebook.metadata.widgets
     page, _ = HTMLExporter().from_notebook_node(notebook)
-    assert page.count('alt="Tape of') == len(CELLS)
+    assert page.count('alt="Tape of') == len(CELLS) + 2
+
+
+def test_a_session_and_a_slider_are_saved_as_a_later_cell_left_them(cells):
+    session, slider = (cells[name].outputs[0].data for name in ("session", "slider"))
+    assert "2 ops and 1 backward pass" in session["text/plain"] and "tensor" in kinds_in(session)
+    assert "The controls were at a = 3." in slider["text/html"] and ">9<" in slider["image/svg+xml"]
 
 
 def test_an_interrupt_leaves_a_copy_that_steps_and_says_what_it_lacks(cells):

@@ -262,10 +262,10 @@ def test_a_notebook_with_widget_state_holds_only_the_taped_cell():
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
     NotebookClient(notebook, kernel_name="python3", timeout=300, allow_errors=True).execute()
     outputs = [output for output in notebook.cells[2].outputs if output.output_type != "error"]
-    key = outputs[0].data["application/vnd.jupyter.widget-view+json"]["model_id"]
+    key = outputs[1].data["application/vnd.jupyter.widget-view+json"]["model_id"]
     (widgets,) = notebook.metadata.widgets.values()
     text = unpacked(json.dumps([outputs, widgets["state"][key]["state"]["_scene"]]))
-    assert "shown in the cell" in text and "nan-backward" in outputs[1].data["text/plain"]
+    assert "shown in the cell" in text and "nan-backward" in outputs[2].data["text/plain"]
     assert leaks(text, "ipykernel_", sys.prefix) == set()
 
 

@@ -79,6 +79,19 @@ def test_a_small_network_adds_under_100_kB_and_says_what_is_missing():
     assert "<image" in data["image/svg+xml"]
 
 
+def test_every_tensor_of_a_small_network_has_its_statistics_and_each_weight_its_gradient():
+    tape = network()
+    payload = outputs(tape)[MIME]
+    whole = {(asked["value"], asked["of"]): found for asked, found in entries(payload, "tensor")}
+    summaries = {(asked["value"], asked["of"]): found for asked, found in entries(payload, "statistics")}
+    assert summaries and not summaries.keys() & whole.keys()
+    summaries |= {key: found["statistics"] for key, found in whole.items()}
+    for value in (value for value in tape.values if value.data.numel() > 36):
+        for of, tensor in ("data", value.data), ("gradient", value.grad):
+            assert summaries[value.index, of]["finite"]["max"] == pytest.approx(tensor.max(), rel=0.006)
+        assert value.kind != "parameter" or (value.index, "gradient") in whole
+
+
 def test_a_large_scene_and_its_outputs_stay_under_1_MB_together():
     kinds = random.Random(0).choices([nn.Tanh, nn.GELU, nn.SiLU, nn.ELU, nn.Mish, nn.Softsign], k=250)
     widget = recorded(nn.Sequential(*(kind() for kind in kinds)), 40, 40).show(depth=9)

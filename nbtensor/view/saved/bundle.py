@@ -1,6 +1,7 @@
 """A scene, and as many answers about it as fit. docs/file-format.md describes the result."""
 
 import base64
+import math
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
@@ -16,6 +17,7 @@ from nbtensor.view.options import viewer_options
 from nbtensor.view.panels import MAX_NUMBERS
 from nbtensor.view.requests import answer, kept_for, step_for
 from nbtensor.view.saved import prefetch
+from nbtensor.view.saved.statistics import statistics
 from nbtensor.view.saved.work import work_of
 from nbtensor.view.scene import build_scene
 from nbtensor.view.schema import Json, Scene
@@ -27,6 +29,8 @@ VERSION = 1
 _MAX_MISSES = 3
 #: The most bytes that a request for an op's time, and the answer, take once they are compressed.
 _BYTES_PER_TIME = 24
+#: The same for a tensor's statistics.
+_BYTES_PER_STATISTICS = 48
 
 
 @dataclass(frozen=True)
@@ -35,10 +39,12 @@ class Budget:
     size: int
     #: In the units of `work_of`.
     work: float
+    #: The work for scenes of a long loop's other turns, beyond what is left of that.
+    turns: float = 0
 
 
 #: A file holds one tape, and keeps nobody waiting for a picture.
-_FOR_FILE = Budget(1_200_000, 2000)
+_FOR_FILE = Budget(1_200_000, 2000, turns=3000)
 
 
 def for_file(recording: Recording, explainer: Explainer, depth: int | None = None) -> Json:
@@ -47,9 +53,14 @@ def for_file(recording: Recording, explainer: Explainer, depth: int | None = Non
     return bundle(recording, scene, options, explainer, _FOR_FILE)
 
 
-def bundle(recording: Recording, scene: Scene, options: Json, explainer: Explainer, budget: Budget) -> Json:
-    """`options` are those of `viewer_options`. A scene that is itself past the budget has its folds shut."""
-    packer = _Packer(recording, explainer, budget)
+def bundle(
+    recording: Recording, scene: Scene, options: Json, explainer: Explainer, budget: Budget, note: str = ""
+) -> Json:
+    """`options` are those of `viewer_options`. A scene that is itself past the budget has its folds shut.
+
+    The viewer shows the `note` under the graph.
+    """
+    packer = _Packer(recording, explainer, budget, note)
     if not packer.add_scene(scene):
         packer.add_scene(build_scene(recording, depth=0, explainer=explainer), always=True)
     left_out = packer.fill()
@@ -62,8 +73,11 @@ def bundle(recording: Recording, scene: Scene, options: Json, explainer: Explain
 
 
 class _Packer:
-    def __init__(self, recording: Recording, explainer: Explainer, budget: Budget) -> None:
-        self._recording, self._explainer = recording, explainer
+    def __init__(self, recording: Recording, explainer: Explainer, budget: Budget, note: str) -> None:
+        self._recording, self._explainer, self._notes = recording, explainer, [note] if note else []
+        self._work_for_turns = budget.turns
+        #: The tensors that have only a thumbnail so far, by key. Room is kept for their statistics.
+        self._thumbnails: dict[str, Json] = {}
         self._bytes_left, self._work_left = budget.size * 3 // 4, budget.work
         self._compressor = zlib.compressobj(wbits=31)
         self._pieces: list[bytes] = []
@@ -71,7 +85,7 @@ class _Packer:
         #: The ops that have a node of their own in one of those scenes.
         self._drawn: set[int] = set()
         self._packed: set[str] = set()
-        self._last_line = b""
+        self._last_lines = b""
 
     def fill(self) -> list[str]:
         """Pack answers, the most wanted first, and say what did not fit the budget."""
@@ -83,25 +97,30 @@ class _Packer:
         self._add_all("dependencies", ({"op": op} for op in sorted(drawn) if self._is_tiny(op)))
         self._add_measures(prefetch.cards(scenes))
         self._add_all("tensor", prefetch.tensors(scenes))
-        # A scene holds one turn of each long repeat.
-        while self._open_folds(opened=[*scenes[0]["open"], f"op{self._first_hidden()}"]):
-            pass
+        self._open_turns()
         is_whole = {
             "the findings": diagnosed,
             "the inside of some groups": self._first_hidden() is None,
             "the chain rule of some steps": self._add_all("account", prefetch.steps(recording)),
-            "some tensors' numbers, but not their thumbnails": self._add_all(
+            "some tensors' numbers, but not their thumbnails or statistics": self._add_all(
                 "tensor", prefetch.tensors(scenes)
             )
             and self._add_all("tensor", prefetch.slices(scenes)),
         }
+        self._add_statistics()
         return [part for part, whole in is_whole.items() if not whole]
 
     def finish(self) -> bytes:
-        return b"".join([*self._pieces, self._compressor.compress(self._last_line), self._compressor.flush()])
+        return b"".join(
+            [*self._pieces, self._compressor.compress(self._last_lines), self._compressor.flush()]
+        )
 
     def add_scene(self, scene: Scene, always: bool = False) -> bool:
-        if fits := self._add("scene", {}, {**scene, "accounts": {}}, always):
+        tensors = {_key("tensor", request): request for request in prefetch.tensors([scene])}
+        new = tensors.keys() - self._thumbnails.keys() - self._packed
+        saved = {**scene, "accounts": {}, "notes": [*self._notes, *scene["notes"]]}
+        if fits := self._add("scene", {}, saved, always, keeping=_BYTES_PER_STATISTICS * len(new)):
+            self._thumbnails |= {key: request for key, request in tensors.items() if key in new}
             self._scenes.append(scene)
             self._drawn |= prefetch.drawn_ops(scene)
         return fits
@@ -112,6 +131,24 @@ class _Packer:
             return False
         scene = build_scene(self._recording, explain=(), **which)
         return not prefetch.drawn_ops(scene) <= self._drawn and self.add_scene(scene)
+
+    def _open_turns(self) -> None:
+        """A scene holds one turn of each long repeat, so each other turn needs a scene of its own."""
+        self._work_left += self._work_for_turns
+        rest = self._work_left - self._work_for_turns
+        while self._open_folds(opened=[*self._scenes[0]["open"], f"op{self._first_hidden()}"]):
+            pass
+        self._work_left = min(self._work_left, rest)
+
+    def _add_statistics(self) -> None:
+        """These go in whatever is left of the budget, unless a tensor is too large to read."""
+        lines = []
+        for request in self._thumbnails.values():
+            if math.isfinite(work_of(self._recording, "tensor", request)):
+                with suppress(Exception):
+                    found = statistics(kept_for(self._recording, request), self._explainer.digits)
+                    lines.append(_line("statistics", request, found))
+        self._last_lines = b"".join([*lines, self._last_lines])
 
     def _first_hidden(self) -> int | None:
         return next((op for op in range(len(self._recording.ops)) if op not in self._drawn), None)
@@ -126,13 +163,13 @@ class _Packer:
         )
         if size <= self._bytes_left and self._spend("measure", request):
             self._bytes_left -= size
-            self._last_line = _line("measure", request, answer(self._recording, "measure", request))
+            self._last_lines = _line("measure", request, answer(self._recording, "measure", request))
 
     def _add_all(self, kind: str, requests: Iterable[Json]) -> bool:
         """Whether every one is in."""
         misses, is_whole = 0, True
         for request in requests:
-            if (key := f"{kind} {request}") in self._packed:
+            if (key := _key(kind, request)) in self._packed:
                 continue
             if misses == _MAX_MISSES or self._work_left < 1:
                 return False
@@ -143,6 +180,8 @@ class _Packer:
             with suppress(Exception):
                 if self._add(kind, request, self._answer(kind, request)):
                     self._packed.add(key)
+                    if self._thumbnails.pop(key, None):
+                        self._bytes_left += _BYTES_PER_STATISTICS
             misses += key not in self._packed
         return is_whole and not misses
 
@@ -161,19 +200,24 @@ class _Packer:
         known = kind == "account" and self._scenes[0]["accounts"].get(step_key(step_for(recording, request)))
         return known or answer(recording, kind, request, self._explainer)
 
-    def _add(self, kind: str, request: Json, found: object, always: bool = False) -> bool:
+    def _add(self, kind: str, request: Json, found: object, always: bool = False, keeping: int = 0) -> bool:
+        """Add an answer if it fits, with `keeping` more bytes that are then set aside."""
         trial = self._compressor.copy()
         piece = trial.compress(_line(kind, request, found)) + trial.flush(zlib.Z_SYNC_FLUSH)
-        if len(piece) > self._bytes_left and not always:
+        if len(piece) + keeping > self._bytes_left and not always:
             return False
         self._compressor = trial
-        self._bytes_left -= len(piece)
+        self._bytes_left -= len(piece) + keeping
         self._pieces.append(piece)
         return True
 
     def _is_tiny(self, op: int) -> bool:
         """Whether the Chain rule tab draws its result element by element."""
         return any(value.shape.numel() <= MAX_NUMBERS for value in self._recording.ops[op].outputs[:1])
+
+
+def _key(kind: str, request: Json) -> str:
+    return f"{kind} {request}"
 
 
 def _line(kind: str, request: Json, found: object) -> bytes:

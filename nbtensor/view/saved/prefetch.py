@@ -24,8 +24,17 @@ def steps(recording: Recording, ops: Container[int] | None = None) -> Iterator[J
 
 
 def tensors(scenes: Sequence[Scene]) -> Iterator[Json]:
-    """Each tensor of which a scene has only a thumbnail."""
-    return (request for request, _ in _thumbnails(scenes))
+    """Each tensor of which a scene has only a thumbnail, those of parameters and other leaves first."""
+    leaves = {
+        value["index"]
+        for scene in scenes
+        for value in scene["values"].values()
+        if value["kind"] in ("parameter", "leaf")
+    }
+    requests = (request for request, _ in _thumbnails(scenes))
+    return iter(
+        sorted(requests, key=lambda request: (request["value"] not in leaves, request["of"] != "gradient"))
+    )
 
 
 def slices(scenes: Sequence[Scene]) -> Iterator[Json]:

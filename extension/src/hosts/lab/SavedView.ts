@@ -1,15 +1,15 @@
 import { Widget } from "@lumino/widgets";
-import type { MountedViewer, Options } from "../../viewer/index.tsx";
+import type { Host, MountedViewer, Options } from "../../viewer/index.tsx";
 
 /** A viewer with no kernel, or the reason why there can be none. Its code loads when first needed. */
 export class SavedView extends Widget {
   private viewer: MountedViewer | undefined;
 
   /** Resolves to whether the bundle could be read. */
-  async open(payload: unknown, options: Partial<Options> = {}): Promise<boolean> {
+  async open(payload: unknown, options: Partial<Options> = {}, rest?: Host): Promise<boolean> {
     try {
       const [{ mountSaved }, bundle] = await Promise.all([import("../saved/index.ts"), payload]);
-      this.viewer = await mountSaved(this.node, bundle, options);
+      this.viewer = await mountSaved(this.node, bundle, options, rest);
       if (this.isDisposed) this.viewer.unmount();
       return true;
     } catch (error) {

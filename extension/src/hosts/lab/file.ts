@@ -1,4 +1,4 @@
-/** Opens `.nbtape` files, with no kernel. */
+/** Opens `.nbtape` files. A kernel starts only for what the file's bundle had no room for. */
 
 import { ILayoutRestorer, type JupyterFrontEndPlugin } from "@jupyterlab/application";
 import { WidgetTracker } from "@jupyterlab/apputils";
@@ -11,10 +11,13 @@ import {
 } from "@jupyterlab/docregistry";
 import { type Contents, ServerConnection } from "@jupyterlab/services";
 import { Panel } from "@lumino/widgets";
+import { FileKernel } from "./FileKernel.ts";
 import { icon } from "./icon.ts";
 import { SavedView } from "./SavedView.ts";
 
 const [TYPE, FACTORY] = ["nbtape", "Tape viewer"];
+const SAVE_NOTHING = "nbtensor:save-nothing";
+const POLL_MS = 2000;
 
 /** Has no file format, so that JupyterLab does not load the file. A tape may be gigabytes. */
 class UnloadedModelFactory extends Base64ModelFactory {
@@ -42,33 +45,63 @@ async function fetchBundle(contents: Contents.IManager, path: string): Promise<u
   }
 }
 
+/** Calls `changed` when the file is written again, for as long as the widget is open. */
+function watchFile(contents: Contents.IManager, widget: DocumentWidget, changed: () => void): void {
+  const stampOf = (file: Omit<Contents.IModel, "content"> | null) => `${file?.last_modified} ${file?.size}`;
+  let last = stampOf(widget.context.contentsModel);
+  const look = async () => {
+    if (!widget.isVisible || document.hidden) return;
+    const file = await contents.get(widget.context.path, { content: false }).catch(() => null);
+    if (!file || widget.isDisposed || stampOf(file) === last) return;
+    last = stampOf(file);
+    changed();
+  };
+  const timer = setInterval(look, POLL_MS);
+  widget.disposed.connect(() => clearInterval(timer));
+}
+
 export const file: JupyterFrontEndPlugin<void> = {
   id: "nbtensor:file",
   description: "Steps through .nbtape files.",
   autoStart: true,
   optional: [ILayoutRestorer],
-  activate({ docRegistry, serviceManager }, restorer: ILayoutRestorer | null) {
+  activate({ commands, docRegistry, serviceManager }, restorer: ILayoutRestorer | null) {
     const tracker = new WidgetTracker<DocumentWidget>({ namespace: TYPE });
+
+    // There is nothing to save, and JupyterLab's own command would answer with an error.
+    commands.addCommand(SAVE_NOTHING, { execute: () => {} });
+    commands.addKeyBinding({ command: SAVE_NOTHING, keys: ["Accel S"], selector: ".nbt-file" });
 
     class Factory extends ABCWidgetFactory<DocumentWidget> {
       protected createNewWidget(context: DocumentRegistry.Context): DocumentWidget {
         const content = new Panel();
         Object.assign(content.node.style, { overflow: "auto", padding: "12px" });
+        let kernel: FileKernel | undefined;
         const show = () => {
           content.widgets[0]?.dispose();
           const view = new SavedView();
           content.addWidget(view);
-          void view.open(fetchBundle(serviceManager.contents, context.path));
+          kernel ??= new FileKernel(serviceManager, context.path);
+          void view.open(fetchBundle(serviceManager.contents, context.path), {}, kernel);
         };
         // "Reload from Disk" reports a change.
         void context.ready.then(() => {
+          if (widget.isDisposed) return;
           show();
           context.fileChanged.connect(show, content);
+          watchFile(serviceManager.contents, widget, show);
         });
         const widget = new DocumentWidget({ content, context });
         widget.title.icon = icon;
+        widget.addClass("nbt-file");
+        widget.disposed.connect(() => kernel?.shutDown());
         void tracker.add(widget);
-        context.pathChanged.connect(() => void tracker.save(widget), widget);
+        context.pathChanged.connect(() => {
+          void tracker.save(widget);
+          kernel?.shutDown();
+          kernel = undefined;
+          show();
+        }, widget);
         return widget;
       }
     }

@@ -1,4 +1,4 @@
-/** Answers the viewer's requests from a saved bundle. One that it has no answer for fails at once. */
+/** Answers the viewer's requests from a saved bundle. */
 
 import { explanationKey, type StepKey } from "../../viewer/model/explanation.ts";
 import type { Host, Requests } from "../../viewer/model/host.ts";
@@ -20,13 +20,25 @@ const ERRORS: Partial<Record<keyof Requests, string>> = {
   "check-custom-gradients": `This check ${NEEDS_KERNEL}`,
 };
 
+/** The requests that a loaded tape can answer. The others need the original program. */
+const READS: (keyof Requests)[] = [
+  "scene",
+  "account",
+  "dependencies",
+  "tensor",
+  "findings",
+  "measure",
+  "search",
+];
+
 /** A key for a request that ignores the order of its fields, and any field that is at its default. */
 function keyOf(kind: string, request: object): string {
   const isGiven = (field: unknown) => field != null && !(Array.isArray(field) && !field.some(Boolean));
   return JSON.stringify([kind, ...Object.entries(request).filter(([, field]) => isGiven(field))].sort());
 }
 
-export function savedHost(bundle: Bundle): { scene: Scene; host: Host } {
+/** With no `rest` to answer what the bundle had no room for, such a request fails at once. */
+export function savedHost(bundle: Bundle, rest?: Host): { scene: Scene; host: Host } {
   const answers = new Map(bundle.entries.map(([kind, request, answer]) => [keyOf(kind, request), answer]));
   const ofKind = (wanted: string) => bundle.entries.filter(([kind]) => kind === wanted);
   const explanations = Object.fromEntries(
@@ -37,15 +49,21 @@ export function savedHost(bundle: Bundle): { scene: Scene; host: Host } {
   ) as Scene["accounts"];
   const [{ findings, session }] = bundle.scenes;
   const isLive = session?.status === "paused" || session?.status === "running";
-  const reason = "A live session needs a kernel. This is a saved copy of it, from when it was displayed.";
+  const reason = "A live session needs a kernel. This is a saved copy of it, as it was last seen.";
   const restore = (scene: Scene): Scene => ({
     ...scene,
     accounts: explanations,
     findings: findings ?? (ofKind("findings")[0]?.[2] as Scene["findings"]) ?? null,
     session: isLive ? { ...session, status: "closed", reason } : session,
     noReplay: `Trying other numbers ${NEEDS_KERNEL}`,
-    notes: [...scene.notes, bundle.leftOut].filter(Boolean),
+    notes: [...scene.notes, rest ? "" : bundle.leftOut].filter(Boolean),
   });
+
+  /** What is known of a tensor whose numbers were left out. A slice of one has no answer of its own. */
+  function statistics(request: object, why: string): unknown {
+    const statistics = answers.get(keyOf("statistics", request));
+    return statistics && { sketch: true, statistics, why };
+  }
 
   function find(kind: keyof Requests, request: object): unknown {
     if (kind === "measure") return measure(ofKind(kind), request as Measure["request"]);
@@ -58,9 +76,20 @@ export function savedHost(bundle: Bundle): { scene: Scene; host: Host } {
     scene: restore(bundle.scenes[0]),
     host: {
       async request(kind, request) {
-        const answer = find(kind, request);
-        if (answer === undefined) throw new Error(ERRORS[kind] ?? `This ${NEEDS_KERNEL}`);
-        return answer as never;
+        const saved = find(kind, request);
+        if (saved !== undefined) return saved as never;
+        let why = ERRORS[kind] ?? `This ${NEEDS_KERNEL}`;
+        if (rest && READS.includes(kind)) {
+          try {
+            const answer = await rest.request(kind, request);
+            return (kind === "scene" ? restore(answer as Scene) : answer) as never;
+          } catch (error) {
+            why += ` The server's could not read the file: ${(error as Error).message}`;
+          }
+        }
+        const summary = kind === "tensor" && statistics(request, why);
+        if (summary) return summary as never;
+        throw new Error(why);
       },
     },
   };
