@@ -40,6 +40,8 @@ class ViewerOutputs:
         self._last_seen = last_seen
         #: Each saved copy, and the metadata that names its widget.
         self._copies: list[tuple[DisplayHandle, Json]] = []
+        #: To send an output, a kernel needs a message to answer, which it keeps in context variables.
+        self._context = contextvars.copy_context()
         self._changed_at = 0.0
         self._is_timing = False
 
@@ -59,7 +61,6 @@ class ViewerOutputs:
         copy.display(quick, metadata=link, raw=True)
         display({WIDGET: live[WIDGET], _HOSTED: {}, "text/plain": ""}, metadata=metadata, raw=True)
         self._copies.append((copy, link))
-        self._context = contextvars.copy_context()
         _renew_after_cells(get_ipython())
         # This waits until the kernel's other thread has sent the messages, which our work would delay.
         sys.stdout.flush()
