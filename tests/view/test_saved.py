@@ -88,7 +88,9 @@ def test_every_tensor_of_a_small_network_has_its_statistics_and_each_weight_its_
     summaries |= {key: found["statistics"] for key, found in whole.items()}
     for value in (value for value in tape.values if value.data.numel() > 36):
         for of, tensor in ("data", value.data), ("gradient", value.grad):
-            assert summaries[value.index, of]["finite"]["max"] == pytest.approx(tensor.max(), rel=0.006)
+            assert summaries[value.index, of]["finite"]["max"] == pytest.approx(
+                tensor.max().item(), rel=0.006
+            )
         assert value.kind != "parameter" or (value.index, "gradient") in whole
 
 
