@@ -2,7 +2,7 @@
 
 import random
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 
 import numpy as np
 import pytest
@@ -151,19 +151,27 @@ def test_nothing_waits_for_the_device_at_each_op():
     assert reads(20) == reads(2)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_recording_never_synchronises_with_cuda():
-    model, x = nn.Linear(2, 2).cuda(), torch.ones(4, 2, device="cuda")
-    optimizer = torch.optim.SGD(model.parameters())
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        with nt.GradientTape() as tape:
+@pytest.mark.parametrize("max_bytes", [2**30, 0])
+@pytest.mark.parametrize("tapes", [1, 2])
+def test_a_training_loop_never_waits_for_the_device(accelerator, never_waits, tapes, max_bytes):
+    with accelerator:
+        model, signal, labels = Classifier(), torch.randn(200, 2, 6), torch.randint(3, (200,))
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    with never_waits(), ExitStack() as blocks:
+        tape, *_ = (blocks.enter_context(nt.GradientTape(max_bytes=max_bytes)) for _ in range(tapes))
+        for step in range(3):
+            optimizer.zero_grad(set_to_none=step != 1)
             for _ in range(2):
-                F.dropout(model(x)).relu_().sum().backward()
-                optimizer.step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert all(value.data.is_cuda for value in tape.values)
+                F.cross_entropy(model(signal), labels).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+    assert len(tape.passes) == 6
+    assert all(value.data.device == value.device for value in tape.values if value.data is not None)
+
+
+def test_a_wait_for_the_device_is_noticed(accelerator, never_waits):
+    with pytest.raises(RuntimeError, match="synchroniz"), never_waits():
+        torch.ones(1, device=accelerator).item()
 
 
 def test_a_gradient_is_the_engines_even_where_calculus_disagrees(device, same):

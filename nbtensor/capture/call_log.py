@@ -1,5 +1,6 @@
 """Logs one call: its inputs before it runs, and its results and autograd nodes after."""
 
+import threading
 import weakref
 from collections.abc import Callable
 from types import FrameType
@@ -9,19 +10,23 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 
+from nbtensor.capture.engine import waiting_stack
 from nbtensor.capture.functions import Function, written_tensors
-from nbtensor.capture.gradient_hooks import GradientHooks, grad_fn_of, has_users_hook
+from nbtensor.capture.gradient_hooks import GradientHooks, grad_fn_of
 from nbtensor.capture.log import AliasChanged, Log, Node, OpCall, Origin, Returned, Scope, State
 from nbtensor.capture.names.frames import Stack, user_stack
 from nbtensor.capture.names.modules import Paths
 from nbtensor.capture.names.operands import Operands
 from nbtensor.capture.names.syntax import Places
+from nbtensor.capture.node_ages import NodeAges
 from nbtensor.capture.node_map import NodeMap, Result
 from nbtensor.capture.saved import note_saved
 from nbtensor.capture.tracker import Tracked, Tracker
 from nbtensor.capture.uninitialised import SOURCES, UninitialisedMemory
+from nbtensor.capture.users_hooks import has_users_hook
+from nbtensor.common.devices import autocast_dtype, computing_device
 from nbtensor.common.nests import leaves, map_leaves
-from nbtensor.common.torch_state import unobserved, version_of
+from nbtensor.common.torch_state import generators_in, random_state, unobserved, version_of
 from nbtensor.copies.copier import Copier
 from nbtensor.copies.copy import LargeCopy, Pick
 
@@ -36,8 +41,9 @@ class CallLog:
         self.log, self.places, self.copier = log, places, copier
         self.tracker = Tracker(copier)
         self.uninitialised = UninitialisedMemory(self.tracker.unwritten)
-        self.hooks = GradientHooks(log, nodes, self.tracker, copier)
-        self.node_map = NodeMap(nodes, self.hooks)
+        self._ages = NodeAges()
+        self.hooks = GradientHooks(log, nodes, self._ages, self.tracker, copier)
+        self.node_map = NodeMap(nodes, self._ages, self.hooks)
         self.paths = Paths()
         #: The frame that holds the tape's `with` block, while that runs.
         self.block: FrameType | None = None
@@ -76,12 +82,11 @@ class CallLog:
                 if in_graph or not self._is_unnamed_flat_base(base, target):
                     take(base)
         call = OpCall(function, given, named, inputs, self.stack(3), self.scope, torch.is_grad_enabled(), [])
-        if torch._C._is_any_autocast_enabled():
-            device = tensors[0].device.type if tensors else "cpu"
-            if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-                call.autocast = torch.get_autocast_dtype(device)
+        # Torch's quick test for any autocast leaves out MPS.
+        if torch._C._is_any_autocast_enabled() or (tensors and not tensors[0].is_cpu):
+            call.autocast = autocast_dtype(computing_device(tensor.device for tensor in tensors).type)
         if function.random:
-            call.random_state = _generator_state(tensors, kwargs)
+            call.random_state = _random_state(function, tensors, args, kwargs)
         if self.tracker.unwritten or function.name in SOURCES:
             self.uninitialised.before_call(function, args, kwargs, tensors)
         return call, tensors
@@ -201,6 +206,8 @@ class CallLog:
     def stack(self, skip: int = 1) -> Stack:
         """Where the user's code is. The first `skip` callers are known to be ours, and are passed over."""
         stack = user_stack(self.block, skip + 1)
+        if threading.get_ident() != self._ages.thread:
+            stack += waiting_stack(self.block)
         for code, _, _ in stack:
             self.places.remember(code)
         return stack
@@ -338,11 +345,10 @@ def _is_graph_view(tensor: Tensor) -> bool:
     return tensor._base is not None and tensor._base.requires_grad
 
 
-def _generator_state(tensors: list[Tensor], kwargs: dict[str, Any]) -> Tensor | None:
-    generator = kwargs.get("generator")
-    if isinstance(generator, torch.Generator):
-        return generator.get_state()
-    device = tensors[0].device if tensors else kwargs.get("device")
-    if isinstance(device, str | torch.device) and str(device).startswith("cuda"):
-        return torch.cuda.get_rng_state(device) if torch.cuda.is_initialized() else None
-    return torch.get_rng_state()
+def _random_state(function: Function, tensors: list[Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
+    """The state of each generator that the call may draw from. The user's own code may draw from any."""
+    generators = generators_in((args, kwargs))
+    if function.kind != "torch":
+        return random_state(generators)
+    is_on_cpu = bool(tensors) and all(tensor.is_cpu for tensor in tensors) and kwargs.get("device") is None
+    return random_state(generators, defaults="none" if generators else "cpu" if is_on_cpu else "all")

@@ -12,9 +12,8 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 from torch._C import _current_graph_task_id, _FunctionBase, _functorch
-from torch.utils.hooks import RemovableHandle
 
-from nbtensor.capture.engine import this_thread
+from nbtensor.capture.engine import this_thread, waiting_stack
 from nbtensor.capture.log import (
     EnginePass,
     LeafGradient,
@@ -26,13 +25,17 @@ from nbtensor.capture.log import (
     State,
 )
 from nbtensor.capture.names.frames import user_stack
+from nbtensor.capture.node_ages import NodeAges
 from nbtensor.capture.step_listener import StepListener
 from nbtensor.capture.tracker import Tracked, Tracker, is_parameter
+from nbtensor.capture.users_hooks import OwnHooks, has_users_hook, node_has_hooks
 from nbtensor.common.torch_state import torch_function_off, version_of
 from nbtensor.copies.copier import Copier, ViewBase
 from nbtensor.copies.copy import Copy, LargeCopy, is_current
 
 Grads = Sequence[Tensor | None]
+
+_saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 class ActivePass(Struct, eq=False):
@@ -46,6 +49,8 @@ class ActivePass(Struct, eq=False):
     thread: int | None = None
     #: True for a muted pass, and for a batched one, whose gradients mean nothing outside it.
     ignored: bool = False
+    #: Whether code of the user's may have run in it, and so written to any tensor.
+    runs_users_code: bool = False
     #: By the `id` of a gradient: that gradient, its version, and its copy.
     copies: dict[int, tuple[weakref.ref[Tensor], int | None, Copy]] = {}
     #: The hook tables of the tensors that have a `_LeafHook` for this pass.
@@ -58,10 +63,12 @@ class GradientHooks:
     A leaf has a hook only while a pass runs, so that nothing stays on the user's parameters.
     """
 
-    def __init__(self, log: Log, nodes: list[Node], tracker: Tracker, copier: Copier) -> None:
+    def __init__(self, log: Log, nodes: list[Node], ages: NodeAges, tracker: Tracker, copier: Copier) -> None:
         self._log, self._nodes, self._tracker, self._copier = log, nodes, tracker, copier
         self._self = weakref.ref(self)
-        self._handles, self._first_handle = _Handles(), RemovableHandle.next_id
+        self._ages, self._own_hooks = ages, OwnHooks()
+        #: Whether the graph has hooks that are older than the tape: on saved tensors, or on a leaf's node.
+        self._has_older_hooks = False
         #: By the id of the engine's graph task.
         self._active: dict[int, ActivePass] = {}
         #: The pass that the recorder has just started, until it reaches a hooked node.
@@ -79,15 +86,21 @@ class GradientHooks:
     def add_graph_input(self, tracked: Tracked) -> None:
         self.graph_inputs[tracked] = self._reachable[tracked] = None
 
+    def note_accumulator(self, grad_fn: Any) -> None:
+        """A recorded call sends a gradient to this node, which adds it to a leaf's `.grad`."""
+        self._has_older_hooks = self._has_older_hooks or node_has_hooks(grad_fn)
+
     def add(self, grad_fn: Any, node: Node) -> None:
         node.has_hook = True
+        if _saved_tensors_hooks(True) is not None:
+            self._has_older_hooks = True
         if self.listener is not None:
-            self._handles.append(self.listener.hook_node(grad_fn, node))
+            self._own_hooks.add(self.listener.hook_node(grad_fn, node))
         if isinstance(grad_fn, _FunctionBase):
             # A backward written in Python may write to the gradient that it is given, so copy that first.
             node.exposed = True
-            self._handles.append(grad_fn.register_prehook(_NodePreHook(self._self, node.number)))
-        self._handles.append(grad_fn.register_hook(_NodeHook(self._self, node.number)))
+            self._own_hooks.add(grad_fn.register_prehook(_NodePreHook(self._self, node.number)))
+        self._own_hooks.add(grad_fn.register_hook(_NodeHook(self._self, node.number)))
 
     def expect(self, active: ActivePass, roots: list[Tensor]) -> None:
         """The recorder is about to start this pass. One that starts at a leaf will reach no node."""
@@ -115,14 +128,27 @@ class GradientHooks:
     def end(self, active: ActivePass) -> None:
         if self._expected is active:
             self._expected = None
+        if self._may_have_written(active):
+            self._tracker.mark_all_unverified()
         for hooks in active.hooked.values():
             hooks.pop(active, None)
         active.hooked.clear()
         active.copies.clear()
         self._active = {task: other for task, other in self._active.items() if other is not active}
-        self._tracker.mark_all_unverified()
         if self.listener is not None:
             self.listener.after_pass(active.run)
+
+    def _may_have_written(self, active: ActivePass) -> bool:
+        """Whether anything but torch's own nodes may have run. To check for writes waits for a device."""
+        if active.runs_users_code or self._has_older_hooks or self._own_hooks.others_were_added():
+            return True
+        with torch_function_off():
+            # Nothing is known of the graph below a tensor that is no leaf.
+            return any(
+                not tensor.is_leaf or has_users_hook(tensor) or tensor._post_accumulate_grad_hooks
+                for tracked in active.hooked
+                if tracked in self.graph_inputs and (tensor := tracked.tensor()) is not None
+            )
 
     def log_end(self, active: ActivePass, ended: PassEnded) -> None:
         """End a pass that the recorder started."""
@@ -136,6 +162,8 @@ class GradientHooks:
 
     def before_python_node(self, number: int, given: Grads) -> None:
         if (active := self.pass_at(number, given)) is not None:
+            # A pass that this node starts runs on its thread, which is not that of another device's nodes.
+            active.thread, active.runs_users_code = threading.get_ident(), True
             node = self._nodes[number]
             totals = [... if (grad := given[i]) is None else self._copier.keep(grad) for i in node.results]
             self._log.append(NodeStarted(active.run, node, tuple(totals)))
@@ -144,6 +172,8 @@ class GradientHooks:
         """Log the total gradients that a node was given, and the contributions that it sent on."""
         if (active := self.pass_at(number, given)) is None:
             return
+        if torch.is_grad_enabled():
+            self._ages.note_gradients((*given, *sent))
         node = self._nodes[number]
         totals: list[Any] = []
         above: ViewBase | None = None
@@ -155,7 +185,7 @@ class GradientHooks:
                 totals.append(above[1])
         if node.exposed or (node.call is not None and node.call.function.kind in ("custom", "opaque")):
             active.copies.clear()  # its backward may have written to any gradient
-            above = None
+            above, active.runs_users_code = None, True
         parts: list[Any] = []
         for slot, _, _ in node.uses:
             if (grad := sent[slot]) is None or not (active.run.whole or _is_wanted(slot)):
@@ -172,8 +202,12 @@ class GradientHooks:
         # A backward that a node starts, as a reentrant checkpoint does, adds to this pass's gradients.
         is_nested = running is None and active.thread == threading.get_ident() and _is_accumulating()
         if active is running or active is self._expected or is_nested:
-            if has_users_hook(tracked.tensor()):
+            if has_users_hook(leaf := tracked.tensor()):
                 active.copies.clear()
+            if torch.is_grad_enabled():
+                self._ages.note_gradients([grad])
+            elif leaf is not None and not leaf.is_cpu and leaf.is_leaf and _is_accumulating():
+                self._tracker.note_accumulation(leaf.grad)
             total = self._keep(active, grad)
             if type(total) is LargeCopy:
                 self._copier.claim(tracked, active.run, grad, total)
@@ -194,7 +228,7 @@ class GradientHooks:
         """
         known, version = active.copies.get(id(grad)), version_of(grad)
         if known is not None and known[0]() is grad and known[1] == version:
-            has_hooks = RemovableHandle.next_id != self._first_handle + len(self._handles)
+            has_hooks = self._own_hooks.others_were_added()
             if not has_hooks or is_current(known[2], grad) is not False:
                 return known[2]
         copy = self._copier.keep(grad, above)
@@ -207,7 +241,8 @@ class GradientHooks:
         if outer is not None and outer in self._active.values() and _is_recomputed(self._nodes[number]):
             self._active[task] = outer
             return outer
-        active, self._expected = self._expected or ActivePass(EnginePass(user_stack(None)[:1])), None
+        active = self._expected or ActivePass(EnginePass((user_stack(None) or waiting_stack(None))[:1]))
+        self._expected = None
         self._active[task] = active
         active.thread = threading.get_ident()
         active.run.whole = torch.autograd._is_checkpoint_valid()
@@ -251,25 +286,12 @@ def hooks_of(tensor: Tensor) -> dict[Any, Any]:
     return hooks  # type: ignore[no-any-return]
 
 
-def has_users_hook(tensor: Tensor | None) -> bool:
-    hooks = getattr(tensor, "_backward_hooks", None)
-    return not all(hasattr(hook, "is_ours") for hook in hooks.values()) if hooks else False
-
-
 def grad_fn_of(tensor: Tensor) -> Any:
     """None also for a view that torch will no longer differentiate, since its base was written to."""
     try:
         return tensor.grad_fn
     except RuntimeError:
         return None
-
-
-class _Handles(list[Any]):
-    """Removes its hooks when it is freed, which is when the tape is."""
-
-    def __del__(self) -> None:
-        for handle in self:
-            handle.remove()
 
 
 # A tape has a hook for each node. These are in no cycle, so the garbage collector need not visit them.

@@ -1,15 +1,14 @@
 """Which of autograd's nodes each call made, and to which of the call's inputs they send their gradients."""
 
-import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nbtensor.capture.engine import this_thread
 from nbtensor.capture.gradient_hooks import GradientHooks
 from nbtensor.capture.log import Edge, Node, OpCall, State
+from nbtensor.capture.node_ages import NodeAges
 from nbtensor.common.nests import leaves
 
 #: A state, its tensor's `grad_fn`, and its `output_nr`.
@@ -23,41 +22,20 @@ Exits = dict[Edge | State, list[tuple[Node, int, State]]]
 _AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 #: See `_limit_free_recursion`. It is a prime, so that it does not always meet the same op of a loop.
 _MAX_FREE_DEPTH = 97
-_keys = itertools.count()
 
 
 class NodeMap:
     """Holding a node would keep its saved tensors alive, so each node has our number in its `metadata`."""
 
-    def __init__(self, nodes: list[Node], hooks: GradientHooks) -> None:
-        self.nodes, self._hooks = nodes, hooks
-        self._key = f"nbtensor {next(_keys)}"
+    def __init__(self, nodes: list[Node], ages: NodeAges, hooks: GradientHooks) -> None:
+        self.nodes, self._ages, self._hooks, self._key = nodes, ages, hooks, ages.key
+        self.start, self.is_unseen, self.is_earlier = ages.start, ages.is_unseen, ages.is_earlier
         #: Whether the tape's graph leads on to nodes that were made before its block.
         self.has_outside_nodes = False
-        # Torch numbers a thread's nodes as it makes them. These are its counts at the first `start` and the
-        # last.
-        self._first: int | None = None
-        self._latest = 0
-
-    def start(self) -> None:
-        """Count only the nodes from here on as made in the block."""
-        self._latest = torch._C._autograd._get_sequence_nr()
-        if self._first is None:
-            self._first = self._latest
 
     def find(self, grad_fn: Any) -> Node | None:
         number = grad_fn.metadata.get(self._key)
         return None if number is None else self.nodes[number]
-
-    def is_unseen(self, grad_fn: Any) -> bool:
-        """Whether this node was made during the block by something that the recorder did not see."""
-        now = torch._C._autograd._get_sequence_nr()
-        since = max(self._latest, this_thread.inherited_nodes)
-        return self.find(grad_fn) is None and since <= grad_fn._sequence_nr() < now
-
-    def is_earlier(self, grad_fn: Any) -> bool:
-        """Whether this node is from before the tape, which never used its tensor."""
-        return grad_fn is not None and not self.find(grad_fn) and grad_fn._sequence_nr() < (self._first or 0)
 
     def is_outside(self, grad_fn: Any) -> bool:
         """Whether this node is from before the tape, whose graph ends at it."""
@@ -82,6 +60,8 @@ class NodeMap:
         exits, new = self._walk(call, results, leaf_state)
         _match_inputs(call, exits, range(first, len(self.nodes)))
         self._hook(call, new)
+        if call.function.kind == "torch":
+            self._ages.note_recorded(new.values())
         return new.values()
 
     def claim_view(self, writer: OpCall, result: Result, leaf_state: LeafState) -> None:
@@ -109,7 +89,9 @@ class NodeMap:
             node, edges = pending[-1]
             for slot, (grad_fn, output) in edges:
                 if type(grad_fn) is _AccumulateGrad:
-                    state = leaf_state(call, grad_fn.variable)
+                    state = leaf_state(call, leaf := grad_fn.variable)
+                    if not leaf.is_cpu:
+                        self._hooks.note_accumulator(grad_fn)
                     exits.setdefault(state, []).append((node, slot, state))
                 elif grad_fn is None:
                     continue

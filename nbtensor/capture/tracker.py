@@ -1,6 +1,7 @@
 """Which state each live tensor is in, and whether it has changed since the tape copied it."""
 
 from collections.abc import Callable
+from typing import Literal
 from weakref import ref
 
 import torch
@@ -54,8 +55,8 @@ class Tracker:
         self._clock = 0
         #: When code that the recorder could not see last ran.
         self._unseen_at = 0
-        #: By storage, when it was last written to, and by which call.
-        self._writes: dict[int, tuple[int, OpCall]] = {}
+        #: By storage, when it was last written to, and by which call. It is True for autograd's engine.
+        self._writes: dict[int, tuple[int, OpCall | Literal[True]]] = {}
         # Keyed by weak reference, since the address of a freed storage is used again.
         self._storage_numbers: dict[ref[torch.UntypedStorage], int] = {}
 
@@ -155,7 +156,12 @@ class Tracker:
         state.storage, tracked.version, tracked.verified = storage, version, self._clock
         return False
 
-    def note_write(self, tensor: Tensor, call: OpCall) -> None:
+    def note_accumulation(self, grad: Tensor | None) -> None:
+        """The engine is about to add to this `.grad`. An alias from `.data` would keep its version."""
+        if grad is not None:
+            self.note_write(grad, True)
+
+    def note_write(self, tensor: Tensor, call: OpCall | Literal[True]) -> None:
         self._clock += 1
         if storage := storage_of(tensor):
             self._writes[storage] = self._clock, call

@@ -1,6 +1,6 @@
 """A tensor's elements in forms that can be measured and drawn, whatever its dtype and layout.
 
-All of the work is done on the tensor's own device.
+The work is done on the tensor's own device, unless a function says otherwise.
 """
 
 import math
@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from nbtensor.common.devices import has_float64
 
 #: The dtypes that torch can compare and reduce on every device.
 _ORDERED = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -87,7 +89,14 @@ def add(total: object, part: object) -> Tensor | None:
 
 
 def widest_float(tensor: Tensor) -> torch.dtype:
-    return torch.float32 if tensor.device.type == "mps" else torch.float64
+    return torch.float64 if has_float64(tensor.device) else torch.float32
+
+
+def where_float64_is(tensor: Tensor) -> Tensor:
+    """A readable tensor as it is or, if its device has no float64, on the CPU. That waits for the device."""
+    if has_float64(tensor.device):
+        return tensor
+    return tensor.cpu() if tensor.is_sparse else unexpanded(tensor).cpu().expand(tensor.shape)
 
 
 def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:

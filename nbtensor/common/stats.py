@@ -5,7 +5,7 @@ Complex elements count by their magnitudes.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import torch
@@ -18,6 +18,7 @@ from nbtensor.common.elements import (
     stored,
     thumbnail,
     unexpanded,
+    where_float64_is,
     why_unreadable,
     widest_float,
 )
@@ -56,10 +57,21 @@ class Sketch:
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
-        """This does not wait for a GPU, and never copies a strided tensor whole."""
+        return cls.started(tensor).finished()
+
+    @classmethod
+    def started(cls, tensor: Tensor) -> Self:
+        """This waits for no device, and never copies a strided tensor whole. Read only its `finished`."""
         plain = readable(tensor)
         first = thumbnail(plain)
         return cls(tensor.shape, tensor.dtype, _measure(plain), ordered(first.cells).clone(), first.block)
+
+    def finished(self) -> Self:
+        """For a device with no float64, this waits, and does the last of the arithmetic on the CPU."""
+        if self.numbers.dtype != torch.int64:
+            return self
+        counts, bits = self.numbers.cpu().split([3, 5])
+        return replace(self, numbers=_from_sums(counts, bits.int().view(torch.float32), self.shape.numel()))
 
     @property
     def stats(self) -> Stats:
@@ -74,7 +86,9 @@ def stats(kept: Kept) -> Stats | None:
     """All the statistics. `norm`, `extremes` and `count_nonfinite` are several times faster."""
     if isinstance(kept, Sketch):
         return kept.stats
-    return None if kept is None or why_unreadable(kept) else _as_stats(_measure(readable(kept)))
+    if kept is None or why_unreadable(kept):
+        return None
+    return _as_stats(_measure(where_float64_is(readable(kept))))
 
 
 def norm(kept: Kept) -> float | None:
@@ -118,13 +132,13 @@ def count_nonfinite(kept: Kept) -> tuple[int, int]:
 
 def histogram(tensor: Tensor, found: Stats, bins: int) -> list[int]:
     """How many finite elements lie in each of so many equal bins, from `found.min` to `found.max`."""
-    elements, repeats, unstored = _distinct(readable(tensor))
+    elements, repeats, unstored = _distinct(where_float64_is(readable(tensor)))
     unit = max(-found.min, found.max) or 1.0  # so that the width cannot overflow
     low, width = found.min / unit, found.max / unit - found.min / unit
 
     def count(piece: Tensor) -> Tensor:
         piece = piece[piece.isfinite()] if found.nan or found.inf else piece.flatten()
-        piece = piece.to(widest_float(piece), copy=True).div_(unit).sub_(low)
+        piece = piece.to(torch.float64, copy=True).div_(unit).sub_(low)
         places = piece.div_(width).mul_(bins) if width else piece.fill_(bins / 2)
         return places.long().clamp_(0, bins - 1).bincount(minlength=bins)
 
@@ -162,15 +176,19 @@ def _norm(piece: Tensor) -> float:
 
 
 def _measure(tensor: Tensor) -> Tensor:
-    """The fields of `Stats` for a readable tensor, computed on its device."""
+    """The fields of `Stats` for a readable tensor, computed on its device.
+
+    If that has no float64, the result is in int64, for `Sketch.finished`: three counts, then the bits of five
+    float32 numbers. Float32 would round a count above 16 million, and a norm may be too large for it.
+    """
     elements, repeats, unstored = _distinct(tensor)
     if unstored:  # one zero brings the omitted ones into the range
         elements = torch.cat([elements.flatten(), elements.new_zeros(1)])
     pieces = _pieces(elements)
-    rows = torch.stack([_range_and_counts(ordered(piece)) for piece in pieces])
-    low, high = rows[:, 0].min(), rows[:, 1].max()
-    nan, inf, nonzero = rows[:, 2:].sum(0) * repeats
-    finite = tensor.numel() - nan - inf
+    ranges, counts = map(
+        torch.stack, zip(*(_range_and_counts(ordered(piece)) for piece in pieces), strict=True)
+    )
+    low, high = ranges[:, 0].min(), ranges[:, 1].max()
 
     # Elements are summed as `(element - shift) / unit`, which lies between -1 and 1. So squares neither
     # overflow nor round to zero, and a small spread around a large mean is not lost.
@@ -178,25 +196,32 @@ def _measure(tensor: Tensor) -> Tensor:
     unit = torch.maximum(high - shift, shift - low)
     unit = unit.where(unit > 0, 1)
     total, squares = torch.stack([_sums(ordered(piece), shift, unit) for piece in pieces]).sum(0) * repeats
-    mean = shift + total / finite * unit
+    counts, sums = counts.sum(0) * repeats, torch.stack([low, high, unit, total, squares])
+    if sums.dtype == torch.float64:
+        return _from_sums(counts, sums, tensor.numel())
+    return torch.cat([counts, sums.view(torch.int32).long()])
+
+
+def _from_sums(counts: Tensor, sums: Tensor, numel: int) -> Tensor:
+    (nan, inf, nonzero), (low, high, unit, total, squares) = counts.double(), sums.double()
+    finite = numel - nan - inf
+    mean = torch.zeros_like(low).clamp(low, high) + total / finite * unit
     deviations = (squares - total * total / finite).clamp(min=0)
     std = (deviations / (finite - 1)).sqrt() * unit
     size = torch.hypot(deviations.sqrt() * unit, mean * finite.sqrt()).where(finite > 0, 0)
-    return torch.stack([nan, inf, tensor.numel() - nonzero, low, high, mean, std, size])
+    return torch.stack([nan, inf, numel - nonzero, low, high, mean, std, size])
 
 
-def _range_and_counts(piece: Tensor) -> Tensor:
-    """The least and the greatest finite element, then how many are NaN, infinite and not zero."""
+def _range_and_counts(piece: Tensor) -> tuple[Tensor, Tensor]:
+    """The least and the greatest finite element, and how many are NaN, infinite and not zero."""
     low, high = piece.aminmax()
-    nan = inf = torch.zeros_like(low)
+    nan = inf = torch.zeros_like(low, dtype=torch.int64)
     # Only on a CPU can Python look at the range without waiting for the device.
     if piece.is_floating_point() and not (piece.is_cpu and math.isfinite(low) and math.isfinite(high)):
         nan, inf = piece.isnan().sum(), piece.isinf().sum()
         low = piece.nan_to_num(math.inf, math.inf, math.inf).min()
         high = piece.nan_to_num(-math.inf, -math.inf, -math.inf).max()
-    return torch.stack(
-        [part.to(widest_float(piece)) for part in (low, high, nan, inf, piece.count_nonzero())]
-    )
+    return torch.stack([low, high]).to(widest_float(piece)), torch.stack([nan, inf, piece.count_nonzero()])
 
 
 def _sums(piece: Tensor, shift: Tensor, unit: Tensor) -> Tensor:

@@ -1,14 +1,16 @@
 """Torch's thread-wide switches and counters, most of which have no public API."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nbtensor.common.interrupts import context_manager
+from nbtensor.common.nests import leaves
 
 #: A context in which no function mode, and so no tape, sees torch calls. It costs far less than `unobserved`.
 torch_function_off = torch._C.DisableTorchFunction
@@ -27,12 +29,51 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def accelerator_in_use() -> Any:
+    """The accelerator's module, such as `torch.cuda`. None until it starts: asking more would start it."""
+    if (device := torch.accelerator.current_accelerator()) is None:
+        return None
+    module = torch.get_device_module(device.type)
+    return module if getattr(module, "is_initialized", module.is_available)() else None
+
+
+def generators_in(arguments: Any) -> list[torch.Generator]:
+    """Each generator among a call's arguments, once."""
+    return list({id(generator): generator for generator in leaves(arguments, torch.Generator)}.values())
+
+
+def random_state(
+    generators: Sequence[torch.Generator] = (), defaults: Literal["none", "cpu", "all"] = "all"
+) -> Tensor:
+    """The states of these generators, then of the CPU's default one and each device's, joined as bytes."""
+    with unobserved():
+        states = [generator.get_state() for generator in generators]
+        if defaults != "none":
+            states.append(torch.get_rng_state())
+        if defaults == "all" and (module := accelerator_in_use()) is not None:
+            states += map(module.get_rng_state, range(module.device_count()))
+        return states[0] if len(states) == 1 else torch.cat(states)
+
+
+def set_random_state(state: Tensor, generators: Sequence[torch.Generator] = ()) -> None:
+    """Restore all that `random_state` joined, given the same generators or their clones."""
+    with unobserved():
+        for generator in *generators, torch.default_generator:
+            if len(state):
+                size = len(generator.get_state())
+                generator.set_state(state[:size].clone())
+                state = state[size:]
+        if len(state):
+            module = accelerator_in_use()
+            for index, part in enumerate(state.chunk(module.device_count())):
+                module.set_rng_state(part.clone(), index)
+
+
 @context_manager
 def keep_rng(*, python_too: bool = True) -> Iterator[None]:
     """Afterwards torch's random generators are as they were, and by default Python's and NumPy's too."""
     with ExitStack() as undo:
-        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-        undo.enter_context(torch.random.fork_rng(gpus, device_type="cuda"))
+        undo.callback(set_random_state, random_state())
         if python_too:
             undo.callback(random.setstate, random.getstate())
             undo.callback(np.random.set_state, np.random.get_state())

@@ -47,10 +47,10 @@ def equal_bits(tensor: Tensor, other: Tensor) -> bool:
     return torch.equal(bits(tensor), bits(other))
 
 
-def checksum(tensor: Tensor) -> int:
-    """A number that almost any write to a strided tensor changes. On a GPU, this waits for it."""
+def checksum(tensor: Tensor) -> Tensor:
+    """A number that almost any write to a strided tensor changes. It stays on the tensor's device."""
     integers = unexpanded(bits(tensor))
-    return int(integers.sum(dtype=torch.int32 if integers.itemsize == 4 else torch.int64))
+    return integers.sum(dtype=torch.int32 if integers.itemsize == 4 else torch.int64)
 
 
 def bits(tensor: Tensor) -> Tensor:

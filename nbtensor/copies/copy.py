@@ -29,18 +29,21 @@ class LargeCopy(Struct, eq=False):
     kept: Kept
     #: What it takes of the budget.
     nbytes: int = 0
-    #: For a sketch on the CPU, the checksum of its tensor.
-    checksum: int | None = None
+    #: For a sketch, the checksum of its tensor. On an accelerator it is not read until it is needed.
+    checksum: Tensor | int | None = None
     #: The copy that it is a view of.
     base: LargeCopy | None = None
     holders: list[Holder] = []
 
     def read(self) -> Kept:
         kept: Any = self.kept
-        parts: Any = (kept.numbers, kept.thumbnail) if type(kept) is Sketch else ()
-        if SmallCopy in map(type, parts):
-            numbers, thumbnail = (part.read() if type(part) is SmallCopy else part for part in parts)
-            self.kept = replace(kept, numbers=numbers, thumbnail=thumbnail)
+        if type(kept) is Sketch:
+            parts: Any = kept.numbers, kept.thumbnail
+            if SmallCopy in map(type, parts):
+                numbers, thumbnail = (part.read() if type(part) is SmallCopy else part for part in parts)
+                kept = replace(kept, numbers=numbers, thumbnail=thumbnail)
+            with unobserved():
+                self.kept = kept.finished()
         return self.kept
 
     def set(self, kept: Kept) -> None:
@@ -57,8 +60,9 @@ class LargeCopy(Struct, eq=False):
             if why_unreadable(tensor):
                 self.set(None)
                 return
-            self.checksum = checksum(tensor) if tensor.is_cpu and _is_comparable(tensor) else None
-            sketch = Sketch.of(tensor)
+            if _is_comparable(tensor):
+                self.checksum = int(checksum(tensor)) if tensor.is_cpu else checksum(tensor)
+            sketch = Sketch.started(tensor)
             parts: Any = [small_copy(part) or part for part in (sketch.numbers, sketch.thumbnail)]
             self.set(replace(sketch, numbers=parts[0], thumbnail=parts[1]))
 
@@ -101,8 +105,10 @@ def is_current(copy: Copy, tensor: Tensor, pick: Pick | None = None) -> bool | N
             return False
         if isinstance(kept, Tensor):
             return equal_bits(pick(tensor.data), pick(kept)) if pick else equal_bits(tensor, kept)
+        if pick or copy.checksum is None:
+            return None
         # An equal checksum proves nothing: elements may have changed places.
-        return None if pick or copy.checksum in (None, checksum(tensor)) else False
+        return None if int(copy.checksum) == int(checksum(tensor)) else False
 
 
 def _is_comparable(tensor: Tensor) -> bool:

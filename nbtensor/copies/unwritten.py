@@ -137,4 +137,4 @@ def _as_bytes(storage: UntypedStorage) -> Tensor:
 def _checksum(storage: UntypedStorage) -> int:
     whole = _as_bytes(storage)
     end = len(whole) - len(whole) % 4
-    return checksum(whole[:end].view(torch.int32)) + checksum(whole[end:])
+    return int(checksum(whole[:end].view(torch.int32))) + int(checksum(whole[end:]))

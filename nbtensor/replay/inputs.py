@@ -26,7 +26,7 @@ def convert_change(label: str, given: Any, old: Value | Tensor, device: torch.de
     numbers = as_tensor(label, given, like).detach()
     if not is_inexact(old.dtype):
         exact = as_tensor(label, given, torch.empty((), dtype=torch.float64, device="cpu").expand(old.shape))
-        if not torch.equal(numbers.to(exact), exact):
+        if not torch.equal(numbers.cpu().to(exact), exact):
             raise TypeError(f"{label} does not fit its dtype, {old.dtype}.")
     return numbers
 

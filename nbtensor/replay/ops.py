@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from nbtensor.capture import Function, as_one_op, muted
+from nbtensor.common.devices import computing_device
 from nbtensor.common.elements import is_inexact
 from nbtensor.common.nests import leaves, map_leaves
-from nbtensor.common.torch_state import torch_function_off
+from nbtensor.common.torch_state import generators_in, set_random_state, torch_function_off
 from nbtensor.recording import Op, Value
 from nbtensor.recording.op_facts import DETACHES, leaves_uninitialised, runs_users_code
 from nbtensor.replay.errors import ReplayError, describe_action
@@ -56,7 +57,8 @@ def run_op(tensors: ReplayTensors, op: Op) -> list[Tensor]:
         return _new_tensors(op, given, call(*args, **kwargs))
     with ExitStack() as stack:
         if op.autocast is not None:
-            stack.enter_context(autocast(given[0].device.type if given else "cpu", op.autocast))
+            device = computing_device(value.device for value in op.inputs)
+            stack.enter_context(autocast(device.type, op.autocast))
         if runs_users_code(op):
             stack.enter_context(tensors.substitution)
         if not op.grad_enabled:
@@ -103,15 +105,9 @@ def _restore_requires_grad(tensors: ReplayTensors, op: Op, given: list[Tensor]) 
 
 def _restore_random_state(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
     assert op.random_state is not None
-    args, kwargs = map_leaves((args, kwargs), torch.Generator, torch.Generator.clone_state)
-    device = next((value.device for value in (*op.inputs, *op.outputs)), torch.device("cpu"))
-    if isinstance(generator := kwargs.get("generator"), torch.Generator):
-        generator.set_state(op.random_state)
-    elif device.type == "cuda" and op.random_state.shape != torch.get_rng_state().shape:
-        torch.cuda.set_rng_state(op.random_state, device)
-    else:
-        torch.set_rng_state(op.random_state)
-    return args, kwargs
+    clones = {id(generator): generator.clone_state() for generator in generators_in((args, kwargs))}
+    set_random_state(op.random_state, list(clones.values()))
+    return map_leaves((args, kwargs), torch.Generator, lambda generator: clones[id(generator)])
 
 
 def _set_data(tensors: ReplayTensors, op: Op, new: Tensor) -> list[Tensor]:

@@ -1,0 +1,46 @@
+"""Whether anybody but a tape has hooked the graph. A hook can write to a tensor and leave no trace of it."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+#: How many of the process's `RemovableHandle`s are those of tapes.
+_own_handles = 0
+
+
+class OwnHooks:
+    """A tape's hooks on nodes. They are removed when this is freed, which is when the tape is."""
+
+    def __init__(self) -> None:
+        self._handles: list[RemovableHandle] = []
+        self._others_at_start = RemovableHandle.next_id - _own_handles
+
+    def add(self, handle: RemovableHandle) -> None:
+        global _own_handles
+        _own_handles += 1
+        self._handles.append(handle)
+
+    def others_were_added(self) -> bool:
+        """Whether anybody else has registered a hook of any kind since the tape was made."""
+        return RemovableHandle.next_id - _own_handles != self._others_at_start
+
+    def __del__(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+
+def has_users_hook(tensor: Tensor | None) -> bool:
+    hooks = getattr(tensor, "_backward_hooks", None)
+    return not all(hasattr(hook, "is_ours") for hook in hooks.values()) if hooks else False
+
+
+def node_has_hooks(node: Any) -> bool:
+    """Torch shows a node's table of hooks only through the handle of a new one."""
+    global _own_handles
+    found = False
+    for handle in node.register_prehook(print), node.register_hook(print):
+        _own_handles += 1
+        found |= len(handle.hooks_dict_ref()) > 1
+        handle.remove()
+    return found
