@@ -27,16 +27,6 @@ def load(path: FileTarget, *, max_bytes: int = archive.MAX_BYTES) -> Tape:
         return LoadedTape(archive.load(path, limit("max_bytes", max_bytes, 0)), name_of(path))
 
 
-class _NoneInWhatWasChecked(Findings):
-    """Empty, but it does not print as "No findings."."""
-
-    def __repr__(self) -> str:
-        return "The checks that could run found nothing. Custom gradients were not checked."
-
-    def _repr_html_(self) -> str:
-        return repr(self)
-
-
 class LoadedTape(Tape):
     def __init__(self, recording: Recording, name: str) -> None:
         super().__init__(recording, find_value=partial(_refuse_tensor, name))
@@ -50,7 +40,7 @@ class LoadedTape(Tape):
             return findings
         skipped = _needs_program(self._name, f"Checking the backward of {', '.join(sorted(unchecked))}")
         warnings.warn(skipped, stacklevel=2)
-        return findings or _NoneInWhatWasChecked()
+        return findings
 
     def what_if(self, changes: Mapping[Any, Any]) -> NoReturn:
         raise ReplayError(_needs_program(self._name, "what_if"))

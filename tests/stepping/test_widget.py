@@ -49,6 +49,16 @@ def test_the_source_comes_before_the_first_step_and_a_repeated_request_runs_no_m
         assert (len(session.tape.steps), scene["session"]["planned"], scene["notes"]) == (4, {"0": 3}, [])
 
 
+def test_a_line_breakpoint_goes_by_the_short_name_of_its_file():
+    with nt.live(square, matrix()) as session:
+        browser = Browser(session)
+        (excerpt,) = browser.widget._scene["excerpts"]
+        browser.ask("break", file=excerpt["file"], line=excerpt["first"] + 2)
+        assert session.resume().op.source.expression == "y * y"
+        scene = browser.scene_when(lambda report: report["breakpoints"])
+    assert scene["session"]["breakpoints"][0]["file"] == excerpt["file"] and __file__ not in str(scene)
+
+
 def test_an_edit_sets_or_scales_everything_a_row_or_an_element():
     x = matrix()
     with nt.live(square, x) as session:
