@@ -41,9 +41,9 @@ class CallLog:
         self.log, self.places, self.copier = log, places, copier
         self.tracker = Tracker(copier)
         self.uninitialised = UninitialisedMemory(self.tracker.unwritten)
-        self._ages = NodeAges()
-        self.hooks = GradientHooks(log, nodes, self._ages, self.tracker, copier)
-        self.node_map = NodeMap(nodes, self._ages, self.hooks)
+        self.ages = NodeAges()
+        self.hooks = GradientHooks(log, nodes, self.ages, self.tracker, copier)
+        self.node_map = NodeMap(nodes, self.ages, self.hooks)
         self.paths = Paths()
         #: The frame that holds the tape's `with` block, while that runs.
         self.block: FrameType | None = None
@@ -206,7 +206,7 @@ class CallLog:
     def stack(self, skip: int = 1) -> Stack:
         """Where the user's code is. The first `skip` callers are known to be ours, and are passed over."""
         stack = user_stack(self.block, skip + 1)
-        if threading.get_ident() != self._ages.thread:
+        if threading.get_ident() != self.ages.thread:
             stack += waiting_stack(self.block)
         for code, _, _ in stack:
             self.places.remember(code)

@@ -1,23 +1,25 @@
 """Ops for the graph that a backward pass builds with `create_graph`. No function mode sees it being built."""
 
+import sys
 from itertools import groupby
 
 from torch import Tensor
 
 from nbtensor.capture.call_log import CallLog
 from nbtensor.capture.functions import Function
-from nbtensor.capture.gradient_hooks import Grads
+from nbtensor.capture.gradient_hooks import Grads, is_recomputed
 from nbtensor.capture.log import EnginePass, GradientOf, Node, OpCall, Scope, State
+
+#: Each node or leaf that ran in a pass, with the gradients into and out of it.
+History = list[tuple[Node | State, Grads, Grads]]
 
 _SUM = Function("add_contributions", "", "derivative")
 
 
-def log_derivatives(
-    calls: CallLog, run: EnginePass, history: list[tuple[Node | State, Grads, Grads]]
-) -> None:
+def log_derivatives(calls: CallLog, run: EnginePass, history: History) -> None:
     """Log one op for each op's backward, and one wherever the engine added contributions up."""
     derivatives = _Derivatives(calls, run)
-    for owner, group in groupby(history, lambda item: item[0].call if isinstance(item[0], Node) else item[0]):
+    for owner, group in groupby(_in_tapes_order(history), lambda item: _owner(item[0])):
         items = list(group)
         if isinstance(owner, OpCall):
             derivatives.backward_of(
@@ -25,6 +27,28 @@ def log_derivatives(
             )
         elif owner is not None and (grad := items[0][1][0]) is not None:
             derivatives.total(owner, grad)
+
+
+def _owner(ran: Node | State) -> OpCall | State | None:
+    return ran.call if isinstance(ran, Node) else ran
+
+
+def _in_tapes_order(history: History) -> History:
+    """Newest op first, and each leaf after the last op that sends it a gradient.
+
+    That is the engine's own order, until it meets nodes that an earlier pass made on a device's thread. Then
+    its order depends on how many nodes each thread has ever made, and a replay would list other ops.
+    """
+    nodes = [ran for ran, _, _ in history if isinstance(ran, Node)]
+    has_derivatives = any(node.call and node.call.function.kind == "derivative" for node in nodes)
+    if not has_derivatives or any(map(is_recomputed, nodes)):
+        return history
+    places: dict[OpCall | State | None, tuple[int, int]] = {}
+    for node in sorted(nodes, key=lambda node: node.number):
+        age, _ = places.setdefault(node.call, (-node.number, 0))
+        for _, state, _ in node.uses:
+            places.setdefault(state, (age, len(places)))
+    return sorted(history, key=lambda item: places.get(_owner(item[0]), (-sys.maxsize, 0)))
 
 
 class _Derivatives:

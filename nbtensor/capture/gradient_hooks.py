@@ -238,7 +238,7 @@ class GradientHooks:
     def _begin(self, number: int, grad: Tensor) -> ActivePass:
         """A pass has reached its first hooked node."""
         task, outer = _current_graph_task_id(), self._recomputing
-        if outer is not None and outer in self._active.values() and _is_recomputed(self._nodes[number]):
+        if outer is not None and outer in self._active.values() and is_recomputed(self._nodes[number]):
             self._active[task] = outer
             return outer
         active = self._expected or ActivePass(EnginePass((user_stack(None) or waiting_stack(None))[:1]))
@@ -354,7 +354,7 @@ def _may_be_reached(tracked: Tracked) -> bool:
     return tensor is not None and (is_parameter(tensor) or not tensor.is_leaf or tensor._use_count() > 1)
 
 
-def _is_recomputed(node: Node) -> bool:
+def is_recomputed(node: Node) -> bool:
     scope = node.call.scope if node.call else None
     while scope is not None and scope.kind != "recompute":
         scope = scope.parent

@@ -3,7 +3,7 @@
 import itertools
 import math
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -49,11 +49,17 @@ class NodeAges:
 
     def note_gradients(self, grads: Iterable[Tensor | None]) -> None:
         """Mark the nodes that the running pass made for these gradients, unless their numbers will tell."""
-        if self.thread == threading.get_ident():
-            return
+        if self.thread != threading.get_ident():
+            self._mark_new(grads, _is_in_running_pass)
 
+    def note_returned(self, grads: Sequence[Tensor | None], given: list[Tensor]) -> None:
+        """The same for what `autograd.grad` returned, since no hook sees inside a batched gradient."""
+        if any(grad is not None and grad.requires_grad and not grad.is_cpu for grad in grads):
+            self._mark_new(grads, set(nodes_below(given)).__contains__)
+
+    def _mark_new(self, grads: Iterable[Tensor | None], is_given: Callable[[Any], bool]) -> None:
         def is_old(node: Any) -> bool:
-            return self._is_known(node) or hasattr(node, "variable") or _is_in_running_pass(node)
+            return self._is_known(node) or hasattr(node, "variable") or is_given(node)
 
         for node in nodes_below([grad for grad in grads if grad is not None], is_old):
             if not is_old(node):

@@ -61,7 +61,8 @@ def marks(
 
 
 def _mark(name: str, value: Value, answer: Tensor, truth: Tensor, tolerance: Tolerance) -> Mark:
-    answer = answer.to(truth.device, truth.dtype.to_complex() if answer.is_complex() else truth.dtype)
+    truth = truth.cpu()  # not every device has float64
+    answer = answer.cpu().to(truth.dtype.to_complex() if answer.is_complex() else truth.dtype)
     if answer.numel() == truth.numel() == 1:
         answer = answer.reshape(truth.shape)
     apart = distance(truth, answer, tolerance) if answer.shape == truth.shape else None
@@ -127,7 +128,7 @@ def _missed_path(attempt: _Attempt) -> Iterator[str]:
             source = part.op.source
             use = f"{shorten(source.expression)} on line {source.line}" if source else part.op.name
             uses = f"A sum is missing: {attempt.value.name} is used {len(parts)} times, and"
-            own, factor = dense(part.data), "".join(f" {hint}" for hint in _scaled(attempt, alone=True))
+            own, factor = dense(part.data).cpu(), "".join(f" {hint}" for hint in _scaled(attempt, alone=True))
             if attempt.same(attempt.truth - own, attempt.answer):
                 yield f"{uses} yours lacks a contribution from {use}.{factor}"
             if attempt.same(own, attempt.answer):
@@ -156,7 +157,7 @@ def _scaled(attempt: _Attempt, alone: bool = False) -> Iterator[str]:
 
 def _value_for_gradient(attempt: _Attempt) -> Iterator[str]:
     data = attempt.value.data
-    if data is not None and attempt.same(dense(data), attempt.answer):
+    if data is not None and attempt.same(dense(data).cpu(), attempt.answer):
         yield f"That is the value of {attempt.value.name}, not its gradient."
 
 

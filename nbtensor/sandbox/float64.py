@@ -1,8 +1,11 @@
-"""Runs the user's code in double precision, on copies of its tensors."""
+"""Runs the user's code in double precision, on copies of its tensors.
+
+The CPU stands in for a device that has no float64.
+"""
 
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -10,11 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from nbtensor.capture import Recorder, active_modes
+from nbtensor.capture import Function, Recorder, active_modes
+from nbtensor.common.devices import CPU, float64_device, has_float64
 from nbtensor.common.nests import leaves, map_leaves
 from nbtensor.sandbox.new_objects import NewObjects
 from nbtensor.sandbox.preserve_state import keep_attributes, preserve_state
-from nbtensor.sandbox.substitution import TensorSubstitution
+from nbtensor.sandbox.substitution import DeepSubstitution
 
 _CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
 _CASTS |= {"cfloat": torch.complex64, "chalf": torch.complex32}
@@ -25,7 +29,7 @@ def _double(dtype: torch.dtype) -> torch.dtype:
 
 
 def double_copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(_double(tensor.dtype), copy=True)
+    return tensor.detach().to(float64_device(tensor.device)).to(_double(tensor.dtype), copy=True)
 
 
 def refuse_lazy(module: nn.Module) -> None:
@@ -44,18 +48,22 @@ def gradient_check_settings() -> Iterator[None]:
         stack.enter_context(torch.enable_grad())
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if not has_float64(torch.get_default_device()):
+            stack.enter_context(CPU)
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float64)
         yield
 
 
-class DoublePrecision(TensorSubstitution):
+class DoublePrecision(DeepSubstitution):
     """Substitutes a float64 copy for each tensor that existed before the run."""
 
     def __init__(self) -> None:
         super().__init__()
         self._objects = NewObjects()
         self._copies: dict[int, Tensor] = {}
+        self._generators: dict[int, torch.Generator] = {}
+        self._accelerator = torch.accelerator.current_accelerator()
         self._thread = threading.get_ident()
         #: The dtypes that the code asked for and did not get.
         self.refused: set[torch.dtype] = set()
@@ -69,6 +77,7 @@ class DoublePrecision(TensorSubstitution):
         It restores the generators, these modules and any other that is called.
         """
         self._copies.clear()
+        self._generators.clear()
         with (
             preserve_state(modules),
             self._objects.watching(counted_as_new=exempt),
@@ -88,6 +97,10 @@ class DoublePrecision(TensorSubstitution):
         __tracebackhide__ = True
         name = getattr(func, "__name__", "")
         args, kwargs = self._substituted(args, kwargs)
+        if self._accelerator is not None:
+            if name == self._accelerator.type and not has_float64(self._accelerator):  # as `x.mps()`
+                return args[0]
+            args, kwargs = self._on_cpu(name, args, kwargs)
         if name in _CASTS:
             return args[0].to(self._widen(_CASTS[name]), **kwargs)
         if name != "view":  # which takes a dtype to reinterpret the bits
@@ -101,6 +114,31 @@ class DoublePrecision(TensorSubstitution):
             if dtypes & {torch.float64, torch.complex128} and not writes:
                 args, kwargs = map_leaves((args, kwargs), Tensor, lambda item: item.to(_double(item.dtype)))
         return func(*args, **kwargs)
+
+    def on_opaque(self, function: Function, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
+        """Autograd converts a custom function's gradients to its inputs' dtypes, but not their devices."""
+        __tracebackhide__ = True
+        return super().on_opaque(function, args, kwargs, run) if function.kind == "custom" else run()
+
+    def _on_cpu(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The arguments, with the CPU in place of a device that has no float64, however that is given."""
+
+        def moved(device: Any) -> Any:
+            return (
+                float64_device(torch.device(device)) if type(device) in (str, int, torch.device) else device
+            )
+
+        if name == "to" and args[1:]:
+            args = args[0], moved(args[1]), *args[2:]
+        if "device" in kwargs:
+            kwargs = kwargs | {"device": moved(kwargs["device"])}
+        return map_leaves((args, kwargs), torch.Generator, self._cpu_generator)
+
+    def _cpu_generator(self, generator: torch.Generator) -> torch.Generator:
+        if has_float64(generator.device):
+            return generator
+        seeded = torch.Generator().manual_seed(generator.initial_seed())
+        return self._generators.setdefault(id(generator), seeded)
 
     def _widen(self, dtype: torch.dtype) -> torch.dtype:
         if dtype != _double(dtype):

@@ -11,6 +11,7 @@ from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 
 from nbtensor.capture import describe, nodes_below, push_mode, replace_mode, written_tensors
+from nbtensor.common.devices import autocast_devices
 from nbtensor.common.torch_state import keep_rng, storage_of, torch_function_on, unobserved, version_of
 from nbtensor.sandbox.substitution import DeepSubstitution
 
@@ -27,8 +28,8 @@ def isolated(runs_users_code: bool) -> Iterator[None]:
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
         undo.enter_context(torch.autograd.set_multithreading_enabled(False))
-        for device in "cpu", "cuda":
-            undo.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+        for device in autocast_devices():
+            undo.callback(torch.set_autocast_enabled, device, True)
             torch.set_autocast_enabled(device, False)
         undo.enter_context(keep_rng(python_too=runs_users_code))
         yield

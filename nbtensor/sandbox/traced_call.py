@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from nbtensor.capture import Places, name_model
-from nbtensor.common.torch_state import unobserved
+from nbtensor.common.torch_state import random_state, set_random_state, unobserved
 from nbtensor.sandbox.arguments import flatten_arguments, module_of
 from nbtensor.sandbox.trace_substitution import TraceSubstitution
 
@@ -38,7 +38,7 @@ class TracedCall:
             devices = [tensor.device for tensor in self.tensors.values()]
         #: Where a meta tensor counts as being.
         self.device = next((d for d in devices if d.type not in ("meta", "cpu")), torch.device("cpu"))
-        self._random_state, self._grad_enabled = torch.get_rng_state(), torch.is_grad_enabled()
+        self._random_state, self._grad_enabled = random_state(), torch.is_grad_enabled()
         kind = self.device.type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
@@ -47,7 +47,7 @@ class TracedCall:
         __tracebackhide__ = True
         recorder, source = mode.recorder, self.place.source
         with mode.active(), torch.set_grad_enabled(self._grad_enabled), torch.autocast(*self._autocast):
-            torch.set_rng_state(self._random_state)
+            set_random_state(self._random_state)
             with unobserved():
                 for model, name in self._models:
                     recorder.add_model(model, name)

@@ -53,7 +53,7 @@ def test_past_max_bytes_a_tensor_keeps_its_statistics(device, dtype, spoiled):
         x[7, :2], x[8, 0, 0], x[9, 0, 0] = math.nan, math.inf, -math.inf
     with nt.GradientTape(max_bytes=0) as tape:
         y = x.clone()
-    numbers = (x.abs() if x.is_complex() else x).double()
+    numbers = (x.abs() if x.is_complex() else x).cpu().double()
     finite = numbers[numbers.isfinite()]
     counts = numbers.isnan().sum(), numbers.isinf().sum(), (numbers == 0).sum()
     expected = *counts, finite.min(), finite.max(), finite.mean(), finite.std(), finite.norm()
@@ -118,7 +118,7 @@ def test_nothing_is_evicted_for_a_gradient_that_cannot_fit(device, same):
     with nt.GradientTape(max_bytes=100_000) as tape:
         (x @ w).square().sum().backward()
     same(tape[x].data, x)
-    assert tape[w].gradients[0].kept.stats.norm == pytest.approx(w.grad.double().norm().item())
+    assert tape[w].gradients[0].kept.stats.norm == pytest.approx(w.grad.cpu().double().norm().item())
 
 
 def test_the_viewer_draws_a_sketch_and_marks_its_nans(device):

@@ -10,7 +10,15 @@ import nbtensor as nt
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64, torch.complex64])
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        torch.float16,
+        torch.bfloat16,
+        pytest.param(torch.float64, marks=pytest.mark.needs("float64")),
+        torch.complex64,
+    ],
+)
 def test_values_and_gradients_keep_their_dtype(dtype, agrees, device):
     def program():
         x = torch.randn(3, dtype=dtype, requires_grad=True)
@@ -35,6 +43,7 @@ def test_integers_and_booleans_have_values_but_no_gradients(agrees, device):
     assert (tape["order"].dtype, tape["mask"].dtype) == (torch.int64, torch.bool)
 
 
+@pytest.mark.needs("float64")
 def test_a_gradient_has_the_dtype_of_its_own_value_in_mixed_arithmetic(agrees, device):
     def program():
         half = torch.randn(3, dtype=torch.float16, requires_grad=True)
@@ -45,9 +54,12 @@ def test_a_gradient_has_the_dtype_of_its_own_value_in_mixed_arithmetic(agrees, d
     assert agrees(program)["half"].contributions[0].grad.dtype == torch.float16
 
 
-def test_conjugate_and_real_views_of_a_complex_tensor_are_recorded(agrees, device):
+@pytest.mark.parametrize(
+    "dtype", [torch.complex64, pytest.param(torch.complex128, marks=pytest.mark.needs("float64"))]
+)
+def test_conjugate_and_real_views_of_a_complex_tensor_are_recorded(dtype, agrees, device):
     def program():
-        z = torch.randn(2, 2, dtype=torch.complex128, requires_grad=True)
+        z = torch.randn(2, 2, dtype=dtype, requires_grad=True)
         conjugate, adjoint, pairs = z.conj(), z.mH, torch.view_as_real(z)
         negated = conjugate.imag
         loss = (conjugate @ adjoint).real.sum() + (pairs**2).sum() + negated.sum()
@@ -66,6 +78,7 @@ def test_nan_and_infinity_are_values_like_any_other(agrees, device):
     assert all(value.previous is None for value in agrees(program).values)
 
 
+@pytest.mark.needs("sparse kernels")
 def test_a_sparse_gradient_stays_sparse(agrees, device):
     def program():
         table = torch.randn(5, 2, requires_grad=True)
@@ -77,6 +90,7 @@ def test_a_sparse_gradient_stays_sparse(agrees, device):
 
 
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.needs("sparse kernels")
 def test_a_sparse_value_stays_sparse(layout, agrees, device):
     def program():
         matrix = torch.eye(3).to_sparse(layout=layout).requires_grad_()

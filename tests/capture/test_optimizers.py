@@ -123,6 +123,7 @@ def test_each_closure_of_lbfgs_is_a_pass_with_its_own_weights(device, same, audi
     audit(tape)
 
 
+@pytest.mark.needs("sparse kernels")
 def test_sparse_adam_updates_as_without_a_tape(device, same, audit):
     def fit():
         torch.manual_seed(0)
@@ -139,7 +140,7 @@ def test_sparse_adam_updates_as_without_a_tape(device, same, audit):
     audit(tape)
 
 
-@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("fused", [pytest.param(False, marks=pytest.mark.needs("float64")), True])
 def test_a_scaled_gradient_is_shown_as_the_engine_gave_it_and_then_unscaled(fused, device, same):
     w = torch.tensor([1.0, 2.0], requires_grad=True)
     optimizer, scaler = optim.SGD([w], lr=0.5, fused=fused), torch.amp.GradScaler(device.type, init_scale=8)

@@ -263,6 +263,7 @@ def test_an_embedding_that_renormalises_its_weight_has_both_states(same):
     same(torch.stack(states), torch.stack([before, embedding.weight]))
 
 
+@pytest.mark.needs("float64")
 def test_converting_a_model_between_calls_gives_its_weights_new_values(device):
     layer, x = nn.Linear(2, 2), torch.ones(2)
     with nt.GradientTape() as tape:

@@ -40,6 +40,24 @@ def build():
     return library
 
 
+def _gates(gates, bias, count):
+    return (gates if bias is None else gates + bias).chunk(count, 1)
+
+
+def _lstm_cell(from_input, from_hidden, cell, input_bias=None, hidden_bias=None):
+    pairs = zip(_gates(from_input, input_bias, 4), _gates(from_hidden, hidden_bias, 4), strict=True)
+    write, forget, new, read = (left + right for left, right in pairs)
+    cell = forget.sigmoid() * cell + write.sigmoid() * new.tanh()
+    return read.sigmoid() * cell.tanh(), cell, cell.new_empty(0)
+
+
+def _gru_cell(from_input, from_hidden, hidden, input_bias=None, hidden_bias=None):
+    given, kept = _gates(from_input, input_bias, 3), _gates(from_hidden, hidden_bias, 3)
+    reset, update = (given[0] + kept[0]).sigmoid(), (given[1] + kept[1]).sigmoid()
+    new = (given[2] + reset * kept[2]).tanh()
+    return new + update * (hidden - new), hidden.new_empty(0)
+
+
 def register():
     """Call it before the process's first backward pass, which is when autograd starts its device threads."""
     torch.ops.load_library(build())
@@ -61,6 +79,10 @@ def register():
         waits=torch.ops.simulated.waits,
     )
     torch._register_device_module(NAME, module)
+    # Recurrent layers call these on an accelerator, and the CPU has no kernels for them.
+    module.kernels = torch.library.Library("aten", "IMPL")
+    module.kernels.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
+    module.kernels.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradPrivateUse1")
     # Torch prints a tensor by way of float64, except on the few devices that it knows to have none.
     to_float64 = torch._tensor_str.tensor_totype
     torch._tensor_str.tensor_totype = lambda tensor: to_float64(

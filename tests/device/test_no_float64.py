@@ -41,7 +41,9 @@ def test_a_check_follows_every_way_to_name_the_device(device):
     x, rows, generator = torch.randn(3, 2), torch.tensor([2, 0]), torch.Generator(device)
 
     def loss(x):
-        made = torch.ones(2, device=device) + torch.ones(2, device=device.type) + torch.ones(2).to(device.type)
+        made = (
+            torch.ones(2, device=device) + torch.ones(2, device=device.type) + torch.ones(2).to(device.type)
+        )
         noise = torch.rand(2, device=device, generator=generator)
         return model(x.to(device)).index_select(0, rows) * made * noise
 
@@ -56,7 +58,12 @@ def test_a_check_says_that_it_moved_to_the_cpu(device):
 
 @pytest.mark.parametrize(
     ("answer", "hint"),
-    [([[-6.0, -12.0]], "sign"), ([[6.0], [12.0]], "transpose"), ([[3.0, 6.0]], "1/2"), ([[6.0, 1.0]], "1 of 2")],
+    [
+        ([[-6.0, -12.0]], "sign"),
+        ([[6.0], [12.0]], "transpose"),
+        ([[3.0, 6.0]], "1/2"),
+        ([[6.0, 1.0]], "1 of 2"),
+    ],
 )
 def test_a_wrong_answer_gets_its_hint(device, answer, hint):
     x = torch.tensor([[1.0, 2.0]], requires_grad=True)
@@ -86,13 +93,16 @@ def test_unfold_has_its_rule(device):
 
 
 @pytest.mark.parametrize(
-    "numbers", [[1.0, math.nan, -math.inf, 0.0, 2.5], [3e38, 3e38, 3e38], [1e-30, 3e-30], [1e6 + 0.5, 1e6 + 1]]
+    "numbers",
+    [[1.0, math.nan, -math.inf, 0.0, 2.5], [3e38, 3e38, 3e38], [1e-30, 3e-30], [1e6 + 0.5, 1e6 + 1]],
 )
 def test_statistics_are_the_cpus(accelerator, numbers):
     on_cpu = torch.tensor(numbers)
     finite = on_cpu[on_cpu.isfinite()].double()
     counts = on_cpu.isnan().sum(), on_cpu.isinf().sum(), (on_cpu == 0).sum()
-    expected = [float(n) for n in (*counts, finite.min(), finite.max(), finite.mean(), finite.std(), finite.norm())]
+    expected = [
+        float(n) for n in (*counts, finite.min(), finite.max(), finite.mean(), finite.std(), finite.norm())
+    ]
     tensor = on_cpu.to(accelerator)
     assert list(stats.stats(tensor)) == pytest.approx(expected, rel=1e-12, abs=0)
     assert list(stats.Sketch.of(tensor).stats) == pytest.approx(expected, rel=1e-6, abs=0)

@@ -31,7 +31,9 @@ def run(request, accelerator):
 
     def with_counts_set(program):
         on_device_thread(accelerator, lambda: count_up_to(200))
-        count_up_to(on_device_thread(accelerator, count) + {"behind": 100, "level": 0, "ahead": -100}[request.param])
+        count_up_to(
+            on_device_thread(accelerator, count) + {"behind": 100, "level": 0, "ahead": -100}[request.param]
+        )
         program(torch.tensor([1.0, 2.0], device=accelerator, requires_grad=True))
 
     with ThreadPoolExecutor(1) as pool:
@@ -45,6 +47,11 @@ def by_grad(tape, y, x):
 def by_backward(tape, y, x):
     y.backward(create_graph=True)
     return x.grad
+
+
+def batched(tape, y, x):
+    seeds = torch.ones(1, device=y.device)
+    return torch.autograd.grad(y, x, seeds, create_graph=True, is_grads_batched=True)[0][0]
 
 
 def while_paused(tape, y, x):
@@ -63,6 +70,27 @@ def test_a_second_derivative_is_right(run, slope_of, max_ops, same):
             loss = y + (slope * slope).sum()
         same(tape.gradient(loss, x), [39.0, 300.0])
         same(tape.gradient(slope, x), [6.0, 12.0])
+
+    run(program)
+
+
+def test_a_batched_slope_stays_connected(run, same):
+    def program(x):
+        with nt.GradientTape() as tape:
+            slope = batched(tape, (x**3).sum(), x)
+        same(tape.gradient(slope, x), [6.0, 12.0])
+
+    run(program)
+
+
+def test_a_third_derivative_is_replayed(run, same):
+    def program(x):
+        with nt.GradientTape() as tape:
+            y = (x**3 * x).sum()
+            loss = y + by_grad(tape, y, x).square().sum()
+            by_grad(tape, loss, x).sum().backward()
+        new = torch.tensor([0.5, 1.0], device=x.device)
+        same(tape.what_if({x: new})["x"].grad, 12 * new**2 + 480 * new**4)
 
     run(program)
 
@@ -107,12 +135,17 @@ def test_a_backward_after_the_block_has_its_line(device):
         y = (x * x).sum()
     line = inspect.currentframe().f_lineno + 1
     y.backward()
-    assert (tape.passes[0].source.file, tape.passes[0].source.line) == (__file__, line)
+    assert (tape._recording.passes[0].source.file, tape._recording.passes[0].source.line) == (__file__, line)
 
 
 def test_each_of_two_waiting_threads_is_told_from_the_other(accelerator):
     x, is_inside, may_go_on = torch.ones(2, requires_grad=True), threading.Event(), threading.Event()
-    x.register_hook(lambda _: (is_inside.set(), may_go_on.wait(60)) and None)
+
+    @x.register_hook
+    def wait(_):
+        is_inside.set()
+        may_go_on.wait(60)
+
     other = threading.Thread(target=lambda: x.sum().backward())
     other.start()
     is_inside.wait(60)
@@ -122,7 +155,7 @@ def test_each_of_two_waiting_threads_is_told_from_the_other(accelerator):
     y.backward()
     may_go_on.set()
     other.join()
-    assert tape.passes[0].source.line == line
+    assert tape._recording.passes[0].source.line == line
 
 
 def test_a_checkpoint_under_another_devices_ops_adds_to_the_same_pass(accelerator, same):
@@ -130,5 +163,5 @@ def test_a_checkpoint_under_another_devices_ops_adds_to_the_same_pass(accelerato
     w = torch.tensor([3.0, 4.0], device=accelerator, requires_grad=True)
     with nt.GradientTape() as tape:
         checkpoint(lambda x: x * w, x * 1, use_reentrant=True).cpu().sum().backward()
-    assert len(tape.passes) == 1
+    assert len(tape._recording.passes) == 1
     same(tape[w].grad, [1.0, 2.0])

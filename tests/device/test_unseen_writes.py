@@ -88,8 +88,11 @@ def test_an_alias_of_grad_follows_the_engines_sums(device, same):
 
 
 def test_an_update_of_a_tensor_past_max_bytes_is_seen(device):
+    def update(w):
+        w.data.add_(1)
+
     w = torch.ones(5000, requires_grad=True)
-    w.register_post_accumulate_grad_hook(lambda w: w.data.add_(1) is None or None)
+    w.register_post_accumulate_grad_hook(update)
     with nt.GradientTape(max_bytes=0) as tape:
         w.sum().backward()
         second = w * 2

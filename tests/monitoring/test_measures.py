@@ -220,6 +220,7 @@ def test_large_layers_are_estimated_closely():
     assert run.history["activation_std"]["0"][0] == pytest.approx(output.std().item(), rel=0.03)
 
 
+@pytest.mark.needs("float64")  # torch's `unscale_` does
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("unscale", [False, True])
 def test_a_grad_scalers_norms_are_unscaled_and_its_skips_are_no_alarm(fused, unscale, device):

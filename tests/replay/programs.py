@@ -226,7 +226,7 @@ def torchscript(x):
     model = torch.jit.trace(
         nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), torch.randn(2, 2), check_trace=False
     )
-    function = torch.jit.trace(torch.sin, torch.randn(2))
+    function = torch.jit.trace(torch.sin, torch.randn(2), check_trace=False)
 
     def block():
         loss = (model(function(x).view(2, 2)) * x[:2]).sum()

@@ -86,7 +86,7 @@ def _sum_of_sizes(kept: Tensor | Sketch) -> float:
     """Of the finite elements. A sketch gives the most that its norm allows."""
     if isinstance(kept, Sketch):
         return kept.stats.norm * math.sqrt(kept.shape.numel() - kept.stats.zeros)
-    return float(dense(kept).abs().nan_to_num(0, 0).sum(dtype=torch.float64))
+    return float(dense(kept).cpu().abs().nan_to_num(0, 0).sum(dtype=torch.float64))
 
 
 def noises(recording: Recording, rtol_of: Callable[[Value], float]) -> dict[Value, float]:
@@ -126,7 +126,7 @@ def distance(a: Tensor | Sketch, b: Tensor | Sketch, tolerance: Tolerance) -> Di
         return _distance_of_sketches(_sketched(a), _sketched(b), tolerance)
     # On the small tensors that long tapes are made of, NumPy takes a fraction of torch's time.
     dtype = _common_dtype(a.dtype, b.dtype)
-    left, right = (dense(side).to(dtype).numpy(force=True).ravel() for side in (a, b))
+    left, right = (dense(side).cpu().to(dtype).numpy(force=True).ravel() for side in (a, b))
     alike = (left == right) | (np.isnan(left) & np.isnan(right))
     if a.dtype != b.dtype and a.is_floating_point() and b.is_floating_point():
         alike |= _is_masked(left, a.dtype) & _is_masked(right, b.dtype)

@@ -170,6 +170,7 @@ def _notes(flat: FlatFunction, settings: list[str]) -> list[str]:
     ]
     if casts := sorted(map(dtype_text, flat.mode.refused)):
         notes.append(f"fn asks for {' and '.join(casts)}, and was given double precision instead.")
+    notes += [f"{kind} has no float64, so fn was checked on the CPU." for kind in flat.moved]
     if flat.mode.coarsest != torch.float64:
         coarsest = dtype_text(flat.mode.coarsest)
         notes.append(

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from nbtensor.checks.gradcheck.verdicts import Array
 from nbtensor.common.convert import to_tensor
+from nbtensor.common.devices import has_float64
 from nbtensor.common.elements import as_real, is_inexact
 from nbtensor.common.torch_state import unobserved
 from nbtensor.sandbox.arguments import flatten_arguments, module_of
@@ -41,6 +42,9 @@ class FlatFunction:
         given = [(name, item if name in settings else _as_tensor(name, item)) for name, item in given]
         owner = module_of(fn)
         _check_size(_variables(given, owner))
+
+        #: The types of device that have no float64, so that the CPU stands in for them.
+        self.moved = {t.device.type for _, t in _variables(given, owner) if not has_float64(t.device)}
 
         memo: dict[int, Any] = {}
         if owner is not None:

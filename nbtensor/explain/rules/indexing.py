@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nbtensor.common.devices import float64_device
 from nbtensor.explain.registry import Worked, chain_rule
 from nbtensor.explain.rules.shapes import RESHAPED
 from nbtensor.recording import Op
@@ -104,7 +105,11 @@ def constant_padding(grads: list[Tensor], x: Tensor, pad: list[int], value: Any 
 def unfold(grads: list[Tensor], op: Op, x: Tensor, *args: Any, **kwargs: Any) -> Worked:
     if op.function == "torch.Tensor.unfold":
         return scatter_back(grads, x, lambda numbers: numbers.unfold(*args, **kwargs))
-    return scatter_back(grads, x, lambda numbers: F.unfold(numbers.double(), *args, **kwargs))
+    # It takes no integers, and float32 would round large ones.
+    device = float64_device(grads[0].device)
+    return scatter_back(
+        grads, x, lambda numbers: F.unfold(numbers.to(device).double(), *args, **kwargs).long().to(numbers)
+    )
 
 
 @chain_rule("sort", **SCATTERED)
