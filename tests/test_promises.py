@@ -165,7 +165,7 @@ def test_a_training_loop_never_waits_for_the_device(accelerator, never_waits, ta
                 F.cross_entropy(model(signal), labels).backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
-    assert len(tape._recording.passes) == 6
+    assert "6 backward passes" in repr(tape)
     assert all(value.data.device == value.device for value in tape.values if value.data is not None)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._device import _device_constructors
 
 from nbtensor.capture import Function, as_one_op, muted
 from nbtensor.common.devices import computing_device
@@ -49,6 +50,8 @@ def run_op(tensors: ReplayTensors, op: Op) -> list[Tensor]:
     args, kwargs = map_leaves((op.args, op.kwargs), Value, tensors.get)
     if op.name == "deepcopy":
         args = args[0], {}  # the tape does not keep its memo
+    if op.kind == "torch" and call in _device_constructors() and kwargs.get("device") is None and op.outputs:
+        kwargs["device"] = op.outputs[0].device  # it was the default device then
     with torch_function_off():
         _restore_requires_grad(tensors, op, given)
         if op.random_state is not None:

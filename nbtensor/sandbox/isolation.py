@@ -18,10 +18,16 @@ from nbtensor.sandbox.substitution import DeepSubstitution
 
 @contextmanager
 def isolated(runs_users_code: bool) -> Iterator[None]:
-    """Plain torch with no modes. Afterwards the caller's modes and random generators are as they were."""
+    """Plain torch with no modes. Afterwards the caller's modes and random generators are as they were.
+
+    The user's own code keeps the default device, since it may make tensors without naming one.
+    """
+    default = torch.get_default_device()
     with ExitStack() as undo:
         for _ in _get_current_function_mode_stack():
             undo.callback(_push_mode, _pop_mode())
+        if runs_users_code and default.type not in ("cpu", "meta"):
+            undo.enter_context(default)
         if torch._C._len_torch_dispatch_stack():
             undo.enter_context(torch.utils._python_dispatch._disable_current_modes())
         undo.enter_context(torch_function_on())

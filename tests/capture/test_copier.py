@@ -43,7 +43,14 @@ def test_a_view_keeps_its_numbers_when_its_base_is_written_to(device, same):
 
 
 @pytest.mark.parametrize(
-    "dtype", [torch.float32, torch.bfloat16, torch.float64, torch.complex64, torch.int32]
+    "dtype",
+    [
+        torch.float32,
+        torch.bfloat16,
+        pytest.param(torch.float64, marks=pytest.mark.needs("float64")),
+        torch.complex64,
+        torch.int32,
+    ],
 )
 @pytest.mark.parametrize("spoiled", [False, True])
 def test_past_max_bytes_a_tensor_keeps_its_statistics(device, dtype, spoiled):

@@ -36,6 +36,13 @@ def test_a_custom_backward_is_checked(device, factor):
     assert nt.check_gradients(lambda x: Scale.apply(x, weight, factor), x).ok == (factor == 1)
 
 
+def test_a_replay_makes_tensors_on_the_default_device(device, same):
+    x = torch.tensor([1.0, 2.0], requires_grad=True)
+    with nt.GradientTape() as tape:
+        y = Scale.apply(x, torch.empty(2).fill_(3), 1)
+    same(tape.what_if({x: [2.0, 3.0]})[y].data, [12.0, 27.0])
+
+
 def test_a_check_follows_every_way_to_name_the_device(device):
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Dropout())
     x, rows, generator = torch.randn(3, 2), torch.tensor([2, 0]), torch.Generator(device)
@@ -49,6 +56,16 @@ def test_a_check_follows_every_way_to_name_the_device(device):
 
     assert nt.check_gradients(loss, x).ok and nt.check_gradients(model, x).ok
     assert {tensor.device for tensor in model.state_dict().values()} == {x.device}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("convert", [lambda model: model, torch.jit.script])
+def test_a_modules_own_weights_are_checked(device, convert):
+    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
+    model[1].weight = model[0].weight
+    report = nt.check_gradients(convert(model), torch.ones(2))
+    assert report.ok and "0.weight" in str(report)
+    assert "1.weight" not in str(report) or convert is torch.jit.script
 
 
 def test_a_check_says_that_it_moved_to_the_cpu(device):

@@ -129,13 +129,18 @@ def test_an_inner_tapes_slope_has_a_tangent(run, same):
     run(program)
 
 
+def sources_of_passes(tape):
+    return [run.source for run in tape.values[0].recording.passes]
+
+
 def test_a_backward_after_the_block_has_its_line(device):
     x = torch.ones(2, requires_grad=True)
     with nt.GradientTape() as tape:
         y = (x * x).sum()
     line = inspect.currentframe().f_lineno + 1
     y.backward()
-    assert (tape._recording.passes[0].source.file, tape._recording.passes[0].source.line) == (__file__, line)
+    (source,) = sources_of_passes(tape)
+    assert (source.file, source.line) == (__file__, line)
 
 
 def test_each_of_two_waiting_threads_is_told_from_the_other(accelerator):
@@ -155,7 +160,7 @@ def test_each_of_two_waiting_threads_is_told_from_the_other(accelerator):
     y.backward()
     may_go_on.set()
     other.join()
-    assert tape._recording.passes[0].source.line == line
+    assert [source.line for source in sources_of_passes(tape)] == [line]
 
 
 def test_a_checkpoint_under_another_devices_ops_adds_to_the_same_pass(accelerator, same):
@@ -163,5 +168,5 @@ def test_a_checkpoint_under_another_devices_ops_adds_to_the_same_pass(accelerato
     w = torch.tensor([3.0, 4.0], device=accelerator, requires_grad=True)
     with nt.GradientTape() as tape:
         checkpoint(lambda x: x * w, x * 1, use_reentrant=True).cpu().sum().backward()
-    assert len(tape._recording.passes) == 1
+    assert len(sources_of_passes(tape)) == 1
     same(tape[w].grad, [1.0, 2.0])

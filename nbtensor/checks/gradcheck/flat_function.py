@@ -155,6 +155,12 @@ def _copy_module(name: str, module: nn.Module, memo: dict[int, Any]) -> nn.Modul
         for item in pytree.tree_leaves(vars(part)):
             if isinstance(item, Tensor) and not item.is_leaf:
                 memo[id(item)] = item.detach()
+    # Torch may refuse `.data` from another device, and `module.cpu()` would then untie shared weights.
+    for tensor in (*module.parameters(), *module.buffers()):
+        if not has_float64(tensor.device):
+            moved = tensor.detach().cpu()
+            is_parameter = isinstance(tensor, nn.Parameter)
+            memo.setdefault(id(tensor), nn.Parameter(moved, tensor.requires_grad) if is_parameter else moved)
     try:
         module = copy.deepcopy(module, memo)
     except (TypeError, RuntimeError) as error:
@@ -162,6 +168,10 @@ def _copy_module(name: str, module: nn.Module, memo: dict[int, Any]) -> nn.Modul
             f"{name} must be a module that copy.deepcopy can copy ({error}). To check it by its inputs "
             "alone, close over it, as in check_gradients(lambda x: model(x), x)."
         ) from error
+    for part in module.modules():  # TorchScript copies a module's tensors without a look at `memo`
+        for key, tensor in (*part.named_parameters(recurse=False), *part.named_buffers(recurse=False)):
+            if not has_float64(tensor.device):
+                setattr(part, key, tensor.detach().cpu().requires_grad_(tensor.requires_grad))
     for tensor in (*module.parameters(), *module.buffers()):
         tensor.grad = None
         tensor.data = (
