@@ -24,7 +24,7 @@ from nbtensor.capture.saved import note_saved
 from nbtensor.capture.tracker import Tracked, Tracker
 from nbtensor.capture.uninitialised import SOURCES, UninitialisedMemory
 from nbtensor.capture.users_hooks import has_users_hook
-from nbtensor.common.devices import autocast_dtype, computing_device
+from nbtensor.common.devices import autocast_dtype, computing_device, default_device
 from nbtensor.common.nests import leaves, map_leaves
 from nbtensor.common.torch_state import generators_in, random_state, unobserved, version_of
 from nbtensor.copies.copier import Copier
@@ -350,5 +350,7 @@ def _random_state(function: Function, tensors: list[Tensor], args: Any, kwargs: 
     generators = generators_in((args, kwargs))
     if function.kind != "torch":
         return random_state(generators)
-    is_on_cpu = bool(tensors) and all(tensor.is_cpu for tensor in tensors) and kwargs.get("device") is None
+    if (asked := kwargs.get("device")) is None:
+        asked = "cpu" if tensors else default_device()
+    is_on_cpu = str(asked).startswith("cpu") and all(tensor.is_cpu for tensor in tensors)
     return random_state(generators, defaults="none" if generators else "cpu" if is_on_cpu else "all")

@@ -15,6 +15,8 @@ from nbtensor.common.interrupts import context_manager
 from nbtensor.common.torch_state import torch_function_off
 
 Output = Tensor | GradientEdge
+#: The class of a leaf's node.
+AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
 class _ThisThread(threading.local):

@@ -140,7 +140,8 @@ class GradientHooks:
 
     def _may_have_written(self, active: ActivePass) -> bool:
         """Whether anything but torch's own nodes may have run. To check for writes waits for a device."""
-        if active.runs_users_code or self._has_older_hooks or self._own_hooks.others_were_added():
+        has_hooks = self._has_older_hooks or self._own_hooks.others_were_added()
+        if has_hooks or active.runs_users_code or active.ignored:
             return True
         with torch_function_off():
             # Nothing is known of the graph below a tensor that is no leaf.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from nbtensor.capture.engine import nodes_below, this_thread
+from nbtensor.capture.engine import AccumulateGrad, nodes_below, this_thread
 
 _keys = itertools.count()
 
@@ -59,7 +59,7 @@ class NodeAges:
 
     def _mark_new(self, grads: Iterable[Tensor | None], is_given: Callable[[Any], bool]) -> None:
         def is_old(node: Any) -> bool:
-            return self._is_known(node) or hasattr(node, "variable") or is_given(node)
+            return self._is_known(node) or type(node) is AccumulateGrad or is_given(node)
 
         for node in nodes_below([grad for grad in grads if grad is not None], is_old):
             if not is_old(node):
@@ -78,7 +78,7 @@ class NodeAges:
             grad_fn is None
             or not self._blocks
             or self.key in grad_fn.metadata
-            or hasattr(grad_fn, "variable")
+            or type(grad_fn) is AccumulateGrad
         ):
             return False
         return not (self._is_numbered_since(grad_fn, self._first) or self._newest_mark(grad_fn))

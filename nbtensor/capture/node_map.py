@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from nbtensor.capture.engine import AccumulateGrad
 from nbtensor.capture.gradient_hooks import GradientHooks
 from nbtensor.capture.log import Edge, Node, OpCall, State
 from nbtensor.capture.node_ages import NodeAges
@@ -19,7 +19,6 @@ LeafState = Callable[[OpCall, Tensor], State]
 #: index in that node's `next_functions`, and the state at its end.
 Exits = dict[Edge | State, list[tuple[Node, int, State]]]
 
-_AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 #: See `_limit_free_recursion`. It is a prime, so that it does not always meet the same op of a loop.
 _MAX_FREE_DEPTH = 97
 
@@ -88,7 +87,7 @@ class NodeMap:
         while pending:
             node, edges = pending[-1]
             for slot, (grad_fn, output) in edges:
-                if type(grad_fn) is _AccumulateGrad:
+                if type(grad_fn) is AccumulateGrad:
                     state = leaf_state(call, leaf := grad_fn.variable)
                     if not leaf.is_cpu:
                         self._hooks.note_accumulator(grad_fn)

@@ -1,9 +1,11 @@
-"""Whether a device has float64, and whether autocast is on for it."""
+"""Which device torch would use, whether that has float64, and whether autocast is on for it."""
 
 from collections.abc import Iterable
 from functools import cache
 
 import torch
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
 from nbtensor.common.torch_state import unobserved
 
@@ -23,6 +25,12 @@ def float64_device(device: torch.device) -> torch.device:
 
 def has_float64(device: torch.device) -> bool:
     return float64_device(device) == device
+
+
+def default_device() -> torch.device:
+    """`torch.get_default_device` may make a tensor, which a tape would record."""
+    modes = reversed(_get_current_function_mode_stack())
+    return next((mode.device for mode in modes if isinstance(mode, DeviceContext)), CPU)
 
 
 def computing_device(devices: Iterable[torch.device]) -> torch.device:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from nbtensor.capture import Function, Recorder, active_modes
-from nbtensor.common.devices import CPU, float64_device, has_float64
+from nbtensor.common.devices import CPU, default_device, float64_device, has_float64
 from nbtensor.common.nests import leaves, map_leaves
 from nbtensor.sandbox.new_objects import NewObjects
 from nbtensor.sandbox.preserve_state import keep_attributes, preserve_state
@@ -48,7 +48,7 @@ def gradient_check_settings() -> Iterator[None]:
         stack.enter_context(torch.enable_grad())
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        if not has_float64(torch.get_default_device()):
+        if not has_float64(default_device()):
             stack.enter_context(CPU)
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float64)

@@ -11,7 +11,7 @@ from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 
 from nbtensor.capture import describe, nodes_below, push_mode, replace_mode, written_tensors
-from nbtensor.common.devices import autocast_devices
+from nbtensor.common.devices import autocast_devices, default_device
 from nbtensor.common.torch_state import keep_rng, storage_of, torch_function_on, unobserved, version_of
 from nbtensor.sandbox.substitution import DeepSubstitution
 
@@ -22,7 +22,7 @@ def isolated(runs_users_code: bool) -> Iterator[None]:
 
     The user's own code keeps the default device, since it may make tensors without naming one.
     """
-    default = torch.get_default_device()
+    default = default_device()
     with ExitStack() as undo:
         for _ in _get_current_function_mode_stack():
             undo.callback(_push_mode, _pop_mode())

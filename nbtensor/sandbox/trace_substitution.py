@@ -185,7 +185,7 @@ class FakeSubstitution(TraceSubstitution):
                 detached = tensor.detach()
             return self._fake.from_tensor(detached)
         is_captured = id(tensor) not in self._names
-        if is_captured and tensor.numel() == 1 and tensor.is_cpu and not tensor.requires_grad:
+        if is_captured and tensor.numel() == 1 and not (tensor.is_meta or tensor.requires_grad):
             # It keeps its number, since batch norm and optimisers read their counters in Python.
             with unobserved():
                 number = tensor.clone()

@@ -7,9 +7,8 @@ import torch
 
 from nbtensor.autodiff.overrides import Overrides
 from nbtensor.capture import active_modes, patches_suspended, this_thread
-from nbtensor.common.torch_state import torch_function_off
-
-_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+from nbtensor.common.devices import autocast_devices
+from nbtensor.common.torch_state import accelerator_in_use, torch_function_off
 
 
 class ThreadSettings:
@@ -17,12 +16,11 @@ class ThreadSettings:
         self._grad, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         self._autocast = [
             (device, torch.get_autocast_dtype(device), torch.is_autocast_cache_enabled())
-            for device in _AUTOCAST_DEVICES
-            if torch.is_autocast_enabled(device)
+            for device in autocast_devices()
         ]
         self._overrides = active_modes(Overrides)
         self._device = torch.get_default_device()
-        self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+        self._stream = torch.accelerator.current_stream() if accelerator_in_use() else None
         self._nodes_made = torch._C._autograd._get_sequence_nr()
         self._dtype = torch.get_default_dtype()
         #: The default dtype to restore when the program pauses, if the program's is different.
@@ -46,7 +44,7 @@ class ThreadSettings:
             for overrides in self._overrides:
                 stack.enter_context(overrides)
             if self._stream is not None:
-                torch.cuda.set_stream(self._stream)
+                torch.accelerator.set_stream(self._stream)
             self._set_program_dtype()
             stack.callback(self._restore_outer_dtype)
             yield

@@ -52,6 +52,12 @@ def test_a_traced_call_draws_the_same_numbers_each_time(device, accelerator, sam
     assert states(accelerator) == before
 
 
+def test_a_traced_batch_norm_reads_its_count(device, same):
+    model, x = torch.nn.BatchNorm1d(2, momentum=None), torch.randn(3, 2)
+    (op,) = [op for op in nt.trace(model, x).what_if({"input": x}).ops if op.name == "batch_norm"]
+    same(op.outputs[0].data, model(x))
+
+
 def test_autocast_is_recorded_and_replayed(device, same):
     x, w = torch.randn(2, 3), torch.randn(3, 3, requires_grad=True)
     with nt.GradientTape() as tape:
