@@ -4,7 +4,6 @@ Those are modules, `autograd.Function`, TorchScript, `torch.func` and `nn.Parame
 to each `Observer` among the calling thread's modes, and so does nothing on a thread that has no tape.
 """
 
-import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -21,6 +20,8 @@ from torch.utils import checkpoint
 
 from nbtensor.capture.functions import Function
 from nbtensor.capture.modes import active_modes, push_mode, replace_mode, under_modes
+from nbtensor.common import torch_versions
+from nbtensor.common.c_methods import ClassMethod, class_method_patches
 from nbtensor.common.interrupts import always_exits, context_manager
 from nbtensor.common.patching import Patch, Patches
 from nbtensor.common.torch_state import torch_function_off
@@ -77,15 +78,30 @@ def _module_call(original: Callable[..., Any]) -> Any:
     return call
 
 
-def _function_apply(_: object) -> Any:
-    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _function_apply(original: ClassMethod) -> ClassMethod:
+    def apply(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         __tracebackhide__ = True
         name = _OP_NAMES.get(cls.__name__, cls.__name__)
         function = Function(name, f"{cls.__module__}.{cls.__qualname__}", "custom", cls.apply, random=True)
-        run = partial(super(_SingleLevelFunction, cls).apply, *args, **kwargs)
-        return as_one_op(function, args, kwargs, run)
+        return as_one_op(function, args, kwargs, partial(original, cls, args, kwargs))
 
-    return classmethod(apply)
+    return apply
+
+
+def _apply_patches() -> list[Patch]:
+    """Patch what lies behind `Function.apply`, so that an alias of it from before the block is seen too."""
+    if torch_versions.FUNCTION_APPLY_IS_C:
+        return class_method_patches(AutogradFunction.apply, _function_apply)
+
+    def original(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        __tracebackhide__ = True
+        return super(_SingleLevelFunction, cls).apply(*args, **kwargs)
+
+    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return _function_apply(original)(cls, args, kwargs)
+
+    return [(_SingleLevelFunction, "apply", lambda _: classmethod(apply))]
 
 
 def _parameter_new(original: Any) -> Any:
@@ -127,9 +143,18 @@ def _reentrant_checkpoint(original: Any) -> Any:
 
 def _plain_checkpoint(original: Callable[..., Any]) -> Any:
     def generator(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return original(under_modes(active_modes(CheckpointSafeMode), function), *args, **kwargs)
+        steps = original(under_modes(active_modes(CheckpointSafeMode), function), *args, **kwargs)
+        return _with_hidden_set_up(steps) if torch_versions.CHECKPOINT_SET_UP_RUNS_OPS else steps
 
     return generator
+
+
+def _with_hidden_set_up(steps: Iterator[None]) -> Iterator[None]:
+    """A checkpoint's generator sets up, yields while the user's function runs, and then cleans up."""
+    with torch_function_off():
+        next(steps)
+    yield
+    yield from steps
 
 
 def _swap_tensors(original: Callable[..., None]) -> Any:
@@ -153,14 +178,12 @@ def _compiler_init(original: Callable[..., None]) -> Any:
     return init
 
 
-# Up to torch 2.13, `Function.apply` ends in `super().apply`, where even an alias of it is seen.
-_APPLY_OWNER = _SingleLevelFunction if inspect.ismethod(AutogradFunction.apply) else AutogradFunction
 _TABLE: list[Patch] = [
     (nn.Module, "_call_impl", _module_call),
-    (_APPLY_OWNER, "apply", _function_apply),
+    *_apply_patches(),
     (nn.Parameter, "__new__", _parameter_new),
     (checkpoint.CheckpointFunction, "forward", _reentrant_checkpoint),
-    (checkpoint, "_checkpoint_without_reentrant_generator", _plain_checkpoint),
+    (checkpoint, torch_versions.CHECKPOINT_GENERATOR, _plain_checkpoint),
     (torch.utils, "swap_tensors", _swap_tensors),
     (torch._C.ScriptFunction, "__call__", _script_call),
     (torch._C.ScriptMethod, "__call__", _script_call),

@@ -1,0 +1,31 @@
+"""All that differs between the versions of torch that nbtensor supports. docs/platforms.md lists them."""
+
+import inspect
+import re
+
+import torch
+from torch.utils import checkpoint
+
+#: On a newer release than this, each patch is proved before it is trusted. See `proofs.py`.
+NEWEST_TESTED = (2, 16)
+
+
+def is_tested() -> bool:
+    """A nightly build is not, since it may come from any time before the release that it is named for."""
+    release = re.fullmatch(r"(\d+)\.(\d+)\.\d+(\.post\d+)?(\+.*)?", torch.__version__)
+    return release is not None and (int(release[1]), int(release[2])) <= NEWEST_TESTED
+
+
+#: From 2.14. Before, it is a Python method that ends in `super().apply`.
+FUNCTION_APPLY_IS_C = not inspect.ismethod(torch.autograd.Function.apply)
+
+#: The function that every non-reentrant checkpoint gives its function to. 2.14 added the `_impl`.
+CHECKPOINT_GENERATOR = "_checkpoint_without_reentrant_generator"
+if hasattr(checkpoint, CHECKPOINT_GENERATOR + "_impl"):
+    CHECKPOINT_GENERATOR += "_impl"
+
+#: Up to 2.11, a non-reentrant checkpoint saves its inputs with two ops that are not the program's.
+CHECKPOINT_SET_UP_RUNS_OPS = hasattr(checkpoint, "_NoopSaveInputs")
+
+#: Whether a function mode can see the calls inside a torch function that it is handling.
+CAN_REDISPATCH = hasattr(torch.overrides, "redispatch_function")
