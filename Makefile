@@ -5,7 +5,18 @@ BIN := .venv/bin
 RUN := env PATH="$(CURDIR)/$(BIN):$$PATH"
 NPM := $(RUN) npm --prefix extension
 
-.PHONY: lab test site lint environment viewer browser
+PYTEST_OPTIONS = --numprocesses auto --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
+
+# Keep these in step with pyproject.toml and nbtensor/common/torch_versions.py. A test checks that they are.
+OLDEST_TORCH := 2.10.0
+NEWEST_TORCH := 2.16.0
+VERSION_TESTS := tests/capture tests/replay tests/findings tests/autodiff tests/sandbox tests/monitoring \
+	tests/test_untested_torch.py
+# The tests of what nbtensor patches, which is where versions differ most.
+QUICK_VERSION_TESTS := tests/capture/test_checkpoints.py tests/capture/test_custom_ops.py \
+	tests/autodiff/test_custom_gradients.py tests/sandbox tests/test_untested_torch.py
+
+.PHONY: lab test test-versions site lint environment viewer browser
 .NOTPARALLEL:
 
 lab: viewer
@@ -13,7 +24,12 @@ lab: viewer
 
 test: lint viewer browser
 	$(NPM) test
-	$(RUN) python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
+	$(RUN) python -m pytest $(PYTEST_OPTIONS)
+	@sh scripts/other_torch.sh $(NEWEST_TORCH) $(QUICK_VERSION_TESTS)
+
+test-versions: viewer
+	@sh scripts/other_torch.sh $(OLDEST_TORCH) $(PYTEST_OPTIONS) $(VERSION_TESTS)
+	@sh scripts/other_torch.sh $(NEWEST_TORCH) $(PYTEST_OPTIONS) $(VERSION_TESTS)
 
 site: viewer
 	$(RUN) python scripts/build_site.py build/site

@@ -63,6 +63,7 @@ def state_of_torch():
         nn.Parameter,
         torch.autograd,
         torch.autograd.function._SingleLevelFunction,
+        type(torch.autograd.Function),
         torch.utils,
     )
     return (

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import get_ignored_functions, get_testing_overrides
 
 from nbtensor.autodiff.returned_gradients import match_gradients
-from nbtensor.capture import CheckpointSafeMode, Function, as_one_op, describe
+from nbtensor.capture import CheckpointSafeMode, Function, as_one_op, check_second_run, describe
 from nbtensor.common.elements import is_inexact
 from nbtensor.common.nests import leaves, map_leaves
 from nbtensor.common.torch_state import torch_function_off
@@ -39,6 +39,7 @@ class Overrides(CheckpointSafeMode):
             with torch_function_off():
                 needed = any(tensor.requires_grad for tensor in leaves((args, kwargs), Tensor))
             if needed:
+                check_second_run()
                 return _overridden(function, rule, args, kwargs)
         return func(*args, **kwargs)
 

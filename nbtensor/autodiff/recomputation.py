@@ -4,9 +4,10 @@ A non-reentrant checkpoint runs its function again in each pass. That updates Ba
 and may draw random numbers. Torch refuses a reentrant one in `autograd.grad` before it runs anything.
 """
 
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -15,8 +16,10 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from nbtensor.capture import muted
 from nbtensor.common.nests import leaves
 from nbtensor.common.patching import Patches
+from nbtensor.common.proofs import Proof, is_in_checkpoint
 from nbtensor.common.torch_state import keep_rng, storage_of, unobserved, version_of
 
 #: Normalisations write to these arguments, although their schemas do not say so.
@@ -101,9 +104,33 @@ def _logging_writes(original: Any) -> Any:
 _patches = Patches([(checkpoint, "_recomputation_hook", _logging_writes)])
 
 
-@contextmanager
-def undoing_recomputation() -> Iterator[None]:
+def _undoes_a_write() -> bool:
+    runs, x = torch.zeros(()), torch.ones((), requires_grad=True)
+    y = checkpoint.checkpoint(
+        lambda x: (runs.add_(1) + x).sin(), x, use_reentrant=False, preserve_rng_state=False
+    )
+    with muted(), _undoing():
+        y.backward()
+    return runs.item() == 1
+
+
+_PROOF = Proof("take a tape's own gradient through a checkpoint", _undoes_a_write)
+
+
+class _RefuseSecondRuns(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        _PROOF.require_if(lambda: is_in_checkpoint(reentrant=False))
+        return func(*args, **(kwargs or {}))
+
+
+def undoing_recomputation() -> AbstractContextManager[object]:
     """Afterwards, all that checkpoints changed by running again in this block's passes is as it was."""
+    # A checkpoint imports the compiler, which takes seconds. Until then there is nothing to prove.
+    return _undoing() if "torch._dynamo" not in sys.modules or _PROOF.holds() else _RefuseSecondRuns()
+
+
+@contextmanager
+def _undoing() -> Iterator[None]:
     with ExitStack() as undo:
         # Otherwise a GPU's checkpoints would run on another thread.
         undo.enter_context(torch.autograd.set_multithreading_enabled(False))

@@ -18,6 +18,7 @@ from nbtensor.capture.names.syntax import Places
 from nbtensor.capture.node_map import NodeMap
 from nbtensor.capture.patches import CheckpointSafeMode, Observer, as_one_op, patches_suspended
 from nbtensor.capture.paused_reads import PausedReads
+from nbtensor.capture.proofs import check_second_run, check_substitution
 from nbtensor.capture.recorder import MAX_BYTES, MAX_OPS, Recorder
 from nbtensor.capture.saved import saved_tensors
 from nbtensor.capture.watch import Watched, is_variable
@@ -43,6 +44,8 @@ __all__ = [
     "Watched",
     "active_modes",
     "as_one_op",
+    "check_second_run",
+    "check_substitution",
     "describe",
     "hooks_of",
     "is_users",

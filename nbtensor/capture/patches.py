@@ -97,9 +97,11 @@ def _apply_patches() -> list[Patch]:
         __tracebackhide__ = True
         return super(_SingleLevelFunction, cls).apply(*args, **kwargs)
 
+    replacement = _function_apply(original)
+
     def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        return _function_apply(original)(cls, args, kwargs)
+        return replacement(cls, args, kwargs)
 
     return [(_SingleLevelFunction, "apply", lambda _: classmethod(apply))]
 

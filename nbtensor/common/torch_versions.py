@@ -10,11 +10,13 @@ from torch.utils import checkpoint
 NEWEST_TESTED = (2, 16)
 
 
-def is_tested() -> bool:
+def is_tested(version: str) -> bool:
     """A nightly build is not, since it may come from any time before the release that it is named for."""
-    release = re.fullmatch(r"(\d+)\.(\d+)\.\d+(\.post\d+)?(\+.*)?", torch.__version__)
+    release = re.fullmatch(r"(\d+)\.(\d+)\.\d+(\.post\d+)?(\+.*)?", version)
     return release is not None and (int(release[1]), int(release[2])) <= NEWEST_TESTED
 
+
+IS_TESTED = is_tested(torch.__version__)
 
 #: From 2.14. Before, it is a Python method that ends in `super().apply`.
 FUNCTION_APPLY_IS_C = not inspect.ismethod(torch.autograd.Function.apply)
@@ -29,3 +31,6 @@ CHECKPOINT_SET_UP_RUNS_OPS = hasattr(checkpoint, "_NoopSaveInputs")
 
 #: Whether a function mode can see the calls inside a torch function that it is handling.
 CAN_REDISPATCH = hasattr(torch.overrides, "redispatch_function")
+
+#: 2.16 removed `torch.jit.script`, `trace` and `load`. A `CompilationUnit` still makes functions.
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")

@@ -13,11 +13,13 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
+from torch.amp import grad_scaler
 from torch.amp.grad_scaler import GradScaler
 from torch.optim.optimizer import Optimizer, _global_optimizer_pre_hooks, register_optimizer_step_pre_hook
 
 from nbtensor.capture import this_thread
 from nbtensor.common.patching import Patch, Patches
+from nbtensor.common.proofs import Proof, running_code
 from nbtensor.common.torch_state import is_transforming, unobserved
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -42,6 +44,12 @@ _listeners: tuple[Listener, ...] = ()
 
 
 def add(listener: Listener) -> None:
+    _STEPS.require()
+    _SCALING.holds()  # before there are listeners, which would hear the probe
+    _add(listener)
+
+
+def _add(listener: Listener) -> None:
     global _listeners
     with _patches.lock:
         _patches.acquire(listener)
@@ -117,6 +125,7 @@ def _run_backward(original: Callable[..., Any]) -> Any:
 def _optimizer_hook(optimizer: Optimizer, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     __tracebackhide__ = True
     if not torch.compiler.is_compiling():
+        _SCALING.require_if(lambda: any(running_code(grad_scaler.__file__)))
         for listener in _listeners:
             listener.on_optimizer(optimizer, any(map(callable, (*args[1:], *kwargs.values()))))
 
@@ -162,3 +171,52 @@ _TABLE: list[Patch] = [
     (GradScaler, "update", _update),
 ]
 _patches = Patches(_TABLE)
+
+
+class _Probe:
+    """Lists what it is told of."""
+
+    def __init__(self, program: Callable[[Tensor], object]) -> None:
+        self.heard: set[str] = set()
+        _add(self)
+        try:
+            self.result: Any = program(torch.ones((), requires_grad=True))
+        finally:
+            remove(self)
+
+    def on_module(self, module: nn.Module, args: Sequence[Any], run: Callable[[], Any]) -> Any:
+        self.heard.add("module")
+        return run()
+
+    def on_pass(self, roots: Sequence[Any], asked: Sequence[Any] | None, run: Callable[[], Any]) -> Any:
+        self.heard.add("backward" if asked is None else f"grad by {len(asked)}")
+        return run()
+
+    def on_optimizer(self, optimizer: Optimizer, has_closure: bool) -> None:
+        """This comes by a public hook, which needs no proof."""
+
+    def on_scaler_update(self, scaler: GradScaler) -> None:
+        self.heard.add("update")
+
+
+def _hears_a_step() -> bool:
+    def step(x: Tensor) -> None:
+        nn.Tanh()(x).backward()
+        torch.autograd.grad(x.sin(), x)
+
+    return _Probe(step).heard >= {"module", "backward", "grad by 1"}
+
+
+def _hears_a_scaler() -> bool:
+    def scale(x: Tensor) -> Tensor:
+        scaler = GradScaler("cpu")
+        scaled = scaler.scale(x)
+        scaler.update(new_scale=1.0)
+        return scaled
+
+    probe = _Probe(scale)
+    return "update" in probe.heard and SCALER in probe.result.grad_fn.metadata
+
+
+_STEPS = Proof("monitor a model", _hears_a_step)
+_SCALING = Proof("monitor a model that is trained with a `GradScaler`", _hears_a_scaler)

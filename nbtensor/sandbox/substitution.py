@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch._C import BufferDict, ModuleDict, ParameterDict
 from torch.overrides import TorchFunctionMode
 
-from nbtensor.capture import CheckpointSafeMode, Function, Observer
+from nbtensor.capture import CheckpointSafeMode, Function, Observer, check_second_run, check_substitution
 from nbtensor.common.nests import leaves, map_leaves
 from nbtensor.common.torch_state import unobserved
 
@@ -39,8 +39,13 @@ class DeepSubstitution(TensorSubstitution, CheckpointSafeMode, Observer):
     """Also covers what a function mode does not see: `autograd.Function`, TorchScript and `torch.func`."""
 
     def __init__(self) -> None:
+        check_substitution()
         super().__init__()
         self._script_copies: dict[Any, Any] = {}
+
+    def _substituted(self, args: Any, kwargs: dict[str, Any] | None) -> Any:
+        check_second_run()
+        return super()._substituted(args, kwargs)
 
     def on_module(self, module: nn.Module, run: Callable[[], Any]) -> Any:
         return run()

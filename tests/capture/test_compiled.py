@@ -5,6 +5,7 @@ import torch
 from torch import func, nn
 
 import nbtensor as nt
+from nbtensor.common.torch_versions import HAS_TORCHSCRIPT
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -68,7 +69,11 @@ def test_the_compiler_can_be_first_imported_inside_a_block(fresh_python):
     assert printed.splitlines() == ["False", "['sin', 'mul'] 0", "1 True"]
 
 
-@pytest.mark.parametrize("make", [torch.jit.script, lambda f: torch.jit.trace(f, torch.ones(3))])
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
+
+
+@needs_torchscript
+@pytest.mark.parametrize("make", [lambda f: torch.jit.script(f), lambda f: torch.jit.trace(f, torch.ones(3))])
 def test_a_torchscript_function_is_one_op(make, agrees):
     scripted = make(wave)
 
@@ -83,6 +88,7 @@ def test_a_torchscript_function_is_one_op(make, agrees):
     assert (tape["y"].op.kind, tape["y"].op.inputs) == ("opaque", [tape["x"]])
 
 
+@needs_torchscript
 def test_the_parameters_of_a_scripted_model_get_their_gradients(same, audit):
     model, x = torch.jit.script(nn.Sequential(nn.Linear(2, 2), nn.Tanh())), torch.randn(3, 2)
     with nt.GradientTape() as tape:
@@ -94,6 +100,7 @@ def test_the_parameters_of_a_scripted_model_get_their_gradients(same, audit):
     audit(tape)
 
 
+@needs_torchscript
 def test_a_write_inside_torchscript_is_seen(agrees):
     def double(x):
         x.mul_(2)
@@ -110,7 +117,8 @@ def test_a_write_inside_torchscript_is_seen(agrees):
     agrees(program)
 
 
-@pytest.mark.parametrize("make", [torch.jit.script, lambda model: torch.jit.trace(model, torch.ones(2))])
+@needs_torchscript
+@pytest.mark.parametrize("make", [lambda m: torch.jit.script(m), lambda m: torch.jit.trace(m, torch.ones(2))])
 def test_a_model_can_be_turned_into_torchscript_inside_a_block(make, same):
     model, x = nn.Sequential(nn.Linear(2, 2), nn.ReLU()), torch.randn(2)
     expected = make(model)

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nbtensor as nt
 from nbtensor.api.gradient_check import check_gradients
+from nbtensor.common.torch_versions import HAS_TORCHSCRIPT
 
 
 def numbers(*values):
@@ -387,6 +388,7 @@ def test_the_functions_own_error_comes_through():
     assert torch.get_default_dtype() == torch.float32
 
 
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_scripted_module_is_checked_as_fn_and_refused_in_a_closure():
     scripted = torch.jit.script(nn.Linear(3, 2))

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import nbtensor as nt
+from nbtensor.common.torch_versions import HAS_TORCHSCRIPT
 
 PROGRAMS = {}
 
@@ -221,7 +222,6 @@ def library_ops_and_transforms(x):
     return block
 
 
-@program
 def torchscript(x):
     model = torch.jit.trace(
         nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), torch.randn(2, 2), check_trace=False
@@ -234,6 +234,10 @@ def torchscript(x):
         return {"loss": loss, "weight": next(model.parameters())}
 
     return block
+
+
+if HAS_TORCHSCRIPT:
+    program(torchscript)
 
 
 def checkpointed(x, reentrant):
