@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import PurePath
 
 from nbtensor.recording import Op, Source, Value
 
@@ -53,7 +52,3 @@ def with_ops(values: Iterable[Value]) -> list[Op | Value]:
 
 def file_and_line(source: Source | None) -> tuple[str, int] | None:
     return (source.file, source.line) if source else None
-
-
-def in_library(file: str) -> bool:
-    return not {"site-packages", "dist-packages"}.isdisjoint(PurePath(file).parts)

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import PurePath
 
+from nbtensor.common.file_names import in_library
 from nbtensor.common.words import shorten
-from nbtensor.findings.finding import in_library
 from nbtensor.recording import Op, Source, Value
+from nbtensor.recording.shared_source import shared_source
 
 _MAX_CODE = 60
 _MAX_NAMES = 3
@@ -45,8 +46,8 @@ def quote(source: Source | None, otherwise: str) -> str:
 def call(op: Op) -> str:
     """An op as the user wrote it. For one inside a module of torch's own, the layer is named too."""
     source, group = op.source, op.group
-    if source is not None and op.name in _ASSIGNMENTS:
-        source = replace(source, expression=source.text)
+    if source is not None and op.name in _ASSIGNMENTS and op.inputs:
+        source = replace(source, expression=shared_source(op.inputs[0].recording).source(source).text)
     quoted = quote(source, op.name)
     if group is not None and group.kind == "module" and group.source == op.source:
         if not (group.parent and group.parent.source == op.source) and set(op.outputs) & set(group.outputs):

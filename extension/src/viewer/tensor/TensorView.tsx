@@ -19,6 +19,7 @@ const MAX_IN_TABLE = 36;
 const WHY_MISSING: Record<string, string> = {
   "not kept": "This tensor was not kept.",
   "no data": "This tensor has a shape but no data.",
+  uninitialised: "This tensor is uninitialised: nothing has written to it yet.",
   empty: "This tensor is empty.",
 };
 
