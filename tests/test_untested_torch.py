@@ -112,7 +112,11 @@ USES = {
     "module": recording(nn.Tanh()),
     "function": recording(double),
     "function that calls nothing": recording(lambda x: reverse(x).sum()),
-    "transform": recording(torch.func.vmap(torch.sin)),
+    "vmap": recording(torch.func.vmap(torch.sin)),
+    "grad": recording(torch.func.grad(torch.sum)),
+    "grad_and_value": recording(torch.func.grad_and_value(torch.sum)),
+    "vjp": recording(lambda x: torch.func.vjp(torch.sin, x)),
+    "jvp": recording(lambda x: torch.func.jvp(torch.sin, (x,), (x,))),
     "checkpoint": recording(lambda x: checkpoint(torch.sin, x, use_reentrant=False).sum().backward()),
     "override in checkpoint": overriding(reentrant=False),
     "override in reentrant": overriding(reentrant=True),
@@ -124,7 +128,6 @@ USES = {
 }
 TRACES, MONITORS = {"trace", "trace of checkpoint"}, {"monitor", "monitor with scaler"}
 FUNCTIONS = {"function", "function that calls nothing"}
-TRANSFORMS = ("vmap_impl", "grad_impl", "grad_and_value_impl", "_vjp_with_argnums", "_jvp_with_argnums")
 
 #: For the name of each patched attribute, the uses that are refused without it.
 REFUSED = {
@@ -135,7 +138,11 @@ REFUSED = {
     "swap_tensors": set(),
     "forward": {"override in reentrant"},
     torch_versions.CHECKPOINT_GENERATOR: {"override in checkpoint", "trace of checkpoint"},
-    **{name: {"transform"} for name in TRANSFORMS},
+    "vmap_impl": {"vmap"},
+    "grad_impl": set(),  # it calls `grad_and_value_impl`, so it is still one op
+    "grad_and_value_impl": {"grad_and_value"},
+    "_vjp_with_argnums": {"vjp"},
+    "_jvp_with_argnums": {"jvp"},
     "_recomputation_hook": {"own gradient"},
     "_compiled_call_impl": MONITORS,
     "_engine_run_backward": MONITORS,

@@ -35,11 +35,12 @@ class Overrides(CheckpointSafeMode):
         __tracebackhide__ = True
         function, kwargs = describe(func), kwargs or {}
         rule = self._rules.get(function.name) or self._rules.get(function.name.removesuffix("_"))
+        if rule is not None:
+            check_second_run()
         if rule is not None and function.role == "op" and torch.is_grad_enabled():
             with torch_function_off():
                 needed = any(tensor.requires_grad for tensor in leaves((args, kwargs), Tensor))
             if needed:
-                check_second_run()
                 return _overridden(function, rule, args, kwargs)
         return func(*args, **kwargs)
 

@@ -56,7 +56,7 @@ class _Identity(torch.autograd.Function):
 
 
 def _sees_scripts() -> bool:
-    function = torch.jit.CompilationUnit("def same(x):\n    return x").same
+    function = torch.jit.CompilationUnit("def same(x):\n    return x\n").same
     return _sees("one op same", function) and (
         not torch_versions.HAS_TORCHSCRIPT or _sees("one op forward", torch.jit.script(nn.Identity()))
     )

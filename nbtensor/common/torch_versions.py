@@ -10,10 +10,14 @@ from torch.utils import checkpoint
 NEWEST_TESTED = (2, 16)
 
 
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
 def is_tested(version: str) -> bool:
     """A nightly build is not, since it may come from any time before the release that it is named for."""
-    release = re.fullmatch(r"(\d+)\.(\d+)\.\d+(\.post\d+)?(\+.*)?", version)
-    return release is not None and (int(release[1]), int(release[2])) <= NEWEST_TESTED
+    is_final = re.fullmatch(r"[\d.]+(post\d+)?(\+.*)?", version) is not None
+    return is_final and _release(version) <= NEWEST_TESTED
 
 
 IS_TESTED = is_tested(torch.__version__)
@@ -34,3 +38,7 @@ CAN_REDISPATCH = hasattr(torch.overrides, "redispatch_function")
 
 #: 2.16 removed `torch.jit.script`, `trace` and `load`. A `CompilationUnit` still makes functions.
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
+
+#: Up to 2.13, `clamp` gives all of the gradient to an element that is exactly on a bound. From 2.14 it gives
+#: none if the bound is a number, and half if it is a tensor.
+CLAMP_PASSES_ON_BOUND = _release(torch.__version__) < (2, 14)

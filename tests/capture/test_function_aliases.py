@@ -43,10 +43,22 @@ class Layer(nn.Module):
 def test_an_alias_is_one_op_with_the_gradients_of_plain_torch(agrees):
     def program():
         x = torch.randn(3, requires_grad=True)
-        loss = scale(scale(x), by=5.0).sum()
+        loss = scale(scale(x), 5.0).sum()
         return locals()
 
     assert [op.name for op in agrees(program).ops] == ["randn", "Scale", "Scale", "sum"]
+
+
+def test_keywords_are_taken_or_refused_as_without_a_tape():
+    def outcome():
+        try:
+            return scale(torch.ones(1), by=5.0).item()
+        except TypeError as error:  # older versions of torch take none
+            return str(error)
+
+    plain = outcome()
+    with nt.GradientTape():
+        assert outcome() == plain
 
 
 def test_an_error_in_an_alias_reaches_the_program():

@@ -112,13 +112,16 @@ def test_broadcasting_names_the_summed_axes():
     assert labels(term.picture)[-3:] == ["before summing", "Σ axes 0, 2", "passed on"]
 
 
+ON_BOUND = "all" if torch.func.grad(lambda x: x.clamp(min=0))(torch.zeros(())) else "none"
+
+
 @pytest.mark.parametrize(
     ("function", "at_kink", "smooth", "choice"),
     [
         (torch.relu, [0.0, 1.0], [-1.0, 1.0], "at exactly 0, torch chooses a slope of 0 (1 of 2 elements)"),
         (torch.max, [2.0, 2.0], [1.0, 2.0], "at a tie, torch shares it evenly"),
         (lambda x: x.max(0).values, [2.0, 2.0], [1.0, 2.0], "to the one whose index it returned"),
-        (lambda x: x.clamp(min=0), [0.0, 1.0], [-1.0, 1.0], "on a bound, torch gives all of it to x"),
+        (lambda x: x.clamp(min=0), [0.0, 1.0], [-1.0, 1.0], f"on a bound, torch gives {ON_BOUND} of it to x"),
         (lambda x: F.max_pool1d(x, 2), [[2.0, 2.0]], [[2.0, 1.0]], "to the first in the window"),
     ],
 )

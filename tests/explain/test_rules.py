@@ -3,6 +3,7 @@
 import warnings
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import combinations
 from pathlib import Path
 from unittest import mock
 
@@ -11,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import nbtensor as nt
+from nbtensor.common.torch_versions import CLAMP_PASSES_ON_BOUND
 from nbtensor.explain import explain as explaining
 from nbtensor.explain.arguments import ORDERS
 from nbtensor.explain.rules import RULES
@@ -33,12 +35,18 @@ def is_matrix_norm(op):
     return order in ("nuc", 0) or (op.name == "linalg_norm" and axes == 2 and order not in (None, "fro"))
 
 
+def is_halved_at_a_tie(op):
+    pairs = combinations([value.data for value in op.inputs], 2)
+    return not CLAMP_PASSES_ON_BOUND and any((a == b).any() for a, b in pairs)
+
+
 #: The only calls of an op with a rule that may get the general term.
 UNCLAIMED = {
     "batch_norm": lambda op, term: op.inputs[0].shape == (0,),
     "binary_cross_entropy_with_logits": lambda op, term: (
         term.positions == (1,) and op.kwargs["pos_weight"] is not None
     ),
+    **dict.fromkeys(["clamp", "clip", "clamp_min", "clamp_max"], lambda op, term: is_halved_at_a_tie(op)),
     "cosine_similarity": lambda op, term: op.inputs[0].shape != op.inputs[1].shape,
     **dict.fromkeys(
         ["soft_margin_loss", "hinge_embedding_loss", "poisson_nll_loss"],

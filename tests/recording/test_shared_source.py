@@ -18,6 +18,7 @@ from IPython.lib.pretty import pretty
 from nbclient import NotebookClient
 
 import nbtensor as nt
+from nbtensor.common.torch_versions import HAS_TORCHSCRIPT
 from nbtensor.recording.shared_source import set_program
 from nbtensor.view.scene import build_scene
 
@@ -168,6 +169,7 @@ def test_an_old_file_opens_whole_and_is_shared_like_any_tape(tape, tmp_path):
     assert leaks(saved(loaded.include_source()), "/home/ada") == leaks(PROGRAM)
 
 
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
 @pytest.mark.parametrize("name", ["file", "page", "notebook", "svg"])
 def test_an_error_keeps_its_cause_and_loses_its_paths_and_quoted_code(run_file, name, tmp_path):
     with warnings.catch_warnings(action="ignore"):

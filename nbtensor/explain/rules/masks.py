@@ -1,13 +1,15 @@
 """Ops that choose, element by element, which input to use. The gradient follows the choice."""
 
+import operator
+from itertools import combinations
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from nbtensor.common.torch_versions import CLAMP_PASSES_ON_BOUND
 from nbtensor.explain.registry import Worked, elementwise, gate
 
-ON_BOUND = "exactly on a bound, torch gives all of it to {x}"
 TIE = (lambda x, other: x == other, "at a tie, torch gives half to each")
 
 
@@ -78,48 +80,68 @@ def _on_bound(x: Tensor, min: Tensor | None, max: Tensor | None) -> Tensor | boo
     return (min is not None and x == min) | (max is not None and x == max)
 
 
-AT_LEAST: dict[str, Any] = {"latex": r"\mathbf{1}[{x} \ge {min}]", "text": "where {x} was at least {min}"}
-AT_MOST: dict[str, Any] = {"latex": r"\mathbf{1}[{x} \le {max}]", "text": "where {x} was at most {max}"}
+def _is_halved(x: Tensor, min: Tensor | float | None, max: Tensor | float | None) -> bool:
+    """Whether torch splits some element's gradient at a tie, which a gate cannot show."""
+    if CLAMP_PASSES_ON_BOUND or not (isinstance(min, Tensor) or isinstance(max, Tensor)):
+        return False
+    pairs = combinations([item for item in (x, min, max) if item is not None], 2)
+    return any(torch.as_tensor(a == b).any() for a, b in pairs)
+
+
+if CLAMP_PASSES_ON_BOUND:
+    _in_order, ORDER, ON_BOUND = operator.le, r"\le", "exactly on a bound, torch gives all of it to {x}"
+    ABOVE: dict[str, Any] = {"latex": r"\mathbf{1}[{x} \ge {min}]", "text": "where {x} was at least {min}"}
+    BELOW: dict[str, Any] = {"latex": r"\mathbf{1}[{x} \le {max}]", "text": "where {x} was at most {max}"}
+else:
+    _in_order, ORDER, ON_BOUND = operator.lt, "<", "exactly on a bound, torch gives none of it to {x}"
+    ABOVE = {"latex": r"\mathbf{1}[{x} > {min}]", "text": "where {x} was above {min}"}
+    BELOW = {"latex": r"\mathbf{1}[{x} < {max}]", "text": "where {x} was below {max}"}
 
 
 @gate(
     "clamp clip",
-    latex=r"\mathbf{1}[{min} \le {x} \le {max}]",
+    latex=rf"\mathbf{{1}}[{{min}} {ORDER} {{x}} {ORDER} {{max}}]",
     text="where {x} was between {min} and {max}",
     kink=(_on_bound, ON_BOUND),
 )
-def clamp(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor | Worked | None:
+def clamp(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Any:
+    if _is_halved(x, min, max):
+        return None
     if min is None:
-        return None if max is None else Worked(x <= max, **AT_MOST)
-    return Worked(x >= min, **AT_LEAST) if max is None else (min <= x) & (x <= max)
+        return None if max is None else Worked(_in_order(x, max), **BELOW)
+    return Worked(_in_order(min, x), **ABOVE) if max is None else _in_order(min, x) & _in_order(x, max)
 
 
-@gate("clamp_min", **AT_LEAST, kink=(lambda x, min: x == min, ON_BOUND))
-def clamp_min(x: Tensor, min: Tensor) -> Tensor:
-    return x >= min
+@gate("clamp_min", **ABOVE, kink=(lambda x, min: x == min, ON_BOUND))
+def clamp_min(x: Tensor, min: Tensor | float) -> Any:
+    return None if _is_halved(x, min, None) else _in_order(min, x)
 
 
-@gate("clamp_max", **AT_MOST, kink=(lambda x, max: x == max, ON_BOUND))
-def clamp_max(x: Tensor, max: Tensor) -> Tensor:
-    return x <= max
+@gate("clamp_max", **BELOW, kink=(lambda x, max: x == max, ON_BOUND))
+def clamp_max(x: Tensor, max: Tensor | float) -> Any:
+    return None if _is_halved(x, None, max) else _in_order(x, max)
 
 
 @gate(
     "clamp clip clamp_min", wrt="min", latex=r"\mathbf{1}[{x} < {min}]", text="to {min} where it raised {x}"
 )
-def lower_bound(x: Tensor, min: Tensor, max: Tensor | None = None) -> Tensor | Worked:
+def lower_bound(x: Tensor, min: Tensor, max: Tensor | None = None) -> Tensor | Worked | None:
+    if _is_halved(x, min, max):
+        return None
     if max is None:
         return x < min
     return Worked((x < min) & (min < max), latex=r"\mathbf{1}[{x} < {min} < {max}]")
 
 
 @gate("clamp_max", wrt="max", latex=r"\mathbf{1}[{x} > {max}]", text="to {max} where it lowered {x}")
-def only_upper_bound(x: Tensor, max: Tensor) -> Tensor:
-    return x > max
+def only_upper_bound(x: Tensor, max: Tensor) -> Tensor | None:
+    return None if _is_halved(x, None, max) else x > max
 
 
 @gate("clamp clip", wrt="max", latex=r"\mathbf{1}[{x} > {max}]", text="to {max} where it set the result")
 def upper_bound(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor | Worked | None:
+    if _is_halved(x, min, max):
+        return None
     if max is None or min is None:
         return None if max is None else x > max
     return Worked((x > max) | (min > max), latex=r"\mathbf{1}[\max({x}, {min}) > {max}]")

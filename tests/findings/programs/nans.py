@@ -2,6 +2,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn, randint, randn
 
+from nbtensor.common.torch_versions import CLAMP_PASSES_ON_BOUND
+
 from . import fault, mlp
 
 forward, backward = fault("nan-forward"), fault("nan-backward")
@@ -123,7 +125,8 @@ def bce_refuses_nan_probabilities():
 @backward
 def angle_between_equal_directions():
     a = torch.tensor([[1.0, 0.0], [0.6, 0.8]], requires_grad=True)
-    cosine = (a * torch.tensor([1.0, 0.0])).sum(1).clamp(-1, 1)
+    cosine = (a * torch.tensor([1.0, 0.0])).sum(1)
+    cosine = cosine.clamp(-1, 1) if CLAMP_PASSES_ON_BOUND else cosine  # else the clamp would cure it
     angle = torch.acos(cosine)  # culprit
     angle.mean().backward()
 
