@@ -14,7 +14,8 @@ VERSION_TESTS := tests/capture tests/replay tests/findings tests/autodiff tests/
 	tests/test_untested_torch.py
 # The tests of what nbtensor patches, which is where versions differ most.
 QUICK_VERSION_TESTS := tests/capture/test_checkpoints.py tests/capture/test_custom_ops.py \
-	tests/autodiff/test_custom_gradients.py tests/sandbox tests/test_untested_torch.py
+	tests/capture/test_function_aliases.py tests/autodiff/test_custom_gradients.py \
+	tests/sandbox/test_trace.py tests/test_untested_torch.py
 
 .PHONY: lab test test-versions site lint environment viewer browser
 .NOTPARALLEL:

@@ -150,12 +150,12 @@ REFUSED = {
     "update": {"monitor with scaler"},
 }
 WARNED = {"__new__", "__call__", "swap_tensors"}
-# `__get__` only serves "function". The patches on the compiler's `__init__` have a test of their own.
+# `__get__` only serves "function", and "backward" only an old torch. The compiler's have their own test.
 EACH_PATCH = [
     pytest.param(patches, patch, id=patch[1])
     for patches in PATCHES
     for patch in patches._patches
-    if patch[1] not in ("__get__", "__init__")
+    if patch[1] not in ("__get__", "backward", "__init__")
     and (torch_versions.HAS_TORCHSCRIPT or patch[0] is not torch._C.ScriptMethod)
 ]
 

@@ -4,9 +4,10 @@ Those are modules, `autograd.Function`, TorchScript, `torch.func` and `nn.Parame
 to each `Observer` among the calling thread's modes, and so does nothing on a thread that has no tape.
 """
 
+import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial, wraps
 from typing import Any, Self
 
@@ -15,7 +16,7 @@ from torch import nn
 from torch._functorch import apis, eager_transforms
 from torch.autograd import Function as AutogradFunction
 from torch.autograd.function import _SingleLevelFunction
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function
 from torch.utils import checkpoint
 
 from nbtensor.capture.functions import Function
@@ -26,6 +27,7 @@ from nbtensor.common.interrupts import always_exits, context_manager
 from nbtensor.common.patching import Patch, Patches
 from nbtensor.common.torch_state import torch_function_off
 
+_TORCHS_BACKWARD = torch.autograd.backward
 _OP_NAMES = {"CheckpointFunction": "checkpoint", "BackwardHookFunction": "backward_hook"}
 
 
@@ -159,6 +161,19 @@ def _with_hidden_set_up(steps: Iterator[None]) -> Iterator[None]:
     yield from steps
 
 
+@wraps(_TORCHS_BACKWARD)
+def _backward(*args: Any, **kwargs: Any) -> Any:
+    """Hands the call to the modes as later versions do: the outputs first, and all else by keyword."""
+    __tracebackhide__ = True
+    if not active_modes(Observer):
+        return _TORCHS_BACKWARD(*args, **kwargs)
+    named = inspect.signature(_TORCHS_BACKWARD).bind(*args, **kwargs).arguments
+    for name in "tensors", "grad_tensors", "inputs":
+        if isinstance(given := named.get(name), Iterable) and not isinstance(given, torch.Tensor | tuple):
+            named[name] = tuple(given)  # it may be a generator, which the mode would use up
+    return handle_torch_function(_backward, (), named.pop("tensors"), **named)
+
+
 def _swap_tensors(original: Callable[..., None]) -> Any:
     @wraps(original)
     def swap(t1: torch.Tensor, t2: torch.Tensor) -> None:
@@ -198,6 +213,8 @@ _TABLE: list[Patch] = [
     (torch._TorchCompileInductorWrapper, "__init__", _compiler_init),
     (torch._TorchCompileWrapper, "__init__", _compiler_init),
 ]
+if not torch_versions.MODES_SEE_BACKWARD:
+    _TABLE.append((torch.autograd, "backward", lambda _: _backward))
 
 _patches = Patches(_TABLE)
 

@@ -33,6 +33,9 @@ if hasattr(checkpoint, CHECKPOINT_GENERATOR + "_impl"):
 #: Up to 2.11, a non-reentrant checkpoint saves its inputs with two ops that are not the program's.
 CHECKPOINT_SET_UP_RUNS_OPS = hasattr(checkpoint, "_NoopSaveInputs")
 
+#: Up to 2.10, a function mode is handed `Tensor.backward`, but not `torch.autograd.backward`.
+MODES_SEE_BACKWARD = _release(torch.__version__) >= (2, 11)
+
 #: Whether a function mode can see the calls inside a torch function that it is handling.
 CAN_REDISPATCH = hasattr(torch.overrides, "redispatch_function")
 
