@@ -52,6 +52,7 @@ UNCLAIMED = {
         ["soft_margin_loss", "hinge_embedding_loss", "poisson_nll_loss"],
         lambda op, term: term.positions == (1,),
     ),
+    "linear": lambda op, term: len(op.inputs[1].shape) == 1,
     "margin_ranking_loss": lambda op, term: term.positions == (2,),
     "cumprod": lambda op, term: not op.inputs[0].data.all(),
     "multi_head_attention_forward": lambda op, term: op.args[7] is not None,

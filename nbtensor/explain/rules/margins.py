@@ -1,12 +1,19 @@
 """Losses on a margin, and the likelihood of counts."""
 
+import operator
+
 from torch import Tensor
 
+from nbtensor.common.torch_versions import CLAMP_PASSES_ON_BOUND
 from nbtensor.explain.registry import Worked, elementwise
 from nbtensor.explain.rules.losses import reduced
 
-INSIDE = r"\mathbf{1}[{target} \odot ({x} - {other}) \le {margin}]"
-ON_MARGIN = "exactly on the margin, torch counts it as inside"
+# Torch computes these losses with `clamp_min`, and so makes the same choice on the margin.
+_is_inside, UP_TO, SIDE = (
+    (operator.le, r"\le", "inside") if CLAMP_PASSES_ON_BOUND else (operator.lt, "<", "outside")
+)
+INSIDE = r"\mathbf{1}[{target} \odot ({x} - {other}) " + UP_TO + " {margin}]"
+ON_MARGIN = f"exactly on the margin, torch counts it as {SIDE}"
 
 
 @elementwise(
@@ -27,7 +34,7 @@ def soft_margin(x: Tensor, target: Tensor, *, reduction: str = "mean") -> Worked
 def ranking(
     x: Tensor, other: Tensor, target: Tensor, margin: float = 0, *, reduction: str = "mean"
 ) -> Worked:
-    return reduced(-target * (target * (x - other) <= margin), reduction)
+    return reduced(-target * _is_inside(target * (x - other), margin), reduction)
 
 
 @elementwise(
@@ -40,17 +47,21 @@ def ranking(
 def ranking_other(
     x: Tensor, other: Tensor, target: Tensor, margin: float = 0, *, reduction: str = "mean"
 ) -> Worked:
-    return reduced(target * (target * (x - other) <= margin), reduction)
+    return reduced(target * _is_inside(target * (x - other), margin), reduction)
 
 
 @elementwise(
     "hinge_embedding_loss",
-    latex=r"\mathbf{1}[{target} \ne -1] - \mathbf{1}[{target} \ne 1] \odot \mathbf{1}[{x} \le {margin}]",
+    latex=r"\mathbf{1}[{target} \ne -1] - \mathbf{1}[{target} \ne 1] \odot \mathbf{1}[{x} "
+    + UP_TO
+    + " {margin}]",
     text="1 for a similar pair, and -1 for a dissimilar one whose distance {x} is inside the margin",
     kink=(lambda x, target, margin: (x == margin) & (target != 1), ON_MARGIN),
 )
 def hinge(x: Tensor, target: Tensor, margin: float = 1, *, reduction: str = "mean") -> Worked:
-    return reduced((target != -1).to(x.dtype) - ((target != 1) & (x <= margin)).to(x.dtype), reduction)
+    return reduced(
+        (target != -1).to(x.dtype) - ((target != 1) & _is_inside(x, margin)).to(x.dtype), reduction
+    )
 
 
 @elementwise("poisson_nll_loss", latex="e^{x} - {target}", text="the rate that {x} predicts, less {target}")
