@@ -254,7 +254,7 @@ def patches_suspended() -> Iterator[None]:
 
 def _force_eager() -> None:
     """Otherwise `torch.compile` would trace the recorder along with the user's code."""
-    with _patches.lock, torch_function_off():
+    with _patches.locked(), torch_function_off():
         from torch._dynamo import eval_frame
 
         if _patches.users and eval_frame._stance.stance != "force_eager":

@@ -5,11 +5,13 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
+from nbtensor.common.interrupts import c_context
 from nbtensor.common.torch_state import torch_function_off
 
 # By `id`, who watches each tensor whose `requires_grad` we turned on. They may end in any order.
 _watchers: dict[int, set[object]] = {}
 _lock = threading.RLock()
+_locked = c_context(lambda: _lock)
 
 
 class Watched:
@@ -46,7 +48,7 @@ class Watched:
             self._hold(self.tensors.values())
 
     def _hold(self, tensors: Iterable[Tensor]) -> None:
-        with _lock, torch_function_off():
+        with _locked(), torch_function_off():
             for tensor in tensors:
                 if id(tensor) in _watchers or not tensor.requires_grad:
                     self._held.append(tensor)
@@ -56,7 +58,7 @@ class Watched:
     def _release(self) -> None:
         """If an interrupt stops this halfway, another call finishes it."""
         while self._held:
-            with _lock, torch_function_off():
+            with _locked(), torch_function_off():
                 tensor = self._held[-1]
                 _watchers.get(id(tensor), set()).discard(self)
                 if not _watchers.get(id(tensor)):

@@ -1,5 +1,7 @@
 """Ctrl-C raises KeyboardInterrupt between any two calls of the main thread. These make that harmless."""
 
+import operator
+import sys
 import threading
 from _thread import allocate_lock, start_new_thread
 from collections.abc import Callable, Iterator
@@ -69,6 +71,29 @@ def context_manager(function: Callable[P, Iterator[T]]) -> Callable[P, Block[T]]
     """As `contextlib.contextmanager`, whose generator an interrupt can leave without its clean-up."""
     make = contextmanager(function)
     return wraps(function)(lambda *args, **kwargs: Block(partial(make, *args, **kwargs)))
+
+
+def c_context(make: Callable[[], Any]) -> Callable[[], Any]:
+    """For a function that gives a context manager written in C, such as a lock.
+
+    From Python 3.14, Ctrl-C can come between such an `__enter__` and its block, which then never exits.
+    """
+    return (lambda: _CBlock(make())) if sys.version_info >= (3, 14) else make
+
+
+class _CBlock:
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+        self._exits: list[Callable[[], object]] = []
+
+    def __enter__(self) -> None:
+        # One call into C both enters and notes it, so that no interrupt can come in between.
+        leave = partial(self._inner.__exit__, None, None, None)
+        list(map(operator.call, [self._inner.__enter__, partial(self._exits.append, leave)]))
+
+    @always_exits(is_open=lambda _: False)
+    def __exit__(self, *_: object) -> None:
+        list(map(operator.call, [*self._exits, self._exits.clear]))
 
 
 def run_uninterrupted(work: Callable[[threading.Event], None], lock: threading.Lock) -> None:

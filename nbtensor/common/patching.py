@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from nbtensor.common.interrupts import c_context
+
 #: A class or module, the name of its attribute, and a function from that attribute to its replacement.
 Patch = tuple[Any, str, Callable[[Any], Any]]
 
@@ -17,14 +19,15 @@ class Patches:
 
     def __init__(self, patches: Sequence[Patch]) -> None:
         self._patches = patches
-        self.lock = threading.RLock()
+        lock = threading.RLock()
+        self.locked = c_context(lambda: lock)
         self.users: set[object] = set()
         #: Called when the last user leaves. Add to it before any other process-wide change. Each must be safe
         #: to call twice.
         self.undo: list[Callable[[], object]] = []
 
     def acquire(self, user: object) -> None:
-        with self.lock:
+        with self.locked():
             self.users.add(user)
             if not self.undo:
                 for owner, name, make in self._patches:
@@ -39,7 +42,7 @@ class Patches:
             self.undo.append(partial(_inherit, owner, name))
 
     def release(self, user: object) -> None:
-        with self.lock:
+        with self.locked():
             self.users.discard(user)
             while self.undo and not self.users:
                 self.undo[-1]()

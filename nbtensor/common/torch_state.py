@@ -1,8 +1,6 @@
 """Torch's thread-wide switches and counters, most of which have no public API."""
 
-import operator
 import random
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 
@@ -10,29 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nbtensor.common.interrupts import always_exits, context_manager
-
-
-class _TorchFunctionOff:
-    """From Python 3.14, Ctrl-C can come between a C `__enter__` and its block, which then never exits."""
-
-    def __init__(self) -> None:
-        self._switch = torch._C.DisableTorchFunction()
-        self._entered: list[object] = []
-
-    def __enter__(self) -> None:
-        # One call into C both enters and notes it, so that no interrupt can come in between.
-        self._entered.extend(map(operator.call, [self._switch.__enter__]))
-
-    @always_exits(is_open=lambda _: False)
-    def __exit__(self, *_: object) -> None:
-        if self._entered:
-            self._switch.__exit__(None, None, None)
-            self._entered.clear()
-
+from nbtensor.common.interrupts import c_context, context_manager
 
 #: A context in which no function mode, and so no tape, sees torch calls. It costs far less than `unobserved`.
-torch_function_off = _TorchFunctionOff if sys.version_info >= (3, 14) else torch._C.DisableTorchFunction
+torch_function_off = c_context(torch._C.DisableTorchFunction)
 #: A context that undoes an enclosing `torch_function_off`.
 torch_function_on = torch._C._EnableTorchFunction
 

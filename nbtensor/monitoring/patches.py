@@ -51,7 +51,7 @@ def add(listener: Listener) -> None:
 
 def _add(listener: Listener) -> None:
     global _listeners
-    with _patches.lock:
+    with _patches.locked():
         _patches.acquire(listener)
         if not _listeners:
             _patches.undo.append(_remove_optimizer_hook)
@@ -61,7 +61,7 @@ def _add(listener: Listener) -> None:
 
 def remove(listener: Listener) -> None:
     global _listeners
-    with _patches.lock:
+    with _patches.locked():
         _listeners = tuple(other for other in _listeners if other is not listener)
         _patches.release(listener)
 

@@ -308,7 +308,7 @@ def test_a_replay_past_max_bytes_shows_the_new_numbers_and_not_the_old_sketches(
             if size == 10_000:
                 same(kept, tensor, name)
         if name != "loss":
-            shown = [f"{tensor.min():.4g} to {tensor.max():.4g}" for tensor in (expected.detach(), grad)]
+            shown = [f"all {tensor.unique().item():.4g}" for tensor in (expected.detach(), grad)]
             assert re.search(" +".join(shown), rows[value.index])
     parts = [part.kept for part in new[taped["y"]].contributions]
     assert sum(extremes(part)[0] for part in parts) == grads[1].min()
