@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nbtensor.common.interrupts import context_manager
+from nbtensor.common.interrupts import c_context, context_manager
 from nbtensor.common.nests import leaves
 
 #: A context in which no function mode, and so no tape, sees torch calls. It costs far less than `unobserved`.
-torch_function_off = torch._C.DisableTorchFunction
+torch_function_off = c_context(torch._C.DisableTorchFunction)
 #: A context that undoes an enclosing `torch_function_off`.
 torch_function_on = torch._C._EnableTorchFunction
 
