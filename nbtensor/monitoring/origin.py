@@ -11,6 +11,16 @@ from nbtensor.common.stats import count_nonfinite
 from nbtensor.monitoring.activations import LayerCall
 from nbtensor.monitoring.sizes import has_numbers
 
+_DERIVATIVE = "nbtensor derivative"
+
+
+def mark_derivatives(roots: Sequence[Any], grads: Sequence[Tensor | None]) -> None:
+    """A device's thread has its own count of nodes, so those that it made do not tell the order of use."""
+    if made := [grad for grad in grads if grad is not None and grad.requires_grad and not grad.is_cpu]:
+        old = set(nodes_below(roots))
+        for node in set(nodes_below(made, old.__contains__)) - old:
+            node.metadata[_DERIVATIVE] = True
+
 
 def find_origin(
     nonfinite: Mapping[int, str],
@@ -78,7 +88,7 @@ def _nearest_to_loss(nonfinite: Mapping[int, str], roots: Sequence[Any]) -> str:
     """Of these layers, the one that was used last. If the graph cannot tell, the one defined last."""
     first_use: dict[int, int] = {}
     for node in nodes_below(roots):
-        for below, _ in node.next_functions:
+        for below, _ in () if _DERIVATIVE in node.metadata else node.next_functions:
             key = id(getattr(below, "variable", None))
             first_use[key] = min(first_use.get(key, node._sequence_nr()), node._sequence_nr())
     return nonfinite[max(reversed(list(nonfinite)), key=lambda key: first_use.get(key, -1))]

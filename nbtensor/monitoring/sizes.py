@@ -46,19 +46,21 @@ def fetch(scalars: Sequence[Tensor]) -> list[float]:
 
 
 def norms(tensors: Sequence[Tensor]) -> list[float]:
-    found = _norms([tensor.float() if tensor.element_size() < 4 else tensor for tensor in tensors], None)
-    # Redo tiny and infinite norms in float64, which is slower. Their squares may not fit in float32.
-    again = [at for at, norm in enumerate(found) if not (1e-15 < norm < math.inf or tensors[at].is_mps)]
-    for at, norm in zip(again, _norms([tensors[at] for at in again], torch.float64), strict=True):
-        found[at] = norm
+    wide = [tensor.float() if tensor.element_size() < 4 else tensor for tensor in tensors]
+    found = _norms(wide)
+    # The squares of a tiny or infinite norm may not fit in the dtype, so divide by the largest element first.
+    again = [at for at, norm in enumerate(found) if not 1e-15 < norm < math.inf and wide[at].numel()]
+    largest = [wide[at].abs().amax() for at in again]
+    scaled = _norms([wide[at] / size for at, size in zip(again, largest, strict=True)])
+    for at, size, norm in zip(again, fetch(largest), scaled, strict=True):
+        found[at] = size * norm if 0 < size < math.inf else size
     return found
 
 
-def _norms(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> list[float]:
+def _norms(tensors: Sequence[Tensor]) -> list[float]:
     found = list(tensors)
     for places in _by_device(tensors):
-        together = torch._foreach_norm([tensors[at] for at in places], 2, dtype=dtype)
-        for place, norm in zip(places, together, strict=True):
+        for place, norm in zip(places, torch._foreach_norm([tensors[at] for at in places]), strict=True):
             found[place] = norm
     return fetch(found)
 

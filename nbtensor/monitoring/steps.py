@@ -8,6 +8,7 @@ changed. So updates by hand count as well as an optimiser's.
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -19,7 +20,7 @@ from nbtensor.monitoring import patches, sizes
 from nbtensor.monitoring.activations import Activations, ForwardCall, LayerCall
 from nbtensor.monitoring.history import Alarm, History, Measure, Row
 from nbtensor.monitoring.layers import Layers
-from nbtensor.monitoring.origin import find_origin
+from nbtensor.monitoring.origin import find_origin, mark_derivatives
 
 #: A `GradScaler` halves its scale after each overflow. From this scale down, an overflow is a real fault.
 _MIN_USEFUL_SCALE = 2.0**-10
@@ -90,8 +91,10 @@ class Steps:
 
     def on_pass(self, roots: Sequence[Any], asked: Sequence[Any] | None, run: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
-        if asked is not None and not self._could_train(asked):
-            return run()
+        if asked is not None:
+            run = partial(_marking_derivatives, roots, run)
+            if not self._could_train(asked):
+                return run()
         with unobserved():
             before = self._grad_states()
             step = self._step_for_pass(before)
@@ -254,6 +257,14 @@ def _add_activations(step: _Step, forwards: list[ForwardCall]) -> None:
     for (key, _), number in zip(found, sizes.fetch([tensor for _, tensor in found]), strict=True):
         total, calls = step.activations.get(key, (0.0, 0))
         step.activations[key] = total + (math.inf if math.isnan(number) else number), calls + 1
+
+
+def _marking_derivatives(roots: Sequence[Any], run: Callable[[], Any]) -> Any:
+    __tracebackhide__ = True
+    grads = run()
+    with unobserved():
+        mark_derivatives(roots, grads)
+    return grads
 
 
 def _nonfinite(norms: _Norms) -> dict[int, str]:

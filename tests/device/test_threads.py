@@ -74,6 +74,40 @@ def test_a_second_derivative_is_right(run, slope_of, max_ops, same):
     run(program)
 
 
+@pytest.mark.filterwarnings("ignore:Using backward", "ignore:.*max_ops")
+@pytest.mark.parametrize("slope_of", [by_grad, by_backward])
+def test_a_second_derivative_is_right_wholly_past_max_ops(run, slope_of, same):
+    def program(x):
+        with nt.GradientTape(max_ops=1) as tape:
+            tape.watch(x)
+            torch.ones(1)
+            slope = slope_of(tape, (x**3).sum(), x)
+        same(tape.gradient(slope, x), [6.0, 12.0])
+
+    run(program)
+
+
+def test_the_monitor_tells_the_last_layer_under_a_gradient_penalty(run):
+    class Scale(torch.nn.Module):
+        def __init__(self, device):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(2, device=device))
+
+        def forward(self, x):
+            return x * self.weight
+
+    def program(x):
+        model = torch.nn.Sequential(*(Scale(x.device) for _ in range(3)))
+        with (
+            pytest.raises(Exception, match="reached layer `2` first"),
+            nt.monitor(model, stop_on_nonfinite=True),
+        ):
+            y = model(x).sum()
+            ((y + by_grad(None, y, x).sum()) * torch.nan).backward()
+
+    run(program)
+
+
 def test_a_batched_slope_stays_connected(run, same):
     def program(x):
         with nt.GradientTape() as tape:
