@@ -158,7 +158,7 @@ def test_using_a_tape_can_be_interrupted(use, tmp_path, same):
         return lambda: use(tape, tmp_path), (tape, w)
 
     expected = str(recorded()[0])
-    for tape, w in interruptions(prepare, 40):
+    for tape, w in interruptions(prepare, 150):
         assert str(tape) == expected
         same(tape[w].grad, w.grad)
         assert [str(nt.load(file)) for file in tmp_path.iterdir()] in ([], [expected])

@@ -7,7 +7,7 @@ and may draw random numbers. Torch refuses a reentrant one in `autograd.grad` be
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nbtensor.capture import muted
+from nbtensor.common.interrupts import context_manager
 from nbtensor.common.nests import leaves
 from nbtensor.common.patching import Patches
 from nbtensor.common.proofs import Proof, is_in_checkpoint
@@ -36,7 +37,7 @@ class _WriteLog(TorchDispatchMode):
         self._made: set[int] = set()
         self._has_rng = False
 
-    @contextmanager
+    @context_manager
     def around_run(self) -> Iterator[None]:
         if not self._has_rng:
             self._has_rng = True
@@ -91,7 +92,7 @@ def _restore(tensor: Tensor, numbers: Tensor, version: int | None) -> None:
 def _logging_writes(original: Any) -> Any:
     """Torch enters `_recomputation_hook` around each second run."""
 
-    @contextmanager
+    @context_manager
     def hook(*args: Any, **kwargs: Any) -> Iterator[None]:
         with original(*args, **kwargs), ExitStack() as stack:
             if _this_thread.log is not None:
@@ -129,7 +130,7 @@ def undoing_recomputation() -> AbstractContextManager[object]:
     return _undoing() if "torch._dynamo" not in sys.modules or _PROOF.holds() else _RefuseSecondRuns()
 
 
-@contextmanager
+@context_manager
 def _undoing() -> Iterator[None]:
     with ExitStack() as undo:
         # Otherwise a GPU's checkpoints would run on another thread.

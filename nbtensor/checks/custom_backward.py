@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from nbtensor.common.interrupts import context_manager
 from nbtensor.common.nests import leaves, map_leaves
 from nbtensor.common.torch_state import torch_function_on
 from nbtensor.recording import Op, Value
@@ -84,7 +84,7 @@ class _Check:
                 found.append(Disagreement(self._op, self._op.inputs.index(value), *slopes, unscaled))
         return found
 
-    @contextmanager
+    @context_manager
     def _call(self, moved: dict[Value, Tensor]) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
         """Yields the varied inputs, and the results that autograd follows."""
         op = self._op

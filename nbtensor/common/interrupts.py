@@ -114,9 +114,7 @@ def run_uninterrupted(work: Callable[[threading.Event], None], lock: threading.L
 
     done.acquire()
     try:
-        if threading.get_ident() == threading.main_thread().ident and threading.main_thread().is_alive():
-            start_new_thread(run, ())  # `threading.Thread` takes locks that a caller in `__del__` may hold
-        else:
+        if threading.get_ident() != threading.main_thread().ident or not _start_thread(run):
             run()
         done.acquire()
     except BaseException:
@@ -125,3 +123,11 @@ def run_uninterrupted(work: Callable[[threading.Event], None], lock: threading.L
             raise
     if errors:
         raise errors.pop()
+
+
+def _start_thread(run: Callable[[], None]) -> bool:
+    """False while Python exits. `threading.Thread` would take locks that a caller in `__del__` may hold."""
+    try:
+        return not sys.is_finalizing() and bool(start_new_thread(run, ()))
+    except RuntimeError:
+        return False

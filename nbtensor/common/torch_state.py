@@ -1,6 +1,7 @@
 """Torch's thread-wide switches and counters, most of which have no public API."""
 
 import random
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, Literal
@@ -8,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import _get_current_function_mode_stack
 
 from nbtensor.common.interrupts import c_context, context_manager
 from nbtensor.common.nests import leaves
@@ -25,8 +27,37 @@ def unobserved() -> Iterator[None]:
     Otherwise a tape would record them, a FLOP counter would count them, and selective checkpointing would
     save their results as if they were the program's.
     """
+    is_grad_enabled = torch.is_grad_enabled()
     with torch_function_off(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+        try:
+            yield
+        except KeyboardInterrupt as interrupt:
+            _finish_blocks(interrupt, is_grad_enabled)
+            raise
+
+
+@context_manager
+def restored_on_interrupt() -> Iterator[None]:
+    """For code that changes this thread's modes and switches, as a replay does."""
+    is_grad_enabled, is_multithreaded = torch.is_grad_enabled(), torch._C._is_multithreading_enabled()
+    modes = _get_current_function_mode_stack()
+    try:
         yield
+    except KeyboardInterrupt as interrupt:
+        _finish_blocks(interrupt, is_grad_enabled)
+        torch._C._set_multithreading_enabled(is_multithreaded)
+        while torch._C._len_torch_function_stack():
+            torch._C._pop_torch_function_stack()
+        for mode in modes:
+            torch._C._push_on_torch_function_stack(mode)
+        raise
+
+
+def _finish_blocks(interrupt: KeyboardInterrupt, is_grad_enabled: bool) -> None:
+    """Ctrl-C can stop `torch.no_grad` or an `ExitStack` as it enters or leaves, so that it undoes nothing."""
+    traceback.clear_frames(interrupt.__traceback__)  # this frees torch's guards, which then undo themselves
+    with torch_function_off():
+        torch._C._set_grad_enabled(is_grad_enabled)
 
 
 def accelerator_in_use() -> Any:

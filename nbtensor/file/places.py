@@ -8,11 +8,13 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import fsspec  # type: ignore[import-untyped]
+
+from nbtensor.common.interrupts import context_manager
 
 FileTarget = str | os.PathLike[str] | IO[bytes]
 
@@ -46,7 +48,7 @@ def fingerprint(target: str | Path) -> object:
     return system.ukey(remote) if system.exists(remote) else None
 
 
-@contextmanager
+@context_manager
 def reading(target: FileTarget) -> Iterator[IO[bytes]]:
     """A file that can seek, as a zip's reader needs."""
     with _open(target) as file:
@@ -66,7 +68,7 @@ def writing(target: FileTarget) -> AbstractContextManager[IO[bytes]]:
     return _write_then_move(*fsspec.url_to_fs(name_of(target))) if path is None else _write_then_replace(path)
 
 
-@contextmanager
+@context_manager
 def _open(target: FileTarget) -> Iterator[IO[bytes]]:
     if not isinstance(target, str | os.PathLike):
         yield _binary(target, "read")
@@ -88,7 +90,7 @@ def _binary(file: IO[bytes], method: str) -> IO[bytes]:
     return file
 
 
-@contextmanager
+@context_manager
 def _write_then_copy(file: IO[bytes]) -> Iterator[IO[bytes]]:
     with tempfile.TemporaryFile() as draft:
         yield draft
@@ -96,7 +98,7 @@ def _write_then_copy(file: IO[bytes]) -> Iterator[IO[bytes]]:
         shutil.copyfileobj(draft, file)
 
 
-@contextmanager
+@context_manager
 def _write_then_replace(path: Path) -> Iterator[IO[bytes]]:
     if path.exists() and not path.is_file():
         # Write into a device or a pipe, which must not be replaced. For a folder, `open` raises the error.
@@ -124,7 +126,7 @@ def _write_then_replace(path: Path) -> Iterator[IO[bytes]]:
             draft.unlink()
 
 
-@contextmanager
+@context_manager
 def _write_then_move(system: Any, path: str) -> Iterator[IO[bytes]]:
     if system.isdir(path):
         raise _error(errno.EISDIR, path)

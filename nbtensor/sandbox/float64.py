@@ -6,7 +6,7 @@ The CPU stands in for a device that has no float64.
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from nbtensor.capture import Function, Recorder, active_modes
 from nbtensor.common.devices import CPU, default_device, float64_device, has_float64
+from nbtensor.common.interrupts import context_manager
 from nbtensor.common.nests import leaves, map_leaves
 from nbtensor.sandbox.new_objects import NewObjects
 from nbtensor.sandbox.preserve_state import keep_attributes, preserve_state
@@ -38,7 +39,7 @@ def refuse_lazy(module: nn.Module) -> None:
         raise ValueError(f"fn uses a {name} that has no parameters yet. Call it once, then check it.")
 
 
-@contextmanager
+@context_manager
 def gradient_check_settings() -> Iterator[None]:
     """Autograd on, tapes paused and float64 the default. Gradient overrides stay: they are under test."""
     with ExitStack() as stack:
@@ -70,7 +71,7 @@ class DoublePrecision(DeepSubstitution):
         #: The least precise dtype that it computed in all the same.
         self.coarsest = torch.float64
 
-    @contextmanager
+    @context_manager
     def active(self, exempt: Iterable[Tensor], modules: Iterable[nn.Module] = ()) -> Iterator[None]:
         """One run, on new copies of all tensors but the `exempt` ones.
 

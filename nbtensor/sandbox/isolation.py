@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -12,18 +12,26 @@ from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_m
 
 from nbtensor.capture import describe, nodes_below, push_mode, replace_mode, written_tensors
 from nbtensor.common.devices import autocast_devices, default_device
-from nbtensor.common.torch_state import keep_rng, storage_of, torch_function_on, unobserved, version_of
+from nbtensor.common.interrupts import context_manager
+from nbtensor.common.torch_state import (
+    keep_rng,
+    restored_on_interrupt,
+    storage_of,
+    torch_function_on,
+    unobserved,
+    version_of,
+)
 from nbtensor.sandbox.substitution import DeepSubstitution
 
 
-@contextmanager
+@context_manager
 def isolated(runs_users_code: bool) -> Iterator[None]:
     """Plain torch with no modes. Afterwards the caller's modes and random generators are as they were.
 
     The user's own code keeps the default device, since it may make tensors without naming one.
     """
     default = default_device()
-    with ExitStack() as undo:
+    with restored_on_interrupt(), ExitStack() as undo:
         for _ in _get_current_function_mode_stack():
             undo.callback(_push_mode, _pop_mode())
         if runs_users_code and default.type not in ("cpu", "meta"):
@@ -41,7 +49,7 @@ def isolated(runs_users_code: bool) -> Iterator[None]:
         yield
 
 
-@contextmanager
+@context_manager
 def autocast(device: str, dtype: torch.dtype) -> Iterator[None]:
     """Unlike `torch.autocast`, this leaves the cached casts of weights for the next op to use."""
     before = torch.get_autocast_dtype(device)

@@ -2,10 +2,10 @@
 
 import gc
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from nbtensor.common.collector import collector_paused
+from nbtensor.common.interrupts import context_manager
 
 #: Past so many, the young objects are collected, so that the next look-up does not list them again.
 _MAX_YOUNG = 100
@@ -27,7 +27,7 @@ class NewObjects:
         #: Held, so that no new object takes the `id` of one.
         self._old: dict[int, object] = {}
 
-    @contextmanager
+    @context_manager
     def watching(self, counted_as_new: Iterable[object] = ()) -> Iterator[None]:
         # With automatic collections on, another thread could start one just after a tensor is made here.
         with collector_paused():

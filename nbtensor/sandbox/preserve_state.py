@@ -1,22 +1,22 @@
 """Puts back what a run changes besides tensors: random generators, and attributes such as `self.cache`."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from operator import is_
 from typing import Any
 
 from torch.optim import Optimizer
 
+from nbtensor.common.interrupts import context_manager
 from nbtensor.common.torch_state import keep_rng
 
 
-@contextmanager
+@context_manager
 def preserve_state(owners: Iterable[object]) -> Iterator[None]:
     with keep_rng(), keep_attributes(owners):
         yield
 
 
-@contextmanager
+@context_manager
 def keep_attributes(owners: Iterable[object]) -> Iterator[None]:
     """Afterwards each object has the attributes that it had, and its lists, dicts and sets their items."""
     before = [(container, container.copy()) for owner in owners for container in _containers(owner)]

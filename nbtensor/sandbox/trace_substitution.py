@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch._subclasses import fake_tensor
 from torch.nn.parameter import is_lazy
 
 from nbtensor.capture import Function, Operands, Recorder, active_modes, describe
+from nbtensor.common.interrupts import context_manager
 from nbtensor.common.nests import leaves
 from nbtensor.common.torch_state import keep_rng, torch_function_off, unobserved
 from nbtensor.recording import Value
@@ -45,7 +45,7 @@ class TraceSubstitution(DeepSubstitution):
         """A new tensor like this one, with no autograd history."""
         raise NotImplementedError
 
-    @contextmanager
+    @context_manager
     def active(self) -> Iterator[None]:
         """Pause all other tapes. Afterwards every module, optimiser and generator is as it was."""
         with self._objects.watching(), self.undo as undo:
@@ -159,7 +159,7 @@ class FakeSubstitution(TraceSubstitution):
         super().__init__(device)
         self._fake = _FakeModeOnDevice(device)
 
-    @contextmanager
+    @context_manager
     def active(self) -> Iterator[None]:
         with super().active(), self._fake:
             # Torch logs a shape error, with a traceback, as well as raising it.

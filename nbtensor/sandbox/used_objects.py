@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from nbtensor.common.interrupts import context_manager
 from nbtensor.common.patching import Patches
 
 _STATEFUL = (nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler)
@@ -43,7 +44,7 @@ _patches = Patches(
 )
 
 
-@contextmanager
+@context_manager
 def reporting_uses(listener: Callable[[object], None]) -> Iterator[None]:
     """Call `listener` with the object whenever this thread gets, sets or deletes an attribute of one."""
     with ExitStack() as undo:

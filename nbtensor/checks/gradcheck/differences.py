@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -20,6 +19,7 @@ from nbtensor.checks.gradcheck.flat_function import (
     real_numel,
 )
 from nbtensor.checks.gradcheck.verdicts import Array, Jacobians, Mask
+from nbtensor.common.interrupts import context_manager
 from nbtensor.common.words import dtype_text
 from nbtensor.sandbox.float64 import gradient_check_settings
 
@@ -47,7 +47,7 @@ def jacobians(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> Jacobians:
     )
 
 
-@contextmanager
+@context_manager
 def _explaining_dtypes() -> Iterator[None]:
     try:
         yield

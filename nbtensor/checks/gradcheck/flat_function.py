@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +14,7 @@ from nbtensor.checks.gradcheck.verdicts import Array
 from nbtensor.common.convert import to_tensor
 from nbtensor.common.devices import has_float64
 from nbtensor.common.elements import as_real, is_inexact
+from nbtensor.common.interrupts import context_manager
 from nbtensor.common.torch_state import unobserved
 from nbtensor.sandbox.arguments import flatten_arguments, module_of
 from nbtensor.sandbox.float64 import DoublePrecision, double_copy, refuse_lazy
@@ -59,7 +59,7 @@ class FlatFunction:
         self._modules = [item for item in (owner, *self._items) if isinstance(item, nn.Module)]
         self.mode = DoublePrecision()
 
-    @contextmanager
+    @context_manager
     def run(self, changed: Variable | None = None, at: int = 0, to: float = 0) -> Iterator[dict[str, Tensor]]:
         """Yields the floating outputs by name, with real number `at` of the `changed` variable set."""
         for variable in self.variables:
