@@ -7,4 +7,5 @@
 
 `Scenario` drives these for `what_if`. Its first replay changes nothing, to learn what cannot be reproduced
 (`validation.py`). `gaps/` refuses a change that reaches something which the program did off the tape.
+`Rerun` drives them for questions that change nothing, and so need neither.
 """

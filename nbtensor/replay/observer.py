@@ -2,10 +2,19 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 from torch import Tensor
 
 from nbtensor.recording import Op, Pass, Value
+
+
+class Root(NamedTuple):
+    """Where a pass starts. A seed of None stands for 1."""
+
+    value: Value
+    tensor: Tensor
+    seed: Tensor | None
 
 
 class ReplayObserver:
@@ -23,6 +32,10 @@ class ReplayObserver:
 
     def around_pass(self, run: Pass) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def before_pass(self, run: Pass, roots: list[Root]) -> bool:
+        """The graph is whole, and the pass is about to start from these roots. Return False to skip it."""
+        return True
 
     def paused(self) -> AbstractContextManager[None]:
         """Entered for the replay's own writes to its tensors, which are no part of the program."""

@@ -7,6 +7,7 @@ from nbtensor.common.torch_state import torch_function_off
 from nbtensor.recording import Pass, Value
 from nbtensor.recording.op_facts import is_recomputed
 from nbtensor.replay.errors import ReplayError, describe_action, not_kept
+from nbtensor.replay.observer import Root
 from nbtensor.replay.tensors import ReplayTensors, set_requires_grad
 
 Seed = Value | Tensor | None
@@ -29,6 +30,8 @@ def run_pass(tensors: ReplayTensors, run: Pass) -> None:
             f"{describe_action(run)} would reach a tensor of the program's own, "
             "which a custom op captures out of the tape's sight. Pass it to that op as an argument."
         )
+    if not tensors.observer.before_pass(run, list(map(Root, (value for value, _ in starts), roots, seeds))):
+        return
     given = (request and request.asked) or ()
     asked = {position: tensors.get(value) for position, value in enumerate(given) if value is not None}
     create, retain = (request.create_graph, request.retain_graph) if request else (False, True)

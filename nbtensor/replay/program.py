@@ -37,13 +37,15 @@ class Program(RecordingOwner):
         #: The tensors whose `.grad` is read, so that a result among them needs `retain_grad`.
         self.retained = {self.first[read.value] for read in self._reads.values() if read.value}
         self.actions = list(self._schedule())
+        #: The values for which a run has tensors.
+        self.values = recording.values
         #: The index of the action after the last op or branch.
         self.final_passes = max((i + 1 for i, a in enumerate(self.actions) if _is_forward(a)), default=0)
         self.runs_users_code = any(map(runs_users_code, recording.ops))
         #: By the index of an action, the tensors to drop after it. The user's functions may need any of them.
         self.last_uses = {} if self.runs_users_code else self._last_uses()
         #: What a change may apply to: not the values that exist only inside a backward pass.
-        self.replaceable = {value for action in self.actions for value in _values_of(action)}
+        self.replaceable = {value for action in self.actions for value in values_of(action)}
         self.replaceable |= {value for value in recording.values if value.kind in ("parameter", "buffer")}
 
         # The validation run, which is the first and changes nothing, fills in the rest.
@@ -105,7 +107,7 @@ class Program(RecordingOwner):
         """Only results are dropped, and not those that have a tangent or whose memory is written to."""
         last: dict[Value, int] = {}
         for index, action in enumerate(self.actions):
-            used = _values_of(action)
+            used = values_of(action)
             used += [v.origin.value for v in used if isinstance(v.origin, Event) and v.origin.value]
             used += self.index.reached(action.index) if isinstance(action, Pass) else []
             last.update((self.first[value], index) for value in used)
@@ -120,7 +122,7 @@ class Program(RecordingOwner):
         return dict(last_uses)
 
 
-def _values_of(action: Action) -> list[Value]:
+def values_of(action: Action) -> list[Value]:
     if isinstance(action, Op):
         return [*action.inputs, *action.outputs, *(v.previous for v in action.outputs if v.previous)]
     if isinstance(action, Event):

@@ -26,9 +26,9 @@ class ReplayTensors:
     """One live tensor goes through all the states of a recorded one, so torch keeps its views in step."""
 
     def __init__(self, program: Program, changes: Changes, lookup: Lookup, observer: ReplayObserver) -> None:
-        self.program, self.changes, self._observer = program, changes, observer
+        self.program, self.changes, self.observer = program, changes, observer
         #: By the first state of the recorded tensor.
-        self._live = make_inputs(program.recording.values, changes)
+        self._live = make_inputs(program.values, changes)
         #: The values that their tensors hold, or have held.
         self.ready: set[Value] = set()
         #: Whether any numbers so far are other than the recorded ones.
@@ -82,7 +82,7 @@ class ReplayTensors:
             self.has_changed |= value.edited or (value in self.changes and _differs(value, self.changes))
             if self.has_changed and self.program.guards is not None:
                 self.program.guards.check_value(value, tensor, self.changes)
-            self._observer.on_value(value, tensor)
+            self.observer.on_value(value, tensor)
 
     def postpone(self, value: Value) -> None:
         """Report an alias's new state only when the tape met it, since that decides its gradients."""
@@ -114,7 +114,7 @@ class ReplayTensors:
 
     def overwrite(self, tensor: Tensor, numbers: Tensor) -> None:
         """Write through `.data`, which autograd does not see. In place if possible, so that views change."""
-        with self._observer.paused():
+        with self.observer.paused():
             is_writable = tensor.layout is torch.strided and 0 not in tensor.stride()
             if is_writable and _form(tensor) == _form(numbers):
                 tensor.data.copy_(numbers)
