@@ -1,4 +1,4 @@
-"""Builds a what-if's recording: a duplicate of the original, with the numbers that the replay recorded.
+"""Builds a replay's recording: a duplicate of the original, with numbers that the replay recorded.
 
 So each op and value exists three times: `old` in the program, `found` in the replay recorder's recording, and
 `new` in the result.
@@ -10,7 +10,8 @@ from functools import reduce
 
 from nbtensor.common.elements import add
 from nbtensor.common.nests import map_leaves
-from nbtensor.recording import Contribution, Gradient, Op, Recording, Value
+from nbtensor.common.stats import Kept
+from nbtensor.recording import Contribution, Gradient, Op, Recording, Step, Value
 from nbtensor.recording.op_facts import is_recomputed
 from nbtensor.replay.duplicate import duplicate
 from nbtensor.replay.errors import ReplayError, describe_action, describe_line
@@ -20,35 +21,18 @@ from nbtensor.replay.program import Program
 from nbtensor.replay.recorder import ReplayRecorder
 
 
-class ResultBuilder:
-    def __init__(self, program: Program, recorder: ReplayRecorder, changes: Changes) -> None:
-        self._changed = changes
+class _Counterparts:
+    """Pairs up the old, found and new ops and values."""
+
+    def __init__(self, program: Program, recorder: ReplayRecorder, with_gradients: bool) -> None:
         self._program, self._recorder, self._replayed = program, recorder, recorder.read()
-        self._result = result = duplicate(program.recording, with_gradients=False)
+        self._result = result = duplicate(program.recording, with_gradients)
         #: From old values to found ones.
         self._values = {old: state.value for old, state in recorder.states.items() if state.value}
         #: From found ops to new ones.
         self._ops = {self._replayed.ops[at]: result.ops[old.index] for old, at in recorder.ops.items()}
-
-    def build(self) -> Recording:
-        result = self._result
-        result.notes += [note for note in self._replayed.notes if note not in result.notes]
-        for index, made in self._recorder.made_by.items():
+        for index, made in recorder.made_by.items():
             self._pair_ops_of_pass(index, [self._replayed.ops[at] for at in made])
-        self._fill_values()
-        found_for = {result.values[old.index]: found for old, found in self._values.items()}
-        found_for |= self._add_alias_states()
-        counts = Counter(found_for.values())
-        for new, found in found_for.items():
-            if counts[found] > 1:
-                _keep_own_contributions(new)
-        for found_op, op in self._ops.items():
-            if len(op.saved) == len(found_op.saved):
-                saved = zip(op.saved, found_op.saved, strict=True)
-                op.saved = tuple(a if a.shape == b.shape else replace(b, value=a.value) for a, b in saved)
-        for failed, error in self._recorder.errors.items():
-            (result.ops if isinstance(failed, Op) else result.passes)[failed.index].error = error
-        return result
 
     def _pair_ops_of_pass(self, index: int, made: list[Op]) -> None:
         """The interpreter does not run the ops that a pass makes, so pair them by their order."""
@@ -67,6 +51,62 @@ class ResultBuilder:
             for olds, founds in (old.inputs, found.inputs), (old.outputs, found.outputs):
                 for old_value, found_value in zip(olds, founds, strict=False):
                     self._values.setdefault(old_value, found_value)
+
+
+class NewPassBuilder(_Counterparts):
+    """The program's recording with its own numbers, and the last pass as the replay ran it."""
+
+    def __init__(self, program: Program, recorder: ReplayRecorder) -> None:
+        super().__init__(program, recorder, with_gradients=True)
+
+    def replayed_numbers(self, value: Value) -> Kept:
+        found = self._values.get(self._program.recording.values[value.index])
+        return found and found.kept
+
+    def build(self) -> Recording:
+        result, run = self._result, self._result.passes[-1]
+        at = self._recorder.passes.get(run.index, -1)
+        new_values = {found: result.values[old.index] for old, found in reversed(self._values.items())}
+        for found, value in new_values.items():
+            value.requires_grad = found.requires_grad
+            if (gradient := found.gradients.get(at)) is not None:
+                parts = [part for part in gradient.contributions if part.op in self._ops]
+                parts = [replace(part, op=self._ops[part.op]) for part in parts]
+                for part in parts:  # a write to a view now reaches its base, which the op was not given
+                    part.positions = tuple(p for p in part.positions if p < len(part.op.inputs))
+                value.gradients[run.index] = Gradient(gradient.kept, parts)
+        for found_op, op in self._ops.items():
+            op.differentiable = found_op.differentiable.intersection(range(len(op.inputs)))
+            op.saved = tuple(replace(s, value=s.value and new_values.get(s.value)) for s in found_op.saved)
+        stepped = (step.op for step in self._replayed.steps if step.pass_index == at)
+        result.steps += [Step("backward", self._ops[op], run.index) for op in stepped if op in self._ops]
+        return result
+
+
+class ResultBuilder(_Counterparts):
+    """The program's recording with all the numbers of the replay."""
+
+    def __init__(self, program: Program, recorder: ReplayRecorder, changes: Changes) -> None:
+        super().__init__(program, recorder, with_gradients=False)
+        self._changed = changes
+
+    def build(self) -> Recording:
+        result = self._result
+        result.notes += [note for note in self._replayed.notes if note not in result.notes]
+        self._fill_values()
+        found_for = {result.values[old.index]: found for old, found in self._values.items()}
+        found_for |= self._add_alias_states()
+        counts = Counter(found_for.values())
+        for new, found in found_for.items():
+            if counts[found] > 1:
+                _keep_own_contributions(new)
+        for found_op, op in self._ops.items():
+            if len(op.saved) == len(found_op.saved):
+                saved = zip(op.saved, found_op.saved, strict=True)
+                op.saved = tuple(a if a.shape == b.shape else replace(b, value=a.value) for a, b in saved)
+        for failed, error in self._recorder.errors.items():
+            (result.ops if isinstance(failed, Op) else result.passes)[failed.index].error = error
+        return result
 
     def _fill_values(self) -> None:
         for old, new in zip(self._program.recording.values, self._result.values, strict=True):

@@ -83,7 +83,7 @@ class _Attempt:
             for total in self._totals.values() if is_finite else ():
                 total.register_hook(_without_nan)
             found = torch.autograd.grad(
-                [dense(grads[place]) if grads[place].is_sparse else grads[place] for place in moving],
+                [grads[place].to_dense() for place in moving],
                 list(self._totals.values()),
                 [direction[place] for place in moving],
                 retain_graph=True,
@@ -141,7 +141,7 @@ def _without_nan(tangent: Tensor | None) -> Tensor | None:
 
 def _conserves_flow(sent: list[Tensor | None], given: Grads) -> bool:
     """Whether a tangent pushed through one node has the same flow after it as before."""
-    parts = [dense(grad) if grad.is_sparse else grad for grad in sent if grad is not None]
+    parts = [grad.to_dense() for grad in sent if grad is not None]
     tangents = [part.detach().nan_to_num(0, 0, 0).sgn() for part in parts]
     before = sum(float(products(t, part.detach()).sum()) for t, part in zip(tangents, parts, strict=True))
     moving = [at for at, part in enumerate(parts) if part.requires_grad]
