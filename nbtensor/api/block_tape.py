@@ -1,14 +1,17 @@
 """What tapes that record a `with` block have in common."""
 
 import sys
+from functools import partial
 from types import TracebackType
 from typing import Self
+
+from torch import Tensor
 
 from nbtensor.api.arguments import limit
 from nbtensor.api.tape import Tape
 from nbtensor.capture import MAX_BYTES, MAX_OPS, Recorder
 from nbtensor.common.interrupts import always_exits
-from nbtensor.recording import Recording
+from nbtensor.recording import Recording, Value
 
 
 class BlockTape(Tape):
@@ -34,8 +37,16 @@ class BlockTape(Tape):
 
     def _start_afresh(self, passive: bool = False) -> None:
         self._recorder = Recorder(*self._limits, passive=passive)
-        super().__init__(self._recorder.recording, find_value=self._recorder.value_of)
+        recorder = self._recorder
+        super().__init__(
+            recorder.recording, find_value=recorder.value_of, live_tensors=partial(_live, recorder)
+        )
 
     def _read(self) -> Recording:
         self._recorder.name_variables()
         return super()._read()
+
+
+def _live(recorder: Recorder) -> list[tuple[Tensor, Value]]:
+    found = ((tensor, recorder.value_of(tensor, refresh=False)) for tensor in recorder.live_tensors())
+    return [(tensor, value) for tensor, value in found if value is not None]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from torch import Tensor, nn
@@ -11,6 +12,8 @@ from nbtensor.api.checking import CheckReport, check
 from nbtensor.api.diagnosis import Findings, diagnose
 from nbtensor.api.notebook import jupyter
 from nbtensor.api.saving import save
+from nbtensor.api.why import Why, asking, why
+from nbtensor.axes import axes_of
 from nbtensor.common.torch_state import unobserved
 from nbtensor.explain.explain import explain
 from nbtensor.explain.explanation import Explanation
@@ -21,9 +24,12 @@ from nbtensor.recording.release import RecordingOwner
 from nbtensor.replay.errors import ReplayError
 from nbtensor.replay.jacobian import local_jacobians
 from nbtensor.replay.program import Program
+from nbtensor.replay.rerun import Origin
 from nbtensor.replay.scenario import Scenario
 from nbtensor.reports import text
 from nbtensor.view.explanations import Explainer
+from nbtensor.why.differentiate import differentiate
+from nbtensor.why.question import element_of
 
 if TYPE_CHECKING:
     from ipywidgets import DOMWidget  # type: ignore[import-untyped]
@@ -45,12 +51,14 @@ class Tape(RecordingOwner):
         find_value: Callable[[Tensor], Value | None] = lambda _: None,
         scenario: Scenario | None = None,
         rerun: Callable[[Tape, Mapping[Any, Any]], Tape] | None = None,
+        live_tensors: Callable[[], Iterable[tuple[Tensor, Value]]] = tuple,
     ) -> None:
         """`find_value` looks up one of the user's tensors. `scenario` is the replay that made the recording,
-        if one did. `rerun` answers `what_if` for a recording that cannot be replayed.
+        if one did. `rerun` answers `what_if` for a recording that cannot be replayed. `live_tensors` lists
+        the user's tensors that are still alive, each with its newest value.
         """
         self._recording, self._value_of = recording, find_value
-        self._scenario, self._rerun = scenario, rerun
+        self._scenario, self._rerun, self._live_tensors = scenario, rerun, live_tensors
 
     @property
     def ops(self) -> list[Op]:
@@ -159,6 +167,26 @@ class Tape(RecordingOwner):
             wanted[value] = numbers
         return tape_of(scenario_of(self).changed(wanted))
 
+    def why(self, key: Key | None = None, index: Any = None, *, pass_index: int | None = None) -> Why:
+        """Split a gradient by value, example, loss term and path: one element's, or else its norm.
+
+        A module stands for its parameters, and no key for all parameters. Without `pass_index`, it covers the
+        passes that add up to the newest gradient, so micro-batches count together.
+        """
+        return why(origin_of(self), axes_of(self._read()), self.__getitem__, key, index, pass_index)
+
+    def differentiate(self, key: Key, index: Any = None) -> Tape:
+        """A new tape with the same forward pass, whose backward starts at one element, or at the sum.
+
+        Every floating input gets a gradient, even if it did not require one or ran under `no_grad`.
+        """
+        origin, target = origin_of(self), self[key]
+        origin.check_replayable("tape.differentiate")
+        with asking():
+            recording = differentiate(origin, target, element_of(target, index))
+        find_value = partial(_counterpart, self, recording)
+        return Tape(recording, find_value=find_value, live_tensors=self._live_tensors)
+
     def plot_gradients(self, ax: Axes | None = None) -> Axes:
         """Draw the size of the gradients by depth, with matplotlib."""
         from nbtensor.reports.plots import plot_gradients
@@ -254,14 +282,21 @@ def scenario_of(tape: Tape) -> Scenario:
     if recording.loaded:
         raise ReplayError("A replay needs the original program, and this tape was loaded from a file.")
     program = recording.cached(Program)
+    return Scenario(program, partial(_counterpart, tape, program.recording), {})
 
-    def find_value(tensor: Tensor) -> Value | None:
-        value, values = tape._value_of(tensor), program.recording.values
-        while value is not None and value.index >= len(values):
-            value = value.previous
-        return values[value.index] if value is not None and value.recording is tape._recording else None
 
-    return Scenario(program, find_value, {})
+def origin_of(tape: Tape) -> Origin:
+    """What it takes to run a tape's ops again as they were."""
+    changes = tape._scenario.changes if tape._scenario else {}
+    return Origin(tape._read(), tape._value_of, tape._live_tensors, changes)
+
+
+def _counterpart(tape: Tape, copy: Recording, tensor: Tensor) -> Value | None:
+    """The tensor's newest value in a copy of the tape's recording, which may end sooner."""
+    value = tape._value_of(tensor)
+    while value is not None and value.index >= len(copy.values):
+        value = value.previous
+    return copy.values[value.index] if value is not None and value.recording is tape._recording else None
 
 
 def tape_of(scenario: Scenario) -> Tape:

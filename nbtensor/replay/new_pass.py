@@ -20,7 +20,9 @@ def with_new_pass(target: Value, seed: Tensor) -> Recording:
     Its last pass starts at the target, and has no steps or gradients yet.
     """
     if is_recomputed(target.op) or (target.op and target.op.kind == "derivative" and not target.origin):
-        raise ReplayError(f"{target.name} exists only inside a backward pass, so no new pass can start at it.")
+        raise ReplayError(
+            f"{target.name} exists only inside a backward pass, so no new pass can start at it."
+        )
     end = _end_of_forward(target)
     recording = duplicate(target.recording, with_gradients=True)
     target = recording.values[target.index]
@@ -31,7 +33,7 @@ def with_new_pass(target: Value, seed: Tensor) -> Recording:
     for run in recording.passes:  # the new pass may go through the same graph
         run.request = run.request and replace(run.request, retain_graph=True)
     request = Request([(target, seed)], None, accumulates=True, create_graph=False, retain_graph=False)
-    source, position = target.op and target.op.source, len(recording.steps)
+    source, position = target.op.source if target.op else None, len(recording.steps)
     recording.passes.append(Pass(len(recording.passes), source, [target], request=request, position=position))
     return recording
 

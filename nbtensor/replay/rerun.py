@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nbtensor.common.stats import Sketch
 from nbtensor.common.torch_state import unobserved
-from nbtensor.recording import Event, Op, Pass, Recording, Value
+from nbtensor.recording import Op, Pass, Recording, Value
 from nbtensor.recording.index import index_of
 from nbtensor.replay.agreement import holds
 from nbtensor.replay.errors import ReplayError
@@ -62,9 +62,8 @@ class ProgramStart(Program):
         #: Whether an action takes a gradient, from `.grad` or `autograd.grad`, so that passes must run.
         self.uses_gradients = any(value.origin for action in actions for value in values_of(action))
         for action in actions:
-            if self.uses_gradients or isinstance(action, Op):
-                yield action
-            elif not isinstance(action, Event | ForwardMode) and action.index in self._passes:
+            is_named = isinstance(action, Pass) and action.index in self._passes
+            if self.uses_gradients or isinstance(action, Op) or is_named:
                 yield action
 
 

@@ -61,7 +61,7 @@ class NewPassBuilder(_Counterparts):
 
     def replayed_numbers(self, value: Value) -> Kept:
         found = self._values.get(self._program.recording.values[value.index])
-        return found and found.kept
+        return found.kept if found else None
 
     def build(self) -> Recording:
         result, run = self._result, self._result.passes[-1]

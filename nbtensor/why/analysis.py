@@ -7,6 +7,7 @@ from functools import cached_property
 from torch import Tensor
 
 from nbtensor.common.elements import dense
+from nbtensor.common.words import counted
 from nbtensor.replay.errors import ReplayError
 from nbtensor.replay.rerun import Origin, ProgramStart, Rerun, inline_checkpoint, is_reentrant_checkpoint
 from nbtensor.why import paths
@@ -20,9 +21,11 @@ from nbtensor.why.tangents import sweep
 from nbtensor.why.terms import TermPasses, find_terms
 from nbtensor.why.zero import causes_of_zero
 
+_MAX_CAUSES = 3
+
 
 class Analysis:
-    """It has its own copy of the recording, so the tape may go on growing. Call it `unobserved`."""
+    """It has a copy of the recording, so the tape may go on growing. Call it with torch functions off."""
 
     def __init__(self, origin: Origin, question: Question, batch_axes: BatchAxes) -> None:
         self.question, self._batch_axes = question, batch_axes
@@ -88,6 +91,25 @@ class Analysis:
             self._shares |= new
         shares = [PathShare(path, self._shares[path]) for path in found]
         return sorted(shares, key=lambda path: -math.inf if math.isnan(path.share) else -abs(path.share))[:k]
+
+    def notes(self) -> list[str]:
+        flows, ops = self.flows, self.recording.ops
+        notes = self.causes_of_zero[:_MAX_CAUSES]
+        if (more := len(self.causes_of_zero) - len(notes)) > 0:
+            notes.append(f"It stops or cancels in {counted(more, 'more place')}.")
+        if not math.isfinite(flows.total):
+            notes.append(
+                "A finite share is one of the gradient's finite elements. tape.diagnose() says more."
+            )
+        stops = sorted({op for one in flows.passes.values() for op in one.stops})
+        notes += dict.fromkeys(f"Flows are not measured after {describe_stop(ops[op])}" for op in stops)
+        has_examples = any(v in self._batch_axes.by_value for one in flows.passes.values() for v in one.uses)
+        if not has_examples and any(self.recording.values[value].shape for value in flows.values):
+            notes.append(
+                "No value on the way to the loss is known to have a batch axis, so there are no examples. "
+                'Name one with tape.label(key, "batch", ...).'
+            )
+        return notes
 
     @cached_property
     def causes_of_zero(self) -> list[str]:

@@ -108,7 +108,9 @@ def _turn_grad_on(target: Value) -> None:
     needed = _ancestors([target])
     # An earlier pass must give what it gave, so its own graph may not grow through a `no_grad` block.
     earlier = _ancestors(root for run in recording.passes[:-1] for root in run.roots)
-    last_write: dict[int, int] = defaultdict(int, {v.storage: v.index for v in recording.values if v.previous})
+    last_write: dict[int, int] = defaultdict(
+        int, {v.storage: v.index for v in recording.values if v.previous}
+    )
     for value in recording.values:
         if value in needed and is_inexact(value.dtype) and _is_input(value):
             for state in lookup.states(value):
@@ -120,7 +122,9 @@ def _turn_grad_on(target: Value) -> None:
         is_needed = not needed.isdisjoint(results)
         if is_needed and not op.grad_enabled and not earlier.isdisjoint(results):
             if not connected.isdisjoint(op.inputs):
-                note = f"{describe_action(op)} stays under no_grad, since an earlier backward pass needs that."
+                note = (
+                    f"{describe_action(op)} stays under no_grad, since an earlier backward pass needs that."
+                )
                 recording.add_note(note)
             continue
         if not is_needed and not op.differentiable:
@@ -139,7 +143,9 @@ def _turn_grad_on(target: Value) -> None:
         if is_reentrant_checkpoint(op) and op not in stepped:
             inline_checkpoint(op)
             op.kind, op.differentiable = "opaque", op.differentiable | _positions(op, followed)
-        if op.call and any(last_write[value.storage] > op.outputs[0].index for value in op.inputs + op.outputs):
+        if op.call and any(
+            last_write[value.storage] > op.outputs[0].index for value in op.inputs + op.outputs
+        ):
             op.call = partial(_saving_copies, op.call)
     recording.mark_changed()
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nbtensor.axes import Axes
+from nbtensor.axes.batches import batch_parts
 from nbtensor.recording import Op, Recording, Value, lookup
 from nbtensor.replay.errors import ReplayError, describe_action
 from nbtensor.why.results import Batch, Examples, Flows
@@ -17,7 +18,7 @@ from nbtensor.why.results import Batch, Examples, Flows
 
 @dataclass(frozen=True, slots=True)
 class BatchAxis:
-    """Where a value has its examples. In row-major order, `outer` runs of `size` examples follow each other."""
+    """Where a value has its examples: in row-major order, it is `outer` runs of `size` examples."""
 
     identity: int
     outer: int
@@ -30,7 +31,7 @@ class BatchAxis:
 
 
 class BatchAxes:
-    """A selection from a batch, as in `losses[mask]`, is no batch here: its flow counts where it came from."""
+    """A selection from a batch, as in `losses[mask]`, is no batch: its flow counts where it came from."""
 
     def __init__(self, recording: Recording, axes: Axes, sources: Iterable[Value]) -> None:
         self.by_value: dict[int, BatchAxis] = {}
@@ -40,7 +41,7 @@ class BatchAxes:
         found: dict[Value, set[int]] = {}
         selections: set[int] = set()
         for value in recording.values:
-            parts = axes.batch_parts(value)
+            parts = batch_parts(axes, value)
             found[value] = {part.identity for part in parts}
             for part in parts:
                 if part.identity not in self.batches:

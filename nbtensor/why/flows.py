@@ -66,7 +66,11 @@ class FlowBuilder:
                 kept[state] = kept[state] + elements
             elif state == self._wanted:
                 kept[state] = elements
-            elif self._wanted is None and elements.numel() <= self._room and state not in self._without_elements:
+            elif (
+                self._wanted is None
+                and elements.numel() <= self._room
+                and state not in self._without_elements
+            ):
                 kept[state] = elements
                 self._room -= elements.numel()
             else:

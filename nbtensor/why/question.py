@@ -103,16 +103,17 @@ def all_parameters(recording: Recording) -> tuple[str, list[Value]]:
     return "the inputs", _newest_states([value for value in reached if value.kind == "input"])
 
 
-def parameters_of(recording: Recording, path: str) -> list[Value]:
+def parameters_of(recording: Recording, paths: list[str]) -> list[Value]:
     """A state of each of a module's parameters. A tied one has another path, but the module's ops use it."""
+    prefixes = tuple(f"{path}." for path in paths)
     used = {
         value
         for op in recording.ops
-        if any(group.kind == "module" and f"{group.name}.".startswith(f"{path}.") for group in enclosing(op))
+        if any(group.kind == "module" and f"{group.name}.".startswith(prefixes) for group in enclosing(op))
         for value in op.inputs
     }
     parameters = (value for value in recording.values if value.kind == "parameter")
-    return _newest_states([v for v in parameters if v.name.startswith(f"{path}.") or v in used])
+    return _newest_states([v for v in parameters if v.name.startswith(prefixes) or v in used])
 
 
 def _newest_states(values: list[Value]) -> list[Value]:

@@ -94,7 +94,7 @@ class _Attempt:
         return Sweep(tangents, self._contributions, gradients, self._stops)
 
     def _before(self, node: Any, given: Grads) -> Grads:
-        """`add` sends one tensor to both its inputs, so each gets an alias, which has a tangent of its own."""
+        """`add` sends one tensor to both its inputs, so each gets an alias with a tangent of its own."""
         self.running = node
         aliases = [None if grad is None else _alias(grad) for grad in given]
         for at, alias in enumerate(aliases):
@@ -116,7 +116,9 @@ class _Attempt:
         if is_fused(node):
             sent = unfused_gradients(node, sent, given)
         if op is not None and (self._tests_all or _is_python(node) or type(node) in self._plain):
-            needed = [g for g, slot in zip(sent, node.next_functions, strict=False) if graph.carries_flow(slot)]
+            needed = [
+                g for g, slot in zip(sent, node.next_functions, strict=False) if graph.carries_flow(slot)
+            ]
             if not _conserves_flow(needed, given):
                 self.failed.add(op)
         return sent

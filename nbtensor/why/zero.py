@@ -23,10 +23,10 @@ def causes_of_zero(graph: Graph, sweep: Sweep) -> list[str]:
         if edge[1] is not None and passing.isdisjoint(found.targets[edge]):
             cancelling.setdefault(edge[1], []).append(edge)
     causes = []
-    for op, edges in sorted(cancelling.items()):
+    for at, edges in sorted(cancelling.items()):
         parts = first_few([f"{number_in_words(carrying[e])} through {values[e[0]].name}" for e in edges])
         what = parts if len(edges) > 1 else f"that through {values[edges[0][0]].name} adds up to 0"
-        causes.append(f"Its flow cancels in {describe_action(ops[op])}: {what}.")
+        causes.append(f"Its flow cancels in {describe_action(ops[at])}: {what}.")
     if carrying:
         roots = first_few([values[value].name for value, op in carrying if op is None])
         return causes or [f"Its flow through {roots} cancels against itself, or against another pass's."]
