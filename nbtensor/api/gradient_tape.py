@@ -5,18 +5,30 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 from nbtensor.api.arguments import Nest, or_zeros, wants_zeros
 from nbtensor.api.block_tape import BlockTape
-from nbtensor.autodiff.gradient import Differentiator, computed_from_watched, name_gradients
+from nbtensor.api.tape import origin_of
+from nbtensor.api.why import asking
+from nbtensor.autodiff.gradient import (
+    Differentiator,
+    Grads,
+    computed_from_watched,
+    differentiating_recorders,
+    is_freed,
+    name_gradients,
+)
 from nbtensor.capture import MAX_BYTES, MAX_OPS, Function, PausedReads, as_one_op, is_variable
-from nbtensor.common.torch_state import torch_function_off
-from nbtensor.recording import lookup
+from nbtensor.common.torch_state import torch_function_off, unobserved
+from nbtensor.recording import Value, lookup
 from nbtensor.recording.release import release
+from nbtensor.why.differentiate import replayed_gradients
 
 _JACOBIAN_NOTE = "A Jacobian takes one backward pass for each of its rows, all at once. They are not shown."
 
@@ -83,11 +95,17 @@ class GradientTape(BlockTape):
 
         A target that is no scalar, or several of them, are summed, each weighted by its entry in
         `output_gradients`. A source that is unwatched or unconnected gets None, or zeros with "zero".
+        Any key may stand for a tensor. If `backward` has freed the graph, the tape's ops run again.
         """
-        zeros = wants_zeros(unconnected_gradients)
-        targets, wanted = Nest("target", target, differentiable=False), _sources("sources", sources)
+        zeros, gone = wants_zeros(unconnected_gradients), dict[int, Value]()
+        targets = Nest("target", self._as_tensors(target, gone), differentiable=False)
+        wanted = _sources("sources", self._as_tensors(sources, gone))
         seeds = targets.seeds("output_gradients", output_gradients)
-        grads = self._differentiator("gradient", wanted).gradient(targets.tensors, seeds)
+        differentiator = self._differentiator("gradient", wanted)
+        if gone or is_freed(self._recorder, targets.tensors, wanted.tensors):
+            grads = self._replayed_gradients(targets.tensors, seeds, wanted.tensors, gone)
+        else:
+            grads = differentiator.gradient(targets.tensors, seeds)
         return name_gradients(wanted.mirror(or_zeros(grads, wanted.tensors, zeros)))
 
     def jacobian(self, target: Tensor, sources: Any, unconnected_gradients: str = "none") -> Any:
@@ -115,6 +133,49 @@ class GradientTape(BlockTape):
 
         return self._jacobians("batch_jacobian", target, _sources("source", source), zeros, arrange)
 
+    def _as_tensors(self, nest: Any, gone: dict[int, Value]) -> Any:
+        """Each key's tensor. A value that no tensor holds any more gets a placeholder, and goes in `gone`."""
+
+        def tensor_of(key: Any) -> Any:
+            is_called = isinstance(key, nn.Module) and key in self  # unlike a `ParameterList`
+            if not is_called and not isinstance(key, str | Value):
+                return key
+            value = self[key]
+            for tensor, newest in self._live_tensors():
+                if newest is value and self._value_of(tensor) is value:
+                    return tensor
+            with unobserved():
+                placeholder = torch.empty((), dtype=value.dtype, device=value.device).expand(value.shape)
+            gone[id(placeholder)] = value
+            return placeholder
+
+        return pytree.tree_map(tensor_of, nest)
+
+    def _replayed_gradients(
+        self, targets: list[Tensor], seeds: Grads, sources: list[Tensor], gone: dict[int, Value]
+    ) -> Grads:
+        origin = origin_of(self)
+        origin.check_replayable("Autograd no longer has this graph, so tape.gradient")
+        if any(other is not self._recorder for other in differentiating_recorders()):
+            raise RuntimeError(
+                "Autograd no longer has this graph, so an enclosing tape could not differentiate the "
+                "gradient. Pass tensors, and give backward() retain_graph=True."
+            )
+        starts = [value for target in targets if (value := gone.get(id(target)) or self._value_of(target))]
+        if len(starts) < len(targets):
+            raise RuntimeError(
+                "backward() has freed the graph, and the target is not on the tape, so it cannot be computed "
+                "again. Compute it inside the block, or give backward() retain_graph=True."
+            )
+        values = [gone.get(id(source)) or self._value_of(source) for source in sources]
+        if not self._watch_accessed:
+            watched = self._from_watched()
+            values = [value if value in watched else None for value in values]
+        with asking():
+            each = [replayed_gradients(origin, *pair, values) for pair in zip(starts, seeds, strict=True)]
+            found = ([part for part in parts if part is not None] for parts in zip(*each, strict=True))
+            return [reduce(torch.add, parts) if parts else None for parts in found]
+
     def _jacobians(
         self,
         name: str,
@@ -123,6 +184,11 @@ class GradientTape(BlockTape):
         zeros: bool,
         arrange: Callable[[Tensor, Tensor], Tensor],
     ) -> Any:
+        if is_freed(self._recorder, [target], wanted.tensors):
+            raise RuntimeError(
+                f"backward() has freed the graph that {name} needs. Give it retain_graph=True, "
+                "or ask for one row at a time with tape.gradient."
+            )
         differentiator, batched = self._differentiator(name, wanted), name == "batch_jacobian"
 
         def run() -> Any:
@@ -160,8 +226,12 @@ class GradientTape(BlockTape):
             ]
         if self._watch_accessed:
             return [id(source) in watched or state_of(source) is not None for source in sources]
-        reached = lookup.downstream(self._read(), filter(None, map(self._value_of, watched.values())))
+        reached = self._from_watched()
         return [id(source) in watched or self._value_of(source) in reached for source in sources]
+
+    def _from_watched(self) -> set[Value]:
+        watched = self._recorder.watched.tensors.values()
+        return lookup.downstream(self._read(), filter(None, map(self._value_of, watched)))
 
     def _prepare(self) -> None:
         if self._used:

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from itertools import compress, product
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from nbtensor.autodiff.recomputation import undoing_recomputation
 from nbtensor.capture import (
@@ -62,6 +63,35 @@ def before_block(recorder: Recorder) -> Callable[[Any], bool]:
     if recorder.recording.is_cut:
         return lambda node: node_map.is_outside(node) or node_map.is_earlier(node)
     return node_map.is_outside
+
+
+def is_freed(recorder: Recorder, targets: list[Tensor], sources: list[Tensor]) -> bool:
+    """Whether a backward pass has freed what a node between the sources and the targets saved."""
+    recorder.recording.update()
+    if not recorder.recording.passes:
+        return False
+    with recorder.watched, torch_function_off():
+        nodes = nodes_below(targets, before_block(recorder))
+        edges = (edge for node in nodes if _has_lost_tensors(node) for edge in node.next_functions)
+        below = [GradientEdge(*edge) for edge in edges if edge[0] is not None]
+        return any(connected(below, nodes, [source for source in sources if source.requires_grad]))
+
+
+def _has_lost_tensors(node: Any) -> bool:
+    """It unpacks nothing that is there, since that would run a checkpoint's function again."""
+    try:
+        for saved in (getattr(node, name) for name in _saved_attributes(node.__class__)):
+            for item in saved if isinstance(saved, tuple) else [saved]:
+                if item is not None and item.data is None:
+                    item.unpack()
+    except RuntimeError:
+        return True
+    return False
+
+
+@cache
+def _saved_attributes(node_type: type) -> list[str]:
+    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
 
 
 def connected(outputs: Sequence[Output], nodes: list[Any], starts: list[Tensor]) -> list[bool]:

@@ -13,13 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nbtensor.autodiff.fused import unfused_gradients
 from nbtensor.autodiff.gradient import Grads, before_block, connected, within_tape
 from nbtensor.capture import Output, Recorder, muted, nodes_below
 from nbtensor.common.nests import leaves
 from nbtensor.common.torch_state import keep_rng, torch_function_off
 
 _ADVICE = {
-    "scaled_dot_product_attention": " Run it under torch.nn.attention.sdpa_kernel(SDPBackend.MATH).",
+    "scaled_dot_product_attention": " With dropout, run it under sdpa_kernel(SDPBackend.MATH).",
     "checkpoint": " Give it use_reentrant=False.",
 }
 
@@ -113,19 +114,24 @@ def _naming_op(op_names: dict[Any, str], words: str, error_for: Callable[[str], 
 
 @contextmanager
 def _nodes_made(op_names: dict[Any, str]) -> Iterator[dict[Any, str]]:
-    """Collects the nodes that a pass with `create_graph` makes, each with the op whose backward made it."""
+    """Collects the nodes that a pass with `create_graph` makes, each with the op whose backward made it.
+
+    Meanwhile a fused node sends gradients that can be differentiated.
+    """
     made: dict[Any, str] = {}
 
     def is_known(node: Any) -> bool:
         return node in made or node in op_names
 
-    def after_node(node: Any, sent: Grads, given: Grads) -> None:
+    def after_node(node: Any, sent: Any, given: Any) -> Any:
+        sent = unfused_gradients(node, sent, given)
         grads = [grad for grad in sent if grad is not None]
         made.update(dict.fromkeys(filterfalse(is_known, nodes_below(grads, is_known)), op_names[node]))
         # Torch would take a detached gradient for a constant, and the tangent would silently lack a term.
         varies = any(grad is not None and grad.requires_grad for grad in given)
         if isinstance(node, torch._C._FunctionBase) and varies and any(map(_is_detached, grads)):
             raise _not_differentiable(op_names[node])
+        return sent
 
     with ExitStack() as hooks:
         for node in op_names:

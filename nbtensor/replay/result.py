@@ -8,6 +8,8 @@ from collections import Counter
 from dataclasses import replace
 from functools import reduce
 
+from torch import Tensor
+
 from nbtensor.common.elements import add
 from nbtensor.common.nests import map_leaves
 from nbtensor.common.stats import Kept
@@ -75,6 +77,8 @@ class NewPassBuilder(_Counterparts):
                 for part in parts:  # a write to a view now reaches its base, which the op was not given
                     part.positions = tuple(p for p in part.positions if p < len(part.op.inputs))
                 value.gradients[run.index] = Gradient(gradient.kept, parts)
+        for root, seed in run.request.seeds if run.request else ():  # an input has no node to tell of it
+            root.gradients.setdefault(run.index, Gradient(seed if isinstance(seed, Tensor) else None))
         for found_op, op in self._ops.items():
             op.differentiable = found_op.differentiable.intersection(range(len(op.inputs)))
             op.saved = tuple(replace(s, value=s.value and new_values.get(s.value)) for s in found_op.saved)

@@ -16,12 +16,12 @@ from nbtensor.recording import Op, Recording, Value, lookup
 from nbtensor.recording.index import index_of
 from nbtensor.recording.op_facts import DETACHES, argument, operands
 from nbtensor.recording.release import release
-from nbtensor.replay.errors import ReplayError, describe_action
+from nbtensor.replay.errors import NO_HOOKS, ReplayError, describe_action
 from nbtensor.replay.new_pass import with_new_pass
 from nbtensor.replay.recorder import ReplayRecorder
 from nbtensor.replay.rerun import Origin, ProgramStart, Rerun, inline_checkpoint, is_reentrant_checkpoint
 from nbtensor.replay.result import NewPassBuilder
-from nbtensor.why.checking import check_forward, check_hooks, check_numbers, values_between
+from nbtensor.why.checking import check_forward, check_hooks, check_numbers, check_override, values_between
 from nbtensor.why.graph import Graph, GraphObserver
 from nbtensor.why.question import Index, Source
 
@@ -81,7 +81,10 @@ def replayed_gradients(
 
     def visit(graph: Graph) -> None:
         check_forward(graph)
-        check_hooks(origin.recording.values[value.index] for value in values_between(graph))
+        between = [origin.recording.values[value.index] for value in values_between(graph)]
+        check_hooks(between)
+        if untried := next((value for value in between if value.hooked and not value.gradients), None):
+            raise ReplayError(f"The hook on {untried.name} may change its gradient, {NO_HOOKS}")
         found.update(graph.gradients())
 
     Rerun(origin, program).run(GraphObserver(program, wanted, visit))
@@ -106,6 +109,8 @@ def _turn_grad_on(target: Value) -> None:
     """Edit the recording, so that its replay builds a graph from every floating input to the target."""
     recording = target.recording
     needed = _ancestors([target])
+    for value in needed:
+        check_override(value)
     # An earlier pass must give what it gave, so its own graph may not grow through a `no_grad` block.
     earlier = _ancestors(root for run in recording.passes[:-1] for root in run.roots)
     last_write: dict[int, int] = defaultdict(
@@ -142,7 +147,8 @@ def _turn_grad_on(target: Value) -> None:
             connected.update(value for value in results if value.requires_grad)
         if is_reentrant_checkpoint(op) and op not in stepped:
             inline_checkpoint(op)
-            op.kind, op.differentiable = "opaque", op.differentiable | _positions(op, followed)
+            op.kind, op.function = "opaque", "torch.utils.checkpoint.checkpoint"
+            op.differentiable |= _positions(op, followed)
         if op.call and any(
             last_write[value.storage] > op.outputs[0].index for value in op.inputs + op.outputs
         ):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nbtensor.axes import Axes
 from nbtensor.axes.batches import batch_parts
-from nbtensor.recording import Op, Recording, Value, lookup
+from nbtensor.recording import Recording, Value, lookup
 from nbtensor.replay.errors import ReplayError, describe_action
 from nbtensor.why.results import Batch, Examples, Flows
 
@@ -31,34 +31,34 @@ class BatchAxis:
 
 
 class BatchAxes:
-    """A selection from a batch, as in `losses[mask]`, is no batch: its flow counts where it came from."""
+    """A selection from a batch, as in `losses[mask]`, is no batch: its flow counts where it came from.
+
+    It is one after all if more flow joins it, as from a layer that is applied to it.
+    """
 
     def __init__(self, recording: Recording, axes: Axes, sources: Iterable[Value]) -> None:
-        self.by_value: dict[int, BatchAxis] = {}
+        parts = {value: batch_parts(axes, value) for value in recording.values}
+        moving = lookup.downstream(recording, sources)
         #: By identity, in the order that the tape met them.
         self.batches: dict[int, Batch] = {}
-        moving = lookup.downstream(recording, sources)
-        found: dict[Value, set[int]] = {}
-        selections: set[int] = set()
-        for value in recording.values:
-            parts = batch_parts(axes, value)
-            found[value] = {part.identity for part in parts}
-            for part in parts:
-                if part.identity not in self.batches:
-                    self.batches[part.identity] = Batch(value.index, part.axis, part.size)
-                if value.op and _selects(value.op, part.identity, found, moving):
-                    selections.add(part.identity)
-            if parts and parts[0].identity not in selections:
-                outer = value.shape[: parts[0].axis].numel() * parts[0].outer
-                self.by_value[value.index] = BatchAxis(parts[0].identity, outer, parts[0].size)
-
-
-def _selects(op: Op, identity: int, found: dict[Value, set[int]], moving: set[Value]) -> bool:
-    """Whether the op makes this batch out of another, which carries flow."""
-    floating = [value for value in op.inputs if value.dtype.is_floating_point and value in found]
-    if any(identity in found[value] for value in floating):
-        return False
-    return any(found[value] for value in floating if value in moving and value.kind != "parameter")
+        selected, joined = set[int](), set[int]()
+        for value, found in parts.items():
+            inputs = [v for v in value.op.inputs if v.dtype.is_floating_point] if value.op else []
+            has_batch = [bool(parts[v]) and v.kind != "parameter" for v in inputs if v in moving]
+            for part in found:
+                self.batches.setdefault(part.identity, Batch(value.index, part.axis, part.size))
+                is_new = not any(other.identity == part.identity for v in inputs for other in parts[v])
+                if not all(has_batch):
+                    joined.add(part.identity)
+                elif is_new and has_batch:
+                    selected.add(part.identity)
+        selected -= joined
+        self.by_value = {
+            value.index: BatchAxis(part.identity, value.shape[: part.axis].numel() * part.outer, part.size)
+            for value, found in parts.items()
+            for part in found[:1]
+            if part.identity not in selected
+        }
 
 
 def examples_of(recording: Recording, flows: Flows, axes: BatchAxes) -> Examples:

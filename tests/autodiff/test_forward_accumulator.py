@@ -112,7 +112,7 @@ class Detaching(torch.autograd.Function):
     [
         ("Once", Once.apply),
         ("Detaching", Detaching.apply),
-        ("scaled_dot_product_attention", lambda x: F.scaled_dot_product_attention(x, x, x)),
+        ("pdist", lambda x: F.pdist(x[0, 0]).sum()),
     ],
 )
 def test_an_op_with_no_second_backward_is_named(name, op):
@@ -124,6 +124,22 @@ def test_an_op_with_no_second_backward_is_named(name, op):
     with pytest.raises(RuntimeError, match=f"cannot pass through {name},"):
         acc.jvp(y)
     assert name in str(acc)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"is_causal": True, "scale": 0.3}, {"attn_mask": torch.eye(4).bool().flip(0)}, {"enable_gqa": True}],
+)
+def test_fused_attention_has_tangents_and_keeps_its_kernel(options):
+    def attend(x):
+        shared = x[:, :1] if "enable_gqa" in options else x
+        return F.scaled_dot_product_attention(x, shared.sin(), shared, **options)
+
+    x, direction = torch.randn(2, 2, 2, 4, 8, dtype=torch.float64).unbind()
+    with nt.ForwardAccumulator(x, direction) as acc:
+        y = attend(x)
+    assert "Flash" in y.grad_fn.name() and torch.equal(y, attend(x))
+    assert_close(acc.jvp(y), (attend(x + 1e-6 * direction) - attend(x - 1e-6 * direction)) / 2e-6)
 
 
 def test_an_op_whose_saved_tensors_were_freed_is_named():
