@@ -13,7 +13,7 @@ from nbtensor.api.diagnosis import Findings, diagnose
 from nbtensor.api.notebook import jupyter
 from nbtensor.api.saving import save
 from nbtensor.api.why import Why, asking, why
-from nbtensor.axes import axes_of
+from nbtensor.axes import declare
 from nbtensor.common.torch_state import unobserved
 from nbtensor.explain.explain import explain
 from nbtensor.explain.explanation import Explanation
@@ -136,6 +136,12 @@ class Tape(RecordingOwner):
         with unobserved():
             return explain(op, pass_index, local_jacobians)
 
+    def label(self, key: Key, /, *names: str | None, tokenizer: Any = None, **labels: Any) -> None:
+        """Name a value's axes and label their positions, for it and all values that share those axes."""
+        recording = self._read()
+        recording.declarations = tuple(declare(self[key], recording.declarations, names, labels, tokenizer))
+        recording.mark_changed()
+
     def diagnose(self, ignore: str | Iterable[str] = ()) -> Findings:
         """What is wrong with the gradients, root cause first, leaving out the kinds in `ignore`."""
         return diagnose(self._read(), ignore)
@@ -173,7 +179,7 @@ class Tape(RecordingOwner):
         A module stands for its parameters, and no key for all parameters. Without `pass_index`, it covers the
         passes that add up to the newest gradient, so micro-batches count together.
         """
-        return why(origin_of(self), axes_of(self._read()), self.__getitem__, key, index, pass_index)
+        return why(origin_of(self), self.__getitem__, key, index, pass_index)
 
     def differentiate(self, key: Key, index: Any = None) -> Tape:
         """A new tape with the same forward pass, whose backward starts at one element, or at the sum.

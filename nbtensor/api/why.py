@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from nbtensor.api.arguments import limit
-from nbtensor.axes import Axes
+from nbtensor.axes import axes_of
 from nbtensor.common.torch_state import torch_function_off
 from nbtensor.recording import Recording, Value, lookup
 from nbtensor.replay.errors import ReplayError
@@ -255,9 +255,7 @@ def asking() -> Iterator[None]:
         yield
 
 
-def why(
-    origin: Origin, axes: Axes, look_up: Callable[[Any], Value], key: Any, index: Any, pass_index: Any
-) -> Why:
+def why(origin: Origin, look_up: Callable[[Any], Value], key: Any, index: Any, pass_index: Any) -> Why:
     recording = origin.recording
     origin.check_replayable("tape.why")
     if key is None:
@@ -275,6 +273,7 @@ def why(
     with asking():
         question = ask(recording, label, values, index, pass_index)
         states = (at for source in question.sources for found in source.states.values() for at in found)
+        axes = axes_of(recording, recording.declarations)
         batch_axes = BatchAxes(recording, axes, map(recording.values.__getitem__, states))
         return Why(Analysis(origin, question, batch_axes), list(recording.values), look_up)
 

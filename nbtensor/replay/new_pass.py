@@ -79,6 +79,7 @@ def _cut(recording: Recording, end: int, target: Value) -> None:
         op.saved = tuple(replace(saved, value=kept(saved.value)) for saved in op.saved)
     for group in recording.groups:
         group.outputs = list(filter(kept, group.outputs))
+    recording.declarations = tuple(found for found in recording.declarations if found.value < count)
     by_name = {value.name: value for value in recording.values}
     for value in recording.values:
         value.next, value.grad_of, value.tangent = kept(value.next), kept(value.grad_of), None

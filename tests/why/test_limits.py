@@ -2,7 +2,6 @@
 
 import io
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -230,10 +229,14 @@ def test_tables_go_to_pandas_as_rows(model, x, monkeypatch):
         loss = model(x).sum()
         loss.backward()
     why = tape.why()
-    monkeypatch.setitem(sys.modules, "pandas", SimpleNamespace(DataFrame=list))
     total = pytest.approx(why.total)
-    assert why.terms.to_pandas() == [{"term": "loss", "share": total, "norm": total}]
-    assert why.to_pandas()[-1] == {"name": "loss", "op": "sum", "module": "", "flow": total}
+    assert why.terms.to_pandas().to_dict("records") == [{"term": "loss", "share": total, "norm": total}]
+    assert why.to_pandas().to_dict("records")[-1] == {
+        "name": "loss",
+        "op": "sum",
+        "module": "",
+        "flow": total,
+    }
     monkeypatch.setitem(sys.modules, "pandas", None)
     with pytest.raises(ImportError, match="pip install pandas"):
         why.ranking.to_pandas()

@@ -379,3 +379,12 @@ def test_the_example_that_made_a_gradient_nan_is_the_one_whose_share_is_not_fini
     why = tape.why()
     assert math.isnan(why.total) and why.examples.isfinite().tolist() == [True] * 4 + [False, True]
     assert "Example 4 gives NaN" in str(why)
+
+
+def test_a_batch_axis_that_no_op_reveals_can_be_declared():
+    w, x = torch.tensor(2.0, requires_grad=True), torch.tensor([1.0, 2.0, 3.0])
+    with nt.GradientTape() as tape:
+        (w * x).square().sum().backward()
+    assert tape.why().examples.tolist() == [] and "tape.label" in tape.why().notes[0]
+    tape.label(x, "batch")
+    assert tape.why().examples.tolist() == [4, 16, 36]
