@@ -107,7 +107,9 @@ class WhyReport:
 
     def _percent(self, share: float) -> str | None:
         part = share / self.total if self.total else math.nan
-        return f"{round(100 * part)}%" if math.isfinite(100 * part) and math.isfinite(self.total) else None
+        if not (math.isfinite(100 * part) and math.isfinite(self.total)):
+            return None
+        return f"{round(100 * part, 1 if abs(part) < 0.1 else 0) + 0.0:g}%"
 
     def _with_percent(self, row: Row) -> Row:
         return row | {"of total": self._percent(row["share"])}
