@@ -19,7 +19,7 @@ import nbtensor as nt
 MAX_STEPS = 5
 
 
-def seconds(run, prepare=tuple, repeats=7):
+def seconds(run, prepare=tuple, repeats=5):
     times = []
     for _ in range(repeats):
         arguments = prepare()

@@ -296,8 +296,7 @@ def test_terms_are_named_by_their_variables(layer, x):
         a, b = y.exp().sum(), y.sin().sum()
         loss = a + b
         square = loss**2
-        loss = loss + square
-        return loss
+        return loss + square
 
     assert names(running) == ["fit", "size", "kl"]
     assert names(nested) == ["fit", "boundary"]
