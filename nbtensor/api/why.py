@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from nbtensor.api.arguments import limit
 from nbtensor.axes import axes_of
+from nbtensor.common.collector import collector_paused
 from nbtensor.common.torch_state import torch_function_off
 from nbtensor.recording import Recording, Value, lookup
 from nbtensor.replay.errors import ReplayError
@@ -270,7 +271,7 @@ def why(origin: Origin, look_up: Callable[[Any], Value], key: Any, index: Any, p
     else:
         values = [look_up(key)]
         label = values[0].name
-    with asking():
+    with asking(), collector_paused():
         question = ask(recording, label, values, index, pass_index)
         states = (at for source in question.sources for found in source.states.values() for at in found)
         axes = axes_of(recording, recording.declarations)
