@@ -78,6 +78,8 @@ class _OverriddenCall:
     def __init__(self, function: Function, rule: Rule, arguments: Any, in_place: bool) -> None:
         self._function, self._rule, self._in_place = function, rule, in_place
         self._arguments = map_leaves(arguments, Tensor, lambda _: _Slot())
+        #: Runs the op again with its rule. A tape inside the override's block is handed the op without it.
+        self.replay = partial(_replay, function, rule)
         self._differentiable: list[bool] = []
         self.result: Any = None
 

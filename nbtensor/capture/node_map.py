@@ -1,6 +1,7 @@
 """Which of autograd's nodes each call made, and to which of the call's inputs they send their gradients."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -114,6 +115,8 @@ class NodeMap:
                 self._hooks.add(grad_fn, node)
                 if node.exposed and hasattr(grad_fn, "overriding_rule"):
                     call.overridden = True
+                    if call.function.kind == "torch":
+                        call.function = replace(call.function, call=grad_fn.overriding_rule.replay)
 
     def _add(self, grad_fn: Any, call: OpCall | None) -> Node:
         number = grad_fn.metadata[self._key] = len(self.nodes)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import partial, reduce
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from nbtensor.common.stats import Kept, norm
 from nbtensor.recording import Gradient, Value
 from nbtensor.recording.index import index_of
 from nbtensor.replay.agreement import agree
-from nbtensor.replay.errors import NO_HOOKS, ReplayError, describe_action, describe_line
+from nbtensor.replay.errors import NO_HOOKS, ReplayError, describe_line
 from nbtensor.why.graph import Graph
 from nbtensor.why.question import Source
 
@@ -52,7 +52,6 @@ def values_between(graph: Graph) -> list[Value]:
 def check_hooks(values: Iterable[Value], pass_index: int | None = None) -> None:
     """Raises if a hook or an edit changed the gradient of one of these values: in this pass, or in any."""
     for value in values:
-        check_override(value)
         for at, gradient in value.gradients.items():
             if pass_index not in (None, at):
                 continue
@@ -63,15 +62,6 @@ def check_hooks(values: Iterable[Value], pass_index: int | None = None) -> None:
                 scale = max((norm(part) or 0 for part in parts), default=0)
                 if parts and not agree(gradient.kept, reduce(add, parts), scale if scale < math.inf else 0):
                     raise ReplayError(f"{hook} changed a gradient, {NO_HOOKS}")
-
-
-def check_override(value: Value) -> None:
-    """An op's `call` has the user's rule bound to it only if `override_gradient` was entered last."""
-    if (op := value.op) is not None and op.overridden and not isinstance(op.call, partial):
-        raise ReplayError(
-            f"The gradient of {describe_action(op)} was overridden from outside the tape's block, so a "
-            "replay does not have the rule. Enter nt.override_gradient inside the block."
-        )
 
 
 def _hook_on(value: Value, gradient: Gradient) -> str | None:

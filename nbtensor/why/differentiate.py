@@ -21,7 +21,7 @@ from nbtensor.replay.new_pass import with_new_pass
 from nbtensor.replay.recorder import ReplayRecorder
 from nbtensor.replay.rerun import Origin, ProgramStart, Rerun, inline_checkpoint, is_reentrant_checkpoint
 from nbtensor.replay.result import NewPassBuilder
-from nbtensor.why.checking import check_forward, check_hooks, check_numbers, check_override, values_between
+from nbtensor.why.checking import check_forward, check_hooks, check_numbers, values_between
 from nbtensor.why.graph import Graph, GraphObserver
 from nbtensor.why.question import Index, Source
 
@@ -109,8 +109,6 @@ def _turn_grad_on(target: Value) -> None:
     """Edit the recording, so that its replay builds a graph from every floating input to the target."""
     recording = target.recording
     needed = _ancestors([target])
-    for value in needed:
-        check_override(value)
     # An earlier pass must give what it gave, so its own graph may not grow through a `no_grad` block.
     earlier = _ancestors(root for run in recording.passes[:-1] for root in run.roots)
     last_write: dict[int, int] = defaultdict(

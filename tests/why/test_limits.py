@@ -123,13 +123,14 @@ def test_shares_of_an_overridden_gradient_add_up_to_the_recorded_one(model, x, r
     assert why.total == pytest.approx(recorded) == sum(term.share for term in why.terms)
 
 
-def test_an_override_that_a_replay_lacks_is_named(model, x):
+def test_an_override_around_the_block_is_replayed_too(model, x):
     with nt.override_gradient({"tanh": lambda g: -g}), nt.GradientTape() as tape:
         loss = model(x).sum()
         loss.backward()
-    for question in tape.why, lambda: tape.differentiate(loss), lambda: tape.gradient(loss, "model.0.bias"):
-        with pytest.raises(nt.ReplayError, match=r"gradient of tanh .* was overridden from outside"):
-            question()
+    bias = model[0].bias
+    assert_close(tape.why(bias).examples.sum(), bias.grad.norm())
+    assert_close(tape.differentiate(loss)[bias].grad, bias.grad)
+    assert_close(tape.what_if({x: x})[bias].grad, bias.grad)
 
 
 class ThroughNumpy(torch.autograd.Function):
