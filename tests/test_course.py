@@ -9,6 +9,7 @@ from nbclient import NotebookClient
 
 FOLDER = Path(__file__).parent.parent / "notebooks"
 LESSONS = sorted(FOLDER.glob("[0-9]*.ipynb"))
+PRETRAINED = FOLDER / "11-inside-attention.ipynb"
 NOTEBOOKS = [FOLDER / "tour.ipynb", *LESSONS]
 #: A solution's code, or the assertions that a comment makes about the prose around it.
 CODE_IN_PROSE = re.compile(r"^(?:```python|<!-- claims)\n(.*?)^(?:```|-->)", re.MULTILINE | re.DOTALL)
@@ -47,11 +48,11 @@ def test_a_notebook_runs_with_its_solutions_and_claims_and_downloads_nothing(pat
     outputs = run(read(path))
     assert printed(outputs, "stderr") == ""
     assert any("application/vnd.jupyter.widget-view+json" in output.get("data", {}) for output in outputs)
-    assert ("could not be downloaded" in printed(outputs, "stdout")) == (path == LESSONS[-1])
+    assert ("could not be downloaded" in printed(outputs, "stdout")) == (path == PRETRAINED)
 
 
-def test_the_last_lessons_claims_hold_of_the_pretrained_model():
-    assert "could not be downloaded" not in printed(run(read(LESSONS[-1])), "stdout")
+def test_the_attention_lessons_claims_hold_of_the_pretrained_model():
+    assert "could not be downloaded" not in printed(run(read(PRETRAINED)), "stdout")
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

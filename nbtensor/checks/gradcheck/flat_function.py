@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,9 @@ from torch.utils import _pytree as pytree
 
 from nbtensor.checks.gradcheck.verdicts import Array
 from nbtensor.common.convert import to_tensor
+from nbtensor.common.devices import has_float64
 from nbtensor.common.elements import as_real, is_inexact
+from nbtensor.common.interrupts import context_manager
 from nbtensor.common.torch_state import unobserved
 from nbtensor.sandbox.arguments import flatten_arguments, module_of
 from nbtensor.sandbox.float64 import DoublePrecision, double_copy, refuse_lazy
@@ -42,6 +43,9 @@ class FlatFunction:
         owner = module_of(fn)
         _check_size(_variables(given, owner))
 
+        #: The types of device that have no float64, so that the CPU stands in for them.
+        self.moved = {t.device.type for _, t in _variables(given, owner) if not has_float64(t.device)}
+
         memo: dict[int, Any] = {}
         if owner is not None:
             owner = _copy_module("fn", owner, memo)
@@ -55,7 +59,7 @@ class FlatFunction:
         self._modules = [item for item in (owner, *self._items) if isinstance(item, nn.Module)]
         self.mode = DoublePrecision()
 
-    @contextmanager
+    @context_manager
     def run(self, changed: Variable | None = None, at: int = 0, to: float = 0) -> Iterator[dict[str, Tensor]]:
         """Yields the floating outputs by name, with real number `at` of the `changed` variable set."""
         for variable in self.variables:
@@ -151,6 +155,12 @@ def _copy_module(name: str, module: nn.Module, memo: dict[int, Any]) -> nn.Modul
         for item in pytree.tree_leaves(vars(part)):
             if isinstance(item, Tensor) and not item.is_leaf:
                 memo[id(item)] = item.detach()
+    # Torch may refuse `.data` from another device, and `module.cpu()` would then untie shared weights.
+    for tensor in (*module.parameters(), *module.buffers()):
+        if not has_float64(tensor.device):
+            moved = tensor.detach().cpu()
+            is_parameter = isinstance(tensor, nn.Parameter)
+            memo.setdefault(id(tensor), nn.Parameter(moved, tensor.requires_grad) if is_parameter else moved)
     try:
         module = copy.deepcopy(module, memo)
     except (TypeError, RuntimeError) as error:
@@ -158,6 +168,10 @@ def _copy_module(name: str, module: nn.Module, memo: dict[int, Any]) -> nn.Modul
             f"{name} must be a module that copy.deepcopy can copy ({error}). To check it by its inputs "
             "alone, close over it, as in check_gradients(lambda x: model(x), x)."
         ) from error
+    for part in module.modules():  # TorchScript copies a module's tensors without a look at `memo`
+        for key, tensor in (*part.named_parameters(recurse=False), *part.named_buffers(recurse=False)):
+            if not has_float64(tensor.device):
+                setattr(part, key, tensor.detach().cpu().requires_grad_(tensor.requires_grad))
     for tensor in (*module.parameters(), *module.buffers()):
         tensor.grad = None
         tensor.data = (
