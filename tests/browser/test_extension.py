@@ -264,6 +264,9 @@ def test_a_files_tab_follows_the_file_and_has_nothing_to_save(lab, opened):
     train(30, 2).save(file := lab.folder / "again.nbtape")
     viewer = Viewer(opened(file.name).locator(".nbtensor"))
     expect(viewer.caption).to_contain_text("61 of 61")
+    viewer.go_to(2)
+    lab.page.wait_for_timeout(4000)  # in which the tab finds the file unchanged
+    expect(viewer.caption).to_contain_text("Forward 2 of 61")
     train(100, 2).save(file)
     expect(viewer.caption).to_contain_text("201 of 201")
     open_turn(viewer, 99)

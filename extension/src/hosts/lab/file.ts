@@ -47,13 +47,12 @@ async function fetchBundle(contents: Contents.IManager, path: string): Promise<u
 
 /** Calls `changed` when the file is written again, for as long as the widget is open. */
 function watchFile(contents: Contents.IManager, widget: DocumentWidget, changed: () => void): void {
-  const stampOf = (file: Omit<Contents.IModel, "content"> | null) => `${file?.last_modified} ${file?.size}`;
-  let last = stampOf(widget.context.contentsModel);
+  let last = widget.context.contentsModel?.last_modified;
   const look = async () => {
     if (!widget.isVisible || document.hidden) return;
     const file = await contents.get(widget.context.path, { content: false }).catch(() => null);
-    if (!file || widget.isDisposed || stampOf(file) === last) return;
-    last = stampOf(file);
+    if (!file || widget.isDisposed || file.last_modified === last) return;
+    last = file.last_modified;
     changed();
   };
   const timer = setInterval(look, POLL_MS);
