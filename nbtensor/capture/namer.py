@@ -3,14 +3,19 @@
 import ast
 from collections.abc import Callable, Iterable
 from enum import IntEnum
+from functools import cache
 from operator import methodcaller
 from typing import Any
 
 from nbtensor.capture.log import GradientOf, Named, OpCall, Returned, State
 from nbtensor.capture.names.frames import Stack
+from nbtensor.capture.names.operands import OriginalName
 from nbtensor.capture.names.syntax import Places
 from nbtensor.capture.names.targets import Path, Targets, name_parts, returns_result
+from nbtensor.common.file_names import in_library
 from nbtensor.recording import Recording, Value
+
+_in_library = cache(in_library)
 
 
 class Rank(IntEnum):
@@ -21,8 +26,9 @@ class Rank(IntEnum):
     CONTRIBUTION = 2  # ∂loss/∂x via mul
     EXPRESSION = 3  # w * x
     GUESS = 4  # a variable, given to the last op inside a call of torch's own Python code
-    VARIABLE = 5
-    PATH = 6  # model.fc.weight
+    LIBRARY = 5  # a variable of an installed package
+    VARIABLE = 6
+    PATH = 7  # model.fc.weight
 
 
 class Namer:
@@ -45,7 +51,9 @@ class Namer:
         if isinstance(hint, State):
             hint = f"{hint.value.name}.grad" if hint.value else "grad"
         if hint is not None:
-            self._give(value, hint, Rank.PATH if state.kind else Rank.VARIABLE)
+            self._give(value, str(hint), Rank.PATH if state.kind else Rank.VARIABLE)
+            if isinstance(hint, OriginalName):
+                self._give(value, hint.alias, Rank.VARIABLE)
         elif previous is not None:
             value.name, rank = previous.name, self._ranks.get(previous, Rank.OP)
             if rank >= Rank.GUESS:
@@ -158,7 +166,7 @@ class Namer:
                     name_parts(_wrapped(text) if isinstance(result, tuple) else text, result), Rank.EXPRESSION
                 )
             names, returned = self._targets.follow(place, result, path)
-            self._give_all(names, rank)
+            self._give_all(names, min(rank, Rank.LIBRARY) if _in_library(code.co_filename) else rank)
             if depth == len(stack) - 1:
                 self._replaceable.update(name for name, _ in names)
             if returned is None:

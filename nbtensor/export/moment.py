@@ -61,6 +61,8 @@ class Moment:
             found = value["tangent"]
             shown = self._previews[found["glance"]] if found and found["at"] <= self.position else None
             return Reading(role, bool(found), shown)
+        if self._is_omitted(value):
+            return Reading(role, True, {"missing": "not loaded"})
         gradient = self._gradient(value)
         if gradient is None:
             return Reading(role, value["requiresGrad"] or bool(value["gradients"]))
@@ -111,7 +113,13 @@ class Moment:
         gradients = value["gradients"]
         begun = [gradient for gradient in gradients if gradient["first"] <= self.position]
         awaited = any(one["pass"] == self._pass and one["first"] > self.position for one in gradients)
-        return begun[-1] if begun and not awaited else None
+        return begun[-1] if begun and not awaited and not self._is_omitted(value) else None
+
+    def _is_omitted(self, value: Value) -> bool:
+        """Whether the scene lacks the newest pass so far to reach the value."""
+        current = -1 if self._pass is None else self._pass
+        omitted = [min(last, current) for first, last in value.get("omitted", ()) if first <= current]
+        return bool(omitted) and not any(omitted[-1] < one["pass"] <= current for one in value["gradients"])
 
     def _arrived(self, gradient: Gradient) -> list[Arrival]:
         return [arrival for arrival in gradient["arrivals"] if arrival["at"] <= self.position]

@@ -1,6 +1,7 @@
 """A recording as a table of plain text."""
 
 import math
+import re
 
 import torch
 
@@ -11,10 +12,11 @@ from nbtensor.recording import Op, Recording, Value
 from nbtensor.recording.graph import is_uninitialised, uninitialised_text
 from nbtensor.recording.lookup import has_only_shapes, why_missing
 
-_HEADINGS = ("#", "name", "op", "shape", "value", "gradient", "line")
+_HEADINGS = ("#", "name", "op", "shape", "value", "gradient", "pass", "line")
 _MAX_ROWS = 200
 _MAX_NUMBERS = 4
-_WIDEST_NAME = 40
+_WIDEST_NAME, _WIDEST_PATH = 40, 120
+_PATH = re.compile(r"[\w#]+(\.\w+)+(\(…\))?")
 
 
 def table(recording: Recording, *, gradients: bool = True) -> str:
@@ -28,9 +30,10 @@ def table(recording: Recording, *, gradients: bool = True) -> str:
         tuple("dtype" if traced and heading == "value" else heading for heading in _HEADINGS),
         *(_row(entry, traced) if isinstance(entry, Value) else _failure(entry) for entry in entries),
     ]
-    if not gradients:
-        column = _HEADINGS.index("gradient")
-        rows = [row[:column] + row[column + 1 :] for row in rows]
+    left_out = ("gradient", "pass") if not gradients else ("pass",) if len(recording.passes) < 2 else ()
+    rows = [
+        tuple(cell for cell, of in zip(row, _HEADINGS, strict=True) if of not in left_out) for row in rows
+    ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     if hidden > 0:
@@ -60,12 +63,24 @@ def _row(value: Value, traced: bool) -> tuple[str, ...]:
     if value.gradients:
         grad = "yes" if traced else _numbers(value.gradients[max(value.gradients)].kept, value)
     index, made_by, line = _origin(value.op) if value.op else ("", value.kind, "")
-    return index, shorten(value.name, _WIDEST_NAME), made_by, _shape(value), data, grad, line
+    return index, _name(value), made_by, _shape(value), data, grad, _pass(value), line
+
+
+def _name(value: Value) -> str:
+    """Paths differ anywhere along their length, so they are written whole. An expression loses its middle."""
+    most = _WIDEST_PATH if _PATH.fullmatch(value.name) else _WIDEST_NAME
+    return shorten(value.name, most, tail=most // 2)
+
+
+def _pass(value: Value) -> str:
+    """The pass that its gradient is from, counted from 1 as in the viewer."""
+    count = len(value.gradients)
+    return f"{max(value.gradients) + 1}{f' (last of {count})' * (count > 1)}" if count else ""
 
 
 def _failure(op: Op) -> tuple[str, ...]:
     index, made_by, line = _origin(op)
-    return index, "(failed)", made_by, ", ".join(map(_shape, op.inputs)), "", "", line
+    return index, "(failed)", made_by, ", ".join(map(_shape, op.inputs)), "", "", "", line
 
 
 def _origin(op: Op) -> tuple[str, str, str]:

@@ -6,10 +6,11 @@ from nbtensor.common.words import shape_text, shorten
 from nbtensor.recording import Contribution, Op, Recording, Value
 from nbtensor.recording.graph import is_uninitialised, uninitialised_text
 from nbtensor.recording.index import index_of
+from nbtensor.recording.lookup import main_output
 from nbtensor.recording.op_facts import TRANSFERS
 from nbtensor.view import schema
 from nbtensor.view.folds import Fold, Outline
-from nbtensor.view.folds.leaves import drawn_for
+from nbtensor.view.folds.leaves import drawn_for, is_weight_of
 from nbtensor.view.labels import call_text, op_labels
 from nbtensor.view.preview import PreviewTable
 
@@ -32,21 +33,24 @@ class Graph:
         self.index = index_of(recording)
         self._recording, self._held, self._transfers = recording, held, transfers
         self._root, self._leaves = outline.root, outline.leaves
-        #: The fold that directly holds each op that has a node.
-        self._parents: dict[Op, Fold] = {}
+        #: By id, each fold and each op's node: the fold that directly holds it.
+        self._around: dict[str, Fold] = {}
+        #: The updates and constructors that have their edge, and the folds that they lie in.
+        self._linked: set[tuple[str, Fold]] = set()
         self._roots = {value for run in recording.passes for value in run.roots}
         self._edge_of_use: dict[tuple[Op, int], schema.Edge] = {}
         self._failed = {run.failed: run for run in recording.passes if run.failed}
         # Outermost first, since the viewer expects a fold's parent before the fold.
         for fold in sorted(held, key=lambda fold: (fold.level, fold.first)):
             for child in outline.children(fold):
-                self._add_op(child, fold) if isinstance(child, Op) else self._add_fold(child)
+                self._add_op(child, fold) if isinstance(child, Op) else self._add_fold(child, fold)
         self._add_edges()
 
     def is_sealed(self, op: Op) -> bool:
         return self.places[op.index].startswith("fold")
 
-    def _add_fold(self, fold: Fold) -> None:
+    def _add_fold(self, fold: Fold, parent: Fold) -> None:
+        self._around[fold.id] = parent
         ops = self._recording.ops[fold.first : fold.last + 1]
         if fold not in self._held:
             self.places[fold.first : fold.last + 1] = [fold.id] * len(ops)
@@ -60,9 +64,11 @@ class Graph:
             "first": fold.first,
             "last": fold.last,
             "at": self.index.position(ops[0]),
-            "values": self._show([] if fold.kind == "optimizer" or failed else self._result(fold, ops)),
+            "values": self._show([] if failed else self._result(fold, ops)),
             "sealed": fold not in self._held,
         }
+        if fold.group and fold.group.kind == "module":
+            described["path"] = shorten(fold.group.name)
         if fold.count:
             described["count"] = fold.count
         if fold.turn:
@@ -71,7 +77,12 @@ class Graph:
         self.folds.append(described)
 
     def _result(self, fold: Fold, ops: list[Op]) -> list[Value]:
-        """The last value that it makes for later ops, preferably one with a gradient, or else its loss."""
+        """A module's main output. Else its last value for later ops, best with a gradient, or its loss."""
+        if fold.kind == "optimizer" or fold.bookkeeping:
+            return []
+        main = fold.group and main_output(fold.group)
+        if main and (main.op is None or main.op.index <= fold.last):
+            return [main]
 
         def rank(value: Value) -> tuple[bool, bool, bool]:
             users = self.index.users[value]
@@ -100,7 +111,8 @@ class Graph:
         is_leaf = not op.inputs and not op.error
         if is_leaf and op.outputs and op.outputs[0].requires_grad:
             label = "leaf"
-        self.places[op.index], self._parents[op] = f"op{op.index}", fold
+        self.places[op.index] = f"op{op.index}"
+        self._around[f"op{op.index}"] = fold
         node: schema.Node = {
             "id": f"op{op.index}",
             "parent": self._id(fold),
@@ -114,6 +126,8 @@ class Graph:
             "values": self._show(op.outputs[:_MAX_OUTPUTS]),
             "outputs": len(op.outputs),
         }
+        if op.module and op.module != _module_path(fold):
+            node["path"] = shorten(op.module)
         self.nodes[node["id"]] = _with_unwritten(node, op.outputs[:_MAX_OUTPUTS])
         self._add_marks(node, [op], op if op.error or op in self._failed else None)
 
@@ -125,8 +139,8 @@ class Graph:
         at = max(self.index.steps("backward", run.index).values(), default=len(self._recording.steps))
         return {"at": at, "error": shorten(run.error or "", 2000), "shapes": shapes}
 
-    def _leaf(self, value: Value, fold: Fold) -> str:
-        """The node of a tensor from outside, as it is drawn in this fold."""
+    def _leaf(self, value: Value, fold: Fold, user: Op | None = None) -> str:
+        """The node of a tensor from outside, or of a weight, as it is drawn in this fold."""
         node = f"value{value.index}-{fold.id}"
         if node in self.nodes:
             return node
@@ -135,9 +149,9 @@ class Graph:
             "parent": self._id(fold),
             "kind": "parameter" if value.kind in ("parameter", "buffer") else "leaf",
             "title": shorten(_relative(value.name, fold)),
-            "label": "changed" if value.previous else value.kind,
+            "label": "changed" if value.previous and not value.op else value.kind,
             "constants": "",
-            "at": self._appears(value),
+            "at": self.index.position(user) if value.op else self._appears(value),
             "values": self._show([value]),
             "outputs": 1,
         }
@@ -155,15 +169,19 @@ class Graph:
         for value in self._leaves.shared:
             self._leaf(value, self._root)
         for op in self._recording.ops:
-            target, fold = self.places[op.index], self._parents.get(op)
+            target = self.places[op.index]
+            fold = self._around[target] if target in self.nodes else None
             drawn = drawn_for(op) if fold else ()
             for position, value in enumerate(op.inputs):
-                if value.op:
-                    source: str | None = self.places[value.op.index]
+                maker = value.op and self.places[value.op.index]
+                if maker and not self._needs_own_card(value, op, maker):
+                    source: str | None = maker
                 elif self._leaves.is_shared(value, op):
                     source = self._leaf(value, self._root)
                 else:
-                    source = self._leaf(value, fold) if fold and value in drawn else None
+                    source = self._leaf(value, fold, op) if fold and value in drawn else None
+                    if maker:
+                        self._link_update(maker, op)
                 if source is None and target in self.nodes:
                     self.nodes[target]["undrawn"] = self.nodes[target].get("undrawn", 0) + 1
                 if source is None or source == target:
@@ -181,6 +199,23 @@ class Graph:
                 )
                 edge["carries"] |= position in op.differentiable
                 self._edge_of_use[op, position] = edge
+
+    def _needs_own_card(self, value: Value, op: Op, maker: str) -> bool:
+        """Whether it is a weight whose update or constructor is not drawn right beside the op."""
+        if not is_weight_of(value, op) or maker == (user := self.places[op.index]):
+            return False
+        return maker not in self.nodes or self._around[maker] is not self._around[user]
+
+    def _link_update(self, maker: str, op: Op) -> None:
+        """One edge stands for all the weights that an update hands on. It goes to the first op to use one."""
+        part, around = maker, self._around[maker]
+        while around.last < op.index:
+            part, around = around.id, self._around[around.id]
+        if (part, around) not in self._linked:
+            self._linked.add((part, around))
+            user, at = self.places[op.index], self.index.position(op)
+            edge: schema.Edge = {"source": maker, "target": user, "at": at, "carries": False, "flows": []}
+            self.edges.setdefault((maker, user, None), edge)
 
     def add_flows(self, passes: set[int], previews: PreviewTable) -> None:
         """Notes on each edge when each pass went along it, and what with, if that was one contribution."""
@@ -245,4 +280,4 @@ def _relative(path: str, fold: Fold | None) -> str:
     outer = _module_path(fold)
     short = path.removeprefix(outer + ".") if outer else path
     # A bare number would not say which list of layers it is from.
-    return f"{outer.rpartition('.')[2]}.{short}" if fold and fold.module and short[:1].isdigit() else short
+    return f"{outer.rpartition('.')[2]}.{short}" if outer and short[:1].isdigit() else short

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, partial
 
 from nbtensor.common.stats import norm
 from nbtensor.recording import Op, Recording, Value
@@ -11,9 +11,13 @@ from nbtensor.view.schema import Json
 
 
 def measure(recording: Recording, request: Json) -> Json:
-    """A figure, or None, for each span of ops from a first to a last, and then for each value."""
+    """A figure, or None, for each span of ops from a first to a last, and then for each value.
+
+    A gradient is that of the newest pass to reach a value, up to the request's `pass` if it has one.
+    """
     recording.update()
-    norm_of = cache(_gradient_norm)  # a fold and the folds around it cover the same values
+    # A fold and the folds around it cover the same values.
+    norm_of = cache(partial(_gradient_norm, request.get("pass")))
     measures: dict[str, Callable[[list[Op]], float | None]] = {
         "gradient": lambda ops: _largest(norm_of(value) for op in ops for value in op.outputs),
         "time": _seconds,
@@ -26,9 +30,9 @@ def measure(recording: Recording, request: Json) -> Json:
     return {"figures": [None if figure is None else encode(float(figure)) for figure in figures]}
 
 
-def _gradient_norm(value: Value) -> float | None:
-    """In the newest pass that reached it."""
-    return norm(value.gradients[max(value.gradients)].kept) if value.gradients else None
+def _gradient_norm(last_pass: int | None, value: Value) -> float | None:
+    passes = [index for index in value.gradients if last_pass is None or index <= last_pass]
+    return norm(value.gradients[max(passes)].kept) if passes else None
 
 
 def _largest(norms: Iterable[float | None]) -> float | None:

@@ -1,8 +1,10 @@
 """A recording as a scene: the JSON that the viewer steps through without asking for anything more."""
 
 import json
+import re
 from collections.abc import Collection, Iterable, Iterator
 from functools import cache, partial
+from itertools import filterfalse
 from typing import NamedTuple
 
 from nbtensor.common.collector import collector_paused
@@ -15,6 +17,7 @@ from nbtensor.view.edits import edits
 from nbtensor.view.explanations import Explainer, default_steps
 from nbtensor.view.folds import FoldTree, Outline
 from nbtensor.view.graph import Graph, transfers
+from nbtensor.view.passes import choose_passes, omitted_passes
 from nbtensor.view.preview import MAX_NUMBERS, PreviewCache, PreviewTable
 from nbtensor.view.replayable import changeable, why_no_replay
 from nbtensor.view.schema import Scene
@@ -22,8 +25,7 @@ from nbtensor.view.sources import sources
 from nbtensor.view.timeline import packed, runs
 from nbtensor.view.values import describe_values
 
-#: A scene describes every pass of a tape that has no more than this.
-_ALL_PASSES = 20
+_PASS_ADDRESS = re.compile(r"pass(\d+)")
 _MAX_ERRORS = 3
 _MAX_BYTES = 700_000
 
@@ -57,14 +59,16 @@ def build_scene(
 ) -> Scene:
     """The scene with the folds at the addresses in `opened` (see `Outline`), or `depth` levels, open.
 
+    "pass9" among the addresses asks for that backward pass, which the scene might otherwise omit.
     It has the explanations of the steps in `explain`: by default, those that are quick to work out.
     """
     recording.update()
     builder = recording.cached(_SceneBuilder)
-    outline = Outline(builder.tree, depth, opened)
+    asked = [int(found[1]) for found in map(_PASS_ADDRESS.fullmatch, opened or ()) if found]
+    outline = Outline(builder.tree, depth, opened and [*filterfalse(_PASS_ADDRESS.fullmatch, opened)])
     explanations = explainer.by_key(default_steps(recording) if explain is None else explain)
     for limits in _LIMITS:
-        scene = builder.scene(outline, limits)
+        scene = builder.scene(outline, limits, asked)
         scene["accounts"] = explanations
         if len(json.dumps(scene)) <= _MAX_BYTES:
             break
@@ -93,7 +97,7 @@ class _SceneBuilder:
         self._errors = list(_errors(recording))[-_MAX_ERRORS:]
         self._notes = [*notes_of(recording), *_advice(recording)]
 
-    def scene(self, outline: Outline, limits: _Limits) -> Scene:
+    def scene(self, outline: Outline, limits: _Limits, asked: list[int]) -> Scene:
         recording, notes = self._recording, list(self._notes)
         # A node with thumbnails takes three times the bytes of one with numbers.
         held = outline.held(
@@ -103,9 +107,12 @@ class _SceneBuilder:
             Graph(recording, outline, held, self.transfers),
             PreviewTable(self._previews, self._traced),
         )
-        relevant = _passes_to_describe(recording, graph)
-        passes = set(sorted(relevant)[-limits.passes :])
+        passes = choose_passes(recording, graph, limits.passes, asked)
         graph.add_flows(passes, previews)
+        values = describe_values(graph, passes, previews)
+        for value in graph.shown if len(passes) < len(recording.passes) else ():
+            if omitted := omitted_passes(value, passes):
+                values[str(value.index)]["omitted"] = omitted
         for item in (*graph.nodes.values(), *graph.folds):
             if failure := item.get("failure"):
                 failure["error"] = shared_source(recording).message(failure["error"])
@@ -116,16 +123,12 @@ class _SceneBuilder:
         )
         if any(fold not in held and outline.is_in_view(fold, held) for fold in outline.wanted):
             notes.append("Some groups stay folded, as there is too much to draw. Fold one to open another.")
-        if len(passes) < len(relevant):
-            notes.append(f"Of the backward passes through these ops, only the last {len(passes)} are drawn.")
-        elif len(passes) < len(recording.passes):
-            notes.append("A folded group shows only its last backward pass. Open it to see the others.")
         scene: Scene = {
             "nodes": list(graph.nodes.values()),
             "folds": graph.folds,
             "edges": list(graph.edges.values()),
             "open": [fold.id for fold in outline.wanted if fold in held],
-            "values": describe_values(graph, passes, previews),
+            "values": values,
             "glances": previews.rows,
             "accounts": {},
             "findings": findings.if_quick(recording),
@@ -133,6 +136,7 @@ class _SceneBuilder:
             "runs": self._runs,
             "opSites": code.op_sites,
             "sites": code.sites,
+            "calls": code.calls,
             "excerpts": code.excerpts,
             "timed": any(op.seconds is not None for op in recording.ops),
             "shapesOnly": self._traced,
@@ -144,19 +148,6 @@ class _SceneBuilder:
             "noReplay": self._no_replay,
         }
         return packed(scene)
-
-
-def _passes_to_describe(recording: Recording, graph: Graph) -> set[int]:
-    """Of a long training loop's passes, those through an op that has a node, and each sealed fold's last."""
-    if len(recording.passes) <= _ALL_PASSES:
-        return {run.index for run in recording.passes}
-    kept: dict[object, int] = {}
-    for step in recording.steps:
-        if step.pass_index is not None:
-            kept[graph.places[step.op.index] if graph.is_sealed(step.op) else step.pass_index] = (
-                step.pass_index
-            )
-    return set(kept.values())
 
 
 def notes_of(recording: Recording) -> list[str]:

@@ -50,6 +50,7 @@ class Value(TypedDict):
     data: int
     tangent: Tangent | None
     gradients: list[Gradient]
+    omitted: NotRequired[list[list[int]]]
 
 
 class Failure(TypedDict):
@@ -67,6 +68,7 @@ class Item(TypedDict):
     title: str
     at: int
     values: list[int]
+    path: NotRequired[str]
     transfer: NotRequired[str]
     failure: NotRequired[Failure]
 
@@ -107,6 +109,14 @@ class Site(TypedDict):
     name: str
     expression: str
     span: Span | None
+    caller: NotRequired[int]
+    function: NotRequired[str]
+
+
+class Call(TypedDict):
+    function: str
+    span: Span | None
+    caller: NotRequired[int]
 
 
 class Excerpt(TypedDict):
@@ -168,6 +178,7 @@ class Scene(TypedDict):
     #: On a long tape, this holds `runs` and `opSites`, which are then empty.
     packed: NotRequired[Json]
     sites: list[Site]
+    calls: list[Call]
     excerpts: list[Excerpt]
     timed: bool
     shapesOnly: bool

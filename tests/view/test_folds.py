@@ -340,4 +340,4 @@ def test_the_second_runs_of_checkpoints_fold_together_and_are_no_calls_of_the_mo
 
     with nt.GradientTape() as tape:
         step()
-    assert first_titles(tape) == ["h", "loop × 8", "model(x).sum()", "checkpoint, run again × 8"]
+    assert first_titles(tape) == ["x", "loop × 8", "model(x).sum()", "checkpoint, run again × 8"]

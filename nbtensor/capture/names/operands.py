@@ -19,6 +19,12 @@ _UNKNOWN = object()
 _MAX_LIST_LENGTH = 1024
 
 
+class OriginalName(str):
+    """The name that a tensor had first. The call that used it knew it as `alias`, which finds it too."""
+
+    alias: str
+
+
 class Operands:
     """Names the arguments of the call that the program is now making."""
 
@@ -35,18 +41,47 @@ class Operands:
                 local = variables(frame)
                 for name in self._places.find(frame.f_code, frame.f_lasti).variables:
                     if (local if name in local else frame.f_globals).get(name) is tensor:
-                        return name
+                        return self._original(name, tensor, frame, local)
                 found = list(_frame_operands(frame, local, self._places))
             self._known = {
                 id(operand): text for text, operand in reversed(found) if isinstance(operand, Tensor)
             }
             self._unknown = [text for text, operand in found if operand is _UNKNOWN]
-        if id(tensor) in self._known:
-            return self._known[id(tensor)]
+        if (known := self._known.get(id(tensor))) is not None:
+            frame = user_caller(self._block) if known.isidentifier() else None
+            return self._original(known, tensor, frame, variables(frame)) if frame else known
         variable = self._variable(tensor) if len(self._unknown) != 1 else None
         if variable is None and self._unknown:
             return self._unknown.pop(0) if len(self._unknown) > 1 else self._unknown[0]
         return variable or "tensor"
+
+    def _original(self, name: str, tensor: Tensor, frame: FrameType, local: dict[str, Any]) -> str:
+        """Follow a variable back through assignments like `h = w`, and out through calls that passed it."""
+        best = self._unaliased(name, tensor, frame, local)
+        caller: FrameType | None = frame
+        is_passed = _is_argument(best, frame)
+        while is_passed and (caller := user_caller(self._block, caller)) is not None:
+            local = variables(caller)
+            texts = [text for text, found in _frame_operands(caller, local, self._places) if found is tensor]
+            # `params[0]` says less than the argument's own name. A decorator passes on `args[0]`.
+            if plain := next((text for text in texts if "[" not in text), None):
+                best = self._unaliased(plain, tensor, caller, local)
+                is_passed = _is_argument(best, caller)
+            else:
+                is_passed = any(_is_argument(text.partition("[")[0], caller) for text in texts)
+        if best == name:
+            return name
+        original = OriginalName(best)
+        original.alias = name
+        return original
+
+    def _unaliased(self, name: str, tensor: Tensor, frame: FrameType, local: dict[str, Any]) -> str:
+        aliases, chain = self._places.find(frame.f_code, frame.f_lasti).file.aliases, [name]
+        for later in chain:
+            for earlier in aliases.get(later, ()):
+                if earlier not in chain and local.get(earlier, frame.f_globals.get(earlier)) is tensor:
+                    chain.append(earlier)
+        return chain[-1]
 
     def _variable(self, tensor: Tensor) -> str | None:
         """Any caller's variable that holds the tensor, which finds an optimiser's state in torch's frames."""
@@ -55,6 +90,12 @@ class Operands:
                 if variable is tensor and name not in ("self", "input") and not name.startswith("_"):
                     return name
         return None
+
+
+def _is_argument(name: str, frame: FrameType) -> bool:
+    code = frame.f_code
+    starred = (code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)).bit_count()
+    return name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
 
 
 def name_model(module: nn.Module, block: FrameType | None, places: Places) -> tuple[nn.Module, str]:

@@ -21,6 +21,21 @@ class File:
     parents: dict[ast.AST, ast.AST] = field(default_factory=dict)
     #: Nodes by their end. Python reports that exactly, but moves the start of a chained method call.
     ends: dict[tuple[int | None, int | None], list[Syntax]] = field(default_factory=dict)
+    assignments: list[ast.Assign] = field(default_factory=list)
+
+    @cached_property
+    def aliases(self) -> dict[str, list[str]]:
+        """For each variable, the others that are assigned to it as they are: `w` for `h`, after `h = w`."""
+        found: dict[str, list[str]] = {}
+        for node in self.assignments:
+            for target in node.targets:
+                pairs = [(target, node.value)]
+                if isinstance(target, ast.Tuple) and isinstance(node.value, ast.Tuple):
+                    pairs = list(zip(target.elts, node.value.elts, strict=False))
+                for left, right in pairs:
+                    if isinstance(left, ast.Name) and isinstance(right, ast.Name):
+                        found.setdefault(left.id, []).append(right.id)
+        return found
 
     def column(self, line: int, offset: int) -> int:
         """Python counts columns in bytes of UTF-8."""
@@ -150,4 +165,6 @@ def _parse(text: str) -> File:
         file.parents.update(dict.fromkeys(ast.iter_child_nodes(node), node))
         if isinstance(node, ast.expr | ast.stmt):
             file.ends.setdefault((node.end_lineno, node.end_col_offset), []).append(node)
+        if isinstance(node, ast.Assign):
+            file.assignments.append(node)
     return file

@@ -6,6 +6,7 @@ from itertools import product
 
 from nbtensor.recording import Op
 from nbtensor.view.folds import ranges
+from nbtensor.view.folds.bookkeeping import OpCount, is_model_op
 from nbtensor.view.folds.fold import Child, Fold, first_of, last_of
 from nbtensor.view.folds.leaves import Leaves
 
@@ -24,19 +25,30 @@ _MERGES: tuple[Callable[[list[Child]], list[Child]], ...] = (
 
 
 class FirstPicture:
-    """Opens the fold that holds most of the ops, at each level, and merges the rest into ranges for room."""
+    """Opens the fold that holds most of the model, at each level, and merges the rest into ranges."""
 
     def __init__(self, ops: list[Op], root: Fold, leaves: Leaves, *, small: bool) -> None:
         self._ops, self._leaves, self._small = ops, leaves, small
+        self._size = OpCount(ops, is_model_op if any(map(is_model_op, ops)) else lambda _: True)
         self.opened = [root]
         self._make_room(root)
-        while (main := _main_part(self.opened[-1])) and not main.count and self._make_room(main):
+        while (main := self._main_part(self.opened[-1])) and not main.count and self._make_room(main):
             self.opened.append(main)
         if main and main.count:
             self._narrow(main)
             self._open_repeat(main)
         while self._open_level():
             pass
+
+    def _main_part(self, fold: Fold) -> Fold | None:
+        parts = [
+            part for part in fold.folds if (_opens_by_default(part) or part.count) and not _is_rerun(part)
+        ]
+        main = next((part for part in parts if 2 * self._size(part) > self._size(fold)), None)
+        if main is None and any(part.bookkeeping for part in fold.folds):  # the block builds a model
+            modules = [part for part in parts if part.kind == "module"]
+            return modules[0] if len(modules) == 1 else None
+        return main
 
     def _cards(self, *more: Fold) -> list[Child]:
         """In order. The second turn of a long repeat stands for the range of all the later ones."""
@@ -106,13 +118,10 @@ class FirstPicture:
 
 
 def _opens_by_default(fold: Fold) -> bool:
-    return fold.kind not in ("optimizer", "range", "repeat", "function") and not fold.turn
+    return fold.kind not in ("optimizer", "range", "repeat", "function") and not (
+        fold.turn or fold.bookkeeping
+    )
 
 
 def _is_rerun(fold: Fold) -> bool:
     return (fold.folds[0] if fold.count else fold).kind == "recompute"
-
-
-def _main_part(fold: Fold) -> Fold | None:
-    parts = (part for part in fold.folds if (_opens_by_default(part) or part.count) and not _is_rerun(part))
-    return next((part for part in parts if 2 * part.size > fold.size), None)

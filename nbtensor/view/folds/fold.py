@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 from weakref import ref
 
-from nbtensor.recording import Op
+from nbtensor.recording import Group, Op
 
 
 @dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
@@ -35,6 +35,12 @@ class Fold:
     module: str = ""
     #: Which of its parent's repeats this is, or begins with, from 1.
     turn: int = 0
+    #: The call of a module or the like that it stands for.
+    group: Group | None = None
+    #: Where a helper's function is defined.
+    file: str = ""
+    #: Whether it only builds the model, or keeps a trainer's records. It starts folded, and shows no value.
+    bookkeeping: bool = False
 
     @property
     def parent(self) -> Fold | None:

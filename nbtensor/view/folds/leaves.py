@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import defaultdict
 
 from nbtensor.recording import Op, Recording, Value
+from nbtensor.recording.op_facts import is_recomputed
 from nbtensor.view.folds.fold import Child, Fold, first_of, last_of
 
 #: So many leaves are drawn for one op. The rest are only counted.
@@ -16,16 +17,19 @@ class Leaves:
     """The first few are `shared`: drawn once, at the top. Any other is drawn in each fold that uses it."""
 
     def __init__(self, recording: Recording, root: Fold, max_shared: int) -> None:
-        users: defaultdict[Value, list[int]] = defaultdict(list)
-        for op in recording.ops:
-            for value in drawn_for(op):
-                if not _is_local(value, op):
-                    users[value].append(op.index)
-        # What only one later turn uses, such as its batch, would crowd the top.
+        # What only one later turn uses, such as its batch, would crowd the top. So would a trainer's records.
         turns: list[Fold | None] = [None] * len(recording.ops)
+        is_bookkeeping = [False] * len(recording.ops)
         for fold in root.walk():
             if fold.turn > 1 and turns[fold.first] is None:
                 turns[fold.first : fold.last + 1] = [fold] * fold.size
+            if fold.bookkeeping:
+                is_bookkeeping[fold.first : fold.last + 1] = [True] * fold.size
+        users: defaultdict[Value, list[int]] = defaultdict(list)
+        for op in recording.ops:
+            for value in drawn_for(op):
+                if not (value.op or is_bookkeeping[op.index] or _is_local(value, op)):
+                    users[value].append(op.index)
         shared = [v for v, ops in users.items() if not turns[ops[0]] or turns[ops[0]] is not turns[ops[-1]]]
         used = {value for op in recording.ops for value in op.inputs}
         shared += [
@@ -48,7 +52,18 @@ class Leaves:
 
 
 def drawn_for(op: Op) -> list[Value]:
-    return [*{value: None for value in op.inputs if value.op is None}][:MAX_OF_ONE_OP]
+    """The inputs that get a card of their own beside an op."""
+    return [*{v: None for v in op.inputs if v.op is None or is_weight_of(v, op)}][:MAX_OF_ONE_OP]
+
+
+def is_weight_of(value: Value, op: Op) -> bool:
+    """Whether the op uses this as a weight or a buffer, in a state that an update or a constructor made."""
+    if value.kind == "result" or value.op is None:
+        return False
+    if value.kind == "leaf":
+        is_update = bool(value.previous or value.op.inputs)
+        return is_update and any(op.inputs[at] is value for at in op.differentiable) and not is_recomputed(op)
+    return value.kind in ("parameter", "buffer")
 
 
 def _is_local(value: Value, op: Op) -> bool:

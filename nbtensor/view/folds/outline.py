@@ -7,11 +7,13 @@ from itertools import filterfalse
 
 from nbtensor.recording import Op, Recording
 from nbtensor.view.folds import ranges
+from nbtensor.view.folds.bookkeeping import fold_bookkeeping
 from nbtensor.view.folds.first_picture import MAX_NODES, FirstPicture
 from nbtensor.view.folds.fold import Child, Fold, around, first_of
 from nbtensor.view.folds.leaves import Leaves, drawn_for
 from nbtensor.view.folds.repeats import simplify
 from nbtensor.view.folds.scopes import nest
+from nbtensor.view.sources import library_files
 
 #: A tape of so few ops has its loops written out, if their leaves fit too.
 _SMALL = 24
@@ -25,6 +27,7 @@ class FoldTree:
 
     def __init__(self, recording: Recording) -> None:
         self.root = root = nest(recording)
+        fold_bookkeeping(root, recording.ops, library_files(recording))
         ops: list[Child] = [*recording.ops]
         small = len(ops) <= _SMALL and Leaves(recording, root, MAX_NODES).nodes(ops) <= MAX_NODES
         simplify(root, fold_repeats=not small)

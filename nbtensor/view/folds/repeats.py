@@ -36,10 +36,10 @@ def _kept(child: Child, fold_repeats: bool) -> list[Child]:
     only = child.children[0] if len(child.children) == 1 else None
     if child.kind == "loop":
         return _loop(child, fold_repeats)
-    if child.kind == "helper" and (only or child.name.startswith(_UNNAMED)):
+    if child.kind == "helper" and not child.bookkeeping and (only or child.name.startswith(_UNNAMED)):
         return child.children
     if child.kind == "module" and isinstance(only, Fold) and only.kind == "repeat":
-        only.type, only.module = child.name, child.type
+        only.type, only.module, only.group = child.name, child.type, child.group
         return [only]
     return child.children if child.kind == "module" and isinstance(only, Op) else [child]
 
@@ -49,7 +49,8 @@ def _loop(loop: Fold, fold_repeats: bool) -> list[Child]:
     inside = [child for turn in turns for child in turn]
     # A loop over a model's layers folds by what they are, which need not be all alike.
     over_layers = len(inside) == len(turns) and all(_is_module(child) for child in inside)
-    enough = len(turns) >= _MIN_COUNT or (len(turns) > 1 and len(inside) >= 2 * _LONG_TURN)
+    is_long = len(inside) >= 2 * _LONG_TURN or any(isinstance(c, Fold) and c.bookkeeping for c in inside)
+    enough = len(turns) >= _MIN_COUNT or (len(turns) > 1 and is_long)
     return (
         [_repeat(turns)] if fold_repeats and enough and loop.size >= _MIN_OPS and not over_layers else inside
     )

@@ -6,11 +6,12 @@ the next. So those are first merged, and then cut wherever the code must have go
 
 import re
 from collections.abc import Hashable
+from dataclasses import replace
 from itertools import groupby, takewhile
 from typing import NamedTuple
 
 from nbtensor.recording import Group, Op, Recording, Source
-from nbtensor.view.folds.fold import Child, Fold, around
+from nbtensor.view.folds.fold import Child, Fold, around, first_of, last_of
 from nbtensor.view.folds.statements import Statement, callee, statements
 
 _CALL = re.compile(r"[\w.]+\(.*\)", re.DOTALL)
@@ -31,6 +32,8 @@ class _Scope(NamedTuple):
     name: str
     type: str
     location: _Location
+    group: Group | None = None
+    file: str = ""
 
 
 def nest(recording: Recording) -> Fold:
@@ -44,7 +47,7 @@ def nest(recording: Recording) -> Fold:
         for level, scope in enumerate(path, 1):
             if level >= len(stack) or stack[level][0] != scope.key:
                 fold = Fold(scope.kind, scope.name, scope.type, op.index, op.index)
-                locations[fold] = scope.location
+                fold.group, fold.file, locations[fold] = scope.group, scope.file, scope.location
                 stack[level - 1][1].children.append(fold)
                 stack[level:] = [(scope.key, fold)]
             stack[level][1].last = op.index
@@ -72,7 +75,9 @@ def _call_into_torch(child: Child) -> Source | None:
 
 def _boxed(call: Source | None, run: list[Child]) -> list[Child]:
     """A fold for the ops of one call into torch, such as `clip_grad_norm_`, unless they are all one op."""
-    if call is None or len(run) < _MIN_BOXED or len({child.name for child in run}) < 2:
+    if call is None or len(names := {child.name for child in run}) < 2:
+        return run
+    if len(run) < _MIN_BOXED and "Parameter" not in names:  # a constructor is boxed however short
         return run
     return [around(run, "helper", name)] if (name := callee(call.expression)) else run
 
@@ -83,7 +88,10 @@ def _cut(child: Child, locations: dict[Child, _Location]) -> list[Child]:
         return [child]
     parts: list[Child]
     if child.kind == "helper":
-        parts = [around(call, "helper", child.name) for call in _split_runs(child.children, locations)]
+        parts = [
+            replace(child, first=first_of(call[0]), last=last_of(call[-1]), children=call)
+            for call in _split_runs(child.children, locations)
+        ]
     else:
         parts = _turns(child, locations)
     locations.update(dict.fromkeys(parts, locations[child]))
@@ -147,14 +155,16 @@ class _Paths:
         functions: set[tuple[str, str]] = set()
         location = _Location(_UNKNOWN)
         recursing = False
-        for depth, frame in enumerate([*reversed(op.callers), op.source] if op.source else []):
+        frames = [*reversed(op.callers), op.source] if op.source else []
+        for depth, frame in enumerate(frames):
             # A recursive function is one fold, since a fold for each level could be a thousand deep.
             if recursing := recursing or (frame.file, frame.function) in functions:
                 location = _Location(location.statement)
             else:
                 functions.add((frame.file, frame.function))
                 if depth:
-                    path.append(_Scope((location, frame.function), "helper", frame.function, "", location))
+                    name = _function_name(frame, frames[depth - 1])
+                    path.append(_Scope((location, name), "helper", name, "", location, file=frame.file))
                 statement = self._statement(frame)
                 path += [_Scope(loop.line, "loop", "", "", _Location(loop)) for loop in statement.loops]
                 location = _Location(statement, (frame.line, frame.column, frame.end_line, frame.end_column))
@@ -175,7 +185,12 @@ class _Paths:
 def _scope_of(group: Group, location: _Location) -> _Scope:
     # One call of `backward` can make many groups.
     location = location if group.kind == "module" else _Location(location.statement)
-    return _Scope(group, group.kind, group.name, group.type, location)
+    return _Scope(group, group.kind, group.name, group.type, location, group)
+
+
+def _function_name(frame: Source, caller: Source) -> str:
+    """A constructor goes by its class, as the caller wrote it."""
+    return (frame.function == "__init__" and callee(caller.expression)) or frame.function
 
 
 def _runs_many(source: Source, name: str) -> bool:

@@ -55,6 +55,7 @@ def statements(text: str) -> dict[int, Statement]:
     return found
 
 
+@lru_cache(maxsize=256)
 def callee(expression: str) -> str:
     """The last name of what an expression calls or, in a loop's heading, takes its items from."""
     try:

@@ -1,4 +1,4 @@
-import { useEffect, useMemo, useState } from "preact/hooks";
+import { useLayoutEffect, useMemo, useState } from "preact/hooks";
 import type { Fold, Node } from "../model/scene.ts";
 import { isFold } from "../model/tape.ts";
 import { useViewer } from "../state.ts";
@@ -17,20 +17,26 @@ export function Colouring() {
   const { cards, tape } = state.drawing.value;
   const [chosen, choose] = useState<Measure | "">("");
   const by = chosen === "gradient" && state.isQuizzing ? "" : chosen;
+  const latest = state.moment.value.step?.latestPass ?? -1;
+  const isEarly = by === "gradient" && latest < 0;
+  const pass = by === "gradient" && latest < tape.scene.passes - 1 ? latest : undefined;
   const { items, request } = useMemo(() => {
     const all = by ? [...new Set([...cards.values()].map(({ item }) => item))] : [];
     const [ofOps, leaves] = [all.filter(spanOf), all.filter((item) => !spanOf(item))];
     const spans = ofOps.map(spanOf).filter((span) => span !== undefined);
     const values = leaves.flatMap((leaf) => leaf.values);
-    return { items: [...ofOps, ...leaves], request: by ? { by, spans, values } : undefined };
-  }, [cards, by]);
+    return {
+      items: [...ofOps, ...leaves],
+      request: by && !isEarly ? { by, pass, spans, values } : undefined,
+    };
+  }, [cards, by, pass]);
   const { answer, error } = useRequest("measure", request);
   const scaled = answer?.figures.filter(
     (figure): figure is number => typeof figure === "number" && figure > 0,
   );
   const [low, high] = [Math.min(...(scaled ?? [])), Math.max(...(scaled ?? []))];
 
-  useEffect(() => {
+  useLayoutEffect(() => {
     tints.value = new Map(
       items.flatMap(({ id }, i) => {
         const figure = answer?.figures[i] ?? null;
@@ -62,12 +68,17 @@ export function Colouring() {
         <p class="nbt-legend">
           {scaled?.length ? (
             <>
-              <b>{MEASURES[by].name}</b>
+              <b>
+                {MEASURES[by].name}
+                {by === "gradient" && passes > 1 && ` up to pass ${latest + 1}`}
+              </b>
               <span>{MEASURES[by].format(low)}</span>
               <i style={{ background: `linear-gradient(90deg, ${RAMP.join()})` }} />
               <span>{MEASURES[by].format(high)}</span>
               Log scale. A group shows {MEASURES[by].ofFold}.
             </>
+          ) : isEarly ? (
+            "No backward pass has begun at this step."
           ) : (
             (error ?? (answer ? "No card here has a figure above zero." : "Measuring…"))
           )}

@@ -1,53 +1,9 @@
 import { useEffect, useId, useRef, useState } from "preact/hooks";
 import { focusViewer } from "../focus.ts";
 import { counted } from "../model/format.ts";
-import { isFold, type Tape } from "../model/tape.ts";
-import { opOf } from "../source/locate.ts";
-import { useViewer, type ViewerState } from "../state.ts";
+import { useViewer } from "../state.ts";
 import { useRequest } from "../useRequest.ts";
-import { foldInside, reveal } from "./moves.ts";
-
-/** A name that nbtensor/view/search.py found, with the first of `count` ops that it names. */
-interface Hit {
-  kind: "op" | "leaf" | "group";
-  title: string;
-  detail: string;
-  op: number;
-  count: number;
-}
-
-declare module "../model/host.ts" {
-  interface Requests {
-    search: { request: { text: string }; answer: { hits: Hit[]; more: number } };
-  }
-}
-
-/** What can be found with no kernel. */
-function hitsInScene(tape: Tape, text: string): Hit[] {
-  return [...tape.scene.folds, ...tape.scene.nodes].flatMap((item): Hit[] => {
-    const detail = isFold(item) ? item.type : item.op === undefined ? item.label : tape.site(item.op).name;
-    if (!`${item.title} ${detail}`.toLowerCase().includes(text.toLowerCase())) return [];
-    const op = isFold(item) ? item.first : opOf(tape, item);
-    const kind = isFold(item) ? "group" : item.op === undefined ? "leaf" : "op";
-    return op === undefined ? [] : [{ kind, title: item.title, detail, op, count: 1 }];
-  });
-}
-
-async function goToHit(state: ViewerState, { kind, title, op }: Hit): Promise<void> {
-  await reveal(state, op);
-  const { tape } = state;
-  const opItem = tape.itemOf(op);
-  // A title in a box leaves out the path of that box.
-  const isNamed = (name: string) => title === name || title.endsWith(`.${name}`);
-  const box = tape.ancestors(opItem).findLast((fold) => isNamed(fold.count ? fold.type : fold.title));
-  const inputs = (tape.edgesInto.get(opItem.id) ?? []).map(({ source }) => tape.nodes.get(source));
-  const leaf = inputs.find((node) => node && isNamed(node.title));
-  if (kind === "leaf" && leaf) state.select(leaf);
-  if (kind === "group" && box) {
-    await foldInside(state, box);
-    state.selectOp(op);
-  }
-}
+import { goToHit, type Hit, hitsInScenes, searchStart } from "./hits.ts";
 
 export function Search() {
   const state = useViewer();
@@ -58,15 +14,16 @@ export function Search() {
   const [active, activate] = useState<number>();
   const text = typed.trim();
   const isOpen = active !== undefined && text !== "";
-  const { answer, error } = useRequest("search", isOpen ? { text } : undefined);
-  const hits = answer?.hits ?? (isOpen ? hitsInScene(state.tape, text).slice(0, 40) : []);
+  const start = searchStart(state);
+  const { answer, error } = useRequest("search", isOpen ? { text, start } : undefined);
+  const hits = answer?.hits ?? (isOpen ? hitsInScenes([state.tape], text, start).hits : []);
   const choose = (hit: Hit | undefined) => {
     if (!hit) return;
     leave();
     void goToHit(state, hit);
   };
   const [isWaiting, wait] = useState(false);
-  // Enter may come before the answer does.
+  // Enter may come before the answer does. It counts only until the user types on, moves or leaves.
   useEffect(() => {
     if (!isWaiting || !(answer || error)) return;
     wait(false);
@@ -75,6 +32,7 @@ export function Search() {
 
   function onKeyDown(event: KeyboardEvent) {
     const move = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+    if (move) wait(false);
     if (move) activate(Math.max(0, Math.min((active ?? -1) + move, hits.length - 1)));
     else if (event.key === "Enter" && !isOpen) activate(0);
     else if (event.key === "Enter") answer || error || active ? choose(hits[active ?? 0]) : wait(true);
@@ -90,7 +48,9 @@ export function Search() {
       ? "Searching…"
       : answer.more
         ? `and ${answer.more} more`
-        : !hits.length && "Nothing on the tape has that name.";
+        : answer.partial
+          ? "Only what this saved copy holds was searched."
+          : !hits.length && "Nothing on the tape has that name.";
   return (
     <div class="nbt-search">
       <input
@@ -108,9 +68,13 @@ export function Search() {
         onInput={(event) => {
           type(event.currentTarget.value);
           activate(0);
+          wait(false);
         }}
         onFocus={(event) => event.currentTarget.select()}
-        onBlur={() => activate(undefined)}
+        onBlur={() => {
+          activate(undefined);
+          wait(false);
+        }}
         onKeyDown={onKeyDown}
       />
       {/* biome-ignore lint/a11y/noStaticElementInteractions: this only keeps the focus in the field */}

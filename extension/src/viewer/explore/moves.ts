@@ -46,20 +46,33 @@ function levelOf({ tape }: ViewerState, fold: Fold): number {
   return tape.ancestors(fold).length + 1;
 }
 
-/** Opens every fold around an op, in place of other turns of the repeats that it is in, and selects it. */
+/** Opens every fold around an op, and selects it. */
 export async function reveal(state: ViewerState, op: number): Promise<void> {
   const { tape } = state;
   const item = tape.itemOf(op);
   const around = isFold(item) ? [`op${op}`] : tape.ancestors(item).map(({ id }) => id);
-  const { open } = state.drawing.value;
-  const isOtherTurn = (id: string) => {
+  if (around.some((id) => !state.drawing.value.open.has(id)))
+    await state.refold(new Set([...withoutOtherTurns(state, op), ...around]));
+  state.selectOp(op);
+}
+
+/** Shows a fold as a card, once its ops have run, and selects it. */
+export async function revealFold(state: ViewerState, fold: Fold): Promise<void> {
+  const kept = withoutOtherTurns(state, fold.first).filter(
+    (id) => id !== fold.id && !isInside(state, id, fold),
+  );
+  await state.refold(new Set([...kept, ...state.tape.ancestors(fold).map(({ id }) => id)]), fold.id);
+  state.goTo(Math.max(state.position.value, state.tape.forwardAt[fold.last] ?? 0));
+  state.select(fold);
+}
+
+/** The open folds, but for the other turns of the repeats that an op is in. */
+function withoutOtherTurns({ tape, drawing }: ViewerState, op: number): string[] {
+  return [...drawing.value.open].filter((id) => {
     const fold = tape.folds.get(id);
     const repeat = fold?.turn ? tape.folds.get(fold.parent ?? "") : undefined;
-    return fold && repeat && holds(repeat, op) && !holds(fold, op);
-  };
-  if (around.some((id) => !open.has(id)))
-    await state.refold(new Set([...[...open].filter((id) => !isOtherTurn(id)), ...around]));
-  state.selectOp(op);
+    return !(fold && repeat && holds(repeat, op) && !holds(fold, op));
+  });
 }
 
 /** Folds all that is inside a box, or all of the tape. */

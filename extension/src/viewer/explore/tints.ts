@@ -8,7 +8,8 @@ export type Measure = "gradient" | "time" | "saved";
 declare module "../model/host.ts" {
   interface Requests {
     measure: {
-      request: { by: Measure; spans: [first: number, last: number][]; values: number[] };
+      /** With `pass`, gradients from later passes do not count. */
+      request: { by: Measure; pass?: number; spans: [first: number, last: number][]; values: number[] };
       answer: { figures: (Real | null)[] };
     };
   }

@@ -29,7 +29,9 @@ export function CardView({ card, moment, current, selected, dim, tint: colouring
     value ? card.roles.map((role) => readingAt(value, role, tape, moment)) : [],
   );
   const failed = card.item.failure !== undefined && card.item.failure.at <= moment.position;
-  const hasGradient = readings.flat().some(({ role, preview }) => role === "gradient" && preview);
+  const hasGradient = readings
+    .flat()
+    .some(({ role, preview, partial }) => role === "gradient" && preview && !partial);
   const tint = colouring?.by === "gradient" && !hasGradient ? undefined : colouring;
   // Render a card again only if what it shows has changed. A step changes few of them.
   const shown = readings.flat().flatMap(({ preview, partial, stale }) => [preview, partial, stale]);

@@ -7,9 +7,9 @@ import { IconButton } from "../toolbar/IconButton.tsx";
 import { Box } from "./Box.tsx";
 import { CardView } from "./CardView.tsx";
 import { Overview } from "./Overview.tsx";
-import { Contribution, RouteView } from "./RouteView.tsx";
+import { RouteView } from "./RouteView.tsx";
 import type { Rect } from "./routes.ts";
-import { Sum } from "./Sum.tsx";
+import { StepLabels } from "./StepLabels.tsx";
 import { useCamera } from "./useCamera.ts";
 import { useNearby } from "./useNearby.ts";
 import { ZoomedOutLabels } from "./ZoomedOutLabels.tsx";
@@ -78,16 +78,7 @@ export function Graph() {
             />
           ))}
           <FeatureSlot at="Overlay" />
-          {step?.phase === "backward" && (
-            <g key={position} data-phase="backward">
-              {inputs.map((route) => (
-                <Contribution key={route.key} route={route} />
-              ))}
-              {[...new Map(inputs.map((route) => [route.source, route])).values()].map((route) => (
-                <Sum key={route.source} route={route} />
-              ))}
-            </g>
-          )}
+          {step?.phase === "backward" && <StepLabels key={position} routes={inputs} />}
         </g>
       </svg>
       {cards.length === 0 ? (

@@ -1,20 +1,23 @@
 import { formatSum, nonfiniteLabel, previewText } from "../model/format.ts";
 import { gradientAt } from "../model/moment.ts";
-import { useViewer } from "../state.ts";
-import { type Route, rise } from "./routes.ts";
+import type { ViewerState } from "../state.ts";
+import type { Label } from "./placeLabels.ts";
+import { type Rect, type Route, rise } from "./routes.ts";
 import { textWidth } from "./text.ts";
 
 const MAX_TERMS = 3;
 
-/** Shows how a card's contributions add up, at a step that gives it a second or a later one. */
-export function Sum({ route }: { route: Route }) {
-  const { tape, drawing, moment, precision } = useViewer();
+/** How a card's contributions add up, at a step that gives it a second or a later one. */
+export function sumAt(
+  { tape, drawing, moment, precision }: ViewerState,
+  route: Route,
+): (Label & { text: string }) | undefined {
   const card = drawing.value.cards.get(route.source);
   const soFar = card?.item.values
     .map((index) => gradientAt(tape.value(index), moment.value))
     .find((found) => found && found.arrived.length > 1 && found.arrived.at(-1)?.at === moment.value.position);
   const [before, newest] = soFar?.arrived.slice(-2) ?? [];
-  if (!card || !soFar || !before || !newest) return null;
+  if (!card || !soFar || !before || !newest) return undefined;
 
   const { arrived, gradient } = soFar;
   const digits = (index: number) => previewText(tape.preview(index), precision);
@@ -32,9 +35,13 @@ export function Sum({ route }: { route: Route }) {
   // It keeps to the side that the contribution does not come from, and clear of a NaN's badge.
   const y =
     rise(route) < -16 && !nonfiniteLabel(tape.preview(newest.sum)) ? card.y - 12 : card.y + card.height + 12;
+  return { text, width, height: 19, middle: { x, y }, offset: { x: 0, y: 0 } };
+}
+
+export function Sum({ text, x, y, width, height }: Rect & { text: string }) {
   return (
-    <g class="nbt-sum" transform={`translate(${x} ${y})`}>
-      <rect x={-width / 2} y={-9.5} width={width} height={19} rx={9.5} />
+    <g class="nbt-sum" transform={`translate(${x + width / 2} ${y + height / 2})`}>
+      <rect x={-width / 2} y={-height / 2} width={width} height={height} rx={height / 2} />
       <text y={4}>{text}</text>
     </g>
   );

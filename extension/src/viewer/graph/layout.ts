@@ -8,6 +8,7 @@ import { headingWidth, PICKER_WIDTH } from "./Box.tsx";
 import { type CardContent, contentOf } from "./cardContent.ts";
 import { runElk } from "./elk.ts";
 import { type Point, type Rect, type Route, routeLinks } from "./routes.ts";
+import { wrapped } from "./wrap.ts";
 
 export type PlacedCard = Card & CardContent & Rect;
 /** `at` is when the first thing inside it appears, and `heading` is how far across its title reaches. */
@@ -24,6 +25,8 @@ export interface Drawing {
   height: number;
   /** The fold whose opening or shutting led to this drawing. */
   changed?: string;
+  /** Whether a long chain was broken into rows. */
+  isWrapped?: boolean;
 }
 
 const HANGING_DROP = 30;
@@ -109,7 +112,9 @@ export async function layOut(
   });
   const routes = routeLinks(picture.links, cards, bends);
   const { width = 0, height = 0 } = result;
-  return { tape, open, owners: picture.owners, cards, boxes, routes, width, height, changed };
+  const drawing = { tape, open, owners: picture.owners, cards, boxes, routes, width, height, changed };
+  // A live graph grows at each step, and its cards would jump from row to row.
+  return tape.hasTensors && !tape.scene.session ? wrapped(drawing) : drawing;
 }
 
 function rowWidth(row: PlacedCard[]): number {

@@ -5,6 +5,8 @@ import type { Link } from "../model/picture.ts";
 export interface Point {
   x: number;
   y: number;
+  /** On a route, a right angle between two straight stretches. */
+  corner?: boolean;
 }
 
 export interface Rect extends Point {
@@ -24,6 +26,7 @@ export interface Route extends Link {
 
 const SPREAD = 16;
 export const ARROW = 7;
+const CORNER_RADIUS = 8;
 
 export function routeLinks(
   links: Link[],
@@ -98,16 +101,25 @@ function offset(index: number, count: number, room: number, gap: number): number
   return (index - (count - 1) / 2) * Math.min(gap, room / Math.max(count - 1, 1));
 }
 
+/** Where the rounding of a corner ends, on the way to another point. */
+function towards(corner: Point, other: Point): string {
+  const [dx, dy] = [other.x - corner.x, other.y - corner.y];
+  const share = Math.min(CORNER_RADIUS / (Math.hypot(dx, dy) || 1), 0.5);
+  return `${corner.x + dx * share},${corner.y + dy * share}`;
+}
+
 /** A route's line and arrowhead, pointing at its target or, when `reversed`, at its source. */
 export function svgPaths({ points, upward }: Route, reversed: boolean): { line: string; head: string } {
   const along = reversed ? points.toReversed() : [...points];
   const tip = along.pop() ?? { x: 0, y: 0 };
   const sign = reversed ? -1 : 1;
   const [dx, dy] = upward ? [0, -sign] : [sign, 0];
-  const base = { x: tip.x - dx * (ARROW + 2), y: tip.y - dy * (ARROW + 2) };
-  const line = [...along, base].map((to, i) => {
-    const from = along[i - 1];
+  const base: Point = { x: tip.x - dx * (ARROW + 2), y: tip.y - dy * (ARROW + 2) };
+  const line = [...along, base].map((to, i, all) => {
+    const [from, next] = [along[i - 1], all[i + 1]];
     if (!from) return `M${to.x},${to.y}`;
+    if (to.corner && next) return `L${towards(to, from)}Q${to.x},${to.y} ${towards(to, next)}`;
+    if (from.corner) return `L${to.x},${to.y}`;
     const middle = { x: (from.x + to.x) / 2, y: (from.y + to.y) / 2 };
     const controls = upward
       ? `${from.x},${middle.y} ${to.x},${middle.y}`

@@ -6,6 +6,7 @@ import type { Drawing } from "./layout.ts";
 import type { Rect } from "./routes.ts";
 
 const [MIN_HEIGHT, MAX_HEIGHT] = [150, 480];
+const MAX_WRAPPED_HEIGHT = 580;
 const FULL_SCREEN_MAGNIFY = 2;
 /** A live graph starts with room to grow, and never shrinks, so that the panes under it do not move. */
 const MIN_LIVE_HEIGHT = 260;
@@ -60,10 +61,11 @@ export function useCamera() {
     return () => observer.disconnect();
   }, []);
 
-  const scale = readableScale(drawing, { width: width.value, height: MAX_HEIGHT }, 1);
+  const maxHeight = drawing.isWrapped ? MAX_WRAPPED_HEIGHT : MAX_HEIGHT;
+  const scale = readableScale(drawing, { width: width.value, height: maxHeight }, 1);
   const minHeight = useRef(state.program.isLive ? MIN_LIVE_HEIGHT : MIN_HEIGHT);
   const height = Math.round(
-    Math.max(minHeight.current, Math.min(drawing.height * scale + 2 * MARGIN, MAX_HEIGHT)),
+    Math.max(minHeight.current, Math.min(drawing.height * scale + 2 * MARGIN, maxHeight)),
   );
   if (state.program.isLive) minHeight.current = height;
   const framedFor = useRef("");

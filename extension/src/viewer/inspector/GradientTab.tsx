@@ -1,7 +1,8 @@
 import { FeatureSlot } from "../features.tsx";
+import { focusViewer } from "../focus.ts";
 import { previewText } from "../model/format.ts";
 import type { TensorKey } from "../model/host.ts";
-import { flowsAt, type GradientSoFar, gradientAt } from "../model/moment.ts";
+import { flowsAt, type GradientSoFar, gradientAt, omittedPassAt } from "../model/moment.ts";
 import type { Value } from "../model/scene.ts";
 import { type Subject, useViewer } from "../state.ts";
 import { TensorView } from "../tensor/TensorView.tsx";
@@ -19,6 +20,8 @@ function GradientOf({ value, subject }: { value: Value; subject: Subject }) {
   const soFar = gradientAt(value, moment);
   const editor = <FeatureSlot at="Editor" value={value} of="gradient" />;
   const { isLive } = state.program;
+  const omitted = omittedPassAt(value, moment);
+  if (omitted !== undefined) return <LoadPass pass={omitted} />;
   if (!soFar) {
     return (
       <>
@@ -50,6 +53,8 @@ function GradientOf({ value, subject }: { value: Value; subject: Subject }) {
     return "missing" in found ? undefined : previewText(found, state.precision);
   });
   if (tape.scene.passes > 1) remarks.unshift(`From backward pass ${gradient.pass + 1}.`);
+  if (complete && (value.kind === "leaf" || value.kind === "parameter"))
+    remarks.push("This is one pass's gradient. .grad is the sum of all passes since it was last cleared.");
   return (
     <>
       {editor}
@@ -60,6 +65,26 @@ function GradientOf({ value, subject }: { value: Value; subject: Subject }) {
       </div>
       {remarks.length > 0 && <p class="nbt-hint">{remarks.join(" ")}</p>}
     </>
+  );
+}
+
+function LoadPass({ pass }: { pass: number }) {
+  const state = useViewer();
+  return (
+    <p class="nbt-hint">
+      Its gradient from backward pass {pass + 1} is not loaded, since the tape has so many.{" "}
+      <button
+        type="button"
+        class="nbt-link"
+        onClick={(event) => {
+          focusViewer(event.currentTarget);
+          state.statusMessage.value = `Asking for pass ${pass + 1}…`;
+          void state.refold(new Set([...state.drawing.value.open, `pass${pass}`]));
+        }}
+      >
+        Load it
+      </button>
+    </p>
   );
 }
 
@@ -91,7 +116,7 @@ function remarksOn(
 }
 
 function whyNone(value: Value, isLive: boolean): string {
-  if (value.gradients.length || (isLive && value.requiresGrad))
+  if (value.gradients.length || value.omitted || (isLive && value.requiresGrad))
     return "No gradient yet. Step forward until the backward pass gets here.";
   return value.requiresGrad
     ? "No backward pass reached this value."

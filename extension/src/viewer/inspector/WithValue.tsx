@@ -1,6 +1,7 @@
 import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
 import { toggle } from "../explore/moves.ts";
+import { focusViewer } from "../focus.ts";
 import { counted, formatShape } from "../model/format.ts";
 import type { Value } from "../model/scene.ts";
 import { isFold } from "../model/tape.ts";
@@ -32,7 +33,15 @@ export function WithValue({ children }: { children: (value: Value, subject: Subj
         {failure}
         <p class="nbt-hint">
           {op === undefined ? "Its ops are" : "This op is"} folded inside <b>{item.title}</b>.{" "}
-          <button type="button" class="nbt-link" onClick={() => toggle(state, item, op)}>
+          <button
+            type="button"
+            class="nbt-link"
+            onClick={(event) => {
+              // This button is about to go, and would take the focus with it.
+              focusViewer(event.currentTarget);
+              void toggle(state, item, op);
+            }}
+          >
             Open the group
           </button>
         </p>
@@ -41,6 +50,7 @@ export function WithValue({ children }: { children: (value: Value, subject: Subj
   }
   if (!value) return failure || <p class="nbt-hint">This op returned no tensor.</p>;
   const facts = [formatShape(value.shape), value.dtype, ...(value.device === "cpu" ? [] : [value.device])];
+  if (isFold(item) && item.path) facts.unshift(`output of ${item.title}`);
   if (value.state > 1) facts.push(`after ${counted(value.state - 1, "write")} in place`);
   return (
     <>

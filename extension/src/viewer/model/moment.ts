@@ -29,16 +29,29 @@ export interface Reading {
   stale?: boolean;
 }
 
+const NOT_LOADED: Preview = { missing: "not loaded" };
+
 export function readingAt(value: Value, role: Role, tape: Tape, moment: Moment): Reading {
   const preview = (index: number | undefined) => (index === undefined ? undefined : tape.preview(index));
   if (role === "data")
     return { role, preview: preview(value.at <= moment.position ? value.data : undefined) };
   if (role === "tangent") return { role, preview: preview(tangentAt(value, moment)) };
+  if (omittedPassAt(value, moment) !== undefined) return { role, preview: NOT_LOADED };
   const soFar = gradientAt(value, moment);
   return { role, preview: preview(soFar?.preview), partial: soFar && !soFar.complete, stale: soFar?.stale };
 }
 
-export function gradientAt(value: Value, { position, step }: Moment): GradientSoFar | undefined {
+/** The newest pass so far to reach a value, if the scene lacks it. No older gradient may stand in for it. */
+export function omittedPassAt({ gradients, omitted }: Value, { step }: Moment): number | undefined {
+  const current = step?.latestPass ?? -1;
+  const run = omitted?.findLast(([first]) => first <= current);
+  const newest = run && Math.min(run[1], current);
+  return gradients.some(({ pass }) => pass > (newest ?? -1) && pass <= current) ? undefined : newest;
+}
+
+export function gradientAt(value: Value, moment: Moment): GradientSoFar | undefined {
+  if (omittedPassAt(value, moment) !== undefined) return undefined;
+  const { position, step } = moment;
   const current = step?.latestPass ?? -1;
   const gradient = value.gradients.findLast(({ first }) => first <= position);
   if (!gradient) return undefined;

@@ -57,6 +57,8 @@ export interface Value {
   data: number;
   tangent: { at: number; glance: number } | null;
   gradients: Gradient[];
+  /** The runs of passes that reached it too, but for which the scene had no room. */
+  omitted?: [first: number, last: number][];
 }
 
 export interface Failure {
@@ -82,6 +84,8 @@ export interface Node {
   outputs: number;
   /** How many of its inputs the scene had no room for. */
   undrawn?: number;
+  /** The path of the module that ran it, unless that is the box around it. */
+  path?: string;
   /** Such as "cpu → cuda:0", if it moved a tensor. */
   transfer?: string;
   failure?: Failure;
@@ -112,6 +116,8 @@ export interface Fold {
   count?: number;
   /** Which turn of its parent this is, from 1. A range of turns has its first. */
   turn?: number;
+  /** The whole path of its module. */
+  path?: string;
   transfer?: string;
   failure?: Failure;
 }
@@ -148,6 +154,16 @@ export interface Site {
   name: string;
   expression: string;
   span: Span | null;
+  /** In a library: its function, and the index in `Scene.calls` of the call that led there. */
+  function?: string;
+  caller?: number;
+}
+
+/** A call on the way from the user's code to an op in a library. The user's own has no `caller`. */
+export interface Call {
+  function: string;
+  span: Span | null;
+  caller?: number;
 }
 
 /** Lines that follow each other. A file's excerpts are in order, and what lies between them was left out. */
@@ -182,6 +198,7 @@ export interface Scene {
   /** A small tape's explanations, by `explanationKey`. Any others come on request. */
   accounts: Record<string, Explanation>;
   sites: Site[];
+  calls?: Call[];
   /** The site of each op. */
   opSites: number[];
   excerpts: Excerpt[];

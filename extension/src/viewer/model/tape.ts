@@ -38,6 +38,11 @@ export class Tape {
     return present(this.itemsByOp[op], `op ${op}`);
   }
 
+  /** The op that made a value. There is none for a tensor from outside. */
+  makerOf(value: Value): number | undefined {
+    return this.steps[value.at - 1]?.op;
+  }
+
   item(id: string): Node | Fold | undefined {
     return this.nodes.get(id) ?? this.folds.get(id);
   }

@@ -1,10 +1,11 @@
 import { Fragment } from "preact";
-import { useMemo, useRef } from "preact/hooks";
+import { useMemo, useRef, useState } from "preact/hooks";
 import { Gutter } from "../live/Gutter.tsx";
 import type { Excerpt, Span } from "../model/scene.ts";
 import { useViewer } from "../state.ts";
 import { useReveal } from "../useReveal.ts";
-import { inputNamed, opAt, opOf } from "./locate.ts";
+import { baseName, CallStack } from "./CallStack.tsx";
+import { framesOf, inputNamed, opAt, opOf } from "./locate.ts";
 import { sliceTokens, type Token, tokenise } from "./tokens.ts";
 
 const tokenised = new WeakMap<Excerpt, Token[][]>();
@@ -21,8 +22,10 @@ export function SourcePane() {
   const pane = useRef<HTMLElement>(null);
   const subject = state.subject.value;
   const op = subject && (subject.op ?? opOf(tape, subject.item));
-  const span = op === undefined ? null : tape.site(op).span;
-  const index = (span ?? (state.end ? tape.site(op ?? 0).span : null))?.excerpt ?? 0;
+  const frames = op === undefined ? [] : framesOf(tape, op);
+  const { level, choose } = useLevel(frames.length - 1);
+  const span = frames[level]?.span ?? null;
+  const index = (span ?? (state.end && op === undefined ? framesOf(tape, 0)[0]?.span : null))?.excerpt ?? 0;
   const file = tape.scene.excerpts[index]?.file;
   const excerpts = tape.scene.excerpts.filter((excerpt) => excerpt.file === file);
 
@@ -54,7 +57,11 @@ export function SourcePane() {
       style={{ "--digits": digits }}
       onClick={onClick}
     >
-      {isNamedFile(file) && <p class="nbt-file">{file.split(/[\\/]/).at(-1)}</p>}
+      {frames.length > 1 ? (
+        <CallStack frames={frames} level={level} choose={choose} />
+      ) : (
+        isNamedFile(file) && <p class="nbt-file">{baseName(file)}</p>
+      )}
       {excerpts.map((excerpt, i) => (
         <Fragment key={excerpt.first}>
           {i > 0 && <Gap first={lineAfter(excerpts[i - 1])} last={excerpt.first - 1} />}
@@ -63,6 +70,20 @@ export function SourcePane() {
       ))}
     </section>
   );
+}
+
+/**
+ * Which frame the pane shows, from 0 for the user's own call. Stepping starts there, and a selected card or a
+ * breakpoint at the op's own line. Each of the two keeps what the user then chooses.
+ */
+function useLevel(deepest: number): { level: number; choose(level: number): void } {
+  const { selection, program } = useViewer();
+  const [levels, setLevels] = useState({ stepping: 0, pointed: Number.POSITIVE_INFINITY });
+  const mode = selection.value || program.breakpoints.some(({ hit }) => hit) ? "pointed" : "stepping";
+  return {
+    level: Math.min(levels[mode], deepest),
+    choose: (level) => setLevels({ ...levels, [mode]: level < deepest ? level : Number.POSITIVE_INFINITY }),
+  };
 }
 
 function lineAfter(excerpt: Excerpt | undefined): number {
@@ -103,7 +124,7 @@ function scrollToMark(pane: HTMLElement): void {
   const mark = pane.querySelector("mark");
   if (!mark) return;
   const [outer, inner] = [pane.getBoundingClientRect(), mark.getBoundingClientRect()];
-  if (inner.top < outer.top + 24 || inner.bottom > outer.bottom - 8) {
+  if (inner.top < outer.top + 32 || inner.bottom > outer.bottom - 8) {
     pane.scrollTop += inner.top - outer.top - outer.height / 2 + inner.height / 2;
   }
 }

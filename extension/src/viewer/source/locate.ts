@@ -1,6 +1,6 @@
 /** From a place in the code to an op, and from a node to its code. */
 
-import type { Fold, Node, Place, Span } from "../model/scene.ts";
+import type { Fold, Node, Place, Site, Span } from "../model/scene.ts";
 import { isFold, type Tape } from "../model/tape.ts";
 
 function compare(a: Place, b: Place): number {
@@ -27,15 +27,37 @@ export function opAt(tape: Tape, file: string, place: Place, position: number): 
   return ops.findLast((op) => (tape.forwardAt[op] ?? 0) <= position) ?? ops[0];
 }
 
+export interface Frame {
+  function: string;
+  span: Span;
+}
+
+/** The calls from the user's own code down to an op's line. An op in the user's code has just that line. */
+export function framesOf(tape: Tape, op: number): Frame[] {
+  const frames: Frame[] = [];
+  let call: Omit<Site, "name" | "expression"> | undefined = tape.site(op);
+  // A caller comes before its callee. In a damaged file it may not, which must not hang the viewer.
+  for (let index = Number.POSITIVE_INFINITY; call; ) {
+    if (call.span) frames.unshift({ function: call.function ?? "", span: call.span });
+    if (call.caller === undefined || !(call.caller < index)) break;
+    index = call.caller;
+    call = tape.scene.calls?.[index];
+  }
+  return frames;
+}
+
 /** The input of an op that goes by `name`. */
 export function inputNamed(tape: Tape, op: number, name: string): Node | undefined {
   const edges = tape.edgesInto.get(tape.itemOf(op).id) ?? [];
   return edges.map(({ source }) => tape.nodes.get(source)).find((node) => node?.title === name);
 }
 
-/** The op whose code stands for an item: a fold's last, or the first to use a leaf. */
+/** The op whose code stands for an item: the one that made a fold's value, or the first to use a leaf. */
 export function opOf(tape: Tape, item: Node | Fold): number | undefined {
-  if (isFold(item)) return item.last;
+  if (isFold(item)) {
+    const maker = item.values[0] === undefined ? undefined : tape.makerOf(tape.value(item.values[0]));
+    return maker !== undefined && maker >= item.first ? maker : item.last;
+  }
   const use = item.op === undefined && tape.scene.edges.find(({ source }) => source === item.id);
   return use ? tape.steps[use.at - 1]?.op : item.op;
 }
