@@ -280,4 +280,7 @@ def _relative(path: str, fold: Fold | None) -> str:
     outer = _module_path(fold)
     short = path.removeprefix(outer + ".") if outer else path
     # A bare number would not say which list of layers it is from.
-    return f"{outer.rpartition('.')[2]}.{short}" if outer and short[:1].isdigit() else short
+    names = outer.split(".") if short != path else []
+    while names and short[:1].isdigit():
+        short = f"{names.pop()}.{short}"
+    return short

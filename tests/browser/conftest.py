@@ -57,7 +57,7 @@ def neuron(lab):
 
 @pytest.fixture
 def network(lab):
-    """The viewer of nested modules, of which "1" is folded, on a batch of matrices."""
+    """The viewer of nested modules, of which "model.1" is folded, on a batch of matrices."""
     return lab.run(
         """
         model = nn.Sequential(nn.Linear(12, 16), nn.Sequential(nn.ReLU(), nn.Linear(16, 3)))

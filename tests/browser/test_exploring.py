@@ -94,7 +94,7 @@ def test_search_opens_a_sealed_fold_and_the_highlights_follow_its_edges(lab):
 
 
 @pytest.mark.parametrize(
-    ("by", "card", "text"), [("Gradient size", "loss", "1"), ("Saved bytes", "41", "256 B")]
+    ("by", "card", "text"), [("Gradient size", "loss", "1"), ("Saved bytes", "model.41", "256 B")]
 )
 def test_cards_are_coloured_with_their_figures_and_a_legend(lab, by, card, text):
     viewer = lab.run(MODEL)
@@ -165,16 +165,16 @@ def test_a_graph_too_small_to_read_names_its_groups_and_zooms_in_on_one(lab):
     expect(landmarks).to_have_count(0)
     expect(viewer.root.get_by_role("spinbutton", name="Block × 6")).to_have_value("")
     viewer.press("Fit")
-    expect(landmarks.locator("[data-around=true]")).to_have_text(["model", "Block × 6", "4"])
+    expect(landmarks.locator("[data-around=true]")).to_have_text(["model", "Block × 6", "model.4"])
     expect(landmarks.locator("[aria-current]")).to_have_text("mix")
     assert viewer.serious_violations() == []
-    band = landmarks.get_by_title("Zoom to 2").bounding_box()
-    box = viewer.root.locator(".nbt-box:has(.nbt-title:text-is('2')) > .nbt-frame").bounding_box()
+    band = landmarks.get_by_title("Zoom to model.2").bounding_box()
+    box = viewer.root.locator(".nbt-box:has(.nbt-title:text-is('model.2')) > .nbt-frame").bounding_box()
     assert (band["x"], band["width"]) == pytest.approx((box["x"], box["width"]), abs=4)
 
-    landmarks.get_by_title("Zoom to 2").click()
+    landmarks.get_by_title("Zoom to model.2").click()
     expect(landmarks).to_have_count(0)
-    expect(viewer.root.locator(".nbt-box:has(.nbt-title:text-is('2'))")).to_be_in_viewport(ratio=1)
+    expect(viewer.root.locator(".nbt-box:has(.nbt-title:text-is('model.2'))")).to_be_in_viewport(ratio=1)
     lab.page.keyboard.press("ArrowRight")
     expect(viewer.caption).to_contain_text("Forward 16 of")
     viewer.press("Fit")

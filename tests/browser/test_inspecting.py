@@ -52,12 +52,12 @@ def test_a_large_tensor_has_slices_a_read_out_and_statistics(network):
 
 def test_a_group_opens_and_folds_without_losing_the_step(network):
     network.go_to(6)
-    expect(network.card("1")).to_have_attribute("data-current", "true")
-    network.card("1").locator(".nbt-handle").click()
-    expect(network.card("1.weight")).to_be_visible()
+    expect(network.card("model.1")).to_have_attribute("data-current", "true")
+    network.card("model.1").locator(".nbt-handle").click()
+    expect(network.card("model.1.1.weight")).to_be_visible()
     expect(network.caption).to_have_text("Backward 2 of 4 · linear")
     network.root.press("Backspace")
-    expect(network.card("1.weight")).to_have_count(0)
+    expect(network.card("model.1.1.weight")).to_have_count(0)
 
 
 def test_show_opens_where_it_is_asked_to(lab):

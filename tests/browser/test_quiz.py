@@ -125,7 +125,7 @@ def test_shapes_are_asked_for_across_folded_groups(show):
     quiz = Quiz(viewer := show(tape, quiz=True, depth=1))
     assert "Gradient size" not in viewer.root.get_by_label("Colour by").inner_text()
     quiz.say("1", "3x2")
-    viewer.card("1").locator(".nbt-handle").click()
+    viewer.card("model.1").locator(".nbt-handle").click()
     viewer.press("Show me")
     quiz.shows("has shape 3 × 5")
     quiz.say("", "(4, 5)")

@@ -254,3 +254,43 @@ def test_an_inner_tapes_derivatives_are_named_as_it_returns_them():
         rows = inner.batch_jacobian(y, x)
     names = [outer[tensor].name for tensor in (slope, by_w, keyed["x"], whole, rows)]
     assert names == ["slope", "by_w", "keyed['x']", "whole", "rows"]
+
+
+def passed_on(function):
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+@passed_on
+def doubled(x):
+    return x * 2
+
+
+def test_an_argument_goes_by_its_callers_name_and_is_found_by_both():
+    def step(batch):
+        return doubled(x=batch)
+
+    images = torch.ones(2)
+    with nt.GradientTape() as tape:
+        step(images)
+    assert tape[images].name == "images"
+    assert tape["x"] is tape["images"] is tape[images]
+
+
+def test_an_argument_keeps_its_own_name_where_the_caller_has_only_an_index():
+    parameters = [torch.ones(2)]
+    with nt.GradientTape() as tape:
+        doubled(*parameters)
+    assert tape[parameters[0]].name == "x"
+
+
+def test_a_tensor_that_is_assigned_to_another_variable_keeps_its_first_name():
+    w, start = torch.ones(2), torch.zeros(2)
+    with nt.GradientTape() as tape:
+        h = w
+        state, _ = start, None
+        h = h * state
+    assert [value.name for value in tape.values] == ["w", "start", "h"]
+    assert tape["h"] is tape[h] and tape["state"] is tape[start]

@@ -85,7 +85,7 @@ def test_depth_unfolds_modules_and_tensors_have_heat_maps():
         model(x).sum().backward()
     folded, opened = (exported(tape, "svg", depth=depth) for depth in (0, 1))
     assert "2 ops" in svg_words(folded) and "tanh" not in svg_words(folded)
-    assert {"tanh", "0.weight", "6 × 3"} <= set(svg_words(opened))
+    assert {"tanh", "model.0.weight", "6 × 3"} <= set(svg_words(opened))
     # x has no gradient. The weight, the bias and two results have, and two contributions are on their way.
     assert len(ElementTree.fromstring(opened).findall(f"{SVG}image")) == 1 + 2 * 4 + 2
 

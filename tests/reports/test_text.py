@@ -94,3 +94,27 @@ def test_a_failed_pass_names_its_op():
     with pytest.raises(RuntimeError), nt.GradientTape() as tape:
         x.exp().add_(1).backward()
     assert "Backward failed at exp" in str(tape)
+
+
+def test_a_long_path_is_written_whole():
+    path = "encoder.layers.eleventh.attention.output.normalisation"
+    model = inner = torch.nn.Sequential()
+    for name in path.split("."):
+        inner.add_module(
+            name, inner := torch.nn.LayerNorm(2) if name == "normalisation" else torch.nn.Sequential()
+        )
+    with nt.GradientTape() as tape:
+        model(torch.ones(2))
+    assert row(tape, f"model.{path}.weight") and row(tape, f"model.{path}.bias")
+
+
+def test_with_several_passes_each_gradient_says_which_it_is_from():
+    w = torch.tensor(1.0, requires_grad=True)
+    with nt.GradientTape() as tape:
+        first = w * 3
+        first.backward()
+        second = w * 5
+        second.backward()
+    assert str(tape).splitlines()[1].split()[-3:] == ["gradient", "pass", "line"]
+    assert [row(tape, name)[6] for name in ("first", "second")] == ["1", "2"]
+    assert row(tape, "w")[-2:] == ["5", "2 (last of 2)"]

@@ -133,10 +133,10 @@ def test_modules_fold_unless_they_are_one_op_and_an_optimiser_stays_shut():
         optimizer.step()
     scene = scene_of(tape)
     outer, step, inner = scene["folds"]
-    assert [outer["title"], step["kind"], inner["title"]] == ["model", "optimizer", "1"]
+    assert [outer["title"], step["kind"], inner["title"]] == ["model", "optimizer", "model.1"]
     assert outer["id"] in scene["open"]
     assert step["id"] not in scene["open"]
-    assert node(scene, "2.weight")["parent"] == outer["id"]
+    assert outer["id"] in [card["parent"] for card in scene["nodes"] if card["title"] == "model.2.weight"]
     assert scene["values"][str(inner["values"][0])]["shape"] == [5, 4]
     assert scene_of(tape, depth=0)["open"] == []
     assert set(scene_of(tape, depth=2)["open"]) == {outer["id"], step["id"], inner["id"]}
@@ -168,7 +168,9 @@ def test_a_thousand_passes_make_a_small_scene_that_says_what_it_left_out():
             (w * i).backward()
     scene = scene_of(tape)
     assert len(json.dumps(scene)) < 400_000
-    assert "last backward pass" in scene["notes"][0]
+    shown = scene["values"][str(tape[w].index)]
+    omitted = [index for first, last in shown["omitted"] for index in range(first, last + 1)]
+    assert sorted(omitted + [gradient["pass"] for gradient in shown["gradients"]]) == list(range(1500))
 
 
 def test_an_op_with_thousands_of_inputs_counts_those_that_are_not_drawn():

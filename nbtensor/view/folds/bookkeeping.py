@@ -25,6 +25,14 @@ def is_model_op(op: Op) -> bool:
     return bool(op.module or op.differentiable)
 
 
+def _is_update(op: Op) -> bool:
+    """Whether it is an optimiser's write to a weight. The ops of a closure are in the optimiser's group too."""
+    in_optimizer = op.group is not None and op.group.kind == "optimizer"
+    return in_optimizer and any(
+        value.previous and value.kind in ("parameter", "leaf") for value in op.outputs
+    )
+
+
 def fold_bookkeeping(root: Fold, ops: list[Op], libraries: set[str]) -> None:
     """`root` is as `nest` made it, and `libraries` are the files that are not the user's."""
     if any(fold.kind in _CODE for fold in root.folds) and any(map(is_model_op, ops)):
@@ -38,7 +46,7 @@ class _Bookkeeping:
         self._libraries = libraries
         self._model_ops = OpCount(ops, is_model_op)
         self._module_ops = OpCount(ops, lambda op: op.module)
-        self._updates = OpCount(ops, lambda op: op.group and op.group.kind == "optimizer")
+        self._updates = OpCount(ops, _is_update)
         self._parameters_made = OpCount(ops, lambda op: op.name == "Parameter")
 
     def fold_in(self, fold: Fold, in_trainer: bool) -> None:
