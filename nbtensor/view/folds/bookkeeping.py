@@ -26,7 +26,7 @@ def is_model_op(op: Op) -> bool:
 
 
 def _is_update(op: Op) -> bool:
-    """Whether it is an optimiser's write to a weight. The ops of a closure are in the optimiser's group too."""
+    """Whether it is an optimiser's write to a weight. The ops of its closure are in its group too."""
     in_optimizer = op.group is not None and op.group.kind == "optimizer"
     return in_optimizer and any(
         value.previous and value.kind in ("parameter", "leaf") for value in op.outputs
