@@ -174,7 +174,7 @@ class Graph:
             drawn = drawn_for(op) if fold else ()
             for position, value in enumerate(op.inputs):
                 maker = value.op and self.places[value.op.index]
-                if maker and not self._needs_own_card(value, op, maker):
+                if maker and (value.kind == "result" or not self._needs_own_card(value, op, maker)):
                     source: str | None = maker
                 elif self._leaves.is_shared(value, op):
                     source = self._leaf(value, self._root)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from itertools import accumulate, groupby
+from operator import attrgetter
 
 from nbtensor.recording import Op
 from nbtensor.view.folds.fold import Child, Fold, around, first_of, last_of
@@ -13,8 +14,8 @@ _CODE = ("helper", "loop", "turn")
 class OpCount:
     """How many of a child's ops pass a test, in constant time."""
 
-    def __init__(self, ops: list[Op], test: Callable[[Op], object]) -> None:
-        self._before = [0, *accumulate(bool(test(op)) for op in ops)]
+    def __init__(self, ops: list[Op], test: Callable[[Op], bool]) -> None:
+        self._before = list(accumulate(map(test, ops), initial=0))
 
     def __call__(self, child: Child) -> int:
         return self._before[last_of(child) + 1] - self._before[first_of(child)]
@@ -35,7 +36,7 @@ def _is_update(op: Op) -> bool:
 
 def fold_bookkeeping(root: Fold, ops: list[Op], libraries: set[str]) -> None:
     """`root` is as `nest` made it, and `libraries` are the files that are not the user's."""
-    if any(fold.kind in _CODE for fold in root.folds) and any(map(is_model_op, ops)):
+    if (libraries or "Parameter" in map(attrgetter("name"), ops)) and any(map(is_model_op, ops)):
         _Bookkeeping(ops, libraries).fold_in(root, in_trainer=False)
 
 
@@ -45,7 +46,7 @@ class _Bookkeeping:
     def __init__(self, ops: list[Op], libraries: set[str]) -> None:
         self._libraries = libraries
         self._model_ops = OpCount(ops, is_model_op)
-        self._module_ops = OpCount(ops, lambda op: op.module)
+        self._module_ops = OpCount(ops, lambda op: bool(op.module))
         self._updates = OpCount(ops, _is_update)
         self._parameters_made = OpCount(ops, lambda op: op.name == "Parameter")
 

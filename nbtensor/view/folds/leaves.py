@@ -53,7 +53,8 @@ class Leaves:
 
 def drawn_for(op: Op) -> list[Value]:
     """The inputs that get a card of their own beside an op."""
-    return [*{v: None for v in op.inputs if v.op is None or is_weight_of(v, op)}][:MAX_OF_ONE_OP]
+    drawn = {v: None for v in op.inputs if v.op is None or (v.kind != "result" and is_weight_of(v, op))}
+    return [*drawn][:MAX_OF_ONE_OP]
 
 
 def is_weight_of(value: Value, op: Op) -> bool:

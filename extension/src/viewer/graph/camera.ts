@@ -15,6 +15,8 @@ export type View = Rect & { scale: number };
 export const MARGIN = 26;
 /** Below this scale, 13px labels are hard to read, so the view shows a part and follows the step. */
 const MIN_READABLE_SCALE = 0.68;
+/** A chain that is wrapped into rows may be a little smaller, since a part of it would be hard to follow. */
+const MIN_WRAPPED_SCALE = 0.56;
 const FOLLOW_SCALE = 0.85;
 /** Below this scale text is hidden. It cannot be read, and drawing it for hundreds of cards is slow. */
 const MIN_TEXT_SCALE = 0.15;
@@ -24,9 +26,10 @@ function fitScale(content: Size, view: Size): number {
 }
 
 /** `magnify` is 1 in a notebook, and more in full screen. */
-export function readableScale(content: Size, view: Size, magnify: number): number {
+export function readableScale(content: Size & { isWrapped?: boolean }, view: Size, magnify: number): number {
   const fit = fitScale(content, view);
-  return fit >= MIN_READABLE_SCALE ? Math.min(fit, 1.1 * magnify) : FOLLOW_SCALE * Math.sqrt(magnify);
+  const least = content.isWrapped ? MIN_WRAPPED_SCALE : MIN_READABLE_SCALE;
+  return fit >= least ? Math.min(fit, 1.1 * magnify) : FOLLOW_SCALE * Math.sqrt(magnify);
 }
 
 export class Camera {

@@ -3,8 +3,9 @@
 import type { Drawing, PlacedBox, PlacedCard } from "./layout.ts";
 import type { Point, Rect, Route } from "./routes.ts";
 
-/** A drawing wider than the first is wrapped, if that brings it down to the second. */
-const [TOO_WIDE, WIDTH] = [1400, 1200];
+/** A wider drawing is wrapped, to the first of `WIDTHS` for which that takes few enough rows. */
+const TOO_WIDE = 1400;
+const WIDTHS = [1200, 1300, TOO_WIDE];
 const MAX_ROWS = 3;
 /** So many links may go from one row to the next. */
 const MAX_CROSSING = 2;
@@ -27,7 +28,7 @@ interface Row {
 
 /** The drawing in two or three rows, or as it is if it fits, or is no chain. Only one box's content wraps. */
 export function wrapped(drawing: Drawing): Drawing {
-  if (drawing.width <= TOO_WIDE || drawing.width > MAX_ROWS * WIDTH) return drawing;
+  if (drawing.width <= TOO_WIDE || drawing.width > MAX_ROWS * TOO_WIDE) return drawing;
   const around = drawing.boxes.filter(({ width }) => 2 * width > drawing.width);
   const frame = around.at(-1) ?? { x: 0, y: 0, width: drawing.width, height: drawing.height };
   const parts: Rect[] = [...drawing.cards.values(), ...drawing.boxes.filter((box) => !around.includes(box))];
@@ -39,10 +40,12 @@ export function wrapped(drawing: Drawing): Drawing {
 
   const pieces = uncuttable(inside, drawing.routes);
   const length = (pieces.at(-1)?.right ?? 0) - (pieces[0]?.left ?? 0);
-  const room = WIDTH - (drawing.width - length) - 2 * TURN;
-  const count = fill(pieces, room).length;
-  if (count < 2 || count > MAX_ROWS || pieces.some((piece) => piece.right - piece.left > room))
-    return drawing;
+  const room = WIDTHS.map((width) => width - (drawing.width - length) - 2 * TURN).find(
+    (room) =>
+      fill(pieces, room).length <= MAX_ROWS && pieces.every((piece) => piece.right - piece.left <= room),
+  );
+  const count = room === undefined ? 1 : fill(pieces, room).length;
+  if (count < 2) return drawing;
   // Make the rows about equally long.
   let even = length / count;
   while (fill(pieces, even).length > count) even += 10;
