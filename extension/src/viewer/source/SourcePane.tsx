@@ -1,11 +1,11 @@
 import { Fragment } from "preact";
 import { useMemo, useRef, useState } from "preact/hooks";
 import { Gutter } from "../live/Gutter.tsx";
-import type { Excerpt, Span } from "../model/scene.ts";
+import type { Excerpt, Fold, Node, Span } from "../model/scene.ts";
 import { useViewer } from "../state.ts";
 import { useReveal } from "../useReveal.ts";
 import { baseName, CallStack } from "./CallStack.tsx";
-import { framesOf, inputNamed, opAt, opOf } from "./locate.ts";
+import { type Frame, framesOf, inputNamed, opAt, opOf, ownLevel } from "./locate.ts";
 import { sliceTokens, type Token, tokenise } from "./tokens.ts";
 
 const tokenised = new WeakMap<Excerpt, Token[][]>();
@@ -23,7 +23,7 @@ export function SourcePane() {
   const subject = state.subject.value;
   const op = subject && (subject.op ?? opOf(tape, subject.item));
   const frames = op === undefined ? [] : framesOf(tape, op);
-  const { level, choose } = useLevel(frames.length - 1);
+  const { level, choose } = useLevel(frames);
   const span = frames[level]?.span ?? null;
   const index = (span ?? (state.end && op === undefined ? framesOf(tape, 0)[0]?.span : null))?.excerpt ?? 0;
   const file = tape.scene.excerpts[index]?.file;
@@ -73,16 +73,23 @@ export function SourcePane() {
 }
 
 /**
- * Which frame the pane shows, from 0 for the user's own call. Stepping starts there, and a selected card or a
- * breakpoint at the op's own line. Each of the two keeps what the user then chooses.
+ * Which frame the pane shows, from 0 for the user's own call. Stepping starts there, and keeps the level that
+ * the user chooses. A selected card, or a breakpoint, starts at its own line.
  */
-function useLevel(deepest: number): { level: number; choose(level: number): void } {
-  const { selection, program } = useViewer();
-  const [levels, setLevels] = useState({ stepping: 0, pointed: Number.POSITIVE_INFINITY });
-  const mode = selection.value || program.breakpoints.some(({ hit }) => hit) ? "pointed" : "stepping";
+function useLevel(frames: Frame[]): { level: number; choose(level: number): void } {
+  const { tape, subject, selection, program } = useViewer();
+  const [stepping, setStepping] = useState(0);
+  const [chosen, setChosen] = useState<{ item: Node | Fold; level: number }>();
+  const deepest = frames.length - 1;
+  const item = subject.value?.item;
+  if (!item || !(selection.value || program.breakpoints.some(({ hit }) => hit))) {
+    const choose = (level: number) => setStepping(level < deepest ? level : Number.POSITIVE_INFINITY);
+    return { level: Math.min(stepping, deepest), choose };
+  }
+  const own = subject.value?.op === undefined ? ownLevel(tape, item, frames) : deepest;
   return {
-    level: Math.min(levels[mode], deepest),
-    choose: (level) => setLevels({ ...levels, [mode]: level < deepest ? level : Number.POSITIVE_INFINITY }),
+    level: chosen?.item === item ? Math.min(chosen.level, deepest) : own,
+    choose: (level) => setChosen({ item, level }),
   };
 }
 

@@ -46,6 +46,16 @@ export function framesOf(tape: Tape, op: number): Frame[] {
   return frames;
 }
 
+/** Which of an op's frames is in an item's own code. A fold's is the first that its ops do not share. */
+export function ownLevel(tape: Tape, item: Node | Fold, frames: Frame[]): number {
+  const others = isFold(item) ? framesOf(tape, item.first) : frames;
+  const level = frames.findIndex(
+    ({ span }, i) =>
+      `${span.excerpt} ${span.start}` !== `${others[i]?.span.excerpt} ${others[i]?.span.start}`,
+  );
+  return level < 0 ? frames.length - 1 : level;
+}
+
 /** The input of an op that goes by `name`. */
 export function inputNamed(tape: Tape, op: number, name: string): Node | undefined {
   const edges = tape.edgesInto.get(tape.itemOf(op).id) ?? [];
