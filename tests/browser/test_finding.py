@@ -32,6 +32,7 @@ tape.show(tab="Gradient")
 LIBRARY = """
 from transformers import GPT2Config, GPT2Model
 model = GPT2Model(GPT2Config(n_layer=4, n_embd=8, n_head=2, vocab_size=9, bos_token_id=0, eos_token_id=0))
+model.eval()
 ids = torch.tensor([[1, 2, 3]])
 with nt.GradientTape() as tape:
     model(ids).last_hidden_state.square().sum().backward()
@@ -75,7 +76,7 @@ def test_search_shows_a_librarys_module_folded_and_the_source_goes_up_and_down(l
     expect(viewer.root.get_by_role("navigation", name="Groups")).to_contain_text("h.3attn")
     viewer.tab("Gradient")
     expect(viewer.panel).to_contain_text("output of attn · 1 × 3 × 8")
-    expect(mark).to_have_text("self.resid_dropout(attn_output)")
+    expect(mark).to_have_text("self.c_proj(attn_output)")
     viewer.press("Up to your code")
     expect(mark).to_have_text("model(ids)")
     viewer.root.get_by_role("combobox", name="Frame").select_option(index=1)
@@ -110,11 +111,12 @@ def test_an_enter_that_got_no_answer_does_not_choose_for_the_next_search(lab):
 
 def test_opening_a_group_from_the_inspector_keeps_the_keyboard(lab):
     viewer = lab.run(MODEL)
-    viewer.go_to(2)
+    viewer.go_to(100)
     viewer.press("Open the group")
     expect(viewer.root.get_by_role("spinbutton", name="Block × 40")).to_be_attached()
+    expect(viewer.root).to_be_focused()
     lab.page.keyboard.press("ArrowRight")
-    expect(viewer.caption).to_contain_text("Forward 3 of")
+    expect(viewer.caption).to_contain_text("Forward 101 of")
 
 
 def boxes(viewer, selector):
