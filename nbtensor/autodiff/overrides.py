@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import get_ignored_functions, get_testing_overrides
 
 from nbtensor.autodiff.returned_gradients import match_gradients
-from nbtensor.capture import CheckpointSafeMode, Function, as_one_op, describe
+from nbtensor.capture import CheckpointSafeMode, Function, as_one_op, check_second_run, describe
 from nbtensor.common.elements import is_inexact
 from nbtensor.common.nests import leaves, map_leaves
 from nbtensor.common.torch_state import torch_function_off
@@ -35,6 +35,8 @@ class Overrides(CheckpointSafeMode):
         __tracebackhide__ = True
         function, kwargs = describe(func), kwargs or {}
         rule = self._rules.get(function.name) or self._rules.get(function.name.removesuffix("_"))
+        if rule is not None:
+            check_second_run()
         if rule is not None and function.role == "op" and torch.is_grad_enabled():
             with torch_function_off():
                 needed = any(tensor.requires_grad for tensor in leaves((args, kwargs), Tensor))
@@ -76,6 +78,8 @@ class _OverriddenCall:
     def __init__(self, function: Function, rule: Rule, arguments: Any, in_place: bool) -> None:
         self._function, self._rule, self._in_place = function, rule, in_place
         self._arguments = map_leaves(arguments, Tensor, lambda _: _Slot())
+        #: Runs the op again with its rule. A tape inside the override's block is handed the op without it.
+        self.replay = partial(_replay, function, rule)
         self._differentiable: list[bool] = []
         self.result: Any = None
 
