@@ -132,7 +132,7 @@ def test_what_the_first_release_saved_opens_whole(lab, opened, path):
         expect(viewer.panel.locator(".katex").first).to_be_visible()
     viewer.go_to(3)
     viewer.press("Step into")
-    expect(viewer.card("model.0.weight")).to_be_attached()
+    expect(viewer.card("0.weight")).to_be_attached()
     viewer.tab("Findings")
     expect(viewer.panel).to_contain_text("softmax")
 
