@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from nbtensor.api.arguments import limit
 from nbtensor.axes import axes_of
 from nbtensor.common.collector import collector_paused
-from nbtensor.common.torch_state import torch_function_off
+from nbtensor.common.torch_state import autocast_off, torch_function_off
 from nbtensor.recording import Recording, Value, lookup
 from nbtensor.replay.errors import ReplayError
 from nbtensor.replay.rerun import Origin
@@ -252,7 +252,7 @@ class Why:
 @contextmanager
 def asking() -> Iterator[None]:
     """Whichever modes the caller has on, a question's own arithmetic is plain, and no tape records it."""
-    with torch_function_off(), torch.inference_mode(False), torch._C._DisableAutocast():
+    with torch_function_off(), torch.inference_mode(False), autocast_off():
         yield
 
 

@@ -7,7 +7,7 @@ Other packages import from this file, and not from the modules behind it.
 """
 
 from nbtensor.capture.backward_calls import record_backward, record_unconnected
-from nbtensor.capture.engine import Output, muted, nodes_below, this_thread
+from nbtensor.capture.engine import AccumulateGrad, Output, muted, nodes_below, this_thread
 from nbtensor.capture.functions import Function, describe, written_tensors
 from nbtensor.capture.gradient_hooks import Grads, hooks_of
 from nbtensor.capture.log import EnginePass, GradientEdited, Node, OpCall, State
@@ -26,6 +26,7 @@ from nbtensor.capture.watch import Watched, is_variable
 __all__ = [
     "MAX_BYTES",
     "MAX_OPS",
+    "AccumulateGrad",
     "CheckpointSafeMode",
     "EnginePass",
     "Function",

@@ -18,6 +18,8 @@ from nbtensor.common.nests import leaves
 torch_function_off = c_context(torch._C.DisableTorchFunction)
 #: A context that undoes an enclosing `torch_function_off`.
 torch_function_on = torch._C._EnableTorchFunction
+#: A context with no autocast, on any device.
+autocast_off = torch._C._DisableAutocast
 
 
 @context_manager

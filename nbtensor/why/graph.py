@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from nbtensor.autodiff.fused import Grads
-from nbtensor.capture import muted, nodes_below
+from nbtensor.capture import AccumulateGrad, muted, nodes_below
 from nbtensor.recording import Op, Pass, Value
 from nbtensor.replay.observer import ReplayObserver, Root
 from nbtensor.replay.rerun import ProgramStart
@@ -59,7 +59,7 @@ class GraphObserver(ReplayObserver):
         return self._program.uses_gradients and run is not self._program.actions[-1]
 
     def _marks(self, node: Any) -> dict[int, list[int]]:
-        if isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
+        if isinstance(node, AccumulateGrad):
             found = self._leaves.get(id(node.variable))
             return {0: found[1]} if found else {}
         return node.metadata.get(_VALUES, {})  # type: ignore[no-any-return]

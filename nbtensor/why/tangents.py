@@ -125,7 +125,7 @@ class _Attempt:
 
 
 def _is_python(node: Any) -> bool:
-    return isinstance(node, torch._C._FunctionBase)
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
 def _alias(grad: Tensor) -> Tensor:
