@@ -29,7 +29,7 @@ from nbtensor.capture.node_ages import NodeAges
 from nbtensor.capture.step_listener import StepListener
 from nbtensor.capture.tracker import Tracked, Tracker, is_parameter
 from nbtensor.capture.users_hooks import OwnHooks, has_users_hook, node_has_hooks
-from nbtensor.common.torch_state import torch_function_off, version_of
+from nbtensor.common.torch_state import torch_function_off, unobserved, version_of
 from nbtensor.copies.copier import Copier, ViewBase
 from nbtensor.copies.copy import Copy, LargeCopy, is_current
 
@@ -212,7 +212,9 @@ class GradientHooks:
             total = self._keep(active, grad)
             if type(total) is LargeCopy:
                 self._copier.claim(tracked, active.run, grad, total)
-            self._log.append(LeafGradient(active.run, tracked.state, total))
+            accumulates = active.run.request is None or active.run.request.accumulates
+            adds_to_earlier = accumulates and _holds_gradient(tracked.tensor())
+            self._log.append(LeafGradient(active.run, tracked.state, total, adds_to_earlier))
             if active.history is not None:
                 active.history.append((tracked.state, (grad,), ()))
 
@@ -285,6 +287,16 @@ def hooks_of(tensor: Tensor) -> dict[Any, Any]:
         if grad_fn is not None:
             grad_fn._register_hook_dict(tensor)
     return hooks  # type: ignore[no-any-return]
+
+
+def _holds_gradient(tensor: Tensor | None) -> bool:
+    """Whether a leaf's `.grad` is set, and not zeroed. Off the CPU, looking would wait for the device."""
+    if tensor is None or not tensor.is_leaf or (grad := tensor.grad) is None:
+        return False
+    if type(grad) is not Tensor or not grad.is_cpu or grad.layout != torch.strided:
+        return True
+    with unobserved():
+        return bool(grad.numel()) and bool(grad[(0,) * grad.dim()] or grad.count_nonzero())
 
 
 def grad_fn_of(tensor: Tensor) -> Any:

@@ -84,6 +84,8 @@ class PassBuilder:
         if entry.state.edge is not None:
             self._set_total(value, grad)
             return
+        if entry.adds_to_earlier and value not in self._leaves:
+            self._pass.added_to.append(value)
         if value in self._leaves:
             grad = LargeCopy(add(as_kept(self._leaves[value]), as_kept(grad)))
         self._leaves[value] = grad

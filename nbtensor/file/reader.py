@@ -176,6 +176,7 @@ class Reader:
             request=self._request(record.request),
             position=record.position,
             planned=record.planned,
+            added_to=self._value.each(record.added_to),
         )
 
     def _new_event(self, record: schema.Event) -> Event:

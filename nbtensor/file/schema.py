@@ -212,6 +212,7 @@ class Pass(Record):
     failed: Index | None = None
     request: Index | None = None
     planned: Count | None = None
+    added_to: tuple[Index, ...] = ()
 
 
 class Branch(Record):

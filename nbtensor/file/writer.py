@@ -158,6 +158,7 @@ class Writer:
             failed=_index(run.failed),
             request=self._request(run.request),
             planned=run.planned,
+            added_to=_indices(run.added_to),
         )
 
     def _event(self, event: Event) -> schema.Event:

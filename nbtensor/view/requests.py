@@ -54,7 +54,7 @@ ANSWERS: dict[str, Callable[[Recording, Json, Explainer], Mapping[str, Any]]] = 
         recording.ops[request["op"]]
     ),
     "findings": lambda recording, *_: findings.report(recording),
-    "search": lambda recording, request, _: search(recording, request["text"]),
+    "search": lambda recording, request, _: search(recording, request["text"], request.get("start", 0)),
     "measure": lambda recording, request, _: measure(recording, request),
 }
 

@@ -8,7 +8,7 @@ from itertools import filterfalse
 from typing import NamedTuple
 
 from nbtensor.common.collector import collector_paused
-from nbtensor.common.words import shape_text, shorten
+from nbtensor.common.words import first_few, shape_text, shorten
 from nbtensor.recording import Recording, Step
 from nbtensor.recording.lookup import has_only_shapes
 from nbtensor.recording.shared_source import shared_source
@@ -95,7 +95,7 @@ class _SceneBuilder:
         self._has_thumbnails = any(value.shape.numel() > MAX_NUMBERS for value in recording.values)
         self._devices = sorted(map(str, {value.device for value in recording.values}))
         self._errors = list(_errors(recording))[-_MAX_ERRORS:]
-        self._notes = [*notes_of(recording), *_advice(recording)]
+        self._notes = [*notes_of(recording), *_advice(recording), *_accumulation(recording)]
 
     def scene(self, outline: Outline, limits: _Limits, asked: list[int]) -> Scene:
         recording, notes = self._recording, list(self._notes)
@@ -164,6 +164,17 @@ def _errors(recording: Recording) -> Iterator[str]:
         if run.error:
             where = f" at {run.failed.name}" if run.failed else ""
             yield shorten(f"Backward failed{where}. {message(run.error)}", 600)
+
+
+def _accumulation(recording: Recording) -> Iterator[str]:
+    """Why `.grad` is not the gradient on the card."""
+    if run := next((run for run in recording.passes if run.added_to), None):
+        names = first_few([f"`{shorten(value.name)}.grad`" for value in run.added_to], 1)
+        which = f"Backward pass {run.index + 1}" if len(recording.passes) > 1 else "This backward pass"
+        yield (
+            f"{which} added to what {names} held already. Cards show each pass's own gradient, "
+            "while `.grad` is the sum of all since it was last cleared."
+        )
 
 
 def _advice(recording: Recording) -> Iterator[str]:

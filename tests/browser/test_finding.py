@@ -161,3 +161,17 @@ def test_the_labels_of_a_steps_edges_do_not_overlap(show):
         torch.stack([a, b, c, d, a, b]).exp().sum().backward()
     labels = boxes(show(tape), ".nbt-parcel rect, .nbt-sum rect")
     assert len(labels) >= 6 and not overlapping(labels)
+
+
+def test_a_saved_copy_finds_a_deep_weight_and_colours_by_the_pass_so_far(show):
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(1, 1), nn.Identity(), nn.ELU()) for _ in range(60)))
+    with nt.GradientTape() as tape:
+        for scale in (3, 5):
+            out = model(torch.ones(1))
+            out.backward(torch.full((1,), float(scale)))
+    viewer = show(tape)
+    find(viewer, "59.0.bias")
+    expect(selected(viewer)).to_contain_text("59.0.bias")
+    viewer.go_to(tape._read().passes[0].position + 2)
+    viewer.root.get_by_role("combobox", name="Colour by").select_option(label="Gradient size")
+    expect(viewer.card("out").first.locator("[data-kind=figure]")).to_have_text("3")

@@ -231,3 +231,17 @@ def test_a_pass_that_a_scene_omits_is_said_to_be_missing_and_comes_on_request():
 def test_a_gradient_is_measured_in_the_newest_pass_so_far():
     request = {"by": "gradient", "spans": [[0, 0], [20, 20]], "values": [0], "pass": 9}
     assert answer(passes(50, ()), "measure", request)["figures"] == [1, None, 10]
+
+
+@pytest.mark.parametrize("clear", [None, "none", "zero"])
+def test_a_scene_says_why_grad_differs_from_the_gradient_that_it_shows(clear, tmp_path):
+    w = torch.tensor([0.0, 2.0], requires_grad=True)
+    for _ in range(2):
+        if clear and w.grad is not None:
+            w.grad = None if clear == "none" else w.grad.zero_()
+        with nt.GradientTape() as tape:
+            (w**4 / 2).sum().backward()
+    tape.save(tmp_path / "t.nbtape")
+    for recording in (tape._read(), nt.load(tmp_path / "t.nbtape")._read()):
+        is_explained = any("`w.grad` held already" in note for note in build_scene(recording)["notes"])
+        assert is_explained == (not torch.equal(w.grad, tape[w].grad)) == (clear is None)

@@ -25,6 +25,8 @@ MIME = "application/vnd.nbtensor.tape+json"
 VERSION = 1
 #: After so many answers of one kind have not fitted, the next kind gets its turn.
 _MAX_MISSES = 3
+#: Colours by gradient are saved for the last pass, and for so many of the first.
+_MAX_MEASURED_PASSES = 10
 #: The most bytes that a request for an op's time, and the answer, take once they are compressed.
 _BYTES_PER_TIME = 24
 
@@ -95,6 +97,9 @@ class _Packer:
             )
             and self._add_all("tensor", prefetch.slices(scenes)),
         }
+        earlier = range(min(len(recording.passes) - 1, _MAX_MEASURED_PASSES))
+        cards = prefetch.cards(scenes)
+        self._add_all("measure", ({"by": "gradient", "pass": index, **cards} for index in earlier))
         return [part for part, whole in is_whole.items() if not whole]
 
     def finish(self) -> bytes:

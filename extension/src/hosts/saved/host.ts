@@ -1,8 +1,10 @@
 /** Answers the viewer's requests from a saved bundle. One that it has no answer for fails at once. */
 
+import { hitsInScenes } from "../../viewer/explore/hits.ts";
 import { explanationKey, type StepKey } from "../../viewer/model/explanation.ts";
 import type { Host, Requests } from "../../viewer/model/host.ts";
 import type { Scene } from "../../viewer/model/scene.ts";
+import { Tape } from "../../viewer/model/tape.ts";
 import type { Bundle, Entry } from "./bundle.ts";
 import { sceneWith } from "./folds.ts";
 
@@ -16,7 +18,6 @@ const ERRORS: Partial<Record<keyof Requests, string>> = {
   tensor: leftOut("The rest of this tensor was"),
   findings: leftOut("The diagnosis was"),
   measure: leftOut("This measure was"),
-  search: "The rest needs a kernel.",
   "check-custom-gradients": `This check ${NEEDS_KERNEL}`,
 };
 
@@ -47,10 +48,24 @@ export function savedHost(bundle: Bundle): { scene: Scene; host: Host } {
     notes: [...scene.notes, bundle.leftOut].filter(Boolean),
   });
 
+  let tapes: Tape[] | undefined;
+  function search({ text, start }: Requests["search"]["request"]): Requests["search"]["answer"] {
+    tapes ??= bundle.scenes.map((scene) => new Tape(scene));
+    const drawn = new Set(bundle.scenes.flatMap(({ nodes }) => nodes.flatMap(({ op }) => op ?? [])));
+    return {
+      ...hitsInScenes(tapes, text, start),
+      partial: drawn.size < (tapes[0]?.scene.opSites.length ?? 0),
+    };
+  }
+
   function find(kind: keyof Requests, request: object): unknown {
     if (kind === "measure") return measure(ofKind(kind), request as Measure["request"]);
+    if (kind === "search") return search(request as Requests["search"]["request"]);
     if (kind !== "scene") return answers.get(keyOf(kind, request));
-    const scene = sceneWith(bundle.scenes, (request as Requests["scene"]["request"]).open);
+    const { open } = request as Requests["scene"]["request"];
+    if (open.some((address) => address.startsWith("pass")))
+      throw new Error(leftOut("This backward pass was"));
+    const scene = sceneWith(bundle.scenes, open);
     return scene && restore(scene);
   }
 
@@ -71,7 +86,7 @@ function measure(entries: Entry[], wanted: Measure["request"]): Measure["answer"
   const names = ({ spans, values }: Measure["request"]) => [...spans, ...values].map(String);
   const known = new Map(
     entries
-      .filter(([, { by }]) => by === wanted.by)
+      .filter(([, { by, pass }]) => by === wanted.by && pass === wanted.pass)
       .flatMap(([, request, answer]) =>
         names(request as Measure["request"]).map((name, i) => [
           name,
