@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.ticker import MaxNLocator
+from matplotlib.transforms import Bbox
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -25,6 +27,7 @@ Array = NDArray[np.float64]
 #: The viewer's hues: for a line, and for a heat map's negative and positive ends.
 _HUES = {"value": (FORWARD, "#de3e4c", "#2171e2"), "gradient": (BACKWARD, "#7c52d6", "#ea6c0a")}
 _MAX_CELLS, _MAX_POINTS, _MAX_BARS, _MAX_WRITTEN = 256, 2048, 40, 8
+_MAX_LEAF_NAMES = 200
 _NAMES_PER_INCH = 3
 
 
@@ -86,6 +89,7 @@ def plot_gradients(recording: Recording, ax: Axes | None = None) -> Axes:
     _mark_edge(ax, depths[norms == 0], "zero")
     _mark_edge(ax, depths[~np.isfinite(norms)], "NaN or infinite")
     _name_depths(ax, points)
+    _name_leaves(ax, [point for point, shown in zip(points, is_leaf & drawable, strict=True) if shown])
     ax.grid(axis="y", color=themed(ax, GRID))
     ax.legend(loc="best", edgecolor=themed(ax, GRID), fontsize=9, handletextpad=0)
     return ax
@@ -244,6 +248,25 @@ def _name_depths(ax: Axes, points: list[tuple[Value, int, float]]) -> None:
     depths = sorted(names, reverse=True)[:: math.ceil(len(names) / room)][::-1]
     labels = [names[depth] for depth in depths]
     ax.set_xticks(depths, labels, rotation=40, ha="right", rotation_mode="anchor", **AS_TEXT)
+
+
+def _name_leaves(ax: Axes, points: list[tuple[Value, int, float]]) -> None:
+    """Write each name beside its dot where there is room, beginning with the greatest and the least norm."""
+    ax.autoscale_view()
+    ordered = sorted(points, key=lambda point: -point[2])
+    taken: list[Bbox] = []
+    for value, depth, size in (ordered[:1] + ordered[1:][-1:] + ordered[1:-1])[:_MAX_LEAF_NAMES]:
+        name = shorten(value.name, 24, tail=23)
+        x, y = ax.transData.transform((depth, size)) * 72 / ax.figure.dpi
+        width, side = 5.0 * len(name), -1 if depth > sum(ax.get_xlim()) / 2 else 1
+        box = Bbox.from_bounds(x - width * (side < 0) + 5 * side, y - 6, width, 12)
+        if not any(map(box.overlaps, taken)):
+            taken.append(box)
+            place: dict[str, Any] = {"textcoords": "offset points", "ha": "left" if side > 0 else "right"}
+            colour = themed(ax, FORWARD)
+            ax.annotate(
+                name, (depth, size), (5 * side, 0), **place, va="center", fontsize=8, color=colour, **AS_TEXT
+            )
 
 
 def _tick_label(value: Value) -> str:

@@ -96,6 +96,8 @@ def test_gradients_by_depth_are_torchs_norms():
     assert list(norms) == pytest.approx([p.grad.norm().item() for p in model.parameters()])
     assert depths[0] == depths[1] < depths[2] == depths[3]
     assert line(ax, "results").get_ydata()[-1] == 1
+    named = {text.get_text(): text.xy[1] for text in ax.texts}
+    assert named["model.2.bias"] == 5 and named["model.0.weight"] == norms[0]
 
 
 def test_zero_and_nan_gradients_stand_on_the_edges():
