@@ -7,66 +7,47 @@ unused ones are freed with the graph.
 import math
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from itertools import count
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.conv import _ConvNd
 
-from nbtensor.common.torch_state import is_transforming, unobserved
+from nbtensor.common.torch_state import is_transforming, torch_function_off
+from nbtensor.monitoring.history import Row
 from nbtensor.monitoring.layers import Layer, Layers
-from nbtensor.monitoring.sizes import elements, has_numbers
+from nbtensor.monitoring.sizes import elements, fetch, has_numbers
 
 #: An output with more elements is measured on a sample.
 _MAX_EXACT = 16_384
-#: About how many evenly spaced elements that sample has.
+#: How many evenly spaced elements that sample has.
 _SAMPLE_SIZE = 2_048
 #: How many autograd nodes are searched for an activation function between two modules.
 _MAX_SEARCHED = 24
+#: With `torch_function_off`, this does what `unobserved` does outside `torch.func`, in far less time.
+_dispatch_off = torch._C._DisableTorchDispatch
 _SATURATED = 0.99
 _monitor_numbers = count()
-_CHANNELS_FIRST = (_ConvNd, _NormBase, nn.GroupNorm)
 
-#: From an activation function's outputs and their axis of units: the fraction that is dead or saturated.
-_UnitMeasure = Callable[[Tensor, int], Tensor]
-
-
-def _dead(outputs: Tensor, unit_axis: int) -> Tensor:
-    """The fraction of units that are positive for no example. A function's inputs give the same answer."""
-    others = [axis for axis in range(outputs.ndim) if axis != unit_axis % outputs.ndim]
-    highest = outputs.amax(others) if others else outputs
-    return _fraction(highest <= 0, highest)
-
-
-def _saturated(middle: float, outputs: Tensor, _: int) -> Tensor:
-    distances = (_sample(outputs) - middle).abs()
-    return _fraction(distances > _SATURATED * (1 - middle), distances)
-
-
-def _fraction(mask: Tensor, numbers: Tensor) -> Tensor:
-    """The mean of `mask`, or NaN if any number is. NaN compares as false, so it would pass for healthy."""
-    return mask.float().masked_fill_(numbers.isnan(), math.nan).mean()
-
-
-#: Each activation function's module, its autograd node, and its measure.
-_FUNCTIONS: list[tuple[type[nn.Module], str, _UnitMeasure]] = [
-    (nn.ReLU, "ReluBackward0", _dead),
-    (nn.ReLU6, "", _dead),
-    (nn.LeakyReLU, "LeakyReluBackward0", _dead),
-    (nn.ELU, "EluBackward0", _dead),
-    (nn.GELU, "GeluBackward0", _dead),
-    (nn.SiLU, "SiluBackward0", _dead),
-    (nn.Mish, "MishBackward0", _dead),
-    (nn.Tanh, "TanhBackward0", partial(_saturated, 0.0)),
-    (nn.Sigmoid, "SigmoidBackward0", partial(_saturated, 0.5)),
+#: Each activation function's module and autograd node. One that saturates has the middle of its range, and
+#: one that dies has None.
+_FUNCTIONS: list[tuple[type[nn.Module], str, float | None]] = [
+    (nn.ReLU, "ReluBackward0", None),
+    (nn.ReLU6, "", None),
+    (nn.LeakyReLU, "LeakyReluBackward0", None),
+    (nn.ELU, "EluBackward0", None),
+    (nn.GELU, "GeluBackward0", None),
+    (nn.SiLU, "SiluBackward0", None),
+    (nn.Mish, "MishBackward0", None),
+    (nn.Tanh, "TanhBackward0", 0.0),
+    (nn.Sigmoid, "SigmoidBackward0", 0.5),
 ]
-_BY_MODULE = {module: measure for module, _, measure in _FUNCTIONS}
-_BY_NODE = {node: measure for _, node, measure in _FUNCTIONS}
+_BY_MODULE = {module: middle for module, _, middle in _FUNCTIONS}
+_BY_NODE = {node: middle for _, node, middle in _FUNCTIONS}
 
 
 @dataclass(eq=False, slots=True)
@@ -80,7 +61,9 @@ class LayerCall:
     input_sum: Tensor | None = None
     output_sum: Tensor | None = None
     gradient_sum: Tensor | None = None
-    std: Tensor | None = None
+    is_reached: bool = False
+    #: The output's standard deviation or, if the output is large, a sample of it.
+    spread: Tensor | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -88,18 +71,84 @@ class ForwardCall:
     """What was measured during one outermost call of the model, or of a part of it."""
 
     calls: list[LayerCall] = field(default_factory=list)
-    fractions: list[tuple[str, Tensor]] = field(default_factory=list)
+    #: For each use of a function like ReLU: the layer that feeds it, and each unit's highest output.
+    highest: list[tuple[str, Tensor]] = field(default_factory=list)
+    #: For each use of tanh or sigmoid: the layer that feeds it, and the fraction that is saturated.
+    saturated: list[tuple[str, Tensor]] = field(default_factory=list)
     #: The newest layer's output, weakly, and its call.
     last: tuple[Callable[[], Tensor | None], LayerCall] | None = None
+    #: The newest layer that has weights.
+    last_weighted: Layer | None = None
 
-    @property
-    def last_name(self) -> str | None:
-        return self.last[1].layer.name if self.last else None
+
+class Totals:
+    """The measurements of all the forward calls of one update."""
+
+    def __init__(self) -> None:
+        self._stds: list[tuple[str, float]] = []
+        self._saturated: list[tuple[str, float]] = []
+        #: By layer and number of units. A unit is dead only if no micro-batch and no time step turns it on.
+        self._highest: dict[tuple[str, int], Tensor] = {}
+
+    def add(self, forwards: Iterable[ForwardCall]) -> None:
+        stds: list[tuple[str, Tensor]] = []
+        saturated: list[tuple[str, Tensor]] = []
+        for forward in forwards:
+            stds += [(call.layer.name, call.spread) for call in forward.calls if call.spread is not None]
+            saturated += forward.saturated
+            for layer, highest in forward.highest:
+                before = self._highest.get(key := (layer, len(highest)))
+                self._highest[key] = highest if before is None else before.maximum(highest.to(before.device))
+        numbers = iter(fetch(_stds([spread for _, spread in stds]) + [tensor for _, tensor in saturated]))
+        self._stds += [(layer, next(numbers)) for layer, _ in stds]
+        self._saturated += [(layer, next(numbers)) for layer, _ in saturated]
+
+    def fill(self, row: Row) -> None:
+        dead = _dead_shares(list(self._highest.values()))
+        shares = [(layer, share) for (layer, _), share in zip(self._highest, dead, strict=True)]
+        row.numbers["activation_std"] |= _means(self._stds)
+        row.numbers["dead_or_saturated"] |= _means(self._saturated + shares)
+        row.highest |= {layer: highest for (layer, _), highest in self._highest.items()}
+
+
+def _dead_shares(highest: list[Tensor]) -> list[float]:
+    """NaN where any unit is, since NaN compares as false, and would pass for healthy."""
+    if not highest:
+        return []
+    units = torch.cat([part.to(highest[0].device) for part in highest]).cpu().double().numpy()
+    sizes = np.array([len(part) for part in highest])
+    counts = np.add.reduceat(np.where(np.isnan(units), np.nan, units <= 0), np.cumsum(sizes) - sizes)
+    return list(counts / sizes)
+
+
+def _stds(spreads: list[Tensor]) -> list[Tensor]:
+    """Each sample becomes its standard deviation, in one call for each device."""
+    found = list(spreads)
+    for device in {spread.device for spread in spreads if spread.ndim}:
+        places = [at for at, spread in enumerate(spreads) if spread.ndim and spread.device == device]
+        samples = torch.stack([spreads[at] for at in places])
+        # On a CPU, `std` takes several times as long as this.
+        stds = samples.sub_(samples.mean(1, keepdim=True)).norm(dim=1) / math.sqrt(_SAMPLE_SIZE - 1)
+        for at, std in zip(places, stds.unbind(), strict=True):
+            found[at] = std
+    return found
+
+
+def _means(pairs: Iterable[tuple[str, float]]) -> dict[str, float]:
+    """By layer. NaN becomes infinity."""
+    numbers: dict[str, list[float]] = {}
+    for layer, number in pairs:
+        numbers.setdefault(layer, []).append(math.inf if math.isnan(number) else number)
+    return {layer: sum(own) / len(own) for layer, own in numbers.items()}
+
+
+def _fraction(mask: Tensor, numbers: Tensor) -> Tensor:
+    """The mean of `mask`, or NaN if any number is. NaN compares as false, so it would pass for healthy."""
+    return mask.float().masked_fill_(numbers.isnan(), math.nan).mean()
 
 
 class _Local(threading.local):
     forward: ForwardCall | None = None
-    unit_axis = -1
 
 
 class Activations:
@@ -109,82 +158,115 @@ class Activations:
         self._order = count()
         #: The model calls that the running backward pass has gone through. None between passes.
         self.reached: dict[ForwardCall, None] | None = None
-        #: While this is set, layers run unmeasured.
-        self.paused = False
-        #: Marks the nodes that were searched, in their `metadata`. A layer's output node gets its name.
-        self._key = f"nbtensor.monitor.{next(_monitor_numbers)}"
+        #: Whether every layer's gradient is summed. Else a built-in layer's parameters tell of a NaN in it.
+        self.sums_all = False
+        number = next(_monitor_numbers)
+        #: Keys in a node's `metadata`: that it was searched, and the layer with weights whose output it made.
+        self._searched, self._made_by = (f"nbtensor.monitor.{number}.{key}" for key in ("searched", "layer"))
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether neither the model nor a backward pass is running."""
+        return self._local.forward is None and self.reached is None
 
     def on_module(self, module: nn.Module, args: Sequence[Any], run: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
         layer = self._layers.modules.get(id(module))
-        if layer is None or self.paused or is_transforming():
+        if layer is None or is_transforming():
             return run()
         outer = self._local.forward
         forward = self._local.forward = outer or ForwardCall()
         try:
-            with unobserved():
-                call = self._before(forward, layer, _first_tensor(args))
+            with torch_function_off(), _dispatch_off():
+                call = self._before(forward, layer, args)
             result = run()
-            with unobserved():
+            with torch_function_off(), _dispatch_off():
                 if (output := _first_tensor(result)) is not None:
                     self._after(forward, call, output, outermost=outer is None)
             return result
         finally:
             self._local.forward = outer
 
-    def _before(self, forward: ForwardCall, layer: Layer, given: Tensor | None) -> LayerCall:
-        call = LayerCall(0, layer)
-        if given is None:
-            return call
-        self._find_functions(forward, given, forward.last_name)
-        if forward.last is not None and forward.last[0]() is given:
+    def _before(self, forward: ForwardCall, layer: Layer, args: Sequence[Any]) -> LayerCall:
+        call, given = LayerCall(0, layer), args[0] if args else None
+        if forward.last is not None and given is not None and forward.last[0]() is given:
             call.source = forward.last[1]
-        elif not layer.is_container:
-            call.input_sum = _sum(given)
+        elif (given := _first_tensor(args)) is not None and not layer.is_container:
+            call.input_sum = _sum(elements(given))
+        if given is not None:
+            self._find_functions(forward, given)
         return call
 
     def _after(self, forward: ForwardCall, call: LayerCall, output: Tensor, outermost: bool) -> None:
         layer, kind = call.layer, type(call.layer.module)
-        if layer.module._parameters:
-            self._local.unit_axis = 1 if isinstance(layer.module, _CHANNELS_FIRST) else -1
+        node: Any = output.grad_fn
+        if layer.has_weights:
+            forward.last_weighted = layer
         if kind in _BY_MODULE:
-            self._measure_units(forward, layer.name, _BY_MODULE[kind], output)
-        elif layer.is_container:
-            self._find_functions(forward, output, forward.last_name)
-        elif not kind.__module__.startswith("torch.nn."):
-            self._find_functions(forward, output, layer.name)
+            feeder, feeders = self._feeder(forward, node) or layer, self._layers.feeders
+            if feeders.setdefault(layer.name, feeder.name) != feeder.name:
+                feeders[layer.name] = None
+            self._measure_units(forward, feeder, _BY_MODULE[kind], output)
+        elif layer.is_container or not layer.is_builtin:
+            self._find_functions(forward, output, layer if layer.has_weights else None)
         if not layer.is_container:
             numbers = elements(output)
-            call.order, call.output_sum = next(self._order), _sum(numbers)
-            if output.numel() > 1:
-                call.std = _sample(numbers).std()
+            call.order, call.output_sum, size = next(self._order), _sum(numbers), numbers.numel()
+            if size > 1 and not layer.is_dropout:
+                call.spread = _sample(numbers) if size > _MAX_EXACT else _sample(numbers).std()
             forward.calls.append(call)
             # A weak reference to a parameter would make `swap_tensors` refuse it.
             forward.last = (type(None) if isinstance(output, nn.Parameter) else weakref.ref(output)), call
-        node: Any = output.grad_fn
         if node is not None and (outermost or not layer.is_container):
-            if not layer.is_container:
-                node.metadata.setdefault(self._key, layer.name)
+            node.metadata[self._searched] = True
+            if layer.has_weights:
+                node.metadata.setdefault(self._made_by, id(layer.module))
             node.register_prehook(partial(_on_gradient, weakref.ref(self), forward, call, output.output_nr))
 
-    def _find_functions(self, forward: ForwardCall, tensor: Tensor, layer_name: str | None) -> None:
-        """Measure calls such as `F.relu(x)`, which are no modules, from what their nodes have saved."""
+    def _find_functions(self, forward: ForwardCall, tensor: Tensor, owner: Layer | None = None) -> None:
+        """Measure calls such as `F.relu(x)`, which are no modules, from what their nodes have saved.
+
+        `owner` is the layer in whose own code they are, if that has weights.
+        """
         nodes: list[Any] = [tensor.grad_fn]
         for node in nodes:
-            if node is None or not node.next_functions or self._key in node.metadata:
+            if node is None or self._searched in node.metadata or not node.next_functions:
                 continue
-            node.metadata[self._key] = None
-            below = [below for below, _ in node.next_functions]
-            if (measure := _BY_NODE.get(node.name())) and (saved := _saved(node)) is not None:
-                name = (below[0] and below[0].metadata.get(self._key)) or layer_name
-                if name is not None:
-                    self._measure_units(forward, name, measure, saved)
+            node.metadata[self._searched] = True
+            if node.name() in _BY_NODE and (saved := _saved(node)) is not None:
+                layer = self._feeder(forward, node, owner)
+                if layer is not None:
+                    self._measure_units(forward, layer, _BY_NODE[node.name()], saved)
             if len(nodes) < _MAX_SEARCHED:
-                nodes += below
+                nodes += [below for below, _ in node.next_functions]
 
-    def _measure_units(self, forward: ForwardCall, name: str, measure: _UnitMeasure, outputs: Tensor) -> None:
-        if has_numbers(outputs) and outputs.layout is torch.strided and not outputs.is_complex():
-            forward.fractions.append((name, measure(outputs.detach(), self._local.unit_axis)))
+    def _feeder(self, forward: ForwardCall, start: Any, owner: Layer | None = None) -> Layer | None:
+        """The nearest layer with weights before a node. A frozen one makes no node, so it is the newest."""
+        nodes = [start]
+        for node in filter(None, nodes):
+            if layer := self._layers.modules.get(node.metadata.get(self._made_by)):
+                return layer
+            if owner is not None and owner.holds(getattr(node, "variable", None)):
+                return owner
+            if len(nodes) < _MAX_SEARCHED:
+                nodes += [below for below, _ in node.next_functions]
+        return owner or forward.last_weighted
+
+    def _measure_units(self, forward: ForwardCall, layer: Layer, middle: float | None, given: Tensor) -> None:
+        """A function like ReLU is positive where its input is, so either may be given."""
+        if not has_numbers(given) or given.layout is not torch.strided or given.is_complex():
+            return
+        outputs = given.detach()
+        if middle is None:
+            units = 1 if layer.has_channels_first and outputs.ndim > 1 else outputs.ndim - 1
+            others = [axis for axis in range(outputs.ndim) if axis != units]
+            highest = outputs.amax(others) if others else outputs.reshape(-1).clone()
+            forward.highest.append((layer.name, highest))
+        else:
+            distances = (_sample(elements(outputs)) - middle).abs()
+            forward.saturated.append(
+                (layer.name, _fraction(distances > _SATURATED * (1 - middle), distances))
+            )
 
 
 def _on_gradient(
@@ -193,8 +275,10 @@ def _on_gradient(
     activations = ref()
     if activations is not None and activations.reached is not None:
         activations.reached[forward] = None
-        with unobserved():
-            call.gradient_sum = _sum(grads[at]) if has_numbers(grads[at]) else None
+        call.is_reached = True
+        if activations.sums_all or not (call.layer.is_container or call.layer.tells_of_nan):
+            with torch_function_off(), _dispatch_off():
+                call.gradient_sum = _sum(elements(grads[at])) if has_numbers(grads[at]) else None
 
 
 def _saved(node: Any) -> Tensor | None:
@@ -206,21 +290,26 @@ def _saved(node: Any) -> Tensor | None:
 
 def _first_tensor(nest: Any) -> Tensor | None:
     """The first that can be measured. Unlike `nests.leaves`, this also enters mappings that are no dicts."""
-    if isinstance(nest, tuple | list | Mapping):
+    if type(nest) is tuple and nest and has_numbers(nest[0]):
+        return nest[0]  # type: ignore[no-any-return]
+    if type(nest) is not Tensor and isinstance(nest, tuple | list | Mapping):
         items = nest.values() if isinstance(nest, Mapping) else nest
         return next((tensor for tensor in map(_first_tensor, items) if tensor is not None), None)
     return nest if has_numbers(nest) else None
 
 
-def _sum(tensor: Tensor) -> Tensor:
-    numbers = elements(tensor)
-    return numbers.sum(dtype=torch.float32 if numbers.element_size() < 4 else None)
+def _sum(numbers: Tensor) -> Tensor:
+    return numbers.sum(dtype=torch.float32) if numbers.itemsize < 4 else numbers.sum()
 
 
-def _sample(tensor: Tensor) -> Tensor:
-    numbers = elements(tensor)
+def _sample(numbers: Tensor) -> Tensor:
     if numbers.numel() > _MAX_EXACT:
-        # Use a stride that shares no factor with any axis. Otherwise it would sample only a few units.
-        strides = count(math.ceil(numbers.numel() / _SAMPLE_SIZE))
-        numbers = numbers.reshape(-1)[:: next(n for n in strides if math.gcd(n, numbers.numel()) == 1)]
+        numbers = numbers.take(_sampled_places(numbers.numel(), numbers.device))
     return numbers.float() if numbers.element_size() < 4 else numbers
+
+
+@lru_cache(maxsize=64)
+def _sampled_places(size: int, device: torch.device) -> Tensor:
+    # Use a stride that shares no factor with any axis. Otherwise it would sample only a few units.
+    stride = next(n for n in count(size // _SAMPLE_SIZE) if math.gcd(n, size) == 1)
+    return torch.arange(_SAMPLE_SIZE, device=device) * stride % size

@@ -9,7 +9,7 @@ from torch import Tensor
 from nbtensor.capture import nodes_below
 from nbtensor.common.stats import count_nonfinite
 from nbtensor.monitoring.activations import LayerCall
-from nbtensor.monitoring.sizes import has_numbers
+from nbtensor.monitoring.sizes import has_numbers, local
 
 _DERIVATIVE = "nbtensor derivative"
 
@@ -31,14 +31,14 @@ def find_origin(
     """The layer and a sentence on the cause. `nonfinite` maps each such parameter's id to its layer."""
     calls = sorted(calls, key=lambda call: call.order)
     nearest = _nearest_to_loss(nonfinite, roots)
-    found = _in_weights(parameters) or _in_forward(calls) or _in_loss(roots, nearest)
-    return found or _in_backward(calls, nearest)
+    found = in_weights(parameters) or _in_forward(calls) or _in_loss(roots, nearest)
+    return found or _in_backward(calls, nearest, set(nonfinite.values()))
 
 
-def _in_weights(parameters: Mapping[int, tuple[Tensor, str]]) -> tuple[str, str] | None:
+def in_weights(parameters: Mapping[int, tuple[Tensor, str]]) -> tuple[str, str] | None:
     for tensor, layer in parameters.values():
         # Skip frozen parameters. One may be an attention mask, which holds -inf on purpose.
-        if has_numbers(tensor) and tensor.requires_grad and any(count_nonfinite(tensor)):
+        if tensor.requires_grad and has_numbers(local(tensor)) and any(count_nonfinite(local(tensor))):
             return layer, f"The weights of layer `{layer}` were already not finite."
     return None
 
@@ -69,14 +69,19 @@ def _in_loss(roots: Sequence[Any], nearest: str) -> tuple[str, str] | None:
     return nearest, f"The loss was itself not finite, and its gradient reached layer `{nearest}` first."
 
 
-def _in_backward(calls: Sequence[LayerCall], nearest: str) -> tuple[str, str]:
-    entered = next((call for call in reversed(calls) if _is_nonfinite(call.gradient_sum)), None)
+def _in_backward(calls: Sequence[LayerCall], nearest: str, spoiled: set[str]) -> tuple[str, str]:
+    def was_given_one(call: LayerCall) -> bool:
+        if call.gradient_sum is None:
+            return call.is_reached and call.layer.tells_of_nan and call.layer.name in spoiled
+        return _is_nonfinite(call.gradient_sum)
+
+    entered = next(filter(was_given_one, reversed(calls)), None)
     own = max((call.order for call in calls if call.layer.name == nearest), default=math.inf)
     if entered is None or entered.order < own:
         return nearest, f"It first appeared in the backward pass at layer `{nearest}`."
     for call in calls:
         # Torch's own layers rarely turn a finite gradient into NaN; code beside them is the likelier cause.
-        if call.source is entered and not type(call.layer.module).__module__.startswith("torch.nn."):
+        if call.source is entered and not call.layer.is_builtin:
             layer = call.layer.name
             return layer, f"It arose in the backward pass of layer `{layer}`, and reached `{nearest}` first."
     layer = entered.layer.name

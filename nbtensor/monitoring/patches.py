@@ -15,7 +15,13 @@ from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
 from torch.amp import grad_scaler
 from torch.amp.grad_scaler import GradScaler
-from torch.optim.optimizer import Optimizer, _global_optimizer_pre_hooks, register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    Optimizer,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from nbtensor.capture import this_thread
 from nbtensor.common.patching import Patch, Patches
@@ -35,7 +41,11 @@ class Listener(Protocol):
     def on_pass(self, roots: Sequence[Any], asked: Sequence[Any] | None, run: Callable[[], Any]) -> Any:
         """`asked` is what `autograd.grad` differentiates by, and None for `backward`."""
 
-    def on_optimizer(self, optimizer: Optimizer, has_closure: bool) -> None: ...
+    def on_optimizer(self, optimizer: Optimizer) -> None:
+        """It is about to use the gradients. If it was given a closure, that has returned once."""
+
+    def after_optimizer(self, optimizer: Optimizer) -> None:
+        """Its step has returned. This is not called if it raised."""
 
     def on_scaler_update(self, scaler: GradScaler) -> None: ...
 
@@ -54,8 +64,9 @@ def _add(listener: Listener) -> None:
     with _patches.locked():
         _patches.acquire(listener)
         if not _listeners:
-            _patches.undo.append(_remove_optimizer_hook)
+            _patches.undo.append(_remove_optimizer_hooks)
             register_optimizer_step_pre_hook(_optimizer_hook)
+            register_optimizer_step_post_hook(_after_optimizer)
         _listeners += (listener,)
 
 
@@ -66,10 +77,11 @@ def remove(listener: Listener) -> None:
         _patches.release(listener)
 
 
-def _remove_optimizer_hook() -> None:
-    """It is found in torch's table, since an interrupt may have lost its handle."""
-    for key in [key for key, hook in _global_optimizer_pre_hooks.items() if hook is _optimizer_hook]:
-        del _global_optimizer_pre_hooks[key]
+def _remove_optimizer_hooks() -> None:
+    """They are found in torch's tables, since an interrupt may have lost their handles."""
+    for table in _global_optimizer_pre_hooks, _global_optimizer_post_hooks:
+        for key in [key for key, hook in table.items() if hook in (_optimizer_hook, _after_optimizer)]:
+            del table[key]
 
 
 def optimizers_running() -> int:
@@ -122,12 +134,46 @@ def _run_backward(original: Callable[..., Any]) -> Any:
 
 
 @_uncompiled(callees=True)
-def _optimizer_hook(optimizer: Optimizer, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+def _optimizer_hook(optimizer: Optimizer, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     __tracebackhide__ = True
-    if not torch.compiler.is_compiling():
-        _SCALING.require_if(lambda: any(running_code(grad_scaler.__file__)))
+    # An inner call is that of a subclass's `super().step()`, or of a wrapper's own optimiser.
+    if torch.compiler.is_compiling() or optimizers_running() > 1:
+        return None
+    if callable(kwargs.get("closure")):
+        return args, {**kwargs, "closure": _reporting(optimizer, kwargs["closure"])}
+    if args[1:] and callable(args[1]):
+        return (args[0], _reporting(optimizer, args[1]), *args[2:]), kwargs
+    return _report(optimizer)
+
+
+def _reporting(optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[..., Any]:
+    """A closure computes the gradients inside `step`, so listeners are told when it first returns."""
+    waiting = [optimizer]
+
+    @_uncompiled(callees=False)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        loss = closure(*args, **kwargs)
+        if waiting:
+            _report(waiting.pop())
+        return loss
+
+    return call
+
+
+@_uncompiled(callees=True)
+def _report(optimizer: Optimizer) -> None:
+    __tracebackhide__ = True
+    _SCALING.require_if(lambda: any(running_code(grad_scaler.__file__)))
+    for listener in _listeners:
+        listener.on_optimizer(optimizer)
+
+
+@_uncompiled(callees=True)
+def _after_optimizer(optimizer: Optimizer, *_: object) -> None:
+    if not torch.compiler.is_compiling() and optimizers_running() == 1:
         for listener in _listeners:
-            listener.on_optimizer(optimizer, any(map(callable, (*args[1:], *kwargs.values()))))
+            listener.after_optimizer(optimizer)
 
 
 def _scale(original: Callable[..., Any]) -> Any:
@@ -192,8 +238,10 @@ class _Probe:
         self.heard.add("backward" if asked is None else f"grad by {len(asked)}")
         return run()
 
-    def on_optimizer(self, optimizer: Optimizer, has_closure: bool) -> None:
+    def on_optimizer(self, optimizer: Optimizer) -> None:
         """This comes by a public hook, which needs no proof."""
+
+    after_optimizer = on_optimizer
 
     def on_scaler_update(self, scaler: GradScaler) -> None:
         self.heard.add("update")

@@ -1,8 +1,9 @@
 """Norms of many tensors at once, with one wait for each device. Call all of this inside `unobserved`."""
 
 import math
+import sys
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,19 +13,32 @@ from torch.nn.parameter import is_lazy
 
 from nbtensor.common.elements import as_real, is_inexact
 
-#: The updates of a model with more elements are measured on evenly spaced rows of each parameter.
-_MAX_EXACT = 262_144
-#: About how many elements those rows have, and the fewest rows.
-_SAMPLE_SIZE, _MIN_ROWS = 8_192, 64
+_PLAIN = Tensor, torch.nn.Parameter
+_readable: dict[tuple[int, torch.dtype], bool] = {}
+
+
+def is_distributed(tensor: object) -> bool:
+    """Whether it is a `DTensor`, as the parameters of a model under FSDP2 are."""
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The part of the tensor that this process holds."""
+    is_plain = type(tensor) in _PLAIN or not is_distributed(tensor)
+    return tensor if is_plain else tensor._local_tensor  # type: ignore[attr-defined]
 
 
 def has_numbers(tensor: object) -> bool:
-    if not isinstance(tensor, Tensor) or is_lazy(tensor):
+    if type(tensor) not in _PLAIN and (not isinstance(tensor, Tensor) or is_lazy(tensor)):
         return False
-    if type(tensor) not in (Tensor, torch.nn.Parameter) and _dispatch_keys(tensor).has(DispatchKey.Python):
-        return False
-    absent = tensor.is_meta or tensor.is_nested or tensor.is_mkldnn or is_legacy_batchedtensor(tensor)
-    return not absent and is_inexact(tensor.dtype) and tensor.numel() > 0
+    assert isinstance(tensor, Tensor)
+    # The answer depends only on these, and a monitor asks hundreds of times in a step.
+    kind = _dispatch_keys(tensor).raw_repr(), tensor.dtype
+    if (is_readable := _readable.get(kind)) is None:
+        absent = tensor.is_meta or tensor.is_nested or tensor.is_mkldnn or is_legacy_batchedtensor(tensor)
+        is_wrapper = _dispatch_keys(tensor).has(DispatchKey.Python)
+        is_readable = _readable[kind] = not (absent or is_wrapper) and is_inexact(tensor.dtype)
+    return is_readable and tensor.numel() > 0
 
 
 def elements(tensor: Tensor) -> Tensor:
@@ -33,7 +47,7 @@ def elements(tensor: Tensor) -> Tensor:
         tensor = tensor.detach()
     if tensor.layout is not torch.strided:
         tensor = tensor.coalesce().values() if tensor.is_sparse else tensor.values()
-    return as_real(tensor)
+    return tensor if tensor.dtype is torch.float32 else as_real(tensor)
 
 
 def fetch(scalars: Sequence[Tensor]) -> list[float]:
@@ -78,39 +92,3 @@ def _by_device(tensors: Sequence[Tensor]) -> Iterable[list[int]]:
     for place, tensor in enumerate(tensors):
         places[tensor.device].append(place)
     return places.values()
-
-
-class Weights:
-    """A copy of the trainable parameters. Version counters would miss an update such as `p.data -= ...`."""
-
-    def __init__(self, parameters: Mapping[int, tuple[Tensor, str]]) -> None:
-        trainable = [pair for pair in parameters.values() if pair[0].requires_grad and has_numbers(pair[0])]
-        self._limit = _MAX_EXACT if sum(pair[0].numel() for pair in trainable) <= _MAX_EXACT else _SAMPLE_SIZE
-        self._copies = [(tensor, layer, _sample(tensor, self._limit).clone()) for tensor, layer in trainable]
-
-    def update_ratios(self) -> dict[str, float]:
-        """For each layer, the norm of its change since the copy, over the norm of the copy."""
-        layers, olds, news = [], [], []
-        for tensor, layer, old in self._copies:
-            new = _sample(tensor, self._limit)
-            if new.shape == old.shape and new.device == old.device:
-                layers.append(layer)
-                olds.append(old)
-                news.append(new)
-        found = norms([*torch._foreach_sub(news, olds), *olds]) if olds else []
-        change, sizes = (by_layer(zip(layers, found[at:], strict=False)) for at in (0, len(layers)))
-        return {layer: _ratio(change[layer], sizes[layer]) for layer in change}
-
-
-def _ratio(change: float, size: float) -> float:
-    if math.isinf(change):
-        return math.inf
-    # Weights that start at zero have no size to compare with, but have changed entirely.
-    return change / size if size else float(change > 0)
-
-
-def _sample(parameter: Tensor, limit: int) -> Tensor:
-    numbers = elements(parameter)
-    # Rows differ in size, as an embedding's do, so a sample needs many of them.
-    stride = min(math.ceil(numbers.numel() / limit), len(numbers) // _MIN_ROWS) if numbers.ndim else 1
-    return numbers[::stride] if stride > 1 else numbers

@@ -1,13 +1,14 @@
-"""A monitor's history as four charts, which `charts_svg` draws live and `charts_figure` on request."""
+"""A monitor's history as charts, which `charts_svg` draws live and `charts_figure` on request."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.common.words import capitalised, counted, shorten
+from nbtensor.common.torch_state import unobserved
+from nbtensor.common.words import counted, first_few, shorten
 from nbtensor.monitoring.history import MEASURES, History, Measure, Numbers
 
 #: The viewer's hues and three more, for a light page and a dark one. Each line is also named at its end.
@@ -33,11 +34,13 @@ _KINDS: dict[Measure, tuple[str, Sequence[str]]] = {
     "dead_or_saturated": ("Dead or saturated units", _FORWARD),
 }
 _MAX_POINTS = 256
+#: So many alarms are spelled out under the loss, and so many are marked on it.
+_MAX_LISTED, _MAX_MARKED = 4, 40
 _MAX_LABEL_LENGTH = 20
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 Ticks = list[tuple[float, str]]
-Scaled = tuple[Numbers, Ticks, tuple[float, float] | None]
+Scaled = tuple[Numbers, Ticks, tuple[float, float], bool]
 
 
 @dataclass(frozen=True)
@@ -53,18 +56,68 @@ class Chart:
     steps: NDArray[np.int64]
     levels: Numbers
     ticks: Ticks
-    #: The powers of ten at the two ends of a logarithmic scale; None for a share.
-    powers: tuple[float, float] | None
+    #: The two ends of the scale: as powers of ten, if it is logarithmic.
+    ends: tuple[float, float]
+    is_logarithmic: bool
     colours: list[int] | None
     ramp: Sequence[str]
     #: What to say in place of the chart, if there is nothing to draw.
     why_empty: str
+    caption: str = ""
 
     def numbers(self, levels: Numbers) -> Numbers:
-        if self.powers is None:
-            return levels
-        low, high = self.powers
-        return np.power(10.0, low + levels * (high - low))
+        low, high = self.ends
+        return (
+            np.power(10.0, low + levels * (high - low))
+            if self.is_logarithmic
+            else low + levels * (high - low)
+        )
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A step that has an alarm, a tape, or both."""
+
+    step: int
+    is_alarm: bool
+    is_kept: bool
+    words: str
+
+
+def loss_chart(history: History) -> Chart:
+    losses = history.loss()
+    stride = max(1, math.ceil(len(losses) / (3 * _MAX_POINTS)))
+    numbers = (
+        np.fmax.reduceat(losses, np.arange(0, len(losses), stride))[None] if len(losses) else losses[None]
+    )
+    finite = numbers[np.isfinite(numbers)]
+    is_wide = finite.size and finite.min() > 0 and finite.max() > 20 * finite.min()
+    why_empty = "No backward pass began at a scalar" if history.count else "No training step yet"
+    scale = _logarithms(numbers) if is_wide else _linear(numbers)
+    return Chart(
+        "Loss", [""], history.steps()[::stride], *scale, [0], (), why_empty * np.isnan(numbers).all().item()
+    )
+
+
+def marks(history: History, kept: Collection[int] = ()) -> list[Mark]:
+    """Every kept step, and the first alarms and the newest."""
+    alarms = history.alarms
+    shown = {alarm.step for alarm in alarms[: _MAX_MARKED // 2] + alarms[-_MAX_MARKED // 2 :]}.union(kept)
+    words = {alarm.step: _plain(alarm.message) for alarm in reversed(alarms)}
+    return [
+        Mark(step, step in words, step in kept, words.get(step, f"step {step}")) for step in sorted(shown)
+    ]
+
+
+def alarm_lines(history: History, width: int) -> list[str]:
+    """The first alarm and the newest ones, each in at most so many letters."""
+    lines = [
+        shorten(_plain(alarm.message), width)
+        for alarm in history.alarms[:1] + history.alarms[1:][1 - _MAX_LISTED :]
+    ]
+    if (more := len(history.alarms) - len(lines)) > 0:
+        lines[1] = f"… {more + 1:,} more, in run.alarms"
+    return lines
 
 
 def charts(history: History) -> list[Chart]:
@@ -76,10 +129,6 @@ def charts(history: History) -> list[Chart]:
         if layers:
             numbers = np.fmax.reduceat(numbers, np.arange(0, numbers.shape[1], stride), axis=1)
         as_lines = len(layers) <= len(LINES)
-        if not as_lines and measure != "gradient_norm":
-            # Where no layer was measured, repeat the last step that has numbers, or the map would be striped.
-            measured = ~np.isnan(numbers).all(0)
-            numbers = numbers.take(np.maximum.accumulate(np.arange(measured.size) * measured), axis=1)
         scale = _shares(numbers) if measure == "dead_or_saturated" else _logarithms(numbers)
         # Where it can, a layer keeps one colour on all four charts.
         palette = order if len(order) <= len(LINES) else layers
@@ -87,30 +136,32 @@ def charts(history: History) -> list[Chart]:
         labels = [_label(layer, history.types[layer]) for layer in layers]
         title, ramp = _KINDS[measure]
         why_empty = "" if layers else _why_empty(history, measure, bool(tables["activation_std"][0]))
-        found.append(Chart(title, labels, history.steps()[::stride], *scale, colours, ramp, why_empty))
+        caption = _deadest(history) if measure == "dead_or_saturated" else ""
+        steps = history.steps()[::stride]
+        found.append(Chart(title, labels, steps, *scale, colours, ramp, why_empty, caption))
     return found
 
 
 def headline(history: History) -> tuple[str, str]:
-    """How far the run has come, and its alarm if it has one."""
+    """How far the run has come, and how many alarms it has had."""
     progress = counted(history.count, "step")
     if skipped := history.skipped().sum():
         progress += f" · {skipped:,} skipped by GradScaler"
-    if (alarm := history.alarm) is None:
-        return progress, ""
-    kind = capitalised(alarm.kind)
-    return progress, f"{kind} gradient at step {alarm.step:,}, from layer {_short_path(alarm.layer, 40)}"
+    return progress, counted(len(history.alarms), "alarm") if history.alarms else ""
 
 
-def last_step(history: History) -> int:
-    return max(history.count - 1, history.alarm.step if history.alarm else 0, 1)
+def step_range(history: History) -> tuple[int, int]:
+    """The steps at the two ends of every chart."""
+    first = int(history.steps()[0]) if history.count else 0
+    return first, max(history.last, history.alarms[-1].step if history.alarms else 0, first + 1)
 
 
-def step_ticks(history: History) -> list[tuple[int, str]]:
-    last = last_step(history)
-    gap = max(1, round(_round_gap(last / 5)))
-    size, unit = (10**6, "M") if last >= 10**6 else (1000, "k") if last >= 10_000 else (1, "")
-    return [(step, f"{step / size:g}{unit}" if step else "0") for step in range(0, last + 1, gap)]
+def step_ticks(history: History, most: int = 5) -> list[tuple[int, str]]:
+    first, last = step_range(history)
+    gap = max(1, round(_round_gap((last - first) / most)))
+    size, unit = (10**6, "M") if gap >= 10**5 else (1000, "k") if gap >= 1000 else (1, "")
+    steps = range(math.ceil(first / gap) * gap, last + 1, gap)
+    return [(step, f"{step / size:.10g}{unit}" if step else "0") for step in steps]
 
 
 def label_levels(chart: Chart, gap: float) -> list[float]:
@@ -124,9 +175,18 @@ def label_levels(chart: Chart, gap: float) -> list[float]:
     return [float(level) for level in placed[np.argsort(order)]]
 
 
-def named_rows(chart: Chart, most: int) -> range:
-    """The rows of a heat map that there is room to name."""
-    return range(0, len(chart.labels), math.ceil(len(chart.labels) / most))
+def named_rows(chart: Chart, most: int) -> list[int]:
+    """The rows of a heat map that there is room to name. Those that end furthest from the rest go first."""
+    gap = math.ceil(len(chart.labels) / most)
+    ends = np.array([next(iter(row[~np.isnan(row)][::-1]), np.nan) for row in np.minimum(chart.levels, 2)])
+    known = ends[~np.isnan(ends)]
+    distances = np.nan_to_num(np.abs(ends - (np.median(known) if known.size else 0)))
+    unusual = [int(row) for row in np.argsort(-distances, kind="stable") if distances[row] > 0.25]
+    named: list[int] = []
+    for row in *unusual, *range(len(ends)):
+        if all(abs(row - other) >= gap for other in named):
+            named.append(row)
+    return sorted(named)
 
 
 def pixels(chart: Chart) -> NDArray[np.uint8]:
@@ -151,11 +211,44 @@ def _logarithms(numbers: Numbers) -> Scaled:
     marked = [power for power in range(low, high + 1) if power % gap == 0]
     ticks = [((power - bottom) / (high - bottom), _power(power)) for power in marked]
     levels = (np.maximum(powers, bottom) - bottom) / (high - bottom)
-    return levels, [(0.0, "0")] * (bottom < low) + ticks, (bottom, high)
+    return levels, [(0.0, "0")] * (bottom < low) + ticks, (bottom, high), True
 
 
 def _shares(numbers: Numbers) -> Scaled:
-    return numbers, [(quarter / 4, f"{25 * quarter}%") for quarter in range(5)], None
+    return numbers, [(quarter / 4, f"{25 * quarter}%") for quarter in range(5)], (0.0, 1.0), False
+
+
+def _linear(numbers: Numbers) -> Scaled:
+    finite = numbers[np.isfinite(numbers)]
+    least, most = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 1.0)
+    gap = _round_gap(max(most / 4 - least / 4, abs(most) * 1e-4) or 1.0)
+    low = math.floor(least / gap)
+    count = max(math.ceil(most / gap) - low, 1)
+    ticks = [
+        (at / count, f"{(low + at) * gap:.6g}".replace("-", "−", 1 if low + at < 0 else 0))
+        for at in range(count + 1)
+    ]
+    return (numbers / gap - low) / count, ticks, (low * gap, (low + count) * gap), False
+
+
+def _deadest(history: History) -> str:
+    """A sentence on the layer with the greatest share of dead units in its newest step."""
+    with unobserved():
+        dead = {layer: (units <= 0).tolist() for layer, units in history.highest.items()}
+    layer = max(dead, key=lambda layer: sum(dead[layer]) / len(dead[layer]), default=None)
+    if layer is None or not any(dead[layer]):
+        return ""
+    units = [str(unit) for unit, is_dead in enumerate(dead[layer]) if is_dead]
+    name, count = _short_path(layer, _MAX_LABEL_LENGTH), len(dead[layer])
+    if len(units) == count:
+        return f"All {counted(count, 'unit')} of layer {name} are dead"
+    return (
+        f"Dead in layer {name}: {'unit' if len(units) == 1 else 'units'} {first_few(units, 5)} of {count:,}"
+    )
+
+
+def _plain(message: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in message.replace("`", ""))
 
 
 def _power(power: int) -> str:

@@ -163,7 +163,93 @@ def test_dead_and_saturated_units_are_counted_for_modules_and_functions(device):
     with nt.monitor(nn.ModuleDict({"a": modules, "b": functional})) as run:
         (modules(torch.randn(5, 4)).sum() + functional(torch.randn(5, 2, 8)).sum()).backward()
     shares = {layer: share.item() for layer, share in run.history["dead_or_saturated"].items()}
-    assert shares == pytest.approx({"a.1": 0.25, "a.3": 0.5, "b.conv": 0.75, "b.hidden": 0.1})
+    assert shares == pytest.approx({"a.0": 0.25, "a.2": 0.5, "b.conv": 0.75, "b.hidden": 0.1})
+    assert run.history["dead_or_saturated"]["a.1"] == [0.25]
+
+
+class SharedRelu(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.left, self.right = nn.Conv1d(2, 4, 3), nn.Linear(12, 5), nn.Linear(12, 5)
+        self.relu, self.pool, self.drop = nn.ReLU(), nn.MaxPool1d(2), nn.Dropout(0.1)
+
+    def forward(self, x):
+        x = self.relu(self.pool(self.conv(x))).flatten(1)
+        left, right = self.left(x), self.right(x)
+        return self.relu(self.drop(left)) + self.relu(right)
+
+
+def test_each_use_of_a_shared_relu_is_named_after_its_layer_and_its_dead_units_are_listed():
+    model, dead = SharedRelu(), {"conv": [2], "left": [0, 1, 2, 3, 4], "right": [1, 3]}
+    for name, units in dead.items():
+        layer = model.get_submodule(name)
+        nn.init.zeros_(layer.weight), nn.init.ones_(layer.bias)
+        layer.bias.data[units] = -1
+    with nt.monitor(model) as run:
+        model(torch.randn(16, 2, 8)).sum().backward()
+    assert run.dead_units == dead
+    shares = {layer: share.item() for layer, share in run.history["dead_or_saturated"].items()}
+    assert shares == pytest.approx({"conv": 0.25, "left": 1, "right": 0.4})
+    assert "drop" not in run.history["activation_std"]
+
+
+def test_a_unit_is_dead_only_if_no_micro_batch_turns_it_on():
+    model, x = network(), torch.randn(32, 4)
+    model[0].bias.data[5] = -99
+    expected = (model[0](x) <= 0).all(0)
+    with nt.monitor(model) as run:
+        for example in x.split(1):
+            model(example).sum().backward()
+    assert run.dead_units["0"] == expected.nonzero().flatten().tolist()
+    close(run.history["dead_or_saturated"]["0"], [expected.float().mean()])
+
+
+@pytest.mark.parametrize("detach", [False, True])
+@pytest.mark.parametrize("critic_steps", [1, 3])
+def test_a_gans_turn_is_one_step_with_the_gradients_that_each_optimizer_used(detach, critic_steps):
+    model = nn.ModuleDict({"G": nn.Linear(3, 4), "D": nn.Linear(4, 1)})
+    optimizers = {name: torch.optim.SGD(part.parameters(), 0.01) for name, part in model.items()}
+    norms = {"G": [], "D": []}
+    with nt.monitor(model) as run:
+        for _ in range(12):
+            for name, weight in [("D", 1)] * critic_steps + [("G", -100)]:
+                optimizers[name].zero_grad()
+                fake = model.G(torch.randn(64, 3))
+                (weight * model.D(fake.detach() if detach and name == "D" else fake).mean()).backward()
+                norms[name].append(gradient_norm(model[name]))
+                optimizers[name].step()
+    history = run.history["gradient_norm"]
+    close(history["D"], norms["D"])
+    close(history["G"][critic_steps - 1 :: critic_steps], norms["G"])
+    assert run.alarms == []
+
+
+def test_a_large_model_is_measured_at_every_step_so_that_no_head_is_missed():
+    model = nn.ModuleDict({"a": nn.Linear(512, 1024), "b": nn.Linear(512, 64)})
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with nt.monitor(model) as run:
+        for name in "abababab":
+            optimizer.zero_grad()
+            model[name](torch.randn(2, 512)).square().mean().backward()
+            optimizer.step()
+    for measure in "update_ratio", "activation_std":
+        assert (run.history[measure]["b"] > 0).tolist() == [False, True] * 4
+
+
+def test_the_loss_is_summed_over_micro_batches_and_the_history_is_a_table():
+    model, losses = network(), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with nt.monitor(model) as run:
+        for _ in range(3):
+            optimizer.zero_grad()
+            parts = [model(x).square().mean() / 2 for x in torch.randn(2, 8, 4)]
+            parts[0].backward()
+            optimizer.step(parts[1].backward)  # as Lightning accumulates
+            losses.append(sum(parts).item())
+    table = run.to_pandas()
+    assert table["step"].tolist() == [0, 1, 2]
+    close(table["loss"], losses)
+    close(table["gradient_norm/4"][2], gradient_norm(model[4]))
 
 
 def test_frozen_shared_lazy_sparse_and_parametrized_layers_are_measured():
@@ -248,7 +334,7 @@ def test_a_long_history_is_thinned_and_keeps_every_layers_spike():
     history.types = {"a": "", "b": ""}
     spikes = {"a": 777, "b": 778}
     for step in range(steps):
-        row = Row(skipped=step % 100 == 0)
+        row = Row(step, skipped=step % 100 == 0)
         row.numbers["gradient_norm"] = {layer: 9.0 if step == at else 1.0 for layer, at in spikes.items()}
         history.append(row)
     arrays = history.arrays()

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.optim.optimizer import _global_optimizer_pre_hooks
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils.checkpoint import checkpoint
 
 import nbtensor as nt
@@ -106,7 +106,10 @@ def test_the_model_pickles_and_copies_inside_the_block_and_the_copy_is_not_watch
 
 def torchs_state():
     owners = nn.Module, torch.autograd, torch.amp.GradScaler
-    return [dict(vars(owner)) for owner in owners], dict(_global_optimizer_pre_hooks)
+    return [dict(vars(owner)) for owner in owners], {
+        **_global_optimizer_pre_hooks,
+        **_global_optimizer_post_hooks,
+    }
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
@@ -137,7 +140,7 @@ def test_monitors_and_tapes_overlap_in_any_order_and_do_not_see_each_other():
         block.__exit__(None, None, None)
     assert torchs_state() == before
     assert [op.name for op in tape.ops] == [op.name for op in alone.ops]
-    assert first.history["dead_or_saturated"].keys() == {"1", "2.linear1"}
+    assert first.history["dead_or_saturated"].keys() == {"0", "2.linear1"}
     np.testing.assert_equal(first.history, second.history)
 
 
