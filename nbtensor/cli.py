@@ -12,11 +12,13 @@ from importlib.machinery import SourceFileLoader
 from itertools import count
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from nbtensor.api.arguments import limit
 from nbtensor.api.loaded_tape import load
+from nbtensor.api.monitor import MAX_TAPES, shelf_for
 from nbtensor.api.tape import Tape, recording_of
+from nbtensor.api.watching import Watch
 from nbtensor.capture import MAX_BYTES, MAX_OPS, Recorder
 from nbtensor.export.formats import FORMATS
 from nbtensor.file import archive
@@ -29,7 +31,7 @@ _SUFFIX = ".nbtape"
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    cut = words.index("--") if words[:1] == ["record"] and "--" in words else len(words)
+    cut = words.index("--") if words[:1] in (["record"], ["watch"]) and "--" in words else len(words)
     options = _parser().parse_args(words[:cut])
     options.after_dashes = words[cut + 1 :]
     try:
@@ -51,13 +53,16 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser("nbtensor", description="Record PyTorch code on a gradient tape, and read the tape.")
-    commands = parser.add_subparsers(required=True, metavar="{record,export,diagnose}")
-    record, export, diagnose = (
+    commands = parser.add_subparsers(required=True, metavar="{record,watch,export,diagnose}")
+    record, watch, export, diagnose = (
         # With abbreviations, a script's own `--max` would be refused as ambiguous.
         commands.add_parser(
-            run.__name__[1:], help=run.__doc__, description=run.__doc__, allow_abbrev=run is not _record
+            run.__name__[1:],
+            help=run.__doc__,
+            description=run.__doc__,
+            allow_abbrev=run in (_export, _diagnose),
         )
-        for run in (_record, _export, _diagnose)
+        for run in (_record, _watch, _export, _diagnose)
     )
     record.set_defaults(run=_record)
     record.add_argument("-o", "--output", help="the tape's path or URL (default: the script's name, here)")
@@ -69,6 +74,17 @@ def _parser() -> argparse.ArgumentParser:
     )
     arguments.required = False
 
+    watch.set_defaults(run=_watch)
+    watch.add_argument("-o", "--output", default=".", metavar="FOLDER", help="where tapes go (default: here)")
+    watch.add_argument("--step", type=int, action="append", default=[], help="keep this step too")
+    watch.add_argument(
+        "--stop-on-nonfinite", action="store_true", help="stop before a NaN spoils the weights"
+    )
+    watch.add_argument("--max-tapes", type=int, default=MAX_TAPES, help="keep the tapes of so many alarms")
+    watch.add_argument("--max-bytes", type=int, default=MAX_BYTES, help="keep so many bytes in each tape")
+    watch.add_argument("script")
+    watch.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's").required = False
+
     for command, run in (export, _export), (diagnose, _diagnose):
         command.set_defaults(run=run)
         command.add_argument("tape", help=f"a {_SUFFIX} file's path or URL")
@@ -77,7 +93,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--step", type=step, help='how many steps are done, or "all" for a picture of each')
     export.add_argument("--depth", type=int, help="how many levels of groups to unfold")
     export.add_argument("--quiz", action="store_true", help="in .html, ask for each gradient first")
-    for command in record, export:
+    for command in record, watch, export:
         command.add_argument(
             "--include-source", action="store_true", help="keep whole source files, and any secret in them"
         )
@@ -110,7 +126,10 @@ def _record(options: argparse.Namespace) -> int:
         code = compile(source, str(script.absolute()), "exec", dont_inherit=True)
     except SyntaxError as error:
         return _status_after(error.with_traceback(None))
-    raised = _run_script(recorder, code, [options.script, *arguments, *options.after_dashes])
+    namespace = _become_script(code, [options.script, *arguments, *options.after_dashes])
+    recorder.start(sys._getframe())
+    recorder.stop(raised := _run_script(code, namespace))
+    recorder.name_variables(namespace)
     status = _status_after(raised)
     # A process that the script forked comes here too.
     if os.getpid() == process:
@@ -120,6 +139,28 @@ def _record(options: argparse.Namespace) -> int:
             target, output = _with_ending(target, ending), _with_ending(output, ending)
         Tape(recorder.recording).include_source(options.include_source).save(target)
         _say(f"saved {output} ({summary(recorder.recording)})")
+    return status
+
+
+def _watch(options: argparse.Namespace) -> int:
+    """Run a training script, print its alarms, and save each one's step. The exit status is the script's."""
+    script, folder = Path(options.script), Path(options.output).absolute()
+    shelf = shelf_for(["alarms", *options.step], options.max_tapes, options.max_bytes)
+    try:
+        code = compile(script.read_bytes(), str(script.absolute()), "exec", dont_inherit=True)
+    except SyntaxError as error:
+        return _status_after(error.with_traceback(None))
+    folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise ValueError(f"Cannot write to {options.output}: it is read-only.")
+    watch = Watch(shelf, folder / script.stem, options.stop_on_nonfinite, options.include_source, _say)
+    namespace = _become_script(code, [options.script, *options.arguments, *options.after_dashes])
+    process = os.getpid()
+    with watch.run:
+        raised = _run_script(code, namespace)
+    status = _status_after(raised)
+    if os.getpid() == process:
+        _say(watch.summary())
     return status
 
 
@@ -136,8 +177,8 @@ def _with_ending(name: str, ending: str) -> str:
     return os.path.splitext(name)[0] + ending
 
 
-def _run_script(recorder: Recorder, code: CodeType, argv: list[str]) -> BaseException | None:
-    """Make this process the script's, as Python would, and record it. Returns whatever it raised."""
+def _become_script(code: CodeType, argv: list[str]) -> dict[str, Any]:
+    """Make this process the script's, as Python would. Returns the script's namespace."""
     # Unlike runpy's, this module outlives the run, and no frame of a library's comes between.
     main, file = ModuleType("__main__"), code.co_filename
     loader = SourceFileLoader("__main__", file)
@@ -145,15 +186,16 @@ def _run_script(recorder: Recorder, code: CodeType, argv: list[str]) -> BaseExce
     sys.modules["__main__"], sys.argv = main, argv
     if not sys.flags.safe_path:
         sys.path[0] = os.path.dirname(os.path.realpath(file))
-    raised = None
-    recorder.start(sys._getframe())
+    return vars(main)
+
+
+def _run_script(code: CodeType, namespace: dict[str, Any]) -> BaseException | None:
+    """Returns whatever it raised."""
     try:
-        exec(code, vars(main))
+        exec(code, namespace)
     except BaseException as error:
-        raised = error
-    recorder.stop(raised)
-    recorder.name_variables(vars(main))
-    return raised and raised.with_traceback(raised.__traceback__ and raised.__traceback__.tb_next)
+        return error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+    return None
 
 
 def _take_output(arguments: list[str]) -> str | None:
