@@ -1,10 +1,11 @@
 import { Fragment } from "preact";
-import { useMemo, useRef } from "preact/hooks";
+import { useMemo, useRef, useState } from "preact/hooks";
 import { Gutter } from "../live/Gutter.tsx";
-import type { Excerpt, Span } from "../model/scene.ts";
+import type { Excerpt, Fold, Node, Span } from "../model/scene.ts";
 import { useViewer } from "../state.ts";
 import { useReveal } from "../useReveal.ts";
-import { inputNamed, opAt, opOf } from "./locate.ts";
+import { baseName, CallStack } from "./CallStack.tsx";
+import { type Frame, framesOf, inputNamed, opAt, opOf, ownLevel } from "./locate.ts";
 import { sliceTokens, type Token, tokenise } from "./tokens.ts";
 
 const tokenised = new WeakMap<Excerpt, Token[][]>();
@@ -21,8 +22,10 @@ export function SourcePane() {
   const pane = useRef<HTMLElement>(null);
   const subject = state.subject.value;
   const op = subject && (subject.op ?? opOf(tape, subject.item));
-  const span = op === undefined ? null : tape.site(op).span;
-  const index = (span ?? (state.end ? tape.site(op ?? 0).span : null))?.excerpt ?? 0;
+  const frames = op === undefined ? [] : framesOf(tape, op);
+  const { level, choose } = useLevel(frames);
+  const span = frames[level]?.span ?? null;
+  const index = (span ?? (state.end && op === undefined ? framesOf(tape, 0)[0]?.span : null))?.excerpt ?? 0;
   const file = tape.scene.excerpts[index]?.file;
   const excerpts = tape.scene.excerpts.filter((excerpt) => excerpt.file === file);
 
@@ -55,7 +58,11 @@ export function SourcePane() {
       style={{ "--digits": digits }}
       onClick={onClick}
     >
-      {isNamedFile(file) && <p class="nbt-file">{file.split(/[\\/]/).at(-1)}</p>}
+      {frames.length > 1 ? (
+        <CallStack frames={frames} level={level} choose={choose} />
+      ) : (
+        isNamedFile(file) && <p class="nbt-file">{baseName(file)}</p>
+      )}
       {excerpts.map((excerpt, i) => (
         <Fragment key={excerpt.first}>
           {i > 0 && <Gap first={lineAfter(excerpts[i - 1])} last={excerpt.first - 1} />}
@@ -64,6 +71,27 @@ export function SourcePane() {
       ))}
     </section>
   );
+}
+
+/**
+ * Which frame the pane shows, from 0 for the user's own call. Stepping starts there, and keeps the level that
+ * the user chooses. A selected card, or a breakpoint, starts at its own line.
+ */
+function useLevel(frames: Frame[]): { level: number; choose(level: number): void } {
+  const { tape, subject, selection, program } = useViewer();
+  const [stepping, setStepping] = useState(0);
+  const [chosen, setChosen] = useState<{ item: Node | Fold; level: number }>();
+  const deepest = frames.length - 1;
+  const item = subject.value?.item;
+  if (!item || !(selection.value || program.breakpoints.some(({ hit }) => hit))) {
+    const choose = (level: number) => setStepping(level < deepest ? level : Number.POSITIVE_INFINITY);
+    return { level: Math.min(stepping, deepest), choose };
+  }
+  const own = subject.value?.op === undefined ? ownLevel(tape, item, frames) : deepest;
+  return {
+    level: chosen?.item === item ? Math.min(chosen.level, deepest) : own,
+    choose: (level) => setChosen({ item, level }),
+  };
 }
 
 function lineAfter(excerpt: Excerpt | undefined): number {
@@ -104,7 +132,7 @@ function scrollToMark(pane: HTMLElement): void {
   const mark = pane.querySelector("mark");
   if (!mark) return;
   const [outer, inner] = [pane.getBoundingClientRect(), mark.getBoundingClientRect()];
-  if (inner.top < outer.top + 24 || inner.bottom > outer.bottom - 8) {
+  if (inner.top < outer.top + 32 || inner.bottom > outer.bottom - 8) {
     pane.scrollTop += inner.top - outer.top - outer.height / 2 + inner.height / 2;
   }
 }
