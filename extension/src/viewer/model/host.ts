@@ -33,7 +33,7 @@ export interface Requests {
   dependencies: { request: { op: number }; answer: Dependencies };
   tensor: {
     request: TensorKey & { index?: number[]; around?: [number, number] };
-    answer: Detail | { missing: string } | { sketch: true; statistics: Statistics };
+    answer: Detail | { missing: string } | { sketch: true; statistics: Statistics; why?: string };
   };
 }
 

@@ -72,7 +72,11 @@ function Fetched({ tensor, preview, shape }: { tensor: TensorKey; preview: Previ
           <div class="nbt-beside">
             <Summary statistics={sketch.statistics} of={tensor.of} />
             <p class="nbt-hint">
-              Only this summary was kept. Raise <code>max_bytes</code> to keep the whole tensor.
+              {sketch.why ?? (
+                <>
+                  Only this summary was kept. Raise <code>max_bytes</code> to keep the whole tensor.
+                </>
+              )}
             </p>
           </div>
         ) : (
