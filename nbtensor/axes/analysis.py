@@ -33,6 +33,11 @@ class Axes:
         declared = self._declared.get(value.index) or [None] * len(axes)
         return tuple(name or self._names.get(find(axis)) for name, axis in zip(declared, axes, strict=True))
 
+    def inferred_names(self, value: Value) -> tuple[str | None, ...]:
+        """What `names` would be if the user had given none."""
+        find = self._inference.classes.find
+        return tuple(self._inference.names.get(find(axis)) for axis in self._facts.axes[value.index])
+
     def roles(self, value: Value, axis: int) -> list[tuple[str | None, int]]:
         """The inferred name and the size of each axis that was merged into this one, or else its own.
 

@@ -4,7 +4,7 @@ All of the work is done on the tensor's own device.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -110,12 +110,27 @@ def grid(tensor: Tensor, index: Sequence[int], rows: range, columns: range, most
     if tensor.is_sparse:
         return Grid(_sparse_cells(tensor, index, rows, columns, block), block)
     matrix = torch.atleast_2d(tensor[tuple(index)])[rows.start : rows.stop, columns.start : columns.stop]
-    if block != (1, 1):
-        shape = [math.ceil(length / size) for length, size in zip(matrix.shape, block, strict=True)]
-        matrix = ordered(unexpanded(matrix))
-        high, low = (_pool(matrix, block, extreme) for extreme in (torch.amax, torch.amin))
-        matrix = _greater_magnitude(high, low).expand(shape)
-    return Grid(matrix, block)
+    return Grid(pooled(matrix, block), block)
+
+
+def pooled(matrices: Tensor, block: tuple[int, int]) -> Tensor:
+    """The element of greatest magnitude in each block of the last two axes."""
+    if block == (1, 1):
+        return matrices
+    sides = [math.ceil(length / size) for length, size in zip(matrices.shape[-2:], block, strict=True)]
+    distinct = ordered(unexpanded(matrices))
+    high, low = (_pool(distinct, block, extreme) for extreme in (torch.amax, torch.amin))
+    return _greater_magnitude(high, low).expand(*matrices.shape[:-2], *sides)
+
+
+def largest(tensor: Tensor, axes: Iterable[int]) -> Tensor:
+    """The element of greatest magnitude along these axes of a strided tensor, which stay with size 1."""
+    long = tuple(axis for axis in axes if tensor.size(axis) > 1)
+    if not long:
+        return ordered(tensor)
+    distinct = ordered(unexpanded(tensor))
+    found = _greater_magnitude(distinct.amax(long, keepdim=True), distinct.amin(long, keepdim=True))
+    return found.expand([1 if axis in long else size for axis, size in enumerate(tensor.shape)])
 
 
 def thumbnail(tensor: Tensor) -> Grid:
@@ -126,16 +141,16 @@ def thumbnail(tensor: Tensor) -> Grid:
     return grid(tensor, [0] * (tensor.dim() - 2), range(rows), range(columns), THUMBNAIL)
 
 
-def _pool(matrix: Tensor, block: tuple[int, int], reduce: Callable[..., Tensor]) -> Tensor:
+def _pool(matrices: Tensor, block: tuple[int, int], reduce: Callable[..., Tensor]) -> Tensor:
     for size in block:
         if size > 1:
-            whole = matrix.shape[0] // size * size
-            rest = matrix[whole:]
-            matrix = reduce(matrix[:whole].unflatten(0, (-1, size)), 1)
-            if rest.shape[0]:
-                matrix = torch.cat([matrix, reduce(rest, 0, keepdim=True)])
-        matrix = matrix.T
-    return matrix
+            whole = matrices.shape[-2] // size * size
+            parts = [reduce(matrices[..., :whole, :].unflatten(-2, (whole // size, size)), -2)]
+            if whole < matrices.shape[-2]:
+                parts.append(reduce(matrices[..., whole:, :], -2, keepdim=True))
+            matrices = torch.cat(parts, -2) if len(parts) > 1 else parts[0]
+        matrices = matrices.mT
+    return matrices
 
 
 def _greater_magnitude(high: Tensor, low: Tensor) -> Tensor:

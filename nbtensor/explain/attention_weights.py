@@ -46,6 +46,16 @@ def attention_ops(recording: Recording, group: Group | None = None) -> list[Op]:
     ]
 
 
+def count_weights(op: Op) -> int:
+    """How many weights one of `attention_ops` has, without computing them."""
+    result = op.outputs[0]
+    if op.name == _MULTI_HEAD:
+        return int(result.shape[:-1].numel() * op.args[1].shape[0] * argument(op, 4, "num_heads"))
+    if op.name == _FUSED:
+        return int(result.shape[:-1].numel() * argument(op, 1, "key").shape[-2])
+    return result.shape.numel()
+
+
 def attention_weights(recording: Recording, where: Op | Group, roles: Roles) -> AttentionWeights:
     """The weights at one of `attention_ops`, or of the only attention in a module's call."""
     op = _only_attention(recording, where)

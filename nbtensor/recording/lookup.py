@@ -151,6 +151,15 @@ def has_only_shapes(recording: Recording) -> bool:
     return bool(recording.values) and all(v.kept is None and not v.uninitialised for v in recording.values)
 
 
+def shows_axis_names(recording: Recording) -> bool:
+    """False for a tape of scalars and vectors, whose axes need no names to be told apart, unless given."""
+    return bool(recording.declarations) or recording.cached(_has_matrices)
+
+
+def _has_matrices(recording: Recording) -> bool:
+    return any(len(value.shape) > 1 for value in recording.values)
+
+
 def why_missing(value: Value, traced: bool) -> str:
     """Why a tape lacks a value's numbers, or its gradient's. `traced` is what `has_only_shapes` says."""
     return "no data" if traced or value.device.type == "meta" else "not kept"

@@ -16,6 +16,7 @@ from nbtensor.explain.notation import significant_digits
 from nbtensor.explain.tangents import explain_tangent
 from nbtensor.recording import Op, Recording, Step, Value
 from nbtensor.recording.graph import is_uninitialised, uninitialised_text
+from nbtensor.recording.lookup import shows_axis_names
 from nbtensor.view import schema
 from nbtensor.view.labels import call_text
 from nbtensor.view.panels import as_panel
@@ -25,6 +26,8 @@ from nbtensor.view.schema import Json
 _MAX_STEPS, _MAX_ELEMENTS, _MAX_BYTES = 160, 100_000, 48_000
 #: The picture does not wait for the explanation of a larger op.
 _MAX_OPENING_ELEMENTS = 1_000_000
+#: Naming the axes takes about 70 µs for each op.
+_MAX_NAMED_OPS = 1500
 #: A rule's arithmetic can take several times an op's memory, which merely looking at a tape must not risk.
 _MAX_OP_ELEMENTS = 50_000_000
 #: `cat` may have thousands of arguments.
@@ -38,9 +41,15 @@ def step_key(step: Step) -> str:
     return f"{step.phase}{'' if step.pass_index is None else step.pass_index} {step.op.index}"
 
 
+def is_quick_to_name(recording: Recording) -> bool:
+    """Whether a scene can wait for the names of the tape's axes. If not, they come with requests."""
+    is_wanted = bool(recording.declarations)
+    return is_wanted or len(recording.ops) <= _MAX_NAMED_OPS or not shows_axis_names(recording)
+
+
 def default_steps(recording: Recording, position: int | None = None) -> list[Step]:
     """The steps to explain ahead: the one that a viewer opens after and, on a small tape, all the others."""
-    opening = recording.steps[:position][-1:]
+    opening = recording.steps[:position][-1:] if is_quick_to_name(recording) else []
     if len(recording.steps) <= _MAX_STEPS and _elements(recording.values) <= _MAX_ELEMENTS:
         return list(dict.fromkeys([*opening, *reversed(recording.steps)]))
     return [
@@ -54,6 +63,8 @@ class Explainer:
 
     digits: int = 3
     jacobians: Callable[[Op], Mapping[int, Tensor]] | None = None
+    #: Whether a picture has the number of each cell, however many there are.
+    all_numbers: bool = False
 
     def by_key(self, steps: Iterable[Step]) -> dict[str, schema.Explanation]:
         """As a scene holds them: those of the first steps, up to so many bytes."""
@@ -169,7 +180,9 @@ class Explainer:
             picture = (*picture[: _MAX_ITEMS - 3], "…", *picture[-2:])
 
         def panel(item: Panel) -> Json:
-            found = as_panel(item.tensor, digits=self.digits, crop="⊙" in picture)
+            found = as_panel(
+                item.tensor, digits=self.digits, crop="⊙" in picture, all_numbers=self.all_numbers
+            )
             value = value_of.get(item)
             if value is not None and found["shape"] == list(value.shape):
                 found["value"] = value.index

@@ -11,6 +11,7 @@ from nbtensor.recording import Recording, Step
 from nbtensor.recording.lookup import has_only_shapes
 from nbtensor.recording.shared_source import shared_source
 from nbtensor.view import findings
+from nbtensor.view.attention import list_attention
 from nbtensor.view.edits import edits
 from nbtensor.view.explanations import Explainer, default_steps
 from nbtensor.view.folds import FoldTree, Outline
@@ -20,7 +21,7 @@ from nbtensor.view.replayable import changeable, why_no_replay
 from nbtensor.view.schema import Scene
 from nbtensor.view.sources import sources
 from nbtensor.view.timeline import packed, runs
-from nbtensor.view.values import describe_values
+from nbtensor.view.values import describe_values, meanings
 
 #: A scene describes every pass of a tape that has no more than this.
 _ALL_PASSES = 20
@@ -85,6 +86,7 @@ class _SceneBuilder:
         self._recording = recording
         self.tree, self.transfers = FoldTree(recording), transfers(recording)
         self._previews: PreviewCache = {}
+        self._meaning_of, self._attention = meanings(recording), list_attention(recording)
         self._runs, self._edits = runs(recording.steps), edits(recording)
         self._all_sources = cache(partial(sources, recording, lambda op: True))
         self._traced, self._no_replay = has_only_shapes(recording), why_no_replay(recording)
@@ -101,7 +103,7 @@ class _SceneBuilder:
         )
         graph, previews = (
             Graph(recording, outline, held, self.transfers),
-            PreviewTable(self._previews, self._traced),
+            PreviewTable(self._previews, self._traced, self._meaning_of),
         )
         relevant = _passes_to_describe(recording, graph)
         passes = set(sorted(relevant)[-limits.passes :])
@@ -143,6 +145,8 @@ class _SceneBuilder:
             "changeable": changeable(recording, graph.shown),
             "noReplay": self._no_replay,
         }
+        if self._attention and not self._traced:
+            scene["attention"] = self._attention
         return packed(scene)
 
 

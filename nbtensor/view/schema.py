@@ -18,6 +18,9 @@ class Preview(TypedDict, total=False):
     columns: int
     numbers: list[Any]
     cells: str
+    part: str
+    image: str
+    dead: list[list[int]]
     nan: int
     inf: int
 
@@ -41,6 +44,8 @@ class Value(TypedDict):
     index: int
     name: str
     shape: list[int]
+    axes: NotRequired[list[str | None]]
+    labelled: NotRequired[bool]
     dtype: str
     device: str
     requiresGrad: bool
@@ -50,6 +55,12 @@ class Value(TypedDict):
     data: int
     tangent: Tangent | None
     gradients: list[Gradient]
+
+
+class Attention(TypedDict):
+    op: int
+    value: int
+    name: str
 
 
 class Failure(TypedDict):
@@ -178,6 +189,7 @@ class Scene(TypedDict):
     edits: list[Edit]
     changeable: list[int]
     noReplay: str | None
+    attention: NotRequired[list[Attention]]
     #: How many times `nt.interact` has replaced the tape.
     rerun: NotRequired[int]
     session: NotRequired[Session]

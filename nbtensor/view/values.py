@@ -1,16 +1,23 @@
 """What a scene says of each value: its data, and how its gradient grows step by step in each pass."""
 
-from collections.abc import Iterator
-from functools import reduce
+from collections.abc import Callable, Iterator
+from functools import cache, reduce
 from itertools import groupby
 
+from nbtensor.axes import Meaning, meaning_of
 from nbtensor.common.elements import add
 from nbtensor.common.stats import Kept
 from nbtensor.common.words import dtype_text, shorten
-from nbtensor.recording import Value
+from nbtensor.recording import Recording, Value
 from nbtensor.view import schema
+from nbtensor.view.explanations import is_quick_to_name
 from nbtensor.view.graph import Graph
 from nbtensor.view.preview import PreviewTable
+
+
+def meanings(recording: Recording) -> Callable[[Value], Meaning]:
+    """What a scene takes each value's axes to be."""
+    return cache(meaning_of if is_quick_to_name(recording) else lambda value: Meaning.unknown(value.shape))
 
 
 def describe_values(graph: Graph, passes: set[int], previews: PreviewTable) -> dict[str, schema.Value]:
@@ -41,6 +48,11 @@ def describe_values(graph: Graph, passes: set[int], previews: PreviewTable) -> d
                 for pass_index in sorted(passes.intersection(value.gradients))
             ],
         }
+        meaning = previews.meaning_of(value)
+        if any(meaning.names):
+            described[str(value.index)]["axes"] = [name and shorten(name) for name in meaning.names]
+        if any(meaning.labels):
+            described[str(value.index)]["labelled"] = True
     return described
 
 

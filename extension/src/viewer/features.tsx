@@ -10,6 +10,7 @@ import { ValueTab } from "./inspector/ValueTab.tsx";
 import { live } from "./live/index.ts";
 import { quiz } from "./quiz/index.ts";
 import { useViewer } from "./state.ts";
+import { AttentionTab } from "./tensor/AttentionTab.tsx";
 import { whatIf } from "./whatif/index.ts";
 
 /** A function, not a constant, because of an import cycle: some of these tabs import `FeatureSlot`. */
@@ -17,6 +18,7 @@ const features = (): Feature[] => [
   { tab: { name: "Chain rule", Panel: ChainRuleTab, defaultFor: ["backward", "tangent"] } },
   { tab: { name: "Value", Panel: ValueTab, defaultFor: ["start", "forward"] } },
   { tab: { name: "Gradient", Panel: GradientTab } },
+  { tab: { name: "Attention", Panel: AttentionTab, isOffered: ({ tape }) => Boolean(tape.scene.attention) } },
   { tab: { name: "Tape", Panel: TapeTab } },
   quiz,
   { ...findings, revealsAnswers: true },

@@ -10,11 +10,10 @@ from typing import Any
 import msgspec
 
 from nbtensor.recording import Recording
-from nbtensor.view.detail import detail
 from nbtensor.view.explanations import Explainer, step_key
 from nbtensor.view.options import viewer_options
 from nbtensor.view.panels import MAX_NUMBERS
-from nbtensor.view.requests import answer, kept_for, step_for
+from nbtensor.view.requests import answer, step_for, tensor_for
 from nbtensor.view.saved import prefetch
 from nbtensor.view.saved.work import work_of
 from nbtensor.view.scene import build_scene
@@ -77,6 +76,7 @@ class _Packer:
         """Pack answers, the most wanted first, and say what did not fit the budget."""
         recording, scenes, drawn = self._recording, self._scenes, self._drawn
         diagnosed = scenes[0]["findings"] is not None or self._add_all("findings", [{}])
+        self._add_all("tensor", prefetch.examples(scenes[0]))
         self._add_all("account", prefetch.steps(recording, drawn))
         self._open_folds(depth=prefetch.ALL_LEVELS)
         self._add_all("account", prefetch.steps(recording, drawn))
@@ -93,8 +93,11 @@ class _Packer:
             "some tensors' numbers, but not their thumbnails": self._add_all(
                 "tensor", prefetch.tensors(scenes)
             )
-            and self._add_all("tensor", prefetch.slices(scenes)),
+            and self._add_all("tensor", prefetch.slices(recording, scenes)),
         }
+        if all(is_whole.values()):
+            self._add_all("account", prefetch.steps_with_numbers(recording, drawn))
+            self._add_all("tensor", prefetch.other_layouts(recording, scenes))
         return [part for part, whole in is_whole.items() if not whole]
 
     def finish(self) -> bytes:
@@ -155,10 +158,9 @@ class _Packer:
     def _answer(self, kind: str, request: Json) -> object:
         recording = self._recording
         if kind == "tensor":
-            return detail(
-                kept_for(recording, request), request.get("index", ()), digits=self._explainer.digits
-            )
-        known = kind == "account" and self._scenes[0]["accounts"].get(step_key(step_for(recording, request)))
+            return tensor_for(recording, request, self._explainer.digits)
+        is_plain = kind == "account" and "numbers" not in request
+        known = is_plain and self._scenes[0]["accounts"].get(step_key(step_for(recording, request)))
         return known or answer(recording, kind, request, self._explainer)
 
     def _add(self, kind: str, request: Json, found: object, always: bool = False) -> bool:

@@ -1,10 +1,17 @@
 """The requests that a viewer of some scenes may make, each kind in the order that they are likely to come."""
 
+import math
 from collections.abc import Container, Iterator, Sequence
 from itertools import islice, product
 
+from nbtensor.axes import meaning_of
+from nbtensor.common.layouts import REDUCTIONS, Layout
 from nbtensor.recording import Recording
 from nbtensor.view import schema
+from nbtensor.view.attention import weights_at
+from nbtensor.view.detail import MAX_TILES
+from nbtensor.view.panels import MAX_NUMBERS
+from nbtensor.view.saved.work import work_of
 from nbtensor.view.schema import Json, Scene
 
 #: Deeper than any fold.
@@ -23,16 +30,55 @@ def steps(recording: Recording, ops: Container[int] | None = None) -> Iterator[J
             yield {"phase": step.phase, "op": step.op.index, "pass": step.pass_index}
 
 
+def steps_with_numbers(recording: Recording, ops: Container[int]) -> Iterator[Json]:
+    """The same steps as a viewer asks for them when the pointer is on a picture that has only colours."""
+    for request in steps(recording, ops):
+        op = recording.ops[request["op"]]
+        if any(value.shape.numel() > MAX_NUMBERS for value in (*op.inputs, *op.outputs)):
+            yield {**request, "numbers": True}
+
+
+def examples(scene: Scene) -> Iterator[Json]:
+    """What a reader looks at first: an image or a text with its gradient, and the first attention."""
+
+    def is_example(value: schema.Value) -> bool:
+        is_text = value.get("labelled") and value["gradients"]
+        return bool(is_text or "image" in scene["glances"][value["data"]]) and value["kind"] != "parameter"
+
+    for value in islice(filter(is_example, scene["values"].values()), 2):
+        for key, _ in islice(_previews(value), 2):
+            yield {"value": value["index"], **key, "layout": "usual"}
+    yield from islice(_attention([scene]), 1)
+
+
 def tensors(scenes: Sequence[Scene]) -> Iterator[Json]:
-    """Each tensor of which a scene has only a thumbnail."""
-    return (request for request, _ in _thumbnails(scenes))
+    """Each tensor of which a scene has only a thumbnail, or lacks the labels; and each attention."""
+    yield from _attention(scenes)
+    for scene in scenes:
+        for value in reversed(scene["values"].values()):
+            for key, row in _previews(value):
+                preview = scene["glances"][row]
+                if "cells" in preview or ("numbers" in preview and value.get("labelled")):
+                    yield {"value": value["index"], **key, "layout": "usual"}
 
 
-def slices(scenes: Sequence[Scene]) -> Iterator[Json]:
-    """Each matrix but the first of a tensor that has more than two axes."""
-    for request, shape in _thumbnails(scenes):
-        for index in islice(product(*map(range, shape[:-2])), 1, None):
-            yield {**request, "index": list(index)}
+def slices(recording: Recording, scenes: Sequence[Scene]) -> Iterator[Json]:
+    """Each slice but the first of those tensors, and each tile by itself."""
+    for request, shape, usual in _with_layouts(recording, scenes):
+        if "tiles" in usual:
+            for first in range(MAX_TILES, shape[usual.index("tiles")], MAX_TILES):
+                yield {**request, "firstTile": first}
+        for layout in dict.fromkeys([usual, tuple(0 if use == "tiles" else use for use in usual)]):
+            choices = (range(size) if use == 0 else [use] for use, size in zip(layout, shape, strict=True))
+            yield from ({**request, "layout": list(each)} for each in product(*choices) if each != usual)
+
+
+def other_layouts(recording: Recording, scenes: Sequence[Scene]) -> Iterator[Json]:
+    """Those that differ from the usual one in that a single axis is tiled or reduced."""
+    for request, shape, usual in _with_layouts(recording, scenes):
+        for use, axis in product(("tiles", *REDUCTIONS), range(len(shape))):
+            if shape[axis] > 1 and len(shape) > 1 and use not in usual:
+                yield {**request, "layout": [*usual[:axis], use, *usual[axis + 1 :]]}
 
 
 def cards(scenes: Sequence[Scene]) -> Json:
@@ -45,12 +91,26 @@ def cards(scenes: Sequence[Scene]) -> Json:
     return {"spans": sorted(spans), "values": sorted(leaves)}
 
 
-def _thumbnails(scenes: Sequence[Scene]) -> Iterator[tuple[Json, list[int]]]:
-    for scene in scenes:
-        for value in reversed(scene["values"].values()):
-            for key, row in _previews(value):
-                if "cells" in scene["glances"][row]:
-                    yield {"value": value["index"], **key}, value["shape"]
+def _attention(scenes: Sequence[Scene]) -> Iterator[Json]:
+    for attention in scenes[0].get("attention", ()):
+        yield {"value": attention["value"], "of": "attention", "layout": "usual"}
+
+
+def _with_layouts(
+    recording: Recording, scenes: Sequence[Scene]
+) -> Iterator[tuple[Json, Sequence[int], Layout]]:
+    for request in tensors(scenes):
+        value = recording.values[request["value"]]
+        if request["of"] != "attention":
+            meaning = meaning_of(value)
+        elif value.op and work_of(recording, "tensor", request) < math.inf:
+            try:
+                _, meaning = weights_at(recording, value.op)
+            except ValueError:  # the tape did not keep the queries or the keys
+                continue
+        else:
+            continue
+        yield request, meaning.shape, meaning.layout
 
 
 def _previews(value: schema.Value) -> Iterator[tuple[Json, int]]:

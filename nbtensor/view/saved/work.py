@@ -9,13 +9,14 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
+from nbtensor.explain.attention_weights import count_weights
 from nbtensor.recording import Recording, Value
 from nbtensor.view.schema import Json
 
 #: An answer about one op or tensor may take several times its memory, so a larger one is never worked out.
 _MAX_ELEMENTS = 4_000_000
 #: By kind of request: the work of any answer, and the work for each million elements that it reads.
-_ABOUT_ONE = {"account": (1.5, 15), "dependencies": (0.5, 15), "tensor": (2.0, 10)}
+_ABOUT_ONE = {"account": (1.5, 15), "dependencies": (0.5, 15), "tensor": (3.0, 25)}
 #: By kind of request, or of measure: the work for each thousand ops of the tape, and for each million
 #: elements on it.
 _ABOUT_ALL = {"findings": (45, 3), "scene": (12, 1), "gradient": (25, 0.3), "saved": (2, 0), "time": (1, 0)}
@@ -26,7 +27,10 @@ def work_of(recording: Recording, kind: str, request: Json) -> float:
     if kind in _ABOUT_ALL:
         per_op, per_element = _ABOUT_ALL[kind]
         return 4 + per_op * len(recording.ops) / 1e3 + per_element * recording.cached(_all_elements) / 1e6
-    if kind == "tensor":
+    if kind == "tensor" and request["of"] == "attention":
+        attention = recording.values[request["value"]].op
+        elements = 2 * count_weights(attention) if attention else 0
+    elif kind == "tensor":
         elements = _elements([recording.values[request["value"]]])
     else:
         op = recording.ops[request["op"]]

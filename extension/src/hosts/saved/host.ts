@@ -5,6 +5,7 @@ import type { Host, Requests } from "../../viewer/model/host.ts";
 import type { Scene } from "../../viewer/model/scene.ts";
 import type { Bundle, Entry } from "./bundle.ts";
 import { sceneWith } from "./folds.ts";
+import { fromMatrices } from "./matrices.ts";
 
 type Measure = Requests["measure"];
 
@@ -13,7 +14,7 @@ const leftOut = (what: string) => `${what} left out of this saved copy, and need
 const ERRORS: Partial<Record<keyof Requests, string>> = {
   scene: leftOut("The inside of this group was"),
   account: leftOut("This step's chain rule was"),
-  tensor: leftOut("The rest of this tensor was"),
+  tensor: leftOut("This view of the tensor was"),
   findings: leftOut("The diagnosis was"),
   measure: leftOut("This measure was"),
   search: "The rest needs a kernel.",
@@ -30,10 +31,9 @@ export function savedHost(bundle: Bundle): { scene: Scene; host: Host } {
   const answers = new Map(bundle.entries.map(([kind, request, answer]) => [keyOf(kind, request), answer]));
   const ofKind = (wanted: string) => bundle.entries.filter(([kind]) => kind === wanted);
   const explanations = Object.fromEntries(
-    ofKind("account").map(([, step, explanation]) => [
-      explanationKey(step as unknown as StepKey),
-      explanation,
-    ]),
+    ofKind("account")
+      .filter(([, { numbers }]) => !numbers)
+      .map(([, step, explanation]) => [explanationKey(step as unknown as StepKey), explanation]),
   ) as Scene["accounts"];
   const [{ findings, session }] = bundle.scenes;
   const isLive = session?.status === "paused" || session?.status === "running";
@@ -49,6 +49,8 @@ export function savedHost(bundle: Bundle): { scene: Scene; host: Host } {
 
   function find(kind: keyof Requests, request: object): unknown {
     if (kind === "measure") return measure(ofKind(kind), request as Measure["request"]);
+    if (kind === "tensor" && !answers.has(keyOf(kind, request)))
+      return fromMatrices(request as Requests["tensor"]["request"], (old) => answers.get(keyOf(kind, old)));
     if (kind !== "scene") return answers.get(keyOf(kind, request));
     const scene = sceneWith(bundle.scenes, (request as Requests["scene"]["request"]).open);
     return scene && restore(scene);

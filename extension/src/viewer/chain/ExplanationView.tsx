@@ -4,7 +4,7 @@ import { useViewer } from "../state.ts";
 import { useRequest } from "../useRequest.ts";
 import { CopyButton } from "./CopyButton.tsx";
 import { Equation } from "./Maths.tsx";
-import { RowView } from "./RowView.tsx";
+import { type ExactRow, RowView } from "./RowView.tsx";
 
 /** The explanation of one step. With `only`, just the parts about that value's gradient. */
 export function ExplanationView({ step: { phase, op, pass }, only }: { step: StepKey; only?: number }) {
@@ -13,6 +13,9 @@ export function ExplanationView({ step: { phase, op, pass }, only }: { step: Ste
   const inScene = tape.scene.accounts[key];
   const { answer, error } = useRequest("account", inScene ? undefined : { phase, op, pass });
   const [choice, choose] = useState({ key, index: 0 });
+  // A large picture comes as colours. Its numbers are asked for once the pointer has been on it.
+  const [pointedAt, setPointedAt] = useState<string>();
+  const exact = useRequest("account", pointedAt === key ? { phase, op, pass, numbers: true } : undefined);
   const explanation = inScene ?? answer;
   if (!explanation)
     return <p class={error ? "nbt-hint" : "nbt-hint nbt-waiting"}>{error ?? "Working it out…"}</p>;
@@ -40,7 +43,18 @@ export function ExplanationView({ step: { phase, op, pass }, only }: { step: Ste
         )}
         {parts.map(
           (part, index) =>
-            (!oneAtATime || part === chosen) && <PartView key={`${key} ${index}`} part={part} op={op} />,
+            (!oneAtATime || part === chosen) && (
+              <PartView
+                key={`${key} ${index}`}
+                part={part}
+                op={op}
+                exact={{
+                  answer: exact.answer?.parts[explanation.parts.indexOf(part)]?.picture,
+                  error: exact.error,
+                  ask: () => setPointedAt(key),
+                }}
+              />
+            ),
         )}
         {explanation.ahead?.length && !isQuizzing ? (
           <div class="nbt-way-back">
@@ -58,14 +72,14 @@ export function ExplanationView({ step: { phase, op, pass }, only }: { step: Ste
   );
 }
 
-function PartView({ part, op }: { part: Part; op: number }) {
+function PartView({ part, op, exact }: { part: Part; op: number; exact: ExactRow }) {
   const { call, rule, numbers = "", where = [], picture, text } = part;
   return (
     <div class="nbt-part">
       {call && <code>{call}</code>}
       {/* The equation leaves out its numbers if a picture shows them. */}
       {rule && <Equation rule={rule} numbers={picture.length ? "" : numbers} where={where} />}
-      {picture.length > 0 && <RowView row={picture} op={op} />}
+      {picture.length > 0 && <RowView row={picture} op={op} exact={exact} />}
       {text && <p>{text}</p>}
     </div>
   );

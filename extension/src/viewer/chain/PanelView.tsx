@@ -1,5 +1,6 @@
 import type { Panel } from "../model/explanation.ts";
-import { formatNumber, formatShape, nonfiniteLabel } from "../model/format.ts";
+import { formatNumber, formatShape, formatSpan, nonfiniteLabel } from "../model/format.ts";
+import type { Scalar } from "../model/scene.ts";
 import { useViewer } from "../state.ts";
 import { thumbnail } from "../tensor/heat.ts";
 import { indexOf } from "./links.ts";
@@ -12,13 +13,31 @@ interface Props {
   point: (element: number | undefined) => void;
 }
 
+/** The index of a cell. Where a panel is scaled down, it has a range of rows or columns. */
+function indexText({ shape, part, block = [1, 1], glance: preview }: Panel, cell: number): string {
+  if (!part || !shape || "missing" in preview) return `[${indexOf(cell, shape ?? []).join(", ")}]`;
+  const sizes = [1, ...shape].slice(-2);
+  const spans = [Math.floor(cell / preview.columns), cell % preview.columns].map((at, axis) =>
+    formatSpan(at * (block[axis] ?? 1), block[axis] ?? 1, sizes[axis] ?? 1),
+  );
+  return `[${[...shape.map(() => 0), ...spans].slice(-shape.length).join(", ")}]`;
+}
+
 /** One labelled tensor of a picture. */
-export function PanelView({ panel, cell, marked, point }: Props) {
+export function PanelView({
+  panel,
+  cell,
+  marked,
+  point,
+  numbers,
+  whyNoNumbers,
+}: Props & { numbers: Scalar[] | undefined; whyNoNumbers: string }) {
   const { precision } = useViewer();
   const { glance: preview, shape } = panel;
   const only = marked.length === 1 ? marked[0] : undefined;
-  const number = only !== undefined && "numbers" in preview ? preview.numbers[only] : undefined;
-  const reading = number === undefined ? "" : ` = ${formatNumber(number, precision)}`;
+  const number = only === undefined ? undefined : numbers?.[only];
+  const sign = panel.part === "scaled down" && String(panel.block) !== "1,1" ? "largest" : "=";
+  const reading = number === undefined ? whyNoNumbers : `${sign} ${formatNumber(number, precision)}`;
   const isScalar = "numbers" in preview && preview.numbers.length === 1;
   const nonfinite = nonfiniteLabel(preview);
   return (
@@ -33,16 +52,14 @@ export function PanelView({ panel, cell, marked, point }: Props) {
       )}
       <p class="nbt-extent">
         {shape &&
-          (only === undefined || isScalar
-            ? formatShape(shape)
-            : `[${indexOf(only, shape).join(", ")}]${reading}`)}
+          (only === undefined || isScalar ? formatShape(shape) : `${indexText(panel, only)} ${reading}`)}
         {panel.part && <span>{nonfinite ? `has ${nonfinite}` : panel.part}</span>}
       </p>
     </figure>
   );
 }
 
-function Cells({ panel: { glance: preview, of, label, part }, cell, marked, point }: Props) {
+function Cells({ panel: { glance: preview, of, label }, cell, marked, point }: Props) {
   const { precision } = useViewer();
   if ("missing" in preview) return null;
   const { rows, columns } = preview;
@@ -67,7 +84,7 @@ function Cells({ panel: { glance: preview, of, label, part }, cell, marked, poin
       width={width}
       height={height}
       data-digits={cell.digits}
-      onPointerMove={part ? undefined : onPointerMove}
+      onPointerMove={onPointerMove}
       onPointerLeave={() => point(undefined)}
     >
       <image href={thumbnail(preview, of)} width={width} height={height} preserveAspectRatio="none" />

@@ -5,7 +5,9 @@ import type { Reading } from "../model/moment.ts";
 import type { Role, Scalar, Value } from "../model/scene.ts";
 import { useViewer } from "../state.ts";
 import { cssColour, normalise, thumbnail } from "../tensor/heat.ts";
+import { axisNames, captionsOf } from "./captions.ts";
 import {
+  CAPTION,
   CELL_GAP,
   expects,
   footnote,
@@ -90,7 +92,10 @@ export function Shape({ card, value, readings }: Props) {
 
 /** Heat maps. A tiny tensor's are faint, and have its numbers on them. */
 export function Thumbnails({ card, value, constants, table, readings }: Props) {
+  const { tape } = useViewer();
   const room = card.width - 2 * PADDING;
+  const { names, part } = captionsOf(value, tape);
+  const isImage = tape.preview(value.data).image !== undefined;
   const slots = table ? readings.filter(({ role }) => table.roles.includes(role)) : readings;
   const width = table?.stacked ? room : (room + THUMBNAIL_GAP) / slots.length - THUMBNAIL_GAP;
   const height = table?.height ?? card.thumbnailHeight;
@@ -128,7 +133,7 @@ export function Thumbnails({ card, value, constants, table, readings }: Props) {
                       href={image}
                       width={width}
                       height={height}
-                      preserveAspectRatio="none"
+                      preserveAspectRatio={isImage ? undefined : "none"}
                     />
                   )}
                   {(word || partial) && (
@@ -145,6 +150,13 @@ export function Thumbnails({ card, value, constants, table, readings }: Props) {
       <text class="nbt-remark" x={PADDING} y={baseline}>
         {note}
       </text>
+      {[names && axisNames(names, room), part && fitText(part, "tiny", room)]
+        .filter(Boolean)
+        .map((line, i) => (
+          <text key={i} class="nbt-remark nbt-axis-names" x={PADDING} y={baseline + (i + 1) * CAPTION}>
+            {line}
+          </text>
+        ))}
       {isPartial ? (
         <text class="nbt-symbol nbt-constants" data-role="gradient" x={card.width - PADDING} y={baseline}>
           {PARTIAL.trim()}
@@ -173,7 +185,7 @@ function Cells({
 }) {
   const { precision } = useViewer();
   const [across, down] = [width / table.columns, table.height / table.rows];
-  const { levels } = normalise(numbers);
+  const levels = normalise(numbers);
   return numbers.map((number, i) => {
     const [x, y] = [(i % table.columns) * across, Math.floor(i / table.columns) * down];
     const text = formatNumber(number, precision);

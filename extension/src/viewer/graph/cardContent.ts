@@ -4,11 +4,13 @@ import { counted, formatNumber, formatShape, previewText } from "../model/format
 import type { Card } from "../model/picture.ts";
 import type { Role, Value } from "../model/scene.ts";
 import { isFold, type Tape } from "../model/tape.ts";
+import { captionsOf } from "./captions.ts";
 import { textWidth } from "./text.ts";
 
 export const PADDING = 10;
 export const HEADER = 24;
 export const ROW = 18;
+export const CAPTION = 12;
 export const CHEVRON = 13;
 export const THUMBNAIL_GAP = 5;
 export const TABLE_ROW = 14;
@@ -133,6 +135,7 @@ export function contentOf(card: Card, tape: Tape, precision: number): CardConten
       const sideBySide = table?.stacked ? 1 : (table?.roles ?? roles).length;
       const each = table ? table.columns * cellWidth(value, tape, precision) : thumbnailWidth;
       height += (table ? heightOf(table) : thumbnailHeight) + ROW;
+      height += Object.values(captionsOf(value, tape)).filter(Boolean).length * CAPTION;
       required = Math.max(required, sideBySide * (each + THUMBNAIL_GAP) - THUMBNAIL_GAP);
       preferred = Math.max(preferred, Math.min(details + 6, 130));
     }

@@ -6,6 +6,7 @@ const FONTS = {
   title: `600 13px ${SANS}`,
   label: `12px ${SANS}`,
   small: `11px ${SANS}`,
+  tiny: `10px ${SANS}`,
   number: `13px ${MONO}`,
   cell: `11px ${MONO}`,
   pill: `11.5px ${MONO}`,

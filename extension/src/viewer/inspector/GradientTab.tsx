@@ -53,7 +53,7 @@ function GradientOf({ value, subject }: { value: Value; subject: Subject }) {
   return (
     <>
       {editor}
-      {preview !== undefined && <TensorView tensor={tensor} preview={preview} shape={value.shape} />}
+      {preview !== undefined && <TensorView tensor={tensor} preview={preview} />}
       <div class="nbt-neighbours">
         <Terms label={received.length > 1 ? "Sum of" : "Comes from"} terms={received} of="gradient" summed />
         <Terms label="Passes on to" terms={sent} of="gradient" />

@@ -23,13 +23,13 @@ function ValueOf({ value, subject: { item } }: { value: Value; subject: Subject 
   return (
     <>
       <FeatureSlot at="Editor" value={value} of="data" />
-      <TensorView tensor={{ value: value.index, of: "data" }} preview={value.data} shape={value.shape} />
+      <TensorView tensor={{ value: value.index, of: "data" }} preview={value.data} />
       {tangent !== undefined && (
         <>
           <p class="nbt-heading">
             <span>Tangent</span>
           </p>
-          <TensorView tensor={{ value: value.index, of: "tangent" }} preview={tangent} shape={value.shape} />
+          <TensorView tensor={{ value: value.index, of: "tangent" }} preview={tangent} />
         </>
       )}
       {call && (

@@ -1,7 +1,7 @@
 import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
 import { toggle } from "../explore/moves.ts";
-import { counted, formatShape } from "../model/format.ts";
+import { counted, formatNamedShape } from "../model/format.ts";
 import type { Value } from "../model/scene.ts";
 import { isFold } from "../model/tape.ts";
 import { type Subject, useViewer } from "../state.ts";
@@ -40,7 +40,11 @@ export function WithValue({ children }: { children: (value: Value, subject: Subj
     );
   }
   if (!value) return failure || <p class="nbt-hint">This op returned no tensor.</p>;
-  const facts = [formatShape(value.shape), value.dtype, ...(value.device === "cpu" ? [] : [value.device])];
+  const facts = [
+    formatNamedShape(value.shape, value.axes),
+    value.dtype,
+    ...(value.device === "cpu" ? [] : [value.device]),
+  ];
   if (value.state > 1) facts.push(`after ${counted(value.state - 1, "write")} in place`);
   return (
     <>

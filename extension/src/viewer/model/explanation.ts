@@ -16,6 +16,8 @@ export interface Panel {
   glance: Preview;
   /** What is drawn of a large tensor. Without it, cell i of the preview is element i. */
   part?: string;
+  /** With `part`: a cell is the largest of so many rows and columns of the first matrix. */
+  block?: [number, number];
   /** The op's input or result, if each element here belongs to the same element of that. */
   value?: number;
 }

@@ -48,6 +48,16 @@ export function formatShape(shape: number[]): string {
   return shape.join(" × ") || "scalar";
 }
 
+/** Such as "batch 8 × feature 16". */
+export function formatNamedShape(shape: number[], axes: (string | null)[] = []): string {
+  return shape.map((size, axis) => `${axes[axis] ?? ""} ${size}`.trim()).join(" × ") || "scalar";
+}
+
+/** An index, or the slice of `count` positions from it on an axis of this size. */
+export function formatSpan(start: number, count: number, size: number): string {
+  return count === 1 ? `${start}` : `${start}:${Math.min(start + count, size)}`;
+}
+
 export function counted(count: number, noun: string): string {
   return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 }

@@ -15,7 +15,16 @@ export type Phase = "forward" | "backward" | "tangent";
 export type Role = "data" | "gradient" | "tangent";
 
 /** What a card shows of a tensor: its numbers, or a thumbnail. `nan` and `inf` count over all of it. */
-export type Preview = { nan?: number; inf?: number } & (
+export type Preview = {
+  nan?: number;
+  inf?: number;
+  /** The slice that a thumbnail is of, such as "[0, :9]". Without it, the thumbnail is of the whole. */
+  part?: string;
+  /** A PNG or JPEG file in base64, to draw in place of the cells. */
+  image?: string;
+  /** The cells of each channel that is zero in the whole tensor. */
+  dead?: [top: number, left: number, height: number, width: number][];
+} & (
   | { missing: string }
   | { rows: number; columns: number; numbers: Scalar[] }
   | { rows: number; columns: number; cells: string }
@@ -47,6 +56,10 @@ export interface Value {
   index: number;
   name: string;
   shape: number[];
+  /** The name of each axis, if any has one. */
+  axes?: (string | null)[];
+  /** Whether an axis has labels, which come on request. */
+  labelled?: boolean;
   dtype: string;
   device: string;
   requiresGrad: boolean;
@@ -187,4 +200,6 @@ export interface Scene {
   excerpts: Excerpt[];
   errors: string[];
   notes: string[];
+  /** Each op that computes attention, with its first result and its module. */
+  attention?: { op: number; value: number; name: string }[];
 }

@@ -1,96 +1,142 @@
-import { useMemo, useState } from "preact/hooks";
-import { formatNumber } from "../model/format.ts";
+import { useMemo } from "preact/hooks";
 import type { Detail } from "../model/host.ts";
 import type { Role } from "../model/scene.ts";
-import { useViewer } from "../state.ts";
-import { cssColour, heatImage, normalise } from "./heat.ts";
+import { type Cell, labelsOf } from "./framing.ts";
+import { decode, heatImage, normalise } from "./heat.ts";
+import { ImageView } from "./ImageView.tsx";
 
 interface Props {
   detail: Detail;
   of: Role;
-  zoomed: boolean;
-  zoomTo: (around: [number, number] | undefined) => void;
+  /** In pixels, for the cells and their labels. */
+  room: Room;
+  marked: Cell | undefined;
+  /** What a click does, for the pointer's shape. */
+  zoom: "in" | "out" | undefined;
+  point: (cell: Cell | undefined) => void;
+  choose: (cell: Cell) => void;
 }
 
-const [MAX_WIDTH, MAX_HEIGHT] = [300, 128];
+export interface Room {
+  width: number;
+  height: number;
+}
+
+/** In pixels, as tensor.css draws them. */
+const [GAP, LINE, LETTER, MAX_LABEL, MAX_CELL] = [2, 9, 5.8, 64, 28];
 
 /** Square cells, unless that would leave a sliver. */
-export function heatMapSize(rows: number, columns: number) {
-  const cell = Math.min(MAX_WIDTH / columns, MAX_HEIGHT / rows);
-  return { width: `${Math.max(columns * cell, 128)}px`, height: `${Math.max(rows * cell, 32)}px` };
+export function heatMapSize(rows: number, columns: number, { width, height }: Room): Room {
+  const cell = Math.min(width / columns, height / rows);
+  return { width: Math.max(columns * cell, Math.min(128, width)), height: Math.max(rows * cell, 24) };
 }
 
-/** The indices that a cell stands for, as Python would write them. */
-function describeCell({ shape, index, origin, block }: Detail, cell: [number, number]): string {
-  const sizes = [1, ...shape].slice(-2);
-  const spans = ([0, 1] as const).map((axis) => {
-    const start = origin[axis] + cell[axis] * block[axis];
-    return block[axis] === 1 ? `${start}` : `${start}:${Math.min(start + block[axis], sizes[axis] ?? 0)}`;
+/** The number of tiles to a row at which they are largest, and their size. */
+function tiling(count: number, aspect: number, { width, height }: Room) {
+  const options = Array.from({ length: count }, (_, i) => {
+    const [across, down] = [i + 1, Math.ceil(count / (i + 1))];
+    return { across, side: Math.min(width / across - GAP, (height / down - GAP) * aspect) };
   });
-  return `[${[...index, ...spans.slice(shape.length < 2 ? 1 : 0)].join(", ")}]`;
+  const { across, side } = options.reduce((best, option) => (option.side >= best.side ? option : best));
+  return { across, size: { width: Math.floor(side), height: Math.max(Math.floor(side / aspect), 4) } };
 }
 
-export function HeatMap({ detail, of, zoomed, zoomTo }: Props) {
-  const { precision } = useViewer();
-  const { rows, columns, block, numbers } = detail;
-  const [pointed, point] = useState<[number, number]>();
-  const { image, limit } = useMemo(() => {
-    const { levels, limit } = normalise(numbers);
-    return { image: heatImage(levels, columns, of), limit };
-  }, [numbers, columns, of]);
-  const pooled = block[0] * block[1] > 1;
-  const cell = pointed && pointed[0] < rows && pointed[1] < columns ? pointed : undefined;
-  const number = cell && numbers[cell[0] * columns + cell[1]];
+function extent(labels: string[] | undefined): number {
+  return labels ? Math.min(Math.max(...labels.map(({ length }) => length)) * LETTER + 6, MAX_LABEL) : 0;
+}
 
-  function cellUnder(event: MouseEvent): [number, number] {
+/** Tiles or a single matrix, as colours or as images, with the labels of its rows and columns. */
+export function HeatMap({ detail, of, room, marked, zoom, point, choose }: Props) {
+  const { rows, columns, block, tiles, image, limit } = detail;
+  const drawn = useMemo(() => {
+    const all = detail.numbers ? normalise(detail.numbers, limit) : decode(detail.cells ?? "");
+    return Array.from({ length: tiles?.count ?? 1 }, (_, tile) => {
+      const levels = all.slice(tile * rows * columns, (tile + 1) * rows * columns);
+      return { levels, source: image ? undefined : heatImage(levels, columns, of) };
+    });
+  }, [detail, of]);
+
+  const [height, width] = [rows * block[0], columns * block[1]];
+  const fitting = (use: "rows" | "columns", space: number) => {
+    const labels = tiles ? undefined : labelsOf(detail, use);
+    return labels && labels.length * LINE <= space ? labels : undefined;
+  };
+  const above = fitting("columns", room.width - MAX_LABEL);
+  const beside = fitting("rows", room.height - extent(above) * 0.8);
+  const inner = { width: room.width - extent(beside), height: room.height - extent(above) * 0.8 };
+  const grid = tiles && tiling(tiles.count, Math.min(Math.max(width / height, 0.25), 8), room);
+  const size = grid?.size ?? heatMapSize(height, width, inner);
+  if (beside) size.height = Math.min(inner.height, rows * MAX_CELL);
+  if (above)
+    size.width = Math.min(inner.width, columns * (beside ? Math.max(size.height / rows, 14) : MAX_CELL));
+
+  function cellUnder(event: MouseEvent, tile: number): Cell {
     const { left, top, width, height } = (event.currentTarget as Element).getBoundingClientRect();
     const along = (fraction: number, count: number) =>
       Math.max(0, Math.min(Math.floor(fraction * count), count - 1));
-    return [along((event.clientY - top) / height, rows), along((event.clientX - left) / width, columns)];
+    return [
+      tile,
+      along((event.clientY - top) / height, rows),
+      along((event.clientX - left) / width, columns),
+    ];
   }
 
-  function onClick(event: MouseEvent) {
-    const [row, column] = cellUnder(event);
-    if (pooled) zoomTo([Math.floor((row + 0.5) * block[0]), Math.floor((column + 0.5) * block[1])]);
-    else zoomTo(undefined);
-  }
-
-  const scale = [-1, 0, 1].map((level) => cssColour(level, of)).join(", ");
-  const idle = pooled
-    ? `Largest of each ${block[0]} × ${block[1]}. Click to zoom.`
-    : zoomed
-      ? `From ${describeCell(detail, [0, 0])}. Click to go back.`
-      : detail.index.length
-        ? `[${detail.index.join(", ")}, :, :]`
-        : "";
+  const names = labelsOf(detail, "tiles");
+  const percent = (part: number, whole: number) => `${(100 * part) / whole}%`;
   return (
-    <>
-      {/* biome-ignore lint/a11y/useKeyWithClickEvents: zooming is to the place under the pointer */}
-      <img
-        class="nbt-heat"
-        alt="Heat map"
-        src={image}
-        draggable={false}
-        data-zoom={pooled ? "in" : zoomed ? "out" : undefined}
-        style={heatMapSize(rows * block[0], columns * block[1])}
-        onPointerMove={(event) => point(cellUnder(event))}
-        onPointerLeave={() => point(undefined)}
-        onClick={onClick}
-      />
-      <p class="nbt-scale">
-        {formatNumber(-limit, precision)}
-        <i style={{ background: `linear-gradient(to right, ${scale})` }} />
-        {formatNumber(limit, precision)}
-      </p>
-      <p class="nbt-readout">
-        {cell && number !== undefined ? (
-          <code>
-            {describeCell(detail, cell)} {pooled ? "largest" : "="} <b>{formatNumber(number, precision)}</b>
-          </code>
-        ) : (
-          idle
-        )}
-      </p>
-    </>
+    <div class="nbt-matrix">
+      {above && <Labels labels={above} side="above" depth={extent(above) * 0.8} marked={marked?.[2]} />}
+      {beside && <Labels labels={beside} side="beside" depth={extent(beside)} marked={marked?.[1]} />}
+      <div class="nbt-tiles" style={{ gridTemplateColumns: `repeat(${grid?.across ?? 1}, auto)` }}>
+        {drawn.map(({ levels, source }, tile) => (
+          // biome-ignore lint/a11y/useKeyWithClickEvents: the controls beside it do the same by keyboard
+          // biome-ignore lint/a11y/noStaticElementInteractions: as above
+          <div
+            key={tile}
+            class="nbt-heat"
+            data-zoom={zoom}
+            data-dead={tiles?.dead.includes(tiles.first + tile)}
+            style={{ width: `${size.width}px`, height: `${size.height}px` }}
+            onPointerMove={(event) => point(cellUnder(event, tile))}
+            onPointerLeave={() => point(undefined)}
+            onClick={(event) => choose(cellUnder(event, tile))}
+          >
+            {image ? (
+              <ImageView
+                file={image.files[tile] ?? ""}
+                overlay={image.isUnder ? { levels, columns, of } : undefined}
+              />
+            ) : (
+              <img alt="Heat map" src={source} draggable={false} />
+            )}
+            {tiles && size.width >= 40 && <small>{names?.[tile] ?? tiles.first + tile}</small>}
+            {!tiles && marked && (
+              <i
+                class="nbt-mark"
+                style={{
+                  top: percent(marked[1], rows),
+                  left: percent(marked[2], columns),
+                  height: percent(1, rows),
+                  width: percent(1, columns),
+                }}
+              />
+            )}
+          </div>
+        ))}
+      </div>
+    </div>
+  );
+}
+
+function Labels(props: { labels: string[]; side: "above" | "beside"; depth: number; marked?: number }) {
+  const { labels, side, depth, marked } = props;
+  return (
+    <div class="nbt-labels" data-side={side} style={{ "--depth": `${depth}px` }}>
+      {labels.map((label, at) => (
+        <div key={at} data-marked={at === marked}>
+          <span title={label}>{label}</span>
+        </div>
+      ))}
+    </div>
   );
 }

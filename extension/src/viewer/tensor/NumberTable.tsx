@@ -5,38 +5,69 @@ import { cssColour, normalise } from "./heat.ts";
 
 /** Faint enough that the digits on it keep their contrast in both themes. */
 const TINT = 0.35;
+/** A longer vector goes on in another row. */
+const MAX_ACROSS = 6;
 
-export function NumberTable({
-  numbers,
-  rows,
-  columns,
-  of,
-}: {
+/** The rows or the columns of a table. */
+interface Side {
+  name?: string | null;
+  labels?: string[];
+}
+
+interface Props {
   numbers: Scalar[];
-  rows: number;
   columns: number;
   of: Role;
-}) {
+  /** A vector has no `down`. */
+  down?: Side;
+  across: Side;
+  limit?: number;
+  marked?: number;
+}
+
+export function NumberTable({ numbers, columns, of, down, across, limit, marked }: Props) {
   const { precision } = useViewer();
-  const cells = normalise(numbers).levels.map((level, i) => ({
-    i,
-    text: formatNumber(numbers[i] ?? "", precision),
-    finite: Number.isFinite(level),
-    colour: cssColour(level, of, TINT),
-  }));
+  const levels = normalise(numbers, limit);
+  const runs = (length: number, step: number) =>
+    Array.from({ length: Math.ceil(length / step) }, (_, run) =>
+      Array.from({ length: Math.min(step, length - run * step) }, (_, i) => run * step + i),
+    );
+  const corner =
+    [down?.name, across.name].some(Boolean) &&
+    [down, across].filter(Boolean).map((side) => side?.name ?? "?");
   return (
-    <table class="nbt-numbers" data-wraps={rows === 1}>
-      <tbody>
-        {Array.from({ length: rows }, (_, row) => row * columns).map((first) => (
-          <tr key={first}>
-            {cells.slice(first, first + columns).map(({ i, text, finite, colour }) => (
-              <td key={i} data-finite={finite} style={finite ? { background: colour } : undefined}>
-                {text}
-              </td>
+    <table class="nbt-numbers">
+      {runs(columns, numbers.length === columns ? MAX_ACROSS : columns).map((run, part) => (
+        <tbody key={part}>
+          <tr>
+            <td class="nbt-corner">{!part && corner && corner.join(" \\ ")}</td>
+            {run.map((column) => (
+              <th key={column} scope="col">
+                {across.labels?.[column] || column}
+              </th>
             ))}
           </tr>
-        ))}
-      </tbody>
+          {runs(numbers.length, columns).map((cells, row) => (
+            <tr key={row}>
+              {down ? <th scope="row">{down.labels?.[row] || row}</th> : <td />}
+              {run.map((column) => {
+                const at = cells[column] ?? 0;
+                const level = levels[at] ?? 0;
+                return (
+                  <td
+                    key={column}
+                    data-finite={Number.isFinite(level)}
+                    data-marked={at === marked}
+                    style={Number.isFinite(level) ? { background: cssColour(level, of, TINT) } : undefined}
+                  >
+                    {formatNumber(numbers[at] ?? "", precision)}
+                  </td>
+                );
+              })}
+            </tr>
+          ))}
+        </tbody>
+      ))}
     </table>
   );
 }

@@ -1,34 +1,56 @@
+import type { ComponentChildren } from "preact";
 import { formatNumber, toReal } from "../model/format.ts";
 import type { Statistics } from "../model/host.ts";
 import type { Role } from "../model/scene.ts";
 import { useViewer } from "../state.ts";
 import { cssColour } from "./heat.ts";
 
-/** The histogram and statistics of a whole tensor. */
-export function Summary({ statistics, of }: { statistics: Statistics; of: Role }) {
+interface Props {
+  whole: Statistics;
+  slice?: Statistics;
+  of: Role;
+  /** For the corner of the table. */
+  children?: ComponentChildren;
+}
+
+const MEASURES = ["min", "max", "mean", "std", "norm"] as const;
+
+/** The statistics of a whole tensor beside those of the slice that is drawn, and the whole's histogram. */
+export function Summary({ whole, slice, of, children }: Props) {
   const { precision } = useViewer();
-  const { count, nan, inf, zeros, finite } = statistics;
-  const share = (part: number) => `${formatNumber((100 * part) / count, 3)}%`;
-  const rows: [name: string, text: string][] = finite
-    ? (["min", "max", "mean", "std", "norm"] as const).map((name) => [
-        name,
-        formatNumber(finite[name], precision),
-      ])
-    : [];
-  rows.push(["zeros", share(zeros)]);
-  if (nan) rows.push(["NaN", nan.toLocaleString("en")]);
-  if (inf) rows.push(["inf", inf.toLocaleString("en")]);
+  const columns = Object.entries(slice ? { slice, whole } : { whole });
+  const rows: [name: string, text: (of: Statistics) => string][] = MEASURES.map((name) => [
+    name,
+    ({ finite }) => (finite ? formatNumber(finite[name], precision) : ""),
+  ]);
+  rows.push(["zeros", ({ zeros, count }) => `${formatNumber((100 * zeros) / count, 3)}%`]);
+  if (whole.inf) rows.unshift(["inf", ({ inf }) => inf.toLocaleString("en")]);
+  if (whole.nan) rows.unshift(["NaN", ({ nan }) => nan.toLocaleString("en")]);
   return (
     <>
-      {finite?.bins && <Histogram {...finite} of={of} />}
-      <dl class="nbt-statistics">
-        {rows.map(([name, text]) => (
-          <div key={name} data-fault={name === "NaN" || name === "inf" ? name : undefined}>
-            <dt>{name}</dt>
-            <dd>{text}</dd>
-          </div>
-        ))}
-      </dl>
+      <table class="nbt-statistics">
+        <tbody>
+          <tr>
+            <td>{children}</td>
+            {columns.map(([name]) => (
+              <th key={name} scope="col">
+                {name}
+              </th>
+            ))}
+          </tr>
+          {rows.map(([name, text]) => (
+            <tr key={name} data-fault={name === "NaN" || name === "inf" ? name : undefined}>
+              <th scope="row">{name}</th>
+              {columns.map(([part, statistics]) => (
+                <td key={part} data-of={part}>
+                  {text(statistics)}
+                </td>
+              ))}
+            </tr>
+          ))}
+        </tbody>
+      </table>
+      {whole.finite?.bins && <Histogram {...whole.finite} of={of} />}
     </>
   );
 }
@@ -38,7 +60,7 @@ function Histogram({ bins = [], min, max, of }: NonNullable<Statistics["finite"]
   const [low, high] = [toReal(min), toReal(max)];
   const edge = (bin: number) => low + ((high - low) * bin) / bins.length;
   return (
-    <div class="nbt-histogram" role="img" aria-label="Histogram">
+    <div class="nbt-histogram" role="img" aria-label="Histogram of the whole tensor">
       {bins.map((count, bin) => (
         <i
           key={bin}

@@ -14,14 +14,21 @@ const HUES: Record<Role, { negative: Rgb; positive: Rgb }> = {
   tangent: { negative: [186, 120, 30], positive: [8, 150, 140] },
 };
 const WARNING: Rgb = [255, 214, 0];
+const DEAD = "rgb(128 134 146 / 0.4)";
 /** The byte codes of nbtensor/view/preview.py. */
 const [ZERO, INFINITE, NAN] = [126, 254, 255];
 
-/** Cells from -1 to 1, or not finite, and the magnitude that 1 stands for. */
-export function normalise(numbers: Scalar[]): { levels: number[]; limit: number } {
+/** Cells from -1 to 1, or not finite. 1 stands for `limit`, or else for the largest of these numbers. */
+export function normalise(numbers: Scalar[], limit?: number): number[] {
   const reals = numbers.map(toReal);
-  const limit = reals.reduce((most, x) => (Number.isFinite(x) ? Math.max(most, Math.abs(x)) : most), 0);
-  return { levels: reals.map((x) => x / (limit || 1)), limit };
+  const unit =
+    limit ?? reals.reduce((most, x) => (Number.isFinite(x) ? Math.max(most, Math.abs(x)) : most), 0);
+  return reals.map((x) => (Number.isFinite(x) ? Math.max(-1, Math.min(x / (unit || 1), 1)) : x));
+}
+
+/** The address of a PNG or JPEG file. A browser tells which it is from its bytes. */
+export function imageSource(file: string): string {
+  return `data:image/png;base64,${file}`;
 }
 
 function rgba(level: number, role: Role): [...Rgb, number] {
@@ -38,7 +45,7 @@ const canvas = document.createElement("canvas");
 const context = canvas.getContext("2d", { willReadFrequently: true });
 
 /** Infinity is yellow, and NaN a yellow and black check: hence four pixels to a cell. */
-export function heatImage(levels: number[], columns: number, role: Role): string {
+export function heatImage(levels: number[], columns: number, role: Role, dead: Preview["dead"] = []): string {
   const image = new ImageData(columns * 2, (levels.length / columns) * 2);
   const { data } = image;
   levels.forEach((level, cell) => {
@@ -57,6 +64,8 @@ export function heatImage(levels: number[], columns: number, role: Role): string
   canvas.width = image.width;
   canvas.height = image.height;
   context?.putImageData(image, 0, 0);
+  if (context) context.fillStyle = DEAD;
+  for (const [top, left, height, width] of dead) context?.fillRect(left * 2, top * 2, width * 2, height * 2);
   return canvas.toDataURL();
 }
 
@@ -64,17 +73,19 @@ const thumbnails = new WeakMap<Preview, Partial<Record<Role, string>>>();
 
 export function thumbnail(preview: Preview, role: Role): string | undefined {
   if ("missing" in preview) return undefined;
+  if (preview.image) return imageSource(preview.image);
   const made = thumbnails.get(preview) ?? {};
   thumbnails.set(preview, made);
   made[role] ??= heatImage(
-    "cells" in preview ? decode(preview.cells) : normalise(preview.numbers).levels,
+    "cells" in preview ? decode(preview.cells) : normalise(preview.numbers),
     preview.columns,
     role,
+    preview.dead,
   );
   return made[role];
 }
 
-function decode(cells: string): number[] {
+export function decode(cells: string): number[] {
   return Array.from(atob(cells), (character) => {
     const code = character.charCodeAt(0);
     return code === NAN ? Number.NaN : code === INFINITE ? Number.POSITIVE_INFINITY : code / ZERO - 1;

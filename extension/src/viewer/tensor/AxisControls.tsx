@@ -1,0 +1,95 @@
+import type { Detail, Framing, Use } from "../model/host.ts";
+import type { Role } from "../model/scene.ts";
+import { axisName, REDUCTIONS, withUse } from "./framing.ts";
+import { cssColour, decode } from "./heat.ts";
+
+interface Props {
+  detail: Detail;
+  /** What was asked for. It is ahead of `detail` while an answer is on its way. */
+  layout: Use[];
+  of: Role;
+  frame: (framing: Framing) => void;
+}
+
+/** A row for each axis: what is done with it, the norm at each of its positions, and its index. */
+export function AxisControls({ detail, layout, of, frame }: Props) {
+  const axes = layout.flatMap((use, axis) => {
+    const size = detail.shape[axis] ?? 1;
+    const isFixed = size === 1 ? use !== "colour" : detail.sparse && typeof use !== "number";
+    return isFixed ? [] : [{ use, axis, size }];
+  });
+  if (detail.shape.length < 2) return null;
+  return (
+    <div class="nbt-axes">
+      {axes.map(({ use, axis, size }) => {
+        const name = axisName(detail, axis);
+        const set = (next: Use) => frame({ layout: withUse(layout, axis, next) });
+        const others: Use[] = [
+          "rows",
+          "columns",
+          "tiles",
+          ...(size === 1 || size === 3 ? (["colour"] as const) : []),
+        ];
+        const label = use === detail.layout[axis] && typeof use === "number" && detail.labels?.[axis]?.[0];
+        return (
+          <div key={axis} class="nbt-axis">
+            <span title={name}>{name}</span>
+            <select
+              aria-label={`Use of ${name}`}
+              value={typeof use === "number" ? "slice" : use}
+              disabled={detail.sparse}
+              onChange={({ currentTarget: { value } }) => set(value === "slice" ? 0 : (value as Use))}
+            >
+              {["slice", ...others, ...REDUCTIONS].map((option) => (
+                <option key={option}>{option}</option>
+              ))}
+            </select>
+            <div class="nbt-bars" title={`The norm at each position of ${name}`}>
+              {decode(detail.bars?.[axis]?.cells ?? "").map((level, at) => (
+                <i
+                  key={at}
+                  style={{
+                    height: `${100 * (Number.isFinite(level) ? level : 1)}%`,
+                    background: cssColour(Number.isFinite(level) ? 1 : level, of, 0.55),
+                  }}
+                />
+              ))}
+              {typeof use === "number" && (
+                <input
+                  type="range"
+                  aria-label={name}
+                  aria-valuetext={label ? `${use}, ${label}` : undefined}
+                  min={0}
+                  max={size - 1}
+                  value={use}
+                  style={{ "--positions": size }}
+                  onInput={(event) => set(event.currentTarget.valueAsNumber)}
+                />
+              )}
+            </div>
+            {typeof use === "number" ? (
+              <input
+                type="number"
+                aria-label={`Index of ${name}`}
+                min={-size}
+                max={size - 1}
+                value={use}
+                onChange={({ currentTarget: field }) => {
+                  const typed = field.valueAsNumber;
+                  const index = Number.isInteger(typed)
+                    ? Math.min(typed < 0 ? typed + size : typed, size - 1)
+                    : use;
+                  field.valueAsNumber = Math.max(index, 0);
+                  set(field.valueAsNumber);
+                }}
+              />
+            ) : (
+              <code>{size}</code>
+            )}
+            {label && <q>{label}</q>}
+          </div>
+        );
+      })}
+    </div>
+  );
+}
