@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 from torch import Tensor, nn
 
+from nbtensor.api.attention import Attention, attention_at
 from nbtensor.api.checking import CheckReport, check
 from nbtensor.api.diagnosis import Findings, diagnose
 from nbtensor.api.notebook import jupyter
 from nbtensor.api.saving import save
+from nbtensor.api.value_table import value_table
 from nbtensor.axes import declare
 from nbtensor.common.torch_state import unobserved
 from nbtensor.explain.explain import explain
@@ -134,6 +136,16 @@ class Tape(RecordingOwner):
         recording = self._read()
         recording.declarations = tuple(declare(self[key], recording.declarations, names, labels, tokenizer))
         recording.mark_changed()
+
+    def attention(self, key: Key) -> Attention:
+        """The weights of the attention in a module, or of the one that made a value, fused or not."""
+        with unobserved():
+            return attention_at(self._read(), key, self.__getitem__)
+
+    def to_pandas(self) -> Any:
+        """A `DataFrame` with a row for each of `values`: its name, op, shape, axes, norms and more."""
+        with unobserved():
+            return value_table(self._read())
 
     def diagnose(self, ignore: str | Iterable[str] = ()) -> Findings:
         """What is wrong with the gradients, root cause first, leaving out the kinds in `ignore`."""

@@ -35,6 +35,9 @@ class Meaning:
     def axes(self, kind: str) -> list[int]:
         return [axis for axis, each in enumerate(self.kinds) if each == kind]
 
+    def title(self, axis: int) -> str:
+        return self.names[axis] or f"axis {axis}"
+
     @cached_property
     def plane(self) -> tuple[int, int] | None:
         """The axes of height and width, if there is more than one pixel."""
@@ -81,6 +84,13 @@ class Meaning:
         """The axis whose tokens can be read as a text, if there is just one."""
         found = [axis for axis, kind in enumerate(self.kinds) if kind and "token" in kind.split("×")]
         return found[0] if len(found) == 1 and self.labels[found[0]] else None
+
+    def layout_of_text(self, layout: Layout) -> Layout:
+        """The same, but of one example: the one that it slices, or else the first."""
+        examples = {*self.axes("batch"), *(labels.by for labels in self.labels if labels)}
+        return tuple(
+            0 if axis in examples and isinstance(use, str) else use for axis, use in enumerate(layout)
+        )
 
 
 def meaning_of(value: Value) -> Meaning:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nbtensor.common.elements import largest, ordered, stored, unexpanded, widest_float
+from nbtensor.common.elements import largest, ordered, pooled, stored, unexpanded, widest_float
 
 #: For each axis: a position to slice it at, one of `PLACES`, or one of `REDUCTIONS`.
 Layout = tuple[int | str, ...]
@@ -21,7 +21,7 @@ REDUCTIONS = ("norm", "mean", "greatest")
 _PIECE = 1 << 22
 _SAMPLE = 1 << 14
 #: The share of cells that may be beyond the ends of a colour scale.
-_TRIMMED = 0.01
+_TRIMMED = 0.02
 
 
 def matrix_layout(rank: int) -> Layout:
@@ -64,6 +64,16 @@ def arranged(tensor: Tensor, layout: Layout) -> Tensor:
     placed = [use for use in layout if use in PLACES]
     tensor = tensor.permute([placed.index(place) for place in PLACES if place in placed])
     return tensor[tuple(slice(None) if place in placed else None for place in PLACES)]
+
+
+def every_cell(tensor: Tensor, layout: Layout, block: tuple[int, int]) -> Tensor:
+    """The cells of all slices, in any order, if each is the largest of a block and of all colours."""
+    cells = largest(tensor, [layout.index("colour")]) if "colour" in layout else tensor
+    for place, size in zip(("rows", "columns"), block, strict=True):
+        if size > 1:
+            axis = layout.index(place)
+            cells = pooled(cells.movedim(axis, -1)[None], (1, size))[0].movedim(-1, axis)
+    return cells
 
 
 def reduced(tensor: Tensor, axes: Sequence[int], how: str) -> Tensor:
@@ -112,8 +122,8 @@ def dead_positions(tensor: Tensor, axis: int) -> list[int]:
     return (peaks == 0).nonzero().flatten().tolist()
 
 
-def colour_limit(tensor: Tensor, block: int = 1) -> float:
-    """The magnitude that gets the strongest colour, if a cell is the largest of so many elements.
+def colour_limit(tensor: Tensor) -> float:
+    """The magnitude that gets the strongest colour.
 
     It is the largest element, unless that is an outlier which would leave the rest pale.
     """
@@ -128,15 +138,15 @@ def colour_limit(tensor: Tensor, block: int = 1) -> float:
     peak = float(largest(elements, range(elements.dim())).double().abs())
     if not math.isfinite(peak):
         peak = float(ordered(elements).nan_to_num(0, 0, 0).abs().max())
-    return trimmed_limit(ordered(sample.cpu()).double().numpy(), peak, block)
+    return trimmed_limit(ordered(sample.cpu()).double().numpy(), peak)
 
 
-def trimmed_limit(numbers: NDArray[np.float64], peak: float, block: int = 1) -> float:
+def trimmed_limit(numbers: NDArray[np.float64], peak: float) -> float:
     """`colour_limit`, from a sample of the elements and the largest finite magnitude of all."""
     sizes = np.abs(numbers[np.isfinite(numbers) & (numbers != 0)])
     if sizes.size < 20:
         return peak
-    place = sizes.size - 1 - math.ceil(sizes.size * _TRIMMED / block)
+    place = sizes.size - 1 - math.ceil(sizes.size * _TRIMMED)
     usual = float(np.partition(sizes, place)[place])
     return usual if peak > 1.5 * usual else peak
 

@@ -54,3 +54,8 @@ def number_in_words(number: complex, digits: int = 3) -> str:
         return "∞" if number > 0 else "-∞"
     is_whole = isinstance(number, int) or 10**digits - 0.5 <= abs(number) < 1e6
     return f"{number:.0f}" if is_whole else re.sub(r"e\+?(-?)0*", r"e\1", number_text(number, digits))
+
+
+def token_text(token: str) -> str:
+    """Tokenizers mark a leading space with Ġ or ▁, and a line's end with Ċ."""
+    return token.translate(str.maketrans("Ġ▁Ċ\n", "  ↵↵"))

@@ -52,7 +52,7 @@ def _right_side(outcome: Outcome, fill: Templates) -> Formula:
             rf"\upstream{{{above}}} {sign} \local{{{notation.factor(local)}}}",
         ]
     if outcome.summed_axes:
-        axes = notation.text(notation.axes_in_words(outcome.summed_axes))
+        axes = notation.text(_summed(outcome, fill.names))
         sides = [rf"\sum_{{{axes}}} {notation.factor(side)}" for side in sides]
     if _takes_real_part(outcome):
         sides = [rf"\operatorname{{Re}}\left({side}\right)" for side in sides]
@@ -76,7 +76,7 @@ def _sentence(outcome: Outcome, fill: Templates) -> str:
         if _conjugates(outcome):
             clauses.append("torch conjugates a complex slope")
     if outcome.summed_axes:
-        axes = notation.axes_in_words(outcome.summed_axes)
+        axes = _summed(outcome, fill.names)
         clauses.append(fill.words("{wrt} was broadcast", numbers=False) + f", so this is summed over {axes}")
     if _takes_real_part(outcome):
         clauses.append(fill.words("{wrt} is real, so it takes the real part", numbers=False))
@@ -89,7 +89,9 @@ def _sentence(outcome: Outcome, fill: Templates) -> str:
 def _picture(outcome: Outcome, fill: Templates) -> Picture:
     above, passed = Panel("from above", outcome.above, "upstream"), Panel("passed on", outcome.grad, "result")
     row = tuple(
-        item if isinstance(item, str) else replace(item, label=fill.words(item.label, numbers=False))
+        fill.words(item)
+        if isinstance(item, str)
+        else replace(item, label=fill.words(item.label, numbers=False))
         for item in outcome.worked.picture
     )
     if outcome.slope is not None and outcome.summed_axes and _is_identity(outcome):
@@ -100,7 +102,14 @@ def _picture(outcome: Outcome, fill: Templates) -> Picture:
     if not outcome.summed_axes:
         return (*row, "=", passed) if row else (*_from_above(outcome, fill.names), "→", passed)
     unsummed = (*row, "=", Panel("before summing", outcome.product, "result")) if row else (above,)
-    return (*unsummed, f"Σ {notation.axes_in_words(outcome.summed_axes)}", passed)
+    return (*unsummed, f"Σ {_summed(outcome, fill.names)}", passed)
+
+
+def _summed(outcome: Outcome, names: Names) -> str:
+    """An input is broadcast along axes of the result: in a product of matrices, along its leading ones."""
+    result, axes, shape = names.op.outputs[0], outcome.summed_axes, outcome.product.shape
+    is_leading = max(axes) < len(shape) - 2 and shape[:-2] == result.shape[:-2]
+    return names.axes(result, axes) if is_leading or shape == result.shape else notation.axes_in_words(axes)
 
 
 def _from_above(outcome: Outcome, names: Names) -> list[Panel]:

@@ -1,10 +1,12 @@
 """What the values of one backward step are called in its formulas and sentences."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from nbtensor.explain import notation
 from nbtensor.recording import Op, Value
+from nbtensor.recording.lookup import shows_axis_names
 
 MAX_PATH = 20
 
@@ -22,6 +24,11 @@ class Names:
     def symbol(self, value: Value) -> str:
         written = notation.symbol(self._name(value))
         return f"{{{written}}}'" if self._is_primed(value) else written
+
+    def axes(self, value: Value, axes: Sequence[int]) -> str:
+        """Some of a value's axes, by name where they have one."""
+        is_named = axes and shows_axis_names(value.recording) and max(axes) < len(value.shape)
+        return notation.axes_in_words(axes, value.axes if is_named else ())
 
     def gradient(self, value: Value) -> str:
         return notation.partial(self._target, self.symbol(value))

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
 
@@ -145,8 +146,25 @@ def number_or_shape(tensor: Tensor | None, sizes: Sequence[int]) -> str:
     return number(value) if value is not None else shape(sizes) if sizes else "?"
 
 
-def axes_in_words(axes: Sequence[int]) -> str:
-    return ("axis " if len(axes) == 1 else "axes ") + ", ".join(map(str, axes)) if axes else "no axis"
+def axes_in_words(axes: Sequence[int], names: Sequence[str | None] = ()) -> str:
+    """Such as "batch and token", given the names of all the tensor's axes; or else "axes 0, 1"."""
+    if not any(names and names[axis] for axis in axes):
+        return ("axis " if len(axes) == 1 else "axes ") + ", ".join(map(str, axes)) if axes else "no axis"
+
+    def word(axis: int) -> str:
+        name = names[axis]
+        return f"axis {axis}" if not name else name if names.count(name) == 1 else f"{name} (axis {axis})"
+
+    *others, last = map(word, axes)
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+@dataclass(frozen=True)
+class AxesOf:
+    """A fact of a rule: some axes, to be written by name, of the tensor that a placeholder stands for."""
+
+    placeholder: str
+    axes: Sequence[int]
 
 
 def count_in_words(mask: Tensor) -> str:

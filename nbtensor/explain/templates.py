@@ -51,6 +51,12 @@ class Templates:
             "shape": outcome.application.input.shape,
             **outcome.worked.facts,
         }
+        for key, fact in outcome.worked.facts.items():
+            if isinstance(fact, notation.AxesOf):
+                of = self.entries.get(fact.placeholder)
+                self.entries[key] = (
+                    names.axes(of, fact.axes) if isinstance(of, Value) else notation.axes_in_words(fact.axes)
+                )
 
     def symbols(self, template: str, colour: bool = True) -> str:
         return self._latex(template, self._symbol, colour)

@@ -1,7 +1,7 @@
 """What is written on a card and how large it is. Neither depends on the step, so layout happens once."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nbtensor.common.words import counted, shape_text
 from nbtensor.export.moment import PARTIAL
@@ -9,7 +9,7 @@ from nbtensor.export.picture import Card, Picture
 from nbtensor.export.text_metrics import CELL, LABEL, NUMBER, SMALL, TITLE, preview_text, table_rows, width_of
 from nbtensor.view.schema import Fold, Preview, Value
 
-PADDING, HEADER, ROW, THUMBNAIL_GAP, TABLE_ROW = 10, 24, 18, 5, 14
+PADDING, HEADER, ROW, THUMBNAIL_GAP, TABLE_ROW, CAPTION = 10, 24, 18, 5, 14, 12
 #: How far the card behind a fold sticks out.
 STACK_OFFSET = 5
 _MAX_SECTIONS = 3
@@ -25,6 +25,8 @@ class Section:
     label: str
     constants: str
     value: Value | None
+    #: The slice that its thumbnail is of, unless that is the whole tensor.
+    part: str = ""
 
     @property
     def is_scalar(self) -> bool:
@@ -44,6 +46,14 @@ class Section:
         return " · ".join([shape_text(tuple(shape))] * bool(shape) + [f"write {state - 1}"] * (state > 1))
 
     @property
+    def captions(self) -> list[str]:
+        """Lines under the footnote: the names of the axes, and the slice."""
+        axes = self.value.get("axes", []) if self.value and not self.is_scalar else []
+        return list(
+            filter(None, (", ".join(name or "?" for name in axes), self.part and f"shows {self.part}"))
+        )
+
+    @property
     def details(self) -> str:
         return " · ".join(filter(None, (self.footnote, self.constants)))
 
@@ -53,7 +63,12 @@ class CardContent:
         small = card.under is not None or card.is_copy
         #: A scalar has a row for each of these, and a tensor a thumbnail.
         self.roles = roles
-        self.sections = _sections(card, picture.values(card), small)
+        self.sections = [
+            replace(each, part=picture.scene["glances"][each.value["data"]].get("part", ""))
+            if each.value
+            else each
+            for each in _sections(card, picture.values(card), small)
+        ]
         #: Small lines at the bottom.
         self.remarks = _remarks(card, len(self.sections))
         thumbnail_width, self._thumbnail_height = (36, 26) if small else (50, 40)
@@ -69,13 +84,16 @@ class CardContent:
                 table = _table_width(section.value, picture.scene["glances"]) if section.rows else 0
                 required.append(len(roles) * (max(thumbnail_width, table) + THUMBNAIL_GAP) - THUMBNAIL_GAP)
                 preferred += width_of(section.footnote, SMALL), min(width_of(section.details, SMALL) + 6, 140)
+                preferred += (width_of(caption, SMALL) for caption in section.captions)
         self.width = math.ceil(max(*required, min(max(preferred), _MAX_WIDTH))) + 2 * PADDING
         self.height = sum(map(self.height_of, self.sections)) + len(self.remarks) * ROW + 5
 
     def height_of(self, section: Section) -> int:
         if section.value is None:
             return HEADER
-        return HEADER + (len(self.roles) * ROW if section.is_scalar else self.thumbnail_height(section) + ROW)
+        if section.is_scalar:
+            return HEADER + len(self.roles) * ROW
+        return HEADER + self.thumbnail_height(section) + ROW + len(section.captions) * CAPTION
 
     def thumbnail_height(self, section: Section) -> int:
         return section.rows * TABLE_ROW + 6 if section.rows else self._thumbnail_height

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from nbtensor.export.card_content import (
+    CAPTION,
     HEADER,
     PADDING,
     ROW,
@@ -139,5 +140,7 @@ def _thumbnails(section: Section, readings: list[Reading], body: Area) -> Iterat
             yield Text(centre[0], centre[1] + 4, word, SMALL, MUTED, "middle", width)
     y, spare = body.y + body.height + 15, body.width - width_of(section.footnote, SMALL) - 8
     yield Text(body.x, y, section.footnote, SMALL, MUTED, room=body.width)
+    for line, caption in enumerate(section.captions, 1):
+        yield Text(body.x, y + line * CAPTION, caption, SMALL, MUTED, room=body.width)
     if not (section.rows and readings[-1].partial):
         yield Text(body.x + body.width, y, section.constants, SMALL, MUTED, "end", spare)

@@ -18,31 +18,38 @@ _HUES = {
 }
 #: How many shades each hue has. Fewer make a smaller file.
 _SHADES = 14
-_YELLOW, _BLACK = 2 * _SHADES + 1, 2 * _SHADES + 2
+_GREY, _YELLOW, _BLACK = range(2 * _SHADES + 1, 2 * _SHADES + 4)
 #: Each side is scaled up to this. Some SVG readers smooth images, which would blur large cells together.
 _MIN_PIXELS = 40
 _COARSE_CELLS = 10
 
 
 def heat_map(preview: Preview, role: str, faded: bool = False) -> Image.Image:
-    """Infinity is yellow, and NaN a yellow and black check."""
+    """Infinity is yellow, and NaN a yellow and black check. A dead channel is grey."""
+    if "image" in preview:
+        return Image.open(io.BytesIO(base64.b64decode(preview["image"]))).convert("RGB")
     cells = preview.get("cells") or heat(_matrix(preview))["cells"]
     codes = np.frombuffer(base64.b64decode(cells), np.uint8).reshape(preview["rows"], preview["columns"])
+    dead = np.zeros(codes.shape, bool)
+    for top, left, height, width in preview.get("dead", ()):
+        dead[top : top + height, left : left + width] = True
     for axis, length in enumerate(codes.shape):
-        codes = codes.repeat(2 * -(-_MIN_PIXELS // (2 * length)), axis)
+        codes, dead = (each.repeat(2 * -(-_MIN_PIXELS // (2 * length)), axis) for each in (codes, dead))
     rows, columns = np.indices(codes.shape)
     half_cells = rows * 2 * preview["rows"] // len(rows) + columns * 2 * preview["columns"] // rows.shape[1]
     dark = half_cells % 2 == 1
-    shades = np.where(codes >= INFINITE, _YELLOW, np.rint(codes / ZERO * _SHADES))
+    shades = np.where(codes >= INFINITE, _YELLOW, np.where(dead, _GREY, np.rint(codes / ZERO * _SHADES)))
     image = Image.fromarray(np.where((codes == NAN) & dark, _BLACK, shades).astype(np.uint8))
     levels = np.linspace(-1, 1, 2 * _SHADES + 1)[:, None] * (0.45 if faded else 1)
     colours = 255 - abs(levels) * (255 - np.where(levels < 0, *_HUES[role]))
-    image.putpalette([*colours.round().astype(int).flatten().tolist(), 255, 214, 0, 0, 0, 0])
+    image.putpalette([*colours.round().astype(int).flatten().tolist(), 204, 207, 211, 255, 214, 0, 0, 0, 0])
     return image
 
 
 def coarse(image: Image.Image) -> Image.Image:
     """A heat map in few bytes. Each block takes its strongest shade, so that a NaN still shows."""
+    if image.mode == "RGB":
+        return image.resize((2 * _COARSE_CELLS,) * 2)
     shades = np.asarray(image).astype(int)
     for axis in 0, 1:
         blocks = np.array_split(shades, _COARSE_CELLS, axis)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
+from nbtensor.common.data_frames import with_columns
 from nbtensor.common.stats import Kept, Sketch, Stats, stats
 from nbtensor.common.torch_state import torch_function_off, unobserved
 from nbtensor.common.words import dtype_text
@@ -86,6 +87,7 @@ class Saved:
     value: Value | None
 
 
+@with_columns("index", "name", "kind", "function", "module", "error", "seconds")
 @dataclass(eq=False, slots=True, repr=False, weakref_slot=True)
 class Op:
     """A torch call that made or changed a tensor.
@@ -192,6 +194,7 @@ class Gradient:
         return self.kept if isinstance(self.kept, Tensor) else None
 
 
+@with_columns("index", "name", "kind", "shape", "dtype", "device", "requires_grad")
 @dataclass(eq=False, slots=True, repr=False, weakref_slot=True)
 class Value:
     """One state of one tensor.
@@ -302,7 +305,7 @@ class Value:
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw this value and its gradient, with matplotlib."""
-        from nbtensor.reports.plots import plot_value
+        from nbtensor.reports.value_plot import plot_value
 
         with torch_function_off():  # or a tape that is still recording would take this in
             return plot_value(self, ax)

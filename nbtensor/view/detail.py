@@ -12,7 +12,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from nbtensor.axes import Meaning
 from nbtensor.common import layouts
 from nbtensor.common.elements import grid, largest, ordered, pooled, readable, unexpanded, why_unreadable
-from nbtensor.common.layouts import Layout
 from nbtensor.common.stats import Kept, Sketch, histogram, stats
 from nbtensor.view.numbers import encode, encode_all
 from nbtensor.view.preview import as_cells, as_image_file
@@ -100,7 +99,7 @@ class _Picture:
             block = min(max(block), len(rows)), min(max(block), len(columns))
         shown = every[window]
         cells = pooled(largest(shown, [1]) if shown.size(1) > 1 else shown, block)
-        answer = self._described(cells, rows, columns, block, colours=shown.size(1))
+        answer = self._described(cells, rows, columns, block)
         if "tiles" in layout:
             answer["tiles"] = {"first": tiles.start, "count": len(tiles), **self._dead(tiles)}
         if "colour" in layout or self._is_grey_image:
@@ -124,7 +123,7 @@ class _Picture:
             each = layouts.arranged(self.tensor, (*layout[: heads[0]], "tiles", *layout[heads[0] + 1 :]))
             block = math.ceil(each.size(-2) / 16), math.ceil(each.size(-1) / 16)
             small = pooled(largest(each, [1]), block)
-            cells = as_cells(small, self._scale(math.prod(block))["limit"])
+            cells = as_cells(small, self._scale(block)["limit"])
             answer["heads"] = {"axis": heads[0], "columns": small.size(-1), "cells": cells}
         return answer
 
@@ -139,24 +138,24 @@ class _Picture:
         meaning, is_reduced = self._meaning, set(self.layout).intersection(layouts.REDUCTIONS)
         return meaning.is_image and "channel" not in meaning.kinds and self._is_plane and not is_reduced
 
-    def _described(
-        self, cells: Tensor, rows: range, columns: range, block: tuple[int, int], colours: int = 1
-    ) -> Json:
-        scale = self._scale(math.prod(block) * colours)
+    def _described(self, cells: Tensor, rows: range, columns: range, block: tuple[int, int]) -> Json:
+        scale = self._scale(block)
         answer: Json = {"origin": [rows.start, columns.start], "block": list(block), **scale}
         answer["rows"], answer["columns"] = cells.shape[-2:]
         if "tiles" in self.layout and (block != (1, 1) or cells.numel() > math.prod(MAX_CELLS)):
             return answer | {"cells": as_cells(cells, scale["limit"])}
         return answer | {"numbers": encode_all(cells, self._digits)}
 
-    def _scale(self, block: int) -> Json:
+    def _scale(self, block: tuple[int, int] = (1, 1)) -> Json:
         """It is of the whole tensor, so that a colour means the same in every slice."""
-        key = block, *(use if use in layouts.REDUCTIONS else None for use in self.layout)
+        tensor, layout = self.tensor, self.layout
+        key = block, *(use if isinstance(use, str) and use != "tiles" else None for use in layout)
         if key not in self._known:
-            numbers = layouts.with_reductions(self.tensor, self.layout)
-            finite = (self.whole["statistics"] if numbers is self.tensor else _measure(numbers)).get("finite")
-            low, high = (finite["min"], finite["max"]) if finite else (0, 0)
-            self._known[key] = {"limit": layouts.colour_limit(numbers, block), "range": [low, high]}
+            numbers = tensor if tensor.is_sparse else layouts.with_reductions(tensor, layout)
+            finite = (self.whole["statistics"] if numbers is tensor else _measure(numbers)).get("finite")
+            cells = tensor if tensor.is_sparse else layouts.every_cell(numbers, layout, block)
+            ends = [finite["min"], finite["max"]] if finite else [0, 0]
+            self._known[key] = {"limit": layouts.colour_limit(cells), "range": ends}
         return self._known[key]
 
     def _dead(self, tiles: range) -> Json:
@@ -173,7 +172,7 @@ class _Picture:
             if under.tensor.is_sparse:
                 return {}
             shown = layouts.arranged(under.tensor, self.layout)[window]
-        scale = (under if is_overlay else self)._scale(1)
+        scale = (under if is_overlay else self)._scale()
         low, high = scale["range"]
         is_signed = not self._meaning.is_image and low < 0
         black, white = (-scale["limit"], scale["limit"]) if is_signed else layouts.pixel_range(low, high)
@@ -200,14 +199,7 @@ class _Picture:
         return {"step": step, "cells": as_cells(bars, float(bars.nan_to_num(0, 0, 0).max()))}
 
     def _text(self, axis: int) -> Json:
-        """Of one example: the one that the layout slices, or else the first."""
-        meaning, batch = self._meaning, self._meaning.axes("batch")
-        labels = meaning.labels[axis]
-        examples = {*batch, labels.by if labels else None}
-        layout: Layout = tuple(
-            0 if other in examples and not isinstance(use, int) else use
-            for other, use in enumerate(self.layout)
-        )
+        meaning, layout = self._meaning, self._meaning.layout_of_text(self.layout)
         how = next((str(use) for use in layout if use in layouts.REDUCTIONS), "norm")
         numbers = layouts.along(self.tensor, layout, axis, how)
         index = [None if other == axis or isinstance(use, str) else use for other, use in enumerate(layout)]
@@ -225,6 +217,7 @@ class _Picture:
             return {}
         sizes = ordered(numbers.cpu()).double()
         order = (sizes.abs() if by_magnitude else sizes).argsort(descending=True, stable=True)[:_MAX_RANKED]
+        order = order[sizes[order] != 0] if by_magnitude else order
         found = zip(order.tolist(), encode_all(numbers.cpu()[order], self._digits), strict=True)
         return {"ranked": [[position, labels[position], number] for position, number in found]}
 

@@ -36,5 +36,7 @@ def as_panel(tensor: Tensor | None, *, digits: int, crop: bool, all_numbers: boo
         rows, columns = min(rows, MAX_CELLS[0]), min(columns, MAX_CELLS[1])
     drawn = grid(tensor, [0] * (len(shape) - 2), range(rows), range(columns), MAX_CELLS)
     part = "first matrix" if fits else "one corner" if crop else "scaled down"
+    if not fits and not crop and math.prod(shape[:-2]) > 1:
+        part = "first, scaled down"
     cells = listed(drawn.cells, digits) if all_numbers else heat(drawn.cells)
     return {"shape": shape, "glance": cells | found, "part": part, "block": list(drawn.block)}

@@ -41,13 +41,18 @@ def test_a_large_tensor_has_slices_a_read_out_and_statistics(network):
     batch = torch.arange(3 * 8 * 12.0).view(3, 8, 12)
     network.tab("Value")
     network.card("batch").click()
-    expect(network.panel.locator("dt:text-is('max') + dd")).to_have_text(f"{batch.max():.0f}")
+    expect(network.panel.locator("tr:has(th:text-is('max')) [data-of=whole]")).to_have_text(
+        f"{batch.max():.0f}"
+    )
     expect(network.panel.get_by_role("img", name="Histogram")).to_be_visible()
-    network.panel.get_by_role("slider", name="Axis 0").fill("2")
+    network.panel.get_by_role("slider", name="batch").fill("2")
+    expect(network.panel.locator(".nbt-readout")).to_have_text("batch = 2.")
     heat_map = network.panel.get_by_alt_text("Heat map")
     box = heat_map.bounding_box()
     heat_map.hover(position={"x": box["width"] * 5.5 / 12, "y": box["height"] * 3.5 / 8})
-    expect(network.panel.locator(".nbt-readout")).to_have_text(f"[2, 3, 5] = {batch[2, 3, 5]:.0f}")
+    expect(network.panel.locator(".nbt-readout")).to_have_text(
+        f"[batch 2, 3, feature 5] = {batch[2, 3, 5]:.0f}"
+    )
 
 
 def test_a_group_opens_and_folds_without_losing_the_step(network):

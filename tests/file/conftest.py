@@ -217,7 +217,7 @@ def assert_identical():
                 continue
             if dataclasses.is_dataclass(a):
                 if id(a) not in seen:
-                    names = {f"{type(a).__name__}.{f.name}": f.name for f in dataclasses.fields(a)}
+                    names = {f"{type(a).__name__}.{f.name}": f.name for f in dataclasses.fields(type(a))}
                     kept = names.keys() - LEFT_OUT
                     pending += [(name, getattr(a, names[name]), getattr(b, names[name])) for name in kept]
                 assert seen.setdefault(id(a), b) is b, f"{where} was one object"

@@ -140,3 +140,43 @@ def test_the_users_title_replaces_ours_and_stays_clear_of_the_legend():
     ax.figure.canvas.draw()
     assert [ax.get_title(loc) for loc in ("left", "center", "right")] == ["", "Mine", ""]
     assert not title.get_window_extent().overlaps(ax.get_legend().get_window_extent())
+
+
+def test_an_image_is_drawn_as_itself_and_its_feature_maps_with_the_dead_one_crossed():
+    images, conv = torch.rand(2, 3, 6, 6, requires_grad=True), nn.Conv2d(3, 4, 3)
+    conv.bias.data[:] = torch.tensor([9, 9, 9, -9])
+    with nt.GradientTape() as tape:
+        maps = conv(images).relu()
+        maps.square().sum().backward()
+    left, right = tape["images"].plot().figure.axes
+    assert np.allclose(left.images[0].get_array() / 255, images[0].detach().movedim(0, -1), atol=1 / 255)
+    assert np.array_equal(right.images[1].get_array(), images.grad[0].abs().amax(0))
+    ax = tape["maps"].plot()
+    assert np.array_equal(ax.images[0].get_array()[:4, 5:], maps[0, 1].detach())
+    assert line(ax, "dead").get_xydata().tolist() == [[6.5, 6.5]]
+    assert any("batch = 0 · 1 dead" in text for text in words(ax))
+
+
+def test_tokens_label_rows_colour_a_gradient_and_stand_on_both_sides_of_attention():
+    ids, embed, tokens = torch.tensor([[2, 0, 1]]), nn.Embedding(3, 8), ["$x$", "a_b", "cat"]
+    with nt.GradientTape() as tape:
+        x = embed(ids)
+        q = x.view(1, 3, 2, 4).transpose(1, 2)
+        mixed = nn.functional.scaled_dot_product_attention(q, q, q)
+        mixed.square().sum().backward()
+    tape.label("ids", tokenizer=tokens)
+    sentence = ["cat", "$x$", "a_b"]
+    left, right = tape["x"].plot().figure.axes
+    assert [tick.get_text() for tick in left.get_yticklabels()] == sentence
+    assert [text.get_text() for text in right.texts] == sentence
+    norms = tape["x"].grad[0].norm(dim=1)
+    alphas = [text.get_bbox_patch().get_facecolor()[3] for text in right.texts]
+    assert alphas == pytest.approx((0.7 * norms / norms.max()).tolist())
+    attention = tape.attention("mixed")
+    assert [panel.get_title() for panel in attention.plot().figure.axes] == ["head 0", "head 1"]
+    ax = attention.plot(head=1)
+    assert words(ax) and np.allclose(ax.images[0].get_array(), (q @ q.mT / 2).softmax(-1)[0, 1].detach())
+    for ticks in ax.get_xticklabels(), ax.get_yticklabels():
+        assert [tick.get_text() for tick in ticks] == sentence
+    with pytest.raises(ValueError, match="head must be"):
+        attention.plot(head=2)

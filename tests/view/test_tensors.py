@@ -71,9 +71,9 @@ def test_a_sum_that_overflows_is_not_a_fault():
 
 def test_a_slice_is_the_matrix_at_its_index():
     tensor = random(2, 3, 10, 12)
-    assert detail(tensor, [1, 2])["numbers"] == tensor[1, 2].flatten().tolist()
-    with pytest.raises(IndexError, match="leading axes"):
-        detail(tensor, [2, 0])
+    assert detail(tensor, layout=[1, 2, "rows", "columns"])["numbers"] == tensor[1, 2].flatten().tolist()
+    with pytest.raises(IndexError, match="outside an axis of size 2"):
+        detail(tensor, layout=[2, 0, "rows", "columns"])
 
 
 def test_a_large_matrix_shows_each_blocks_largest_and_zooms_to_exact_elements():
@@ -123,6 +123,6 @@ def test_a_sparse_tensor_looks_like_its_dense_form(sparsify, around):
 def test_a_sparse_tensor_too_large_to_densify_is_shown():
     huge = torch.sparse_coo_tensor([[0, 1], [5, 10**6 - 1], [5, 0]], [3.0, -7.0], (2, 10**6, 10**6))
     assert cells(preview(huge))[0, 0] == 2 * ZERO
-    second = detail(huge, [1])
+    second = detail(huge, layout=[1, "rows", "columns"])
     assert second["numbers"][-second["columns"]] == -7
     assert second["statistics"]["zeros"] == 2 * 10**12 - 2

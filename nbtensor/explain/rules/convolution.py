@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nbtensor.common.words import shape_text
 from nbtensor.explain.explanation import Panel
-from nbtensor.explain.notation import axes_in_words
+from nbtensor.explain.notation import AxesOf
 from nbtensor.explain.registry import Worked, chain_rule
 from nbtensor.explain.rules.products import above, product
 
@@ -137,7 +137,7 @@ def conv_bias(
     grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor, *args: object, **kwargs: object
 ) -> Worked:
     axes = [axis for axis in range(grad.ndim) if axis != grad.ndim - weight.ndim + 1]
-    return Worked(grad.sum(axes), {"axes": axes_in_words(axes)})
+    return Worked(grad.sum(axes), {"axes": AxesOf("y", axes)})
 
 
 @chain_rule(

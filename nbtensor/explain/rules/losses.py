@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nbtensor.explain.notation import AxesOf
 from nbtensor.explain.registry import Worked, elementwise
 
 
@@ -169,7 +170,7 @@ def _target_weights(
     targets = targets * weights
     return Worked(
         targets,
-        {"T": targets, "classes": x.shape[axis], "axes": f"axis {axis}"},
+        {"T": targets, "classes": x.shape[axis], "axes": AxesOf("x", [axis])},
         where=(r"{T} = {weight} \odot " + definition,),
         reduced=(axis,) if reduction == "none" else (),
         averaged=count if reduction == "mean" and count else 1,
@@ -236,7 +237,7 @@ def cross_entropy_target(
     weights = 1 if weight is None else weight.reshape(-1, *[1] * (x.ndim - axis - 1))
     return Worked(
         (label_smoothing - 1) * weights * x.log_softmax(axis),
-        {"axes": f"axis {axis}", "unsmoothed": 1 - label_smoothing},
+        {"axes": AxesOf("x", [axis]), "unsmoothed": 1 - label_smoothing},
         reduced=(axis,) if reduction == "none" else (),
         averaged=x.numel() // x.shape[axis] if reduction == "mean" else 1,
     )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nbtensor.explain.explanation import Panel, Picture
-from nbtensor.explain.notation import axes_in_words
+from nbtensor.explain.notation import AxesOf
 from nbtensor.explain.registry import Worked, family
 from nbtensor.explain.rules.products import above
 
@@ -32,7 +32,7 @@ class Norm:
     weight: Tensor | None
     features: Sequence[int]
     eps: float
-    scope: str
+    scope: AxesOf | str
     mean: Callable[[Tensor], Tensor] | None
     centred: bool = True
     running: tuple[Tensor, Tensor] | None = None
@@ -89,7 +89,7 @@ def by_weight(grad: Tensor, norm: Norm) -> Worked:
         r"\sum_{others} {grad} \odot {Z}",
         "{weight} scaled the standardised {x}, so it collects that times {grad} over {others}",
         where,
-        (f"Σ {others}", above(grad), "⊙", Panel("standardised {x}", z, "local")),
+        ("Σ {others}", above(grad), "⊙", Panel("standardised {x}", z, "local")),
         cancelling=grad * norm.x / sigma,
     )
 
@@ -97,17 +97,17 @@ def by_weight(grad: Tensor, norm: Norm) -> Worked:
 def by_bias(grad: Tensor, norm: Norm) -> Worked:
     total, others = _per_feature(grad, norm)
     text = "{bias} was added all along {others}, so it collects {grad} from there"
-    picture = (f"Σ {others}", above(grad))
+    picture = ("Σ {others}", above(grad))
     return Worked(total, {"others": others}, r"\sum_{others} {grad}", text, picture=picture)
 
 
-def _per_feature(tensor: Tensor, norm: Norm) -> tuple[Tensor, str]:
+def _per_feature(tensor: Tensor, norm: Norm) -> tuple[Tensor, AxesOf]:
     others = [axis for axis in range(tensor.ndim) if axis not in norm.features]
-    return tensor.sum(others) if others else tensor, axes_in_words(others)
+    return tensor.sum(others) if others else tensor, AxesOf("x", others)
 
 
-def _over(axes: Sequence[int]) -> tuple[str, Callable[[Tensor], Tensor]]:
-    return axes_in_words(axes), lambda tensor: tensor.mean(tuple(axes), keepdim=True)
+def _over(axes: Sequence[int]) -> tuple[AxesOf, Callable[[Tensor], Tensor]]:
+    return AxesOf("x", axes), lambda tensor: tensor.mean(tuple(axes), keepdim=True)
 
 
 def layer_norm(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nbtensor.explain.explanation import Panel
-from nbtensor.explain.notation import axes_in_words
+from nbtensor.explain.notation import AxesOf
 from nbtensor.explain.registry import Worked, chain_rule, elementwise
 
 PLAIN = "matmul linalg_matmul mm bmm mv dot"
@@ -85,16 +85,16 @@ def matmul_right(grad: Tensor, left: Tensor, right: Tensor) -> Worked:
     if right.ndim > 2:
         return product(adjoint("{left}", left), above(grad))
     columns = rows(grad[..., None] if right.ndim == 1 else grad)
-    worked = product(adjoint("{left}", rows(left)), above(columns), right.shape, batch=_batch(left))
+    worked = product(adjoint("{left}", rows(left)), above(columns), right.shape, batch=_batch("left", left))
     if left.ndim == 2:
         return worked
     factor = r"\operatorname{column}({grad})" if right.ndim == 1 else "{grad}"
-    text = "The transpose of {left}, times {grad}, summed over the batch by stacking its rows: {shapes}"
+    text = "The transpose of {left}, times {grad}, summed over {batch} by stacking its rows: {shapes}"
     return replace(worked, latex=r"\sum_{batch} {left}^\adjoint @ " + factor, text=text)
 
 
-def _batch(matrices: Tensor) -> str:
-    return axes_in_words(range(matrices.ndim - 2))
+def _batch(placeholder: str, matrices: Tensor) -> AxesOf:
+    return AxesOf(placeholder, range(matrices.ndim - 2))
 
 
 @elementwise(ADDED, latex="{beta}", text="{beta}, since {x} is added to the product")
@@ -165,7 +165,7 @@ def linear_weight(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None =
     if weight.ndim != 2:
         return None
     worked = product(
-        above(rows(grad).T, "from aboveᵀ"), Panel("{x}", rows(x).conj(), "local"), batch=_batch(x)
+        above(rows(grad).T, "from aboveᵀ"), Panel("{x}", rows(x).conj(), "local"), batch=_batch("x", x)
     )
     if x.ndim == 1:
         text = "The outer product of {grad} and {x}: {shapes}"

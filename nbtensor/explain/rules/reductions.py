@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nbtensor.explain.notation import axes_in_words
+from nbtensor.explain.notation import AxesOf
 from nbtensor.explain.registry import Worked, chain_rule, elementwise
 
 Dims = int | Sequence[int] | None
@@ -32,7 +32,7 @@ def _keepdim(y: Tensor, x: Tensor, dim: Dims) -> Tensor:
 
 def _along(slope: Tensor, x: Tensor, dim: Dims, latex: str = "", **facts: Any) -> Worked:
     axes = axes_of(x, dim)
-    return Worked(slope, {"axes": axes_in_words(axes), **facts}, latex, reduced=axes)
+    return Worked(slope, {"axes": AxesOf("x", axes), **facts}, latex, reduced=axes)
 
 
 @elementwise("sum", latex="1", text="1 for each of the {n} elements of {x} that were added up along {axes}")

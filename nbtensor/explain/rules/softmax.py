@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from nbtensor.explain.explanation import Panel
-from nbtensor.explain.notation import axes_in_words
+from nbtensor.explain.notation import AxesOf
 from nbtensor.explain.registry import Worked, chain_rule, elementwise
 from nbtensor.explain.rules.products import above
 from nbtensor.explain.rules.reductions import axes_of
@@ -19,7 +19,7 @@ def softmax(grad: Tensor, x: Tensor, y: Tensor, dim: int | None = None, dtype: o
     dim = _axis(x, dim)
     mean = (grad * y).sum(dim, keepdim=True)
     picture = ("(", above(grad), "−", above(mean, "its weighted mean"), ")", "⊙", Panel("{y}", y, "local"))
-    return Worked(y * (grad - mean), {"axes": axes_in_words(axes_of(x, dim))}, picture=picture)
+    return Worked(y * (grad - mean), {"axes": AxesOf("x", axes_of(x, dim))}, picture=picture)
 
 
 @chain_rule(
@@ -32,7 +32,7 @@ def log_softmax(grad: Tensor, x: Tensor, y: Tensor, dim: int | None = None, dtyp
     total, probabilities = grad.sum(dim, keepdim=True), y.exp()
     local = Panel("probabilities", probabilities, "local")
     picture = (above(grad), "−", local, "⊙", above(total, "total from above"))
-    return Worked(grad - probabilities * total, {"axes": axes_in_words(axes_of(x, dim))}, picture=picture)
+    return Worked(grad - probabilities * total, {"axes": AxesOf("x", axes_of(x, dim))}, picture=picture)
 
 
 @chain_rule(
@@ -42,7 +42,7 @@ def log_softmax(grad: Tensor, x: Tensor, y: Tensor, dim: int | None = None, dtyp
 )
 def softmin(grad: Tensor, x: Tensor, y: Tensor, dim: int | None = None) -> Worked:
     dim = _axis(x, dim)
-    return Worked(y * ((grad * y).sum(dim, keepdim=True) - grad), {"axes": axes_in_words(axes_of(x, dim))})
+    return Worked(y * ((grad * y).sum(dim, keepdim=True) - grad), {"axes": AxesOf("x", axes_of(x, dim))})
 
 
 def _axis(x: Tensor, dim: int | None) -> int:
@@ -63,7 +63,7 @@ def normalize(
     if p != 2 or x.is_complex() or (length < eps).any():
         return None
     value = (grad - y * (grad * y).sum(dim, keepdim=True)) / length
-    return Worked(value, {"axes": axes_in_words(axes_of(x, dim)), "N": length})
+    return Worked(value, {"axes": AxesOf("x", axes_of(x, dim)), "N": length})
 
 
 def _cosine(
@@ -76,7 +76,7 @@ def _cosine(
         return None
     return Worked(
         (other / n - y.reshape(m.shape) * own / m) / m,
-        {"M": m, "N": n, "axes": axes_in_words(axes_of(own, dim))},
+        {"M": m, "N": n, "axes": AxesOf("wrt", axes_of(own, dim))},
         where=tuple(
             rf"{{{key}}} = \sqrt{{\sum_{{axes}} {name}^2}}" for key, name in zip("MN", names, strict=True)
         ),

@@ -36,7 +36,7 @@ export function PanelView({
   const { glance: preview, shape } = panel;
   const only = marked.length === 1 ? marked[0] : undefined;
   const number = only === undefined ? undefined : numbers?.[only];
-  const sign = panel.part === "scaled down" && String(panel.block) !== "1,1" ? "largest" : "=";
+  const sign = panel.block?.some((size) => size > 1) ? "largest" : "=";
   const reading = number === undefined ? whyNoNumbers : `${sign} ${formatNumber(number, precision)}`;
   const isScalar = "numbers" in preview && preview.numbers.length === 1;
   const nonfinite = nonfiniteLabel(preview);
@@ -59,7 +59,7 @@ export function PanelView({
   );
 }
 
-function Cells({ panel: { glance: preview, of, label }, cell, marked, point }: Props) {
+function Cells({ panel: { glance: preview, of, label, part, block }, cell, marked, point }: Props) {
   const { precision } = useViewer();
   if ("missing" in preview) return null;
   const { rows, columns } = preview;
@@ -84,7 +84,7 @@ function Cells({ panel: { glance: preview, of, label }, cell, marked, point }: P
       width={width}
       height={height}
       data-digits={cell.digits}
-      onPointerMove={onPointerMove}
+      onPointerMove={part && !block ? undefined : onPointerMove}
       onPointerLeave={() => point(undefined)}
     >
       <image href={thumbnail(preview, of)} width={width} height={height} preserveAspectRatio="none" />

@@ -1,5 +1,5 @@
 import { useMemo, useState } from "preact/hooks";
-import { counted, formatNumber } from "../model/format.ts";
+import { counted, formatNumber, toReal } from "../model/format.ts";
 import type { Detail, Framing, Text } from "../model/host.ts";
 import type { Role } from "../model/scene.ts";
 import { useViewer } from "../state.ts";
@@ -81,7 +81,7 @@ export function Figure({ detail, of, room, at, frame }: Props) {
         />
       ) : (
         <>
-          {detail.ranked && <Ranked ranked={detail.ranked} of={of} />}
+          {detail.ranked && <Ranked ranked={detail.ranked} low={detail.range[0]} of={of} />}
           <HeatMap
             {...{ detail, of, point, choose }}
             room={detail.ranked ? { ...room, height: 24 } : room}
@@ -130,7 +130,9 @@ export function TextFigure({
   const [pointed, point] = useState<number>();
   const { axis, index, how, tokens, numbers } = text;
   const layout = index.map((at, other) => at ?? (other === axis ? "rows" : (how ?? "rows")));
-  const words = describeLayout({ ...detail, layout });
+  const peak = Math.max(0, ...numbers.map((each) => Math.abs(toReal(each))).filter(Number.isFinite));
+  const key = !isIds && `the strongest colour is ${formatNumber(peak, precision)}`;
+  const words = [describeLayout({ ...detail, layout }), key].filter(Boolean).join("; ");
   const number = pointed === undefined ? undefined : numbers[pointed];
   return (
     <div class="nbt-text-figure">
@@ -149,9 +151,11 @@ export function TextFigure({
   );
 }
 
-function Ranked({ ranked, of }: { ranked: NonNullable<Detail["ranked"]>; of: Role }) {
+/** A value's bars start at its least element, so that the likeliest class has the longest. */
+function Ranked({ ranked, low, of }: { ranked: NonNullable<Detail["ranked"]>; low: number; of: Role }) {
   const { precision } = useViewer();
-  const levels = normalise(ranked.map(([, , number]) => number));
+  const start = of === "data" ? Math.min(low, 0) : 0;
+  const levels = normalise(ranked.map(([, , number]) => toReal(number) - start));
   return (
     <ol class="nbt-ranked" aria-label={of === "data" ? "Greatest" : "Largest in magnitude"}>
       {ranked.map(([position, label, number], i) => {

@@ -26,9 +26,12 @@ export interface Room {
 const [GAP, LINE, LETTER, MAX_LABEL, MAX_CELL] = [2, 9, 5.8, 64, 28];
 
 /** Square cells, unless that would leave a sliver. */
-export function heatMapSize(rows: number, columns: number, { width, height }: Room): Room {
+function heatMapSize(rows: number, columns: number, { width, height }: Room): Room {
   const cell = Math.min(width / columns, height / rows);
-  return { width: Math.max(columns * cell, Math.min(128, width)), height: Math.max(rows * cell, 24) };
+  return {
+    width: Math.max(columns * cell, Math.min(128, width)),
+    height: Math.max(rows * cell, Math.min(24 + 4 * rows, height * 0.75), 24),
+  };
 }
 
 /** The number of tiles to a row at which they are largest, and their size. */
@@ -57,18 +60,17 @@ export function HeatMap({ detail, of, room, marked, zoom, point, choose }: Props
   }, [detail, of]);
 
   const [height, width] = [rows * block[0], columns * block[1]];
-  const fitting = (use: "rows" | "columns", space: number) => {
-    const labels = tiles ? undefined : labelsOf(detail, use);
-    return labels && labels.length * LINE <= space ? labels : undefined;
-  };
-  const above = fitting("columns", room.width - MAX_LABEL);
-  const beside = fitting("rows", room.height - extent(above) * 0.8);
+  const [above, beside] =
+    tiles || detail.ranked ? [] : [labelsOf(detail, "columns"), labelsOf(detail, "rows")];
   const inner = { width: room.width - extent(beside), height: room.height - extent(above) * 0.8 };
   const grid = tiles && tiling(tiles.count, Math.min(Math.max(width / height, 0.25), 8), room);
   const size = grid?.size ?? heatMapSize(height, width, inner);
-  if (beside) size.height = Math.min(inner.height, rows * MAX_CELL);
-  if (above)
-    size.width = Math.min(inner.width, columns * (beside ? Math.max(size.height / rows, 14) : MAX_CELL));
+  // Labels are never left out. If they need more room, the inspector scrolls.
+  if (beside) size.height = rows * Math.max(Math.min(inner.height / rows, MAX_CELL), LINE);
+  if (above) {
+    const wanted = beside ? Math.max(size.height / rows, 14) : MAX_CELL;
+    size.width = columns * Math.max(Math.min(inner.width / columns, wanted), LINE);
+  }
 
   function cellUnder(event: MouseEvent, tile: number): Cell {
     const { left, top, width, height } = (event.currentTarget as Element).getBoundingClientRect();

@@ -23,7 +23,7 @@ type Choice = Framing & { usual?: Use[]; at?: [number, number] };
 /** By value, so that its data and its gradient show the same slice. */
 const choices = perViewer(() => signal<Record<string, Choice>>({}));
 /** In pixels, as tensor.css draws them. */
-const [BESIDE, HEIGHT, TEXT, HEADS] = [262, 180, 48, 26];
+const [BESIDE, HEIGHT, TEXT, HEADS] = [262, 196, 48, 26];
 
 /** A tensor that comes from the host, with the controls that choose which picture of it. */
 export function RequestedTensor({ tensor, meanwhile }: Props) {
@@ -94,7 +94,7 @@ export function RequestedTensor({ tensor, meanwhile }: Props) {
   const { text, heads, largest } = detail;
   const room = {
     width: width - BESIDE < 200 ? width : width - BESIDE,
-    height: HEIGHT - (text ? TEXT : 0) - (heads && value ? HEADS : 0),
+    height: HEIGHT - (text ? TEXT : 0) - (heads ? HEADS : 0),
   };
   const layout = framing.layout === "usual" ? (usual ?? detail.layout) : framing.layout;
   return (
