@@ -141,21 +141,36 @@ def thumbnail(tensor: Tensor) -> Grid:
     return grid(tensor, [0] * (tensor.dim() - 2), range(rows), range(columns), THUMBNAIL)
 
 
+def whole_thumbnail(tensor: Tensor) -> Tensor:
+    """As `thumbnail`, but a cell is the element of greatest magnitude in its block of every matrix."""
+    tensor = torch.atleast_2d(tensor.squeeze() if tensor.dim() > 2 else tensor)
+    rows, columns = matrix_shape(tensor.shape)
+    block = (math.ceil(rows / THUMBNAIL[0]), math.ceil(columns / THUMBNAIL[1]))
+    distinct, leading = ordered(unexpanded(tensor)), tuple(range(tensor.dim() - 2))
+    high, low = (
+        _pool(extreme(distinct, leading) if leading else distinct, block, extreme)
+        for extreme in (torch.amax, torch.amin)
+    )
+    return _greater_magnitude(high, low).expand(math.ceil(rows / block[0]), math.ceil(columns / block[1]))
+
+
 def _pool(matrices: Tensor, block: tuple[int, int], reduce: Callable[..., Tensor]) -> Tensor:
     for size in block:
         if size > 1:
-            whole = matrices.shape[-2] // size * size
-            parts = [reduce(matrices[..., :whole, :].unflatten(-2, (whole // size, size)), -2)]
-            if whole < matrices.shape[-2]:
-                parts.append(reduce(matrices[..., whole:, :], -2, keepdim=True))
-            matrices = torch.cat(parts, -2) if len(parts) > 1 else parts[0]
+            count, rest = divmod(matrices.shape[-2], size)
+            whole, *last = matrices.split((count * size, rest), -2) if rest else (matrices,)
+            matrices = reduce(whole.unflatten(-2, (count, size)), -2)
+            if last:
+                matrices = torch.cat([matrices, reduce(last[0], -2, keepdim=True)], -2)
         matrices = matrices.mT
     return matrices
 
 
 def _greater_magnitude(high: Tensor, low: Tensor) -> Tensor:
     # A comparison with NaN is false, and amax has carried any NaN into `high`.
-    wide = widest_float(high)
+    if high.is_floating_point():
+        return torch.where(-low > high, low, high)
+    wide = widest_float(high)  # the least integer has no negative
     return torch.where(low.to(wide).abs() > high.to(wide).abs(), low, high)
 
 

@@ -141,9 +141,10 @@ def colour_limit(tensor: Tensor) -> float:
     return trimmed_limit(ordered(sample.cpu()).double().numpy(), peak)
 
 
-def trimmed_limit(numbers: NDArray[np.float64], peak: float) -> float:
-    """`colour_limit`, from a sample of the elements and the largest finite magnitude of all."""
+def trimmed_limit(numbers: NDArray[np.float64], peak: float = 0.0) -> float:
+    """`colour_limit` of an array. If that is only a sample, `peak` is the largest finite magnitude of all."""
     sizes = np.abs(numbers[np.isfinite(numbers) & (numbers != 0)])
+    peak = float(sizes.max(initial=peak))
     if sizes.size < 20:
         return peak
     place = sizes.size - 1 - math.ceil(sizes.size * _TRIMMED)

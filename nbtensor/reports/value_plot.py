@@ -127,7 +127,7 @@ def _plain(ax: Axes, cells: Array, block: tuple[int, int], role: str) -> None:
 
 
 def _limit(cells: Array) -> float:
-    return layouts.trimmed_limit(cells, float(np.abs(cells[np.isfinite(cells)]).max(initial=0))) or 1.0
+    return layouts.trimmed_limit(cells) or 1.0
 
 
 def _labelled(ax: Axes, matrix: Tensor, meaning: Meaning, layout: layouts.Layout, role: str) -> list[str]:

@@ -26,8 +26,8 @@ from nbtensor.view.schema import Json
 _MAX_STEPS, _MAX_ELEMENTS, _MAX_BYTES = 160, 100_000, 48_000
 #: The picture does not wait for the explanation of a larger op.
 _MAX_OPENING_ELEMENTS = 1_000_000
-#: Naming the axes takes about 70 µs for each op.
-_MAX_NAMED_OPS = 1500
+#: Naming the axes takes about 0.1 ms for each op.
+_MAX_NAMED_OPS = 1000
 #: A rule's arithmetic can take several times an op's memory, which merely looking at a tape must not risk.
 _MAX_OP_ELEMENTS = 50_000_000
 #: `cat` may have thousands of arguments.

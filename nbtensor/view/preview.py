@@ -20,6 +20,7 @@ from nbtensor.common.elements import (
     pooled,
     readable,
     thumbnail,
+    whole_thumbnail,
     why_unreadable,
 )
 from nbtensor.common.stats import Kept, Sketch, count_nonfinite, extremes
@@ -61,8 +62,10 @@ def preview(
     elif meaning and meaning.plane and meaning.shape == tensor.shape:
         found = _planes(tensor, meaning, is_data)
     else:
-        matrices = tensor.squeeze() if tensor.dim() > 2 else tensor
-        found = heat(thumbnail(largest(matrices, range(matrices.dim() - 2))).cells)
+        cells = _numbers(whole_thumbnail(tensor))
+        if np.isfinite(cells).all():  # then so is every element, which saves reading them again
+            return heat(cells)
+        found = heat(cells)
     return found | nonfinite_counts(tensor)
 
 
@@ -110,17 +113,16 @@ def listed(matrix: Tensor, digits: int | None = None) -> Preview:
 def heat(matrix: Tensor | NDArray[np.float64]) -> Preview:
     """A small matrix, as a byte per cell."""
     cells = _numbers(matrix)
-    peak = np.abs(cells[np.isfinite(cells)]).max(initial=0)
-    encoded = as_cells(cells, layouts.trimmed_limit(cells, peak))
+    encoded = as_cells(cells, layouts.trimmed_limit(cells))
     return {"rows": cells.shape[0], "columns": cells.shape[1], "cells": encoded}
 
 
 def as_cells(elements: Tensor | NDArray[np.float64], limit: float) -> str:
     """A byte for each element, in base64. One beyond the limit gets the limit's."""
     cells = _numbers(elements)
-    finite = np.where(np.isfinite(cells), cells, 0).clip(-limit, limit)
-    levels = np.rint(finite / (limit or 1) * ZERO).astype(np.int16) + ZERO
-    levels[np.isinf(cells)], levels[np.isnan(cells)] = INFINITE, NAN
+    levels = np.rint(cells.clip(-limit, limit) / (limit or 1) * ZERO) + ZERO
+    if not np.isfinite(cells).all():
+        levels[np.isinf(cells)], levels[np.isnan(cells)] = INFINITE, NAN
     return base64.b64encode(levels.astype(np.uint8).tobytes()).decode()
 
 

@@ -122,7 +122,7 @@ def test_what_the_first_release_saved_opens_whole(lab, opened, path):
     assert viewer.numbers()["loss"] == f"{tape['loss'].data:.3g}"
     viewer.card("x").click()
     viewer.tab("Value")
-    largest = viewer.panel.locator("dt:text-is('max') + dd")
+    largest = viewer.panel.locator("tr:has(th:text-is('max')) [data-of=whole]")
     expect(largest).to_have_text(f"{tape['x'].data.max():.3g}")
     viewer.root.press("Escape")
     viewer.tab("Chain rule")

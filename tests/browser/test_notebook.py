@@ -9,7 +9,7 @@ LARGE = "with nt.GradientTape() as tape:\n    y = torch.full((9, 9), {})\ndispla
 
 
 def maximum(viewer):
-    return viewer.panel.locator("dt:text-is('max') + dd")
+    return viewer.panel.locator("tr:has(th:text-is('max')) [data-of=whole]")
 
 
 def test_keys_step_and_never_reach_the_notebook(lab, neuron):

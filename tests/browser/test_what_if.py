@@ -133,7 +133,7 @@ def test_an_element_changes_in_one_view_alone_and_the_inspector_follows(lab):
     for viewer, most in (first, "5"), (second, "2"):
         viewer.card("wide").click()
         viewer.tab("Value")
-        expect(viewer.panel.locator("dt:text-is('max') + dd")).to_have_text(most)
+        expect(viewer.panel.locator("tr:has(th:text-is('max')) [data-of=whole]")).to_have_text(most)
     expect(number(second, "total")).to_have_text("243")
 
 
