@@ -76,7 +76,7 @@ class _Packer:
         """Pack answers, the most wanted first, and say what did not fit the budget."""
         recording, scenes, drawn = self._recording, self._scenes, self._drawn
         diagnosed = scenes[0]["findings"] is not None or self._add_all("findings", [{}])
-        self._add_all("tensor", prefetch.examples(scenes[0]))
+        self._add_all("tensor", prefetch.examples(recording, scenes[0]))
         self._add_all("account", prefetch.steps(recording, drawn))
         self._open_folds(depth=prefetch.ALL_LEVELS)
         self._add_all("account", prefetch.steps(recording, drawn))
@@ -93,11 +93,11 @@ class _Packer:
             "some tensors' numbers, but not their thumbnails": self._add_all(
                 "tensor", prefetch.tensors(scenes)
             )
-            and self._add_all("tensor", prefetch.slices(recording, scenes)),
+            and self._add_all("tensor", prefetch.slices(recording, prefetch.tensors(scenes))),
         }
         if all(is_whole.values()):
             self._add_all("account", prefetch.steps_with_numbers(recording, drawn))
-            self._add_all("tensor", prefetch.other_layouts(recording, scenes))
+            self._add_all("tensor", prefetch.other_layouts(recording, prefetch.tensors(scenes)))
         return [part for part, whole in is_whole.items() if not whole]
 
     def finish(self) -> bytes:

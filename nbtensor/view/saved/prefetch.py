@@ -1,7 +1,7 @@
 """The requests that a viewer of some scenes may make, each kind in the order that they are likely to come."""
 
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import islice, product
 
 from nbtensor.axes import meaning_of
@@ -16,6 +16,7 @@ from nbtensor.view.schema import Json, Scene
 
 #: Deeper than any fold.
 ALL_LEVELS = 1000
+_EARLY_ATTENTIONS, _EARLY_HEADS = 6, 15
 
 
 def drawn_ops(scene: Scene) -> set[int]:
@@ -38,8 +39,8 @@ def steps_with_numbers(recording: Recording, ops: Container[int]) -> Iterator[Js
             yield {**request, "numbers": True}
 
 
-def examples(scene: Scene) -> Iterator[Json]:
-    """What a reader looks at first: an image or a text with its gradient, and the first attention."""
+def examples(recording: Recording, scene: Scene) -> Iterator[Json]:
+    """What a reader looks at first: an image or a text with its gradient, and the first attentions."""
 
     def is_example(value: schema.Value) -> bool:
         is_text = value.get("labelled") and value["gradients"]
@@ -48,7 +49,8 @@ def examples(scene: Scene) -> Iterator[Json]:
     for value in islice(filter(is_example, scene["values"].values()), 2):
         for key, _ in islice(_previews(value), 2):
             yield {"value": value["index"], **key, "layout": "usual"}
-    yield from islice(_attention([scene]), 1)
+    yield from islice(_attention([scene]), _EARLY_ATTENTIONS)
+    yield from islice(slices(recording, islice(_attention([scene]), 1)), _EARLY_HEADS)
 
 
 def tensors(scenes: Sequence[Scene]) -> Iterator[Json]:
@@ -62,9 +64,9 @@ def tensors(scenes: Sequence[Scene]) -> Iterator[Json]:
                     yield {"value": value["index"], **key, "layout": "usual"}
 
 
-def slices(recording: Recording, scenes: Sequence[Scene]) -> Iterator[Json]:
-    """Each slice but the first of those tensors, and each tile by itself."""
-    for request, shape, usual in _with_layouts(recording, scenes):
+def slices(recording: Recording, requests: Iterable[Json]) -> Iterator[Json]:
+    """Each slice but the first of these tensors, and each tile by itself."""
+    for request, shape, usual in _with_layouts(recording, requests):
         if "tiles" in usual:
             for first in range(MAX_TILES, shape[usual.index("tiles")], MAX_TILES):
                 yield {**request, "firstTile": first}
@@ -73,9 +75,9 @@ def slices(recording: Recording, scenes: Sequence[Scene]) -> Iterator[Json]:
             yield from ({**request, "layout": list(each)} for each in product(*choices) if each != usual)
 
 
-def other_layouts(recording: Recording, scenes: Sequence[Scene]) -> Iterator[Json]:
+def other_layouts(recording: Recording, requests: Iterable[Json]) -> Iterator[Json]:
     """Those that differ from the usual one in that a single axis is tiled or reduced."""
-    for request, shape, usual in _with_layouts(recording, scenes):
+    for request, shape, usual in _with_layouts(recording, requests):
         for use, axis in product(("tiles", *REDUCTIONS), range(len(shape))):
             if shape[axis] > 1 and len(shape) > 1 and use not in usual:
                 yield {**request, "layout": [*usual[:axis], use, *usual[axis + 1 :]]}
@@ -97,9 +99,9 @@ def _attention(scenes: Sequence[Scene]) -> Iterator[Json]:
 
 
 def _with_layouts(
-    recording: Recording, scenes: Sequence[Scene]
+    recording: Recording, requests: Iterable[Json]
 ) -> Iterator[tuple[Json, Sequence[int], Layout]]:
-    for request in tensors(scenes):
+    for request in requests:
         value = recording.values[request["value"]]
         if request["of"] != "attention":
             meaning = meaning_of(value)

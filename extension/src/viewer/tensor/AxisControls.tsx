@@ -1,4 +1,4 @@
-import type { Detail, Framing, Use } from "../model/host.ts";
+import type { Detail, Use } from "../model/host.ts";
 import type { Role } from "../model/scene.ts";
 import { axisName, REDUCTIONS, withUse } from "./framing.ts";
 import { cssColour, decode } from "./heat.ts";
@@ -7,23 +7,24 @@ interface Props {
   detail: Detail;
   /** What was asked for. It is ahead of `detail` while an answer is on its way. */
   layout: Use[];
+  /** The layout that the tensor came in. */
+  usual: Use[];
   of: Role;
-  frame: (framing: Framing) => void;
+  choose: (layout: Use[]) => void;
 }
 
 /** A row for each axis: what is done with it, the norm at each of its positions, and its index. */
-export function AxisControls({ detail, layout, of, frame }: Props) {
+export function AxisControls({ detail, layout, usual, of, choose }: Props) {
   const axes = layout.flatMap((use, axis) => {
     const size = detail.shape[axis] ?? 1;
-    const isFixed = size === 1 ? use !== "colour" : detail.sparse && typeof use !== "number";
+    const isFixed = size === 1 ? usual[axis] !== "colour" : detail.sparse && typeof use !== "number";
     return isFixed ? [] : [{ use, axis, size }];
   });
-  if (detail.shape.length < 2) return null;
   return (
     <div class="nbt-axes">
       {axes.map(({ use, axis, size }) => {
         const name = axisName(detail, axis);
-        const set = (next: Use) => frame({ layout: withUse(layout, axis, next) });
+        const set = (next: Use) => choose(withUse(layout, axis, next));
         const others: Use[] = [
           "rows",
           "columns",

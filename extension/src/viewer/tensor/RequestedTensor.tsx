@@ -97,6 +97,9 @@ export function RequestedTensor({ tensor, meanwhile }: Props) {
     height: HEIGHT - (text ? TEXT : 0) - (heads ? HEADS : 0),
   };
   const layout = framing.layout === "usual" ? (usual ?? detail.layout) : framing.layout;
+  // Another slice keeps the zoom and the page of tiles.
+  const places = (uses: Use[]) => String(uses.map((use) => (typeof use === "number" ? 0 : use)));
+  const choose = (next: Use[]) => frame({ ...(places(next) === places(layout) && framing), layout: next });
   return (
     <div ref={element} class="nbt-tensor" data-outdated={!answer}>
       {text && (
@@ -106,7 +109,7 @@ export function RequestedTensor({ tensor, meanwhile }: Props) {
         <Figure detail={detail} of={of} room={room} at={answer && at} frame={frame} />
       </div>
       <div class="nbt-beside">
-        <AxisControls detail={detail} layout={layout} of={of} frame={frame} />
+        <AxisControls {...{ detail, layout, of, choose }} usual={usual ?? detail.layout} />
         {status}
         <Summary whole={detail.statistics} slice={detail.slice} of={of}>
           {largest && (
