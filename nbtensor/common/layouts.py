@@ -135,7 +135,7 @@ def colour_limit(tensor: Tensor) -> float:
         # Places at a fixed stride could all fall in one column. These are the same each time.
         places = np.random.default_rng(0).integers(elements.numel(), size=_SAMPLE)
         sample = elements[tuple(map(torch.as_tensor, np.unravel_index(places, elements.shape)))]
-    peak = float(largest(elements, range(elements.dim())).double().abs())
+    peak = abs(float(largest(elements, range(elements.dim()))))
     if not math.isfinite(peak):
         peak = float(ordered(elements).nan_to_num(0, 0, 0).abs().max())
     return trimmed_limit(ordered(sample.cpu()).double().numpy(), peak)

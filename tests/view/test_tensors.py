@@ -113,6 +113,7 @@ def test_a_sparse_tensor_looks_like_its_dense_form(sparsify, around):
     dense = random(300, 400) * (random(400, 300).T > 2)
     sparse, expected = detail(sparsify(dense), around=around), detail(dense, around=around)
     finite, expected_finite = sparse["statistics"].pop("finite"), expected["statistics"].pop("finite")
+    assert sparse.pop("sparse") and expected.pop("bars") and expected.pop("labels") == [None, None]
     assert sparse == expected
     assert finite.pop("bins") == expected_finite.pop("bins")
     assert finite == pytest.approx(expected_finite)

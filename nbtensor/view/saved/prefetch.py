@@ -40,15 +40,20 @@ def steps_with_numbers(recording: Recording, ops: Container[int]) -> Iterator[Js
 
 
 def examples(recording: Recording, scene: Scene) -> Iterator[Json]:
-    """What a reader looks at first: an image or a text with its gradient, and the first attentions."""
+    """What a reader looks at first: an image or text with its gradient, feature maps, and attention."""
 
     def is_example(value: schema.Value) -> bool:
         is_text = value.get("labelled") and value["gradients"]
         return bool(is_text or "image" in scene["glances"][value["data"]]) and value["kind"] != "parameter"
 
+    def is_feature_map(value: schema.Value) -> bool:
+        return value["kind"] == "result" and "height" in value.get("axes", ()) and not is_example(value)
+
     for value in islice(filter(is_example, scene["values"].values()), 2):
         for key, _ in islice(_previews(value), 2):
             yield {"value": value["index"], **key, "layout": "usual"}
+    maps = (value for value in scene["values"].values() if is_feature_map(value))
+    yield from ({"value": value["index"], "of": "data", "layout": "usual"} for value in islice(maps, 1))
     yield from islice(_attention([scene]), _EARLY_ATTENTIONS)
     yield from islice(slices(recording, islice(_attention([scene]), 1)), _EARLY_HEADS)
 

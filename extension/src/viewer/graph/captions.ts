@@ -19,7 +19,7 @@ export function captionsOf({ axes, data, gradients }: Value, tape: Tape) {
 export function axisNames(axes: (string | null)[], room: number): string {
   const written = (shorten: (name: string) => string) =>
     axes.map((name) => name?.split("×").map(shorten).join("×") ?? "?").join(", ");
-  const initials = written((name) => (name === "head" ? name : (Array.from(name)[0] ?? "")));
+  const initials = written((name) => (name === "batch" || SHORT.has(name) ? name.slice(0, 1) : name));
   const choices = [written((name) => name), written((name) => SHORT.get(name) ?? name)];
   return choices.find((text) => textWidth(text, "tiny") <= room) ?? fitText(initials, "tiny", room);
 }
