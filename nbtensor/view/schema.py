@@ -46,6 +46,7 @@ class Value(TypedDict):
     shape: list[int]
     axes: NotRequired[list[str | None]]
     labelled: NotRequired[bool]
+    text: NotRequired[str]
     dtype: str
     device: str
     requiresGrad: bool

@@ -5,14 +5,16 @@ from functools import cache, reduce
 from itertools import groupby
 
 from nbtensor.axes import Meaning, meaning_of
-from nbtensor.common.elements import add
+from nbtensor.common.elements import add, is_inexact
 from nbtensor.common.stats import Kept
-from nbtensor.common.words import dtype_text, shorten
+from nbtensor.common.words import dtype_text, shorten, token_text
 from nbtensor.recording import Recording, Value
 from nbtensor.view import schema
 from nbtensor.view.explanations import is_quick_to_name
 from nbtensor.view.graph import Graph
 from nbtensor.view.preview import PreviewTable
+
+_MAX_TEXT = 60
 
 
 def meanings(recording: Recording) -> Callable[[Value], Meaning]:
@@ -53,7 +55,16 @@ def describe_values(graph: Graph, passes: set[int], previews: PreviewTable) -> d
             described[str(value.index)]["axes"] = [name and shorten(name) for name in meaning.names]
         if any(meaning.labels):
             described[str(value.index)]["labelled"] = True
+        if not is_inexact(value.dtype) and (text := _text(meaning)):
+            described[str(value.index)]["text"] = text
     return described
+
+
+def _text(meaning: Meaning) -> str:
+    """How the first example's tokens begin."""
+    axis = meaning.text_axis()
+    tokens = () if axis is None else meaning.labels_along(axis, (0,) * len(meaning.shape)) or ()
+    return shorten(" ".join(token_text(token).strip() for token in tokens[:_MAX_TEXT]), _MAX_TEXT)
 
 
 def _gradient(value: Value, pass_index: int, graph: Graph, previews: PreviewTable) -> schema.Gradient:

@@ -57,6 +57,7 @@ def test_tokens_stay_text_in_a_gradient_and_on_both_sides_of_attention(show):
     tape.label("ids", tokenizer=words)
     viewer = show(tape)
     viewer.tab("Gradient")
+    expect(viewer.card("ids")).to_contain_text("“<u> a b")
     viewer.card("x").dispatch_event("click")
     expect(viewer.panel.locator(".nbt-text span")).to_have_text(words)
     viewer.tab("Attention")

@@ -156,6 +156,7 @@ def test_a_gradient_over_tokens_is_each_examples_own_text():
     found = ask(tape, "x", "gradient", layout=[1, "rows", "columns"])
     assert found["text"]["tokens"] == found["labels"][1] == ["the", "dog", "ran"]
     assert found["text"]["numbers"] == pytest.approx(x.grad[1].norm(dim=1).tolist())
+    assert card(tape, "ids")[0]["text"] == "the cat sat"
     assert ask(tape, "x", layout=["mean", "rows", "columns"])["labels"][1] is None
 
 

@@ -5,7 +5,7 @@ import type { Reading } from "../model/moment.ts";
 import type { Role, Scalar, Value } from "../model/scene.ts";
 import { useViewer } from "../state.ts";
 import { cssColour, normalise, thumbnail } from "../tensor/heat.ts";
-import { axisNames, captionsOf } from "./captions.ts";
+import { axisNames, captionsOf, firstWords } from "./captions.ts";
 import {
   CAPTION,
   CELL_GAP,
@@ -94,7 +94,7 @@ export function Shape({ card, value, readings }: Props) {
 export function Thumbnails({ card, value, constants, table, readings }: Props) {
   const { tape } = useViewer();
   const room = card.width - 2 * PADDING;
-  const { names, part } = captionsOf(value, tape);
+  const { names, text, part } = captionsOf(value, tape);
   const isImage = tape.preview(value.data).image !== undefined;
   const slots = table ? readings.filter(({ role }) => table.roles.includes(role)) : readings;
   const width = table?.stacked ? room : (room + THUMBNAIL_GAP) / slots.length - THUMBNAIL_GAP;
@@ -150,7 +150,7 @@ export function Thumbnails({ card, value, constants, table, readings }: Props) {
       <text class="nbt-remark" x={PADDING} y={baseline}>
         {note}
       </text>
-      {[names && axisNames(names, room), part && fitText(part, "tiny", room)]
+      {[names && axisNames(names, room), text && firstWords(text, room), part && fitText(part, "tiny", room)]
         .filter(Boolean)
         .map((line, i) => (
           <text key={i} class="nbt-remark nbt-axis-names" x={PADDING} y={baseline + (i + 1) * CAPTION}>

@@ -1,4 +1,4 @@
-/** The small lines under a card's shape: the names of its axes, and the slice that it shows. */
+/** The small lines under a card's shape: the names of its axes, its tokens, and the slice that it shows. */
 
 import type { Value } from "../model/scene.ts";
 import type { Tape } from "../model/tape.ts";
@@ -8,11 +8,20 @@ const SHORT = new Map(
   Object.entries({ channel: "chan", feature: "feat", token: "tok", depth: "d", height: "h", width: "w" }),
 );
 
-export function captionsOf({ axes, data, gradients }: Value, tape: Tape) {
+export function captionsOf({ axes, text, data, gradients }: Value, tape: Tape) {
   // The two differ only if the tape kept one of them whole, and just a sketch of the other.
   const [own, gradient] = [data, gradients.at(-1)?.total ?? data].map((index) => tape.preview(index).part);
   const parts = [own, gradient !== own && gradient && `∇ ${gradient}`].filter(Boolean);
-  return { names: axes, part: parts.length ? `shows ${parts.join(", ")}` : undefined };
+  return { names: axes, text, part: parts.length ? `shows ${parts.join(", ")}` : undefined };
+}
+
+/** As many of a text's first words as fit. */
+export function firstWords(text: string, room: number): string {
+  const words = text.split(" ");
+  const cuts = words.map((_, dropped) =>
+    dropped ? `“${words.slice(0, -dropped).join(" ")}…”` : `“${text}”`,
+  );
+  return cuts.find((cut) => textWidth(cut, "tiny") <= room) ?? fitText(text, "tiny", room);
 }
 
 /** In full if they fit, and else shortened, so that names never make a card wider. */

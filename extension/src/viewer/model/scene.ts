@@ -60,6 +60,8 @@ export interface Value {
   axes?: (string | null)[];
   /** Whether an axis has labels, which come on request. */
   labelled?: boolean;
+  /** For token ids, how the first example begins. */
+  text?: string;
   dtype: string;
   device: string;
   requiresGrad: boolean;
