@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, to_rgba
 from matplotlib.ticker import MaxNLocator
@@ -75,7 +76,7 @@ def _draw(ax: Axes, tensor: Tensor, meaning: Meaning, role: str, data: Tensor | 
     layout, heads, text = meaning.layout, meaning.axes("head"), meaning.text_axis()
     if meaning.is_attention and heads and meaning.shape[heads[0]] > 1:
         layout = (*layout[: heads[0]], "tiles", *layout[heads[0] + 1 :])
-    is_ids = not elements.is_inexact(tensor.dtype)
+    is_ids = tensor.dtype in (torch.int32, torch.int64)
     if text is not None and (role == "gradient" or is_ids) and meaning.shape[text] <= _MAX_TOKENS:
         layout = meaning.layout_of_text(("norm",) * len(layout))
         others = [
@@ -142,8 +143,8 @@ def _labelled(ax: Axes, matrix: Tensor, meaning: Meaning, layout: layouts.Layout
             color=themed(ax, _LINES[role]),
         )
         heat_maps.name_axis(ax.yaxis, "", [across[at] for at in order])
-        ax.invert_yaxis()
-        return [f"the {len(order)} {'greatest' if role == 'value' else 'largest'}"]
+        ax.set_ylim(_MAX_RANKED - 0.4, -0.6)
+        return ["the greatest" if role == "value" else "the largest in magnitude"]
     cells, block = heat_maps.scaled_down(matrix)
     _plain(ax, cells, block, role)
     heat_maps.name_axis(ax.xaxis, "", across)

@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator
 from functools import cache, reduce
 from itertools import groupby
 
+import torch
+
 from nbtensor.axes import Meaning, meaning_of
-from nbtensor.common.elements import add, is_inexact
+from nbtensor.common.elements import add
 from nbtensor.common.stats import Kept
 from nbtensor.common.words import dtype_text, shorten, token_text
 from nbtensor.recording import Recording, Value
@@ -55,7 +57,7 @@ def describe_values(graph: Graph, passes: set[int], previews: PreviewTable) -> d
             described[str(value.index)]["axes"] = [name and shorten(name) for name in meaning.names]
         if any(meaning.labels):
             described[str(value.index)]["labelled"] = True
-        if not is_inexact(value.dtype) and (text := _text(meaning)):
+        if value.dtype in (torch.int32, torch.int64) and (text := _text(meaning)):
             described[str(value.index)]["text"] = text
     return described
 
