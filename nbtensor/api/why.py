@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from nbtensor.api.arguments import limit
 from nbtensor.axes import axes_of
 from nbtensor.common.collector import collector_paused
+from nbtensor.common.data_frames import data_frame
 from nbtensor.common.torch_state import autocast_off, torch_function_off
 from nbtensor.recording import Recording, Value, lookup
 from nbtensor.replay.errors import ReplayError
@@ -41,11 +42,7 @@ class Rows(list[T]):
 
     def to_pandas(self) -> Any:
         """A `DataFrame` with a row for each item."""
-        try:
-            import pandas  # type: ignore[import-not-found,import-untyped,unused-ignore]
-        except ImportError:
-            raise ImportError("to_pandas needs pandas. Install it with `pip install pandas`.") from None
-        return pandas.DataFrame(list(map(self._row_of, self)))
+        return data_frame(list(map(self._row_of, self)))
 
     def __str__(self) -> str:
         return rows_report(list(map(self._row_of, self))).text()

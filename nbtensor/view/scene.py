@@ -13,6 +13,7 @@ from nbtensor.recording import Recording, Step
 from nbtensor.recording.lookup import has_only_shapes
 from nbtensor.recording.shared_source import shared_source
 from nbtensor.view import findings
+from nbtensor.view.attention import list_attention
 from nbtensor.view.edits import edits
 from nbtensor.view.explanations import Explainer, default_steps
 from nbtensor.view.folds import FoldTree, Outline
@@ -23,7 +24,7 @@ from nbtensor.view.replayable import changeable, why_no_replay
 from nbtensor.view.schema import Scene
 from nbtensor.view.sources import sources
 from nbtensor.view.timeline import packed, runs
-from nbtensor.view.values import describe_values
+from nbtensor.view.values import describe_values, meanings
 
 _PASS_ADDRESS = re.compile(r"pass(\d+)")
 _MAX_ERRORS = 3
@@ -89,6 +90,7 @@ class _SceneBuilder:
         self._recording = recording
         self.tree, self.transfers = FoldTree(recording), transfers(recording)
         self._previews: PreviewCache = {}
+        self._meaning_of, self._attention = meanings(recording), list_attention(recording)
         self._runs, self._edits = runs(recording.steps), edits(recording)
         self._all_sources = cache(partial(sources, recording, lambda op: True))
         self._traced, self._no_replay = has_only_shapes(recording), why_no_replay(recording)
@@ -105,7 +107,7 @@ class _SceneBuilder:
         )
         graph, previews = (
             Graph(recording, outline, held, self.transfers),
-            PreviewTable(self._previews, self._traced),
+            PreviewTable(self._previews, self._traced, self._meaning_of),
         )
         passes = choose_passes(recording, graph, limits.passes, asked)
         graph.add_flows(passes, previews)
@@ -147,6 +149,8 @@ class _SceneBuilder:
             "changeable": changeable(recording, graph.shown),
             "noReplay": self._no_replay,
         }
+        if self._attention and not self._traced:
+            scene["attention"] = self._attention
         return packed(scene)
 
 

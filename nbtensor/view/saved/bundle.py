@@ -11,11 +11,10 @@ from typing import Any
 import msgspec
 
 from nbtensor.recording import Recording
-from nbtensor.view.detail import detail
 from nbtensor.view.explanations import Explainer, step_key
 from nbtensor.view.options import viewer_options
 from nbtensor.view.panels import MAX_NUMBERS
-from nbtensor.view.requests import answer, kept_for, step_for
+from nbtensor.view.requests import answer, kept_for, step_for, tensor_for
 from nbtensor.view.saved import prefetch
 from nbtensor.view.saved.statistics import statistics
 from nbtensor.view.saved.work import work_of
@@ -93,6 +92,7 @@ class _Packer:
         """Pack answers, the most wanted first, and say what did not fit the budget."""
         recording, scenes, drawn = self._recording, self._scenes, self._drawn
         diagnosed = scenes[0]["findings"] is not None or self._add_all("findings", [{}])
+        self._add_all("tensor", prefetch.examples(recording, scenes[0]))
         self._add_all("account", prefetch.steps(recording, drawn))
         self._open_folds(depth=prefetch.ALL_LEVELS)
         self._add_all("account", prefetch.steps(recording, drawn))
@@ -107,11 +107,14 @@ class _Packer:
             "some tensors' numbers, but not their thumbnails or statistics": self._add_all(
                 "tensor", prefetch.tensors(scenes)
             )
-            and self._add_all("tensor", prefetch.slices(scenes)),
+            and self._add_all("tensor", prefetch.slices(recording, prefetch.tensors(scenes))),
         }
         earlier = range(min(len(recording.passes) - 1, _MAX_MEASURED_PASSES))
         cards = prefetch.cards(scenes)
         self._add_all("measure", ({"by": "gradient", "pass": index, **cards} for index in earlier))
+        if all(is_whole.values()):
+            self._add_all("account", prefetch.steps_with_numbers(recording, drawn))
+            self._add_all("tensor", prefetch.other_layouts(recording, prefetch.tensors(scenes)))
         self._add_statistics()
         return [part for part, whole in is_whole.items() if not whole]
 
@@ -121,7 +124,8 @@ class _Packer:
         )
 
     def add_scene(self, scene: Scene, always: bool = False) -> bool:
-        tensors = {_key("tensor", request): request for request in prefetch.tensors([scene])}
+        kept = (request for request in prefetch.tensors([scene]) if request["of"] != "attention")
+        tensors = {_key("tensor", request): request for request in kept}
         new = tensors.keys() - self._thumbnails.keys() - self._packed
         saved = {**scene, "accounts": {}, "notes": [*self._notes, *scene["notes"]]}
         if fits := self._add("scene", {}, saved, always, keeping=_BYTES_PER_STATISTICS * len(new)):
@@ -199,10 +203,9 @@ class _Packer:
     def _answer(self, kind: str, request: Json) -> object:
         recording = self._recording
         if kind == "tensor":
-            return detail(
-                kept_for(recording, request), request.get("index", ()), digits=self._explainer.digits
-            )
-        known = kind == "account" and self._scenes[0]["accounts"].get(step_key(step_for(recording, request)))
+            return tensor_for(recording, request, self._explainer.digits)
+        is_plain = kind == "account" and "numbers" not in request
+        known = is_plain and self._scenes[0]["accounts"].get(step_key(step_for(recording, request)))
         return known or answer(recording, kind, request, self._explainer)
 
     def _add(self, kind: str, request: Json, found: object, always: bool = False, keeping: int = 0) -> bool:

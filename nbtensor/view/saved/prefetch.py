@@ -1,14 +1,22 @@
 """The requests that a viewer of some scenes may make, each kind in the order that they are likely to come."""
 
-from collections.abc import Container, Iterator, Sequence
+import math
+from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import islice, product
 
+from nbtensor.axes import meaning_of
+from nbtensor.common.layouts import REDUCTIONS, Layout
 from nbtensor.recording import Recording
 from nbtensor.view import schema
+from nbtensor.view.attention import weights_at
+from nbtensor.view.detail import MAX_TILES
+from nbtensor.view.panels import MAX_NUMBERS
+from nbtensor.view.saved.work import work_of
 from nbtensor.view.schema import Json, Scene
 
 #: Deeper than any fold.
 ALL_LEVELS = 1000
+_EARLY_ATTENTIONS, _EARLY_HEADS = 6, 15
 
 
 def drawn_ops(scene: Scene) -> set[int]:
@@ -23,25 +31,66 @@ def steps(recording: Recording, ops: Container[int] | None = None) -> Iterator[J
             yield {"phase": step.phase, "op": step.op.index, "pass": step.pass_index}
 
 
+def steps_with_numbers(recording: Recording, ops: Container[int]) -> Iterator[Json]:
+    """The same steps as a viewer asks for them when the pointer is on a picture that has only colours."""
+    for request in steps(recording, ops):
+        op = recording.ops[request["op"]]
+        if any(value.shape.numel() > MAX_NUMBERS for value in (*op.inputs, *op.outputs)):
+            yield {**request, "numbers": True}
+
+
+def examples(recording: Recording, scene: Scene) -> Iterator[Json]:
+    """What a reader looks at first: an image or text with its gradient, feature maps, and attention."""
+
+    def is_example(value: schema.Value) -> bool:
+        is_text = value.get("labelled") and value["gradients"]
+        return bool(is_text or "image" in scene["glances"][value["data"]]) and value["kind"] != "parameter"
+
+    def is_feature_map(value: schema.Value) -> bool:
+        return value["kind"] == "result" and "height" in value.get("axes", ()) and not is_example(value)
+
+    for value in islice(filter(is_example, scene["values"].values()), 2):
+        for key, _ in islice(_previews(value), 2):
+            yield {"value": value["index"], **key, "layout": "usual"}
+    maps = (value for value in scene["values"].values() if is_feature_map(value))
+    yield from ({"value": value["index"], "of": "data", "layout": "usual"} for value in islice(maps, 1))
+    yield from islice(_attention([scene]), _EARLY_ATTENTIONS)
+    yield from islice(slices(recording, islice(_attention([scene]), 1)), _EARLY_HEADS)
+
+
 def tensors(scenes: Sequence[Scene]) -> Iterator[Json]:
-    """Each tensor of which a scene has only a thumbnail, those of parameters and other leaves first."""
-    leaves = {
-        value["index"]
+    """Each attention, and each tensor of which a scene has only a thumbnail, or lacks the labels.
+
+    The gradients of parameters and other leaves come first.
+    """
+    wanted = [
+        (value["kind"] not in ("parameter", "leaf"), {"value": value["index"], **key, "layout": "usual"})
         for scene in scenes
-        for value in scene["values"].values()
-        if value["kind"] in ("parameter", "leaf")
-    }
-    requests = (request for request, _ in _thumbnails(scenes))
-    return iter(
-        sorted(requests, key=lambda request: (request["value"] not in leaves, request["of"] != "gradient"))
-    )
+        for value in reversed(scene["values"].values())
+        for key, row in _previews(value)
+        if "cells" in (preview := scene["glances"][row]) or ("numbers" in preview and value.get("labelled"))
+    ]
+    yield from _attention(scenes)
+    yield from (request for _, request in sorted(wanted, key=lambda it: (it[0], it[1]["of"] != "gradient")))
 
 
-def slices(scenes: Sequence[Scene]) -> Iterator[Json]:
-    """Each matrix but the first of a tensor that has more than two axes."""
-    for request, shape in _thumbnails(scenes):
-        for index in islice(product(*map(range, shape[:-2])), 1, None):
-            yield {**request, "index": list(index)}
+def slices(recording: Recording, requests: Iterable[Json]) -> Iterator[Json]:
+    """Each slice but the first of these tensors, and each tile by itself."""
+    for request, shape, usual in _with_layouts(recording, requests):
+        if "tiles" in usual:
+            for first in range(MAX_TILES, shape[usual.index("tiles")], MAX_TILES):
+                yield {**request, "firstTile": first}
+        for layout in dict.fromkeys([usual, tuple(0 if use == "tiles" else use for use in usual)]):
+            choices = (range(size) if use == 0 else [use] for use, size in zip(layout, shape, strict=True))
+            yield from ({**request, "layout": list(each)} for each in product(*choices) if each != usual)
+
+
+def other_layouts(recording: Recording, requests: Iterable[Json]) -> Iterator[Json]:
+    """Those that differ from the usual one in that a single axis is tiled or reduced."""
+    for request, shape, usual in _with_layouts(recording, requests):
+        for use, axis in product(("tiles", *REDUCTIONS), range(len(shape))):
+            if shape[axis] > 1 and len(shape) > 1 and use not in usual:
+                yield {**request, "layout": [*usual[:axis], use, *usual[axis + 1 :]]}
 
 
 def cards(scenes: Sequence[Scene]) -> Json:
@@ -54,12 +103,26 @@ def cards(scenes: Sequence[Scene]) -> Json:
     return {"spans": sorted(spans), "values": sorted(leaves)}
 
 
-def _thumbnails(scenes: Sequence[Scene]) -> Iterator[tuple[Json, list[int]]]:
-    for scene in scenes:
-        for value in reversed(scene["values"].values()):
-            for key, row in _previews(value):
-                if "cells" in scene["glances"][row]:
-                    yield {"value": value["index"], **key}, value["shape"]
+def _attention(scenes: Sequence[Scene]) -> Iterator[Json]:
+    for attention in scenes[0].get("attention", ()):
+        yield {"value": attention["value"], "of": "attention", "layout": "usual"}
+
+
+def _with_layouts(
+    recording: Recording, requests: Iterable[Json]
+) -> Iterator[tuple[Json, Sequence[int], Layout]]:
+    for request in requests:
+        value = recording.values[request["value"]]
+        if request["of"] != "attention":
+            meaning = meaning_of(value)
+        elif value.op and work_of(recording, "tensor", request) < math.inf:
+            try:
+                _, meaning = weights_at(recording, value.op)
+            except ValueError:  # the tape did not keep the queries or the keys
+                continue
+        else:
+            continue
+        yield request, meaning.shape, meaning.layout
 
 
 def _previews(value: schema.Value) -> Iterator[tuple[Json, int]]:
