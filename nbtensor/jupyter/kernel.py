@@ -9,6 +9,8 @@ from typing import Any
 
 from IPython.core.getipython import get_ipython
 
+from nbtensor.jupyter import between_cells
+from nbtensor.jupyter.thread_output import keep_under_this_cell
 from nbtensor.stepping.program import LiveProgram
 from nbtensor.stepping.worker import Worker
 
@@ -20,10 +22,12 @@ _unnamed: dict[str, LiveProgram] = {}
 
 def track_worker(worker: Worker) -> None:
     """Close the worker when its cell is run again or the kernel is interrupted, and print its errors."""
+    between_cells.watch_worker(worker)
     shell: Any = get_ipython()
     if shell is None:
         return
     _register_events(shell)
+    keep_under_this_cell(shell, worker.context)
     _cells[worker] = _metadata(shell).get("cellId")
     worker.observers.append(partial(_report, shell, weakref.ref(worker)))
     # ipykernel puts this handler in place between messages. Its own ignores the interrupt.
