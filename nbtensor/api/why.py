@@ -271,12 +271,29 @@ def why(origin: Origin, look_up: Callable[[Any], Value], key: Any, index: Any, p
     else:
         values = [look_up(key)]
         label = values[0].name
+    return why_of(origin, look_up, label, values, index, pass_index)
+
+
+def why_of(
+    origin: Origin,
+    look_up: Callable[[Any], Value],
+    label: str,
+    values: list[Value],
+    index: Any,
+    pass_index: Any,
+) -> Why:
+    """About the gradient of these values together. The origin must be replayable."""
+    recording = origin.recording
     with asking(), collector_paused():
         question = ask(recording, label, values, index, pass_index)
         states = (at for source in question.sources for found in source.states.values() for at in found)
         axes = axes_of(recording, recording.declarations)
         batch_axes = BatchAxes(recording, axes, map(recording.values.__getitem__, states))
         return Why(Analysis(origin, question, batch_axes), list(recording.values), look_up)
+
+
+def analysis_of(answer: Why) -> Analysis:
+    return answer._analysis
 
 
 def _module_paths(recording: Recording, key: Any) -> list[str]:

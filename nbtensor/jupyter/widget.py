@@ -23,10 +23,12 @@ from nbtensor.common.torch_state import unobserved
 from nbtensor.export.notebook import full_outputs, is_small
 from nbtensor.jupyter import between_cells
 from nbtensor.jupyter.front_end import in_jupyter, in_marimo, page_can_ask
+from nbtensor.jupyter.new_pass import NewPassViews
 from nbtensor.jupyter.outputs import ViewerOutputs
 from nbtensor.jupyter.request import ViewerRequest
 from nbtensor.jupyter.viewer_code import ViewerCode
-from nbtensor.jupyter.what_if import WhatIfViews, sweep, what_if_note
+from nbtensor.jupyter.what_if import sweep
+from nbtensor.jupyter.why import why
 from nbtensor.recording import Recording
 from nbtensor.replay.errors import ReplayError
 from nbtensor.replay.jacobian import local_jacobians
@@ -63,6 +65,8 @@ class TapeWidget(anywidget.AnyWidget):
         "descend": lambda widget, request: widget._what_ifs.descend(request),
         "check-custom-gradients": lambda _, request: check_custom_gradients(request.recording),
         "sweep": lambda _, request: sweep(request),
+        "why": lambda _, request: why(request),
+        "differentiate": lambda widget, request: widget._what_ifs.differentiate(request),
     }
 
     _scene: Any = traitlets.Dict().tag(sync=True)
@@ -134,7 +138,7 @@ class TapeWidget(anywidget.AnyWidget):
         if (tape := self._what_ifs.newest()) is None:
             return self.saved_outputs()
         with unobserved(), collector_paused():
-            recording, note = recording_of(tape), f"{self._settings} {what_if_note(tape)}".strip()
+            recording, note = recording_of(tape), f"{self._settings} {self._what_ifs.note(tape)}".strip()
             scene = TapeWidget._draw(self, recording)
             return full_outputs(recording, scene, self._options, self._explainer, self._key, note)
 
@@ -175,7 +179,7 @@ class TapeWidget(anywidget.AnyWidget):
         self._recording = weakref.ref(recording)
         self._tape = weakref.ref(tape)
         self._revision = recording.revision
-        self._what_ifs = WhatIfViews()
+        self._what_ifs = NewPassViews()
 
     def _draw(self, recording: Recording) -> Scene:
         steps = default_steps(recording, self._opening_step)
@@ -222,7 +226,7 @@ class TapeWidget(anywidget.AnyWidget):
 
     def _send_reply(self, message: dict[str, Any]) -> None:
         self.send({"id": message.get("id"), **self._reply(message)})
-        if message.get("kind") in ("change", "descend", "reset"):
+        if message.get("kind") in ("change", "descend", "differentiate", "reset"):
             self._outputs.changed()
 
     def _reply(self, message: dict[str, Any]) -> dict[str, Any]:

@@ -93,7 +93,7 @@ class WhyReport:
         self.sections.append(Section("Layers", rows[:_MAX_ROWS], note))
 
     def add_paths(self, paths: Sequence[tuple[list[str], float]]) -> None:
-        rows = [self._with_percent({"share": share}) | {"path": _path(names)} for names, share in paths]
+        rows = [self._with_percent({"share": share}) | {"path": path_text(names)} for names, share in paths]
         if rows:
             self.sections.append(Section("Heaviest paths", rows))
 
@@ -144,7 +144,7 @@ def _scaled(numbers: list[float]) -> list[float]:
     return [round(number / largest, 3) if math.isfinite(number) else 1.0 for number in numbers]
 
 
-def _path(names: list[str]) -> str:
+def path_text(names: list[str]) -> str:
     half = _MAX_NAMES // 2
     if len(names) > _MAX_NAMES + 1:
         names = [*names[:half], f"({len(names) - _MAX_NAMES:,} more)", *names[-half:]]

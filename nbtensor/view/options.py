@@ -6,7 +6,7 @@ from typing import SupportsIndex
 from nbtensor.view.schema import Json
 
 #: The inspector's tabs, as extension/src/viewer/features.tsx names them.
-TABS = ("Chain rule", "Value", "Gradient", "Attention", "Tape", "Findings", "What if")
+TABS = ("Chain rule", "Value", "Gradient", "Why", "Attention", "Tape", "Findings", "What if")
 _PRECISION = 3
 
 

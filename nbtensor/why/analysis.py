@@ -28,7 +28,7 @@ class Analysis:
     """It has a copy of the recording, so the tape may go on growing. Call it with torch functions off."""
 
     def __init__(self, origin: Origin, question: Question, batch_axes: BatchAxes) -> None:
-        self.question, self._batch_axes = question, batch_axes
+        self.question, self.batch_axes = question, batch_axes
         self._rerun = Rerun(origin, program := ProgramStart(origin.recording, question.passes))
         self.recording = program.recording
         for op in filter(is_reentrant_checkpoint, self.recording.ops):
@@ -54,7 +54,7 @@ class Analysis:
 
     @cached_property
     def examples(self) -> Examples:
-        return examples_of(self.recording, self.flows, self._batch_axes)
+        return examples_of(self.recording, self.flows, self.batch_axes)
 
     @cached_property
     def terms(self) -> list[LossTerm]:
@@ -103,7 +103,7 @@ class Analysis:
             )
         stops = sorted({op for one in flows.passes.values() for op in one.stops})
         notes += dict.fromkeys(f"Flows are not measured after {describe_stop(ops[op])}" for op in stops)
-        has_examples = any(v in self._batch_axes.by_value for one in flows.passes.values() for v in one.uses)
+        has_examples = any(v in self.batch_axes.by_value for one in flows.passes.values() for v in one.uses)
         if not has_examples and any(self.recording.values[value].shape for value in flows.values):
             notes.append(
                 "No value on the way to the loss is known to have a batch axis, so there are no examples. "
@@ -125,7 +125,7 @@ class Analysis:
 
     def _sweep(self, wanted: int | None = None) -> Flows:
         total, direction = self._direction.total, self._direction.parts()
-        builder = FlowBuilder(total, self._batch_axes.by_value, wanted)
+        builder = FlowBuilder(total, self.batch_axes.by_value, wanted)
 
         def visit(graph: Graph) -> None:
             found = sweep(graph, direction, math.isfinite(total))

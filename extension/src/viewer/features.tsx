@@ -12,6 +12,7 @@ import { quiz } from "./quiz/index.ts";
 import { useViewer } from "./state.ts";
 import { AttentionTab } from "./tensor/AttentionTab.tsx";
 import { whatIf } from "./whatif/index.ts";
+import { why } from "./why/index.ts";
 
 /** A function, not a constant, because of an import cycle: some of these tabs import `FeatureSlot`. */
 const features = (): Feature[] => [
@@ -19,6 +20,7 @@ const features = (): Feature[] => [
   { tab: { name: "Value", Panel: ValueTab, defaultFor: ["start", "forward"] } },
   { tab: { name: "Gradient", Panel: GradientTab } },
   { tab: { name: "Attention", Panel: AttentionTab, isOffered: ({ tape }) => Boolean(tape.scene.attention) } },
+  { ...why, revealsAnswers: true },
   { tab: { name: "Tape", Panel: TapeTab } },
   quiz,
   { ...findings, revealsAnswers: true },

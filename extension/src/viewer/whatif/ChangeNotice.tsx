@@ -14,7 +14,9 @@ export function ChangeNotice() {
   const { tape, precision, tab } = useViewer();
   const experiment = experiments.use();
   const [changed, refusal] = [experiment.changed.value, experiment.refusal.value];
-  if (!changed.length && !refusal && !(tab.value === TAB && experiment.leaves.value.length)) return null;
+  const newPass = experiment.newPass.value;
+  const isCopy = changed.length > 0 || newPass !== "";
+  if (!isCopy && !refusal && !(tab.value === TAB && experiment.leaves.value.length)) return null;
 
   const named = changed
     .flatMap((index) => tape.scene.values[index] ?? [])
@@ -26,9 +28,17 @@ export function ChangeNotice() {
   const more = changed.length - named.length;
   const list = [...named, ...(more ? [named.length ? `${more} more` : `${more} tensors`] : [])].join(", ");
   return (
-    <div class="nbt-whatif" data-changed={changed.length > 0}>
+    <div class="nbt-whatif" data-changed={isCopy}>
       <p>
-        {changed.length ? (
+        {newPass ? (
+          <>
+            <b>New backward pass</b>
+            <span>
+              On a copy, from {newPass}
+              {list && `, with what-if numbers: ${list}`}
+            </span>
+          </>
+        ) : changed.length ? (
           <>
             <b>What-if numbers</b>
             <span>Changed on a copy: {list}</span>
@@ -36,7 +46,7 @@ export function ChangeNotice() {
         ) : (
           <span>These are the recorded numbers. A change here is made on a copy, never on your tensors.</span>
         )}
-        {(changed.length > 0 || refusal) && (
+        {(isCopy || refusal) && (
           <button
             type="button"
             class="nbt-action"

@@ -7,10 +7,10 @@ import type { Scene, Value } from "../model/scene.ts";
 import { Tape } from "../model/tape.ts";
 import { messageOf, type ViewerState } from "../state.ts";
 import { elementsOf, scaleOf, whyNoWhatIf } from "./leaves.ts";
-import type { Changes, LossAndSlopes, SceneQuery, WhatIfAnswer } from "./requests.ts";
+import type { Changes, LossAndSlopes, PassStart, SceneQuery, WhatIfAnswer } from "./requests.ts";
 import { reuseLayout } from "./reuseLayout.ts";
 
-type Job = { changes: Changes } | { rate: number } | "reset" | "explanations";
+type Job = { changes: Changes } | { rate: number } | { start: PassStart } | "reset" | "explanations";
 
 /** To be quick, a change's scene explains only the steps in view. After this long idle, ask for the rest. */
 const IDLE_MS = 400;
@@ -19,6 +19,8 @@ const IDLE_MS = 400;
 export class Experiment {
   /** The values that differ from the recording. While there are none, the recording is shown. */
   readonly changed = signal<number[]>([]);
+  /** Where the copy's backward pass starts, in words, if that is not the program's own. */
+  readonly newPass = signal("");
   readonly lossAndSlopes = signal<LossAndSlopes | undefined>(undefined);
   /** The loss before the steps of descent since the last other change, and after each. */
   readonly losses = signal<number[]>([]);
@@ -78,6 +80,10 @@ export class Experiment {
     this.add({ rate: this.rate.value });
   }
 
+  differentiate(start: PassStart): void {
+    this.add({ start });
+  }
+
   reset(): void {
     this.jobs.length = 0;
     this.add("reset");
@@ -134,6 +140,17 @@ export class Experiment {
         this.showScene(scene);
       };
     }
+    if ("start" in job) {
+      const { scene, start, changed } = await host.request("differentiate", { ...query.scene, ...job.start });
+      return () => {
+        this.clearChanges();
+        this.changed.value = changed;
+        this.newPass.value = start;
+        // At the end, the timeline stays there, however many steps the new pass has.
+        this.state.goTo(this.state.end);
+        this.showScene(scene);
+      };
+    }
     if ("changes" in job) {
       const answer = await host.request("change", { ...query, ...job });
       return () => this.showAnswer(answer, [], Object.keys(job.changes).map(Number));
@@ -159,6 +176,7 @@ export class Experiment {
 
   private clearChanges(): void {
     this.changed.value = [];
+    this.newPass.value = "";
     this.lossAndSlopes.value = undefined;
     this.losses.value = [];
     this.refusal.value = "";

@@ -22,6 +22,12 @@ export interface SceneQuery {
   steps: Record<string, StepKey>;
 }
 
+/** One element of a value, or with no index, the sum of them all. */
+export interface PassStart {
+  value: number;
+  index?: number[];
+}
+
 export interface WhatIfAnswer {
   scene: Scene;
   changed: number[];
@@ -32,6 +38,10 @@ declare module "../model/host.ts" {
   interface Requests {
     change: { request: SceneQuery & { changes: Changes }; answer: WhatIfAnswer };
     descend: { request: SceneQuery & { rate: number }; answer: WhatIfAnswer & { before: Real | null } };
+    differentiate: {
+      request: SceneQuery["scene"] & PassStart;
+      answer: { scene: Scene; start: string; changed: number[] };
+    };
     reset: Requests["scene"];
     sweep: {
       request: { value: number; range: [number, number]; asked: boolean };
