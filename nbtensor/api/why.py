@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from nbtensor.api.arguments import limit
 from nbtensor.axes import axes_of
 from nbtensor.common.collector import collector_paused
-from nbtensor.common.torch_state import torch_function_off
+from nbtensor.common.data_frames import data_frame
+from nbtensor.common.torch_state import autocast_off, torch_function_off
 from nbtensor.recording import Recording, Value, lookup
 from nbtensor.replay.errors import ReplayError
 from nbtensor.replay.rerun import Origin
@@ -41,11 +42,7 @@ class Rows(list[T]):
 
     def to_pandas(self) -> Any:
         """A `DataFrame` with a row for each item."""
-        try:
-            import pandas  # type: ignore[import-not-found,import-untyped,unused-ignore]
-        except ImportError:
-            raise ImportError("to_pandas needs pandas. Install it with `pip install pandas`.") from None
-        return pandas.DataFrame(list(map(self._row_of, self)))
+        return data_frame(list(map(self._row_of, self)))
 
     def __str__(self) -> str:
         return rows_report(list(map(self._row_of, self))).text()
@@ -252,7 +249,7 @@ class Why:
 @contextmanager
 def asking() -> Iterator[None]:
     """Whichever modes the caller has on, a question's own arithmetic is plain, and no tape records it."""
-    with torch_function_off(), torch.inference_mode(False), torch._C._DisableAutocast():
+    with torch_function_off(), torch.inference_mode(False), autocast_off():
         yield
 
 

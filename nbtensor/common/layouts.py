@@ -135,15 +135,16 @@ def colour_limit(tensor: Tensor) -> float:
         # Places at a fixed stride could all fall in one column. These are the same each time.
         places = np.random.default_rng(0).integers(elements.numel(), size=_SAMPLE)
         sample = elements[tuple(map(torch.as_tensor, np.unravel_index(places, elements.shape)))]
-    peak = float(largest(elements, range(elements.dim())).double().abs())
+    peak = abs(float(largest(elements, range(elements.dim()))))
     if not math.isfinite(peak):
         peak = float(ordered(elements).nan_to_num(0, 0, 0).abs().max())
     return trimmed_limit(ordered(sample.cpu()).double().numpy(), peak)
 
 
-def trimmed_limit(numbers: NDArray[np.float64], peak: float) -> float:
-    """`colour_limit`, from a sample of the elements and the largest finite magnitude of all."""
+def trimmed_limit(numbers: NDArray[np.float64], peak: float = 0.0) -> float:
+    """`colour_limit` of an array. If that is only a sample, `peak` is the largest finite magnitude of all."""
     sizes = np.abs(numbers[np.isfinite(numbers) & (numbers != 0)])
+    peak = float(sizes.max(initial=peak))
     if sizes.size < 20:
         return peak
     place = sizes.size - 1 - math.ceil(sizes.size * _TRIMMED)
