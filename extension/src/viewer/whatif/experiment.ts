@@ -86,7 +86,9 @@ export class Experiment {
 
   reset(): void {
     this.jobs.length = 0;
-    this.add("reset");
+    // If all was refused, as it is with no kernel, there is no copy to drop.
+    if (this.working || this.changed.value.length || this.newPass.value) this.add("reset");
+    else this.clearChanges();
   }
 
   /** The host has a new scene, and has dropped this viewer's copy. */

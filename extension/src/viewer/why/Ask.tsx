@@ -7,9 +7,9 @@ import { hasGradient, inquiries, queryFor } from "./inquiry.ts";
 
 /** Beside a value's name: "Differentiate from here", and beside a gradient's, "Why?". */
 export function Ask({ value, of }: { value: Value; of: "data" | "gradient" }) {
-  const { program } = useViewer();
+  const { tape } = useViewer();
   const isOffered =
-    of === "gradient" ? hasGradient(value) : /float|complex/.test(value.dtype) && !program.isLive;
+    of === "gradient" ? hasGradient(value) : /float|complex/.test(value.dtype) && !tape.scene.session;
   return isOffered ? <AskAbout key={value.index} value={value} of={of} /> : null;
 }
 

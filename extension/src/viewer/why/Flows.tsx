@@ -75,8 +75,8 @@ function RibbonView({ route, flow, largest }: Ribbon & { largest: number }) {
 
 /** An edge's line stops short of its arrowhead. A ribbon has none, so it goes on to the card. */
 function fromCardToCard(route: Route): string {
-  const end = route.points.at(-1);
-  return `${svgPaths(route, false).line}L${end?.x},${end?.y}`;
+  const end = route.points[0];
+  return `${svgPaths(route, true).line}L${end?.x},${end?.y}`;
 }
 
 function AskOnCard() {
@@ -90,7 +90,7 @@ function AskOnCard() {
     // biome-ignore lint/a11y/noStaticElementInteractions: the inspector's buttons do the same by keyboard
     <g
       class="nbt-inquire-card"
-      transform={`translate(${card.x + card.width - 50},${card.y + card.height - 3})`}
+      transform={`translate(${card.x + card.width / 2 - 22},${card.y - 13})`}
       onClick={(event) => {
         event.stopPropagation();
         inquiry.ask(query);

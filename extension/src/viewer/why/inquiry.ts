@@ -48,7 +48,13 @@ export class Inquiry {
     const sum = this.fromScene.value;
     if (!sum) return reply ?? {};
     const same = `${reply?.answer?.passes}` === `${sum.passes}` ? reply?.answer : undefined;
-    return { answer: { ...sum, terms: same?.terms, termCount: same?.termCount } };
+    // With a path for each term, the terms would only repeat the paths.
+    const pathCount = (sum.paths?.length ?? 0) + (sum.otherPaths?.count ?? 0);
+    const terms = same?.terms?.filter(({ flows }) => flows.some(([, , , flow]) => flow !== 0));
+    return {
+      answer:
+        (terms?.length ?? 0) < pathCount ? { ...sum, terms: same?.terms, termCount: same?.termCount } : sum,
+    };
   });
 
   readonly part = computed((): Part | undefined => {

@@ -3,6 +3,7 @@
  * A local slope is what an op sent to its input, divided by the gradient that the op was given.
  */
 
+import { explanationKey } from "../model/explanation.ts";
 import { formatNumber, toReal } from "../model/format.ts";
 import type { Gradient, Value } from "../model/scene.ts";
 import type { Tape } from "../model/tape.ts";
@@ -12,6 +13,7 @@ const MAX_PATHS = 8;
 /** A smaller gradient has lost digits, so a slope divided by it would be wrong. */
 const LEAST_NORMAL: Record<string, number> = { float16: 2 ** -14, float64: 2 ** -1022 };
 const ROUNDING: Record<string, number> = { float16: 1e-2, bfloat16: 5e-2 };
+const SLOPE_IN_LATEX = /^\\upstream\{[^{}]*\} \\cdot \\local\{(-?[\d.]+)(?: \\times 10\^\{(-?\d+)\})?\} = /;
 
 /** All that one op sent to one value. */
 interface Use {
@@ -69,7 +71,7 @@ export function pathSum(tape: Tape, source: Value, pass: number): Answer | undef
     total: encoded(first.gradient),
     flows: flowsOf(tape, stops),
     notes,
-    paths: tails.map((tail) => pathOf(tape, source, tail)),
+    paths: tails.map((tail) => pathOf(tape, source, pass, tail)),
     otherPaths: {
       count: (counts.get(first) ?? 0) - tails.length,
       share: isWhole && Number.isFinite(rest) ? rest : null,
@@ -162,7 +164,7 @@ function flowsOf(tape: Tape, stops: Stop[]): EdgeFlow[] {
   });
 }
 
-function pathOf(tape: Tape, source: Value, first: Tail): Path {
+function pathOf(tape: Tape, source: Value, pass: number, first: Tail): Path {
   const { product } = first;
   const path = { name: source.name, share: product === null ? null : encoded(product) };
   const [flows, slopes]: [EdgeFlow[], Path["slopes"]] = [[], []];
@@ -170,11 +172,25 @@ function pathOf(tape: Tape, source: Value, first: Tail): Path {
   for (; tail.use && tail.next; tail = tail.next) {
     const made = tail.use.result.value;
     flows.push(edgeFlow(tape, value, tail.use, product));
-    slopes.push({ of: made.name, by: value.name, number: tail.use.slope });
+    const number = tail.use.slope ?? slopeInChainRule(tape, value, tail.use.op, pass);
+    slopes.push({ of: made.name, by: value.name, number });
     path.name += ` → ${made.name}`;
     value = made;
   }
   return { ...path, flows, slopes, seed: tail.product ?? 1 };
+}
+
+/**
+ * An op that was given a gradient of 0 sends 0, whatever its slope. The step's chain rule still has the slope,
+ * but only to the digits shown, so no share is computed from it.
+ */
+function slopeInChainRule(tape: Tape, value: Value, op: number, pass: number): number | null {
+  const parts = tape.scene.accounts[explanationKey({ phase: "backward", op, pass })]?.parts ?? [];
+  const [term, another] = parts.filter(
+    (part) => part.value === value.index && part.numbers?.includes("\\local"),
+  );
+  const found = another ? null : SLOPE_IN_LATEX.exec(term?.numbers?.replace(/\\left\(|\\right\)/g, "") ?? "");
+  return found && Number(`${found[1]}e${found[2] ?? 0}`);
 }
 
 function edgeFlow(tape: Tape, value: Value, use: Use, flow: number | null): EdgeFlow {
