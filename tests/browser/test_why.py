@@ -31,7 +31,7 @@ tape.show(depth=1)
 
 
 def why(viewer, title):
-    viewer.card(title).locator(".nbt-title").click()
+    viewer.card(title).click()
     viewer.root.locator(".nbt-inquire-card").click()
 
 
@@ -167,7 +167,7 @@ def test_an_element_is_differentiated_then_asked_about_and_reset(lab):
         """
     )
     gradient, element = viewer.panel.locator("td[data-finite]"), viewer.panel.get_by_label("Element")
-    viewer.card("y").locator(".nbt-title").click()
+    viewer.card("y").click()
     viewer.tab("Value")
     element.fill("3")
     element.press("Enter")
@@ -176,7 +176,7 @@ def test_an_element_is_differentiated_then_asked_about_and_reset(lab):
     viewer.press("Differentiate from here")
     expect(viewer.root).to_contain_text("New backward passOn a copy, from y[1]")
     expect(viewer.caption).to_contain_text("Backward 2 of 2")
-    viewer.card("x").locator(".nbt-title").click()
+    viewer.card("x").click()
     viewer.tab("Gradient")
     expect(gradient).to_have_text(["2", "4", "0"])
 
@@ -199,3 +199,11 @@ def test_the_sum_over_paths_follows_what_if_numbers(neuron):
     w = torch.tensor(2.0, requires_grad=True)
     ((torch.tanh(w * 1.5 - 0.4) - 1) ** 2).backward()
     expect(neuron.panel).to_contain_text(f"{4 + w.grad:.3g} = 4 − {-w.grad:.3g}")
+
+
+def test_the_reports_bars_line_up_and_its_paths_fit(lab):
+    lab.run(OUTLIER.replace("tape.show(depth=1)", "tape.why()"), viewers=0)
+    report = lab.page.locator(".nbtensor-why")
+    bars = report.get_by_role("table", name="Examples").locator(".bar").all()
+    assert len(bars) == 5 and len({bar.bounding_box()["x"] for bar in bars}) == 1
+    assert report.locator("section").last.evaluate("paths => paths.scrollWidth <= paths.clientWidth")

@@ -148,6 +148,7 @@ export class Experiment {
         this.clearChanges();
         this.changed.value = changed;
         this.newPass.value = start;
+        this.state.tab.value = "Gradient";
         // At the end, the timeline stays there, however many steps the new pass has.
         this.state.goTo(this.state.end);
         this.showScene(scene);
