@@ -25,7 +25,7 @@ export function WhyTab() {
         </p>
       ) : error ? (
         <p class="nbt-hint" role="alert">
-          {error}
+          {withCode(error)}
         </p>
       ) : (
         <p class="nbt-hint nbt-waiting">Waiting for the kernel to replay the tape…</p>
@@ -33,6 +33,10 @@ export function WhyTab() {
       <Questions />
     </div>
   );
+}
+
+function withCode(sentence: string) {
+  return sentence.split("`").map((part, i) => (i % 2 ? <code key={i}>{part}</code> : part));
 }
 
 function Questions() {
@@ -83,7 +87,7 @@ function AnswerView({ answer }: { answer: Answer }) {
       {answer.otherPaths && <Paths answer={answer} />}
       {notes.map((note) => (
         <p key={note} class="nbt-hint">
-          {note}
+          {withCode(note)}
         </p>
       ))}
       <Examples answer={answer} />
