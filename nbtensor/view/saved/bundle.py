@@ -109,13 +109,13 @@ class _Packer:
             )
             and self._add_all("tensor", prefetch.slices(recording, prefetch.tensors(scenes))),
         }
+        self._add_statistics()
         earlier = range(min(len(recording.passes) - 1, _MAX_MEASURED_PASSES))
         cards = prefetch.cards(scenes)
         self._add_all("measure", ({"by": "gradient", "pass": index, **cards} for index in earlier))
         if all(is_whole.values()):
             self._add_all("account", prefetch.steps_with_numbers(recording, drawn))
             self._add_all("tensor", prefetch.other_layouts(recording, prefetch.tensors(scenes)))
-        self._add_statistics()
         return [part for part, whole in is_whole.items() if not whole]
 
     def finish(self) -> bytes:

@@ -59,19 +59,17 @@ def examples(recording: Recording, scene: Scene) -> Iterator[Json]:
 
 
 def tensors(scenes: Sequence[Scene]) -> Iterator[Json]:
-    """Each attention, and each tensor of which a scene has only a thumbnail, or lacks the labels.
-
-    The gradients of parameters and other leaves come first.
-    """
-    wanted = [
-        (value["kind"] not in ("parameter", "leaf"), {"value": value["index"], **key, "layout": "usual"})
-        for scene in scenes
-        for value in reversed(scene["values"].values())
-        for key, row in _previews(value)
-        if "cells" in (preview := scene["glances"][row]) or ("numbers" in preview and value.get("labelled"))
-    ]
+    """Each tensor of which a scene has only a thumbnail, or lacks the labels; and each attention."""
     yield from _attention(scenes)
-    yield from (request for _, request in sorted(wanted, key=lambda it: (it[0], it[1]["of"] != "gradient")))
+    found = []
+    for scene in scenes:
+        for value in reversed(scene["values"].values()):
+            for key, row in _previews(value):
+                preview = scene["glances"][row]
+                if "cells" in preview or ("numbers" in preview and value.get("labelled")):
+                    rank = value["kind"] not in ("parameter", "leaf"), key["of"] != "gradient"
+                    found.append((rank, {"value": value["index"], **key, "layout": "usual"}))
+    yield from (request for _, request in sorted(found, key=lambda ranked: ranked[0]))
 
 
 def slices(recording: Recording, requests: Iterable[Json]) -> Iterator[Json]:

@@ -78,9 +78,9 @@ export function savedHost(bundle: Bundle, rest?: Host): { scene: Scene; host: Ho
 
   function find(kind: keyof Requests, request: object): unknown {
     if (kind === "measure") return measure(ofKind(kind), request as Measure["request"]);
-    if (kind === "search") return search(request as Requests["search"]["request"]);
     if (kind === "tensor" && !answers.has(keyOf(kind, request)))
       return fromMatrices(request as Requests["tensor"]["request"], (old) => answers.get(keyOf(kind, old)));
+    if (kind === "search") return search(request as Requests["search"]["request"]);
     if (kind !== "scene") return answers.get(keyOf(kind, request));
     const { open } = request as Requests["scene"]["request"];
     if (open.some((address) => address.startsWith("pass")))
