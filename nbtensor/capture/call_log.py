@@ -19,6 +19,7 @@ from nbtensor.capture.names.syntax import Places
 from nbtensor.capture.node_map import NodeMap, Result
 from nbtensor.capture.saved import note_saved
 from nbtensor.capture.tracker import Tracked, Tracker
+from nbtensor.capture.training import Optimizers
 from nbtensor.capture.uninitialised import SOURCES, UninitialisedMemory
 from nbtensor.common.nests import leaves, map_leaves
 from nbtensor.common.torch_state import unobserved, version_of
@@ -39,6 +40,7 @@ class CallLog:
         self.hooks = GradientHooks(log, nodes, self.tracker, copier)
         self.node_map = NodeMap(nodes, self.hooks)
         self.paths = Paths()
+        self.optimizers = Optimizers(self.tracker, self.paths)
         #: The frame that holds the tape's `with` block, while that runs.
         self.block: FrameType | None = None
         self.scope: Scope | None = None

@@ -1,7 +1,7 @@
 """A manifest and its tensors as a recording."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Generic, TypeVar, overload
+from typing import Any, Generic, TypeVar, get_args, overload
 
 import torch
 from msgspec.structs import astuple
@@ -14,9 +14,12 @@ from nbtensor.file.arguments import decode
 from nbtensor.file.constants import constant_named
 from nbtensor.recording.declarations import Declaration
 from nbtensor.recording.graph import Contribution, Gradient, Group, Member, Op, Saved, Source, Value
-from nbtensor.recording.timeline import Branch, Event, Pass, Recording, Request, Step
+from nbtensor.recording.optimizers import Held, OptimizerState
+from nbtensor.recording.timeline import Branch, Event, GradReader, Pass, Recording, Request, Step
 
 T = TypeVar("T")
+
+_READERS: dict[str, GradReader] = {reader: reader for reader in get_args(GradReader)}
 
 
 class Table(Generic[T]):
@@ -62,7 +65,8 @@ class Reader:
         recording.ops += [self._new_op(*pair) for pair in enumerate(manifest.ops)]
         self._request = Table("request", [self._new_request(record) for record in manifest.requests])
         recording.passes = [self._new_pass(*pair) for pair in enumerate(manifest.passes)]
-        recording.events += [self._new_event(record) for record in manifest.events]
+        self._extras, self._dropout_off = extras, set(extras.dropout_off)
+        recording.events += [self._new_event(*pair) for pair in enumerate(manifest.events)]
         recording.steps = [Step(step.phase, self._op(step.op), step.pass_index) for step in manifest.steps]
         recording.modules = {
             path: Member(record.type, self._file(record.file), *astuple(record)[2:])
@@ -178,7 +182,8 @@ class Reader:
             planned=record.planned,
         )
 
-    def _new_event(self, record: schema.Event) -> Event:
+    def _new_event(self, index: int, record: schema.Event) -> Event:
+        optimizer = self._extras.optimizer.get(index)
         return Event(
             kind=record.kind,
             position=record.position,
@@ -188,7 +193,15 @@ class Reader:
             branch=self._new_branch(record.branch) if record.branch else None,
             request=self._request(record.request),
             assigned=self._value(record.assigned),
+            training=self._extras.training.get(index),
+            dropout_off=index in self._dropout_off,
+            reader=_READERS.get(self._extras.reader.get(index, ""), ""),
+            optimizer=self._new_optimizer(optimizer) if optimizer else None,
         )
+
+    def _new_optimizer(self, record: schema.OptimizerState) -> OptimizerState:
+        self._value.each(held.value for held in record.held if held.value is not None)  # they must be there
+        return OptimizerState(record.number, tuple(Held(*astuple(held)) for held in record.held))
 
     def _new_branch(self, record: schema.Branch) -> Branch:
         args = tuple(map(self._argument, record.args))

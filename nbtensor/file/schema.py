@@ -260,6 +260,21 @@ class Declaration(Struct, omit_defaults=True):
     tokens: dict[Count, str] = {}
 
 
+class Held(Struct):
+    value: Index | None
+    path: str
+    requires_grad: bool
+    has_grad: bool
+    rate: float | None
+    is_reduced: bool
+    weight_decay: float | None
+
+
+class OptimizerState(Struct):
+    number: Count
+    held: tuple[Held, ...]
+
+
 class Extras(Struct, omit_defaults=True):
     """What the manifest has no field for. A reader skips the fields that it does not know."""
 
@@ -269,3 +284,8 @@ class Extras(Struct, omit_defaults=True):
     libraries: list[str] = []
     #: What `tape.label` was told.
     declarations: list[Declaration] = []
+    # These four are by event.
+    training: dict[Index, bool] = {}
+    dropout_off: list[Index] = []
+    reader: dict[Index, str] = {}
+    optimizer: dict[Index, OptimizerState] = {}

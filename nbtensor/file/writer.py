@@ -13,6 +13,7 @@ from nbtensor.file.arguments import encode
 from nbtensor.file.constants import constant_name
 from nbtensor.file.tensors import TensorTable
 from nbtensor.recording.graph import Gradient, Group, Op, Source, Value
+from nbtensor.recording.optimizers import OptimizerState
 from nbtensor.recording.shared_source import shared_source
 from nbtensor.recording.timeline import Branch, Event, Pass, Recording, Request
 
@@ -28,6 +29,10 @@ def _index(item: Indexed | None) -> int | None:
 
 def _indices(items: Iterable[Indexed]) -> tuple[int, ...]:
     return tuple([item.index for item in items])
+
+
+def _optimizer(state: OptimizerState) -> schema.OptimizerState:
+    return schema.OptimizerState(state.number, tuple(schema.Held(*astuple(held)) for held in state.held))
 
 
 class Writer:
@@ -69,12 +74,17 @@ class Writer:
     def extras(self) -> schema.Extras:
         recording = self._recording
         files = {*recording.files, *(member.file for member in recording.modules.values())}
+        events = list(enumerate(recording.events))
         return schema.Extras(
             uninitialised={
                 value.index: value.uninitialised for value in recording.values if value.uninitialised
             },
             libraries=sorted(map(self._shared.name, filter(in_library, files))),
             declarations=[schema.Declaration(*astuple(declared)) for declared in recording.declarations],
+            training={at: event.training for at, event in events if event.training is not None},
+            dropout_off=[at for at, event in events if event.dropout_off],
+            reader={at: event.reader for at, event in events if event.reader},
+            optimizer={at: _optimizer(event.optimizer) for at, event in events if event.optimizer},
         )
 
     def _op(self, op: Op) -> schema.Op:

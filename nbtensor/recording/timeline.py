@@ -10,11 +10,13 @@ from torch import Tensor, nn
 
 from nbtensor.recording.declarations import Declaration
 from nbtensor.recording.graph import Group, Member, Op, Source, Value
+from nbtensor.recording.optimizers import OptimizerState
 
 T = TypeVar("T")
 
 Phase = Literal["forward", "backward", "tangent"]
 EventKind = Literal["escape", "grad-read", "grad-set", "module", "optimizer", "backward", "pause"]
+GradReader = Literal["", "clip", "zero_grad"]
 
 #: How the note starts that a tape gets when it reaches `max_ops`. Saved tapes are known by these words too.
 STOPPED = "Recording stopped after"
@@ -97,6 +99,13 @@ class Event:
     request: Request | None = None
     #: What was assigned to `.grad`.
     assigned: Value | None = None
+    #: A module's mode at this call. None in a file that does not say.
+    training: bool | None = None
+    #: Whether the module has dropout of its own, which evaluation mode turned off.
+    dropout_off: bool = False
+    #: Whether `.grad` was read by torch's clipping, or by an optimiser's `zero_grad`.
+    reader: GradReader = ""
+    optimizer: OptimizerState | None = None
 
 
 @dataclass(eq=False, slots=True, repr=False, weakref_slot=True)

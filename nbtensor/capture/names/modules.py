@@ -48,6 +48,11 @@ class Paths:
             found = self._tensors.get(id(tensor))
         return found and found[1:]
 
+    def known_path(self, tensor: Tensor) -> str:
+        """As `of_tensor`, with no search for one that was put in later. Empty if it has no path."""
+        found = self._tensors.get(id(tensor))
+        return found[1] if found else ""
+
     def add_substitute(self, substitute: Tensor, path: tuple[str, ValueKind]) -> None:
         """Give a trace's substitute its original's path. Else each would cost a search of every module."""
         self._tensors[id(substitute)] = substitute, *path
