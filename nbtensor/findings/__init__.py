@@ -10,15 +10,21 @@ from functools import partial
 from nbtensor.common.collector import collector_paused
 from nbtensor.findings.blocked import zero_gradient
 from nbtensor.findings.broadcast import broadcast
+from nbtensor.findings.clipping import clip
 from nbtensor.findings.context import Context
 from nbtensor.findings.custom import SlopeMismatch, custom_ops, has_own_backward, wrong_custom_gradient
 from nbtensor.findings.cuts import cut_graph
+from nbtensor.findings.dead_terms import dead_term
 from nbtensor.findings.dot_grad import non_leaf, stale_grad
 from nbtensor.findings.finding import Finding, file_and_line
 from nbtensor.findings.incomplete import INCOMPLETE, NO_NUMBERS, incomplete
+from nbtensor.findings.lost_grad import lost_grad
 from nbtensor.findings.magnitudes import exploding, vanishing
+from nbtensor.findings.modes import mode
 from nbtensor.findings.nan_backward import nan_backward
 from nbtensor.findings.nan_forward import nan_forward
+from nbtensor.findings.not_stepped import not_stepped
+from nbtensor.findings.precision import precision
 from nbtensor.findings.probabilities import double_softmax
 from nbtensor.findings.saved import double_backward, inplace
 from nbtensor.findings.uninitialised import uninitialised
@@ -41,7 +47,7 @@ __all__ = [
 CUSTOM = "wrong-custom-gradient"
 _WRONG_SIZES = named("zero-gradient vanishing exploding")
 #: These rest on something never happening, which a tape that stopped at `max_ops` cannot show.
-_NEED_WHOLE_PROGRAM = named("cut unused")
+_NEED_WHOLE_PROGRAM = named("cut unused not-stepped lost-grad dead-term clip mode")
 
 #: Each kind, its diagnosis, and the later kinds that are skipped once it is found, being its symptoms.
 _DIAGNOSES: dict[str, tuple[Callable[..., Iterable[Finding]], frozenset[str]]] = {
@@ -52,7 +58,13 @@ _DIAGNOSES: dict[str, tuple[Callable[..., Iterable[Finding]], frozenset[str]]] =
     "nan-forward": (nan_forward, _WRONG_SIZES),
     "nan-backward": (nan_backward, _WRONG_SIZES),
     CUSTOM: (wrong_custom_gradient, _WRONG_SIZES),
-    "cut": (cut_graph, named("non-leaf")),
+    "cut": (cut_graph, named("non-leaf dead-term")),
+    "lost-grad": (lost_grad, named("not-stepped clip")),
+    "not-stepped": (not_stepped, named("dead-term")),
+    "dead-term": (dead_term, named("")),
+    "clip": (clip, named("")),
+    "precision": (precision, _WRONG_SIZES),
+    "mode": (mode, named("")),
     "non-leaf": (non_leaf, named("")),
     "broadcast": (broadcast, named("")),
     "double-softmax": (double_softmax, _WRONG_SIZES),

@@ -86,6 +86,8 @@ def zero_gradient(context: Context) -> Iterator[Finding]:
     onward: dict[Pass, dict[Value, Value]] = {}
     for run in context.finished:
         blocked_by, onward[run] = _blocked(context, run)
+        # A layer whose two factors are 0 still has a gradient for its bias.
+        blocked_by = {v: op for v, op in blocked_by.items() if not _is_bias_of(context, run, op, v)}
         for leaf in context.leaves[run]:
             history[context.tensor_of[leaf]].append((leaf, run, blocked_by.get(leaf)))
     affected: dict[tuple[Pass, Op], list[Value]] = defaultdict(list)
@@ -119,6 +121,11 @@ def _blocked(context: Context, run: Pass) -> tuple[dict[Value, Op], dict[Value, 
             blocked_by.setdefault(value, blocker)
             onward.setdefault(value, results[0])
     return {value: op for value, op in blocked_by.items() if value not in reached}, onward
+
+
+def _is_bias_of(context: Context, run: Pass, op: Op, value: Value) -> bool:
+    blocker = value in op.inputs[1:] and is_trainable(value) and _blocker(context, run, op)
+    return blocker is _ZERO_FACTORS and value not in op.inputs[:2]
 
 
 def _blocker(context: Context, run: Pass, op: Op) -> Blocker | None:

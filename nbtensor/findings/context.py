@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Iterable
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from nbtensor.common import stats
 from nbtensor.common.file_names import in_library
+from nbtensor.common.stats import Kept
 from nbtensor.common.words import capitalised
 from nbtensor.findings import measures, words
 from nbtensor.findings.finding import Finding
 from nbtensor.recording import Op, Pass, Recording, Source, Value
 from nbtensor.recording.index import index_of
 from nbtensor.recording.op_facts import differentiable, is_linear, operands
+
+T = TypeVar("T")
 
 
 class BackwardCall(NamedTuple):
@@ -43,6 +46,13 @@ class Context:
         self.norm = cache(stats.norm)
         #: By line, an op and what could not be checked about it.
         self.unanswered: dict[object, tuple[Op | None, str]] = {}
+        self._made: dict[object, Any] = {}
+
+    def cached(self, make: Callable[["Context"], T]) -> T:
+        """`make(self)`, worked out once."""
+        if make not in self._made:
+            self._made[make] = make(self)
+        return self._made[make]  # type: ignore[no-any-return]
 
     def cannot_check(self, op: Op | None, question: str) -> None:
         """Note a question, such as "whether `x` changed", that needs numbers which are past `max_bytes`."""
@@ -50,6 +60,13 @@ class Context:
 
     def gradient_norm(self, value: Value, run: Pass) -> float | None:
         return self.norm(measures.gradient(value, run.index))
+
+    def leaf_gradient(self, tensor: Value, run: Pass) -> Kept:
+        """What a pass gave a tensor, in whichever state it was then."""
+        state: Value | None = tensor
+        while state is not None and run.index not in state.gradients:
+            state = state.next
+        return measures.gradient(state, run.index) if state else None
 
     def loss_norm(self, run: Pass) -> float:
         return max((self.norm(root.kept) or 0.0 for root in run.roots), default=0.0)

@@ -75,6 +75,8 @@ class Cut:
             return _COPIES[base_name(op)] if op else "other"
         if not op.grad_enabled:
             return "no_grad"
+        if op.function.endswith(".CheckpointFunction"):
+            return "checkpoint"
         return "other" if all(is_inexact(value.dtype) for value in op.outputs) else "discrete"
 
 

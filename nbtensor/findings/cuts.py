@@ -11,8 +11,10 @@ from nbtensor.findings.context import BackwardCall, Context, is_temporary, is_tr
 from nbtensor.findings.cut_intent import CutIntent
 from nbtensor.findings.cut_search import Cut, CutSearch, Role, may_have_cuts
 from nbtensor.findings.finding import Finding, follow, with_ops
+from nbtensor.findings.no_graph import nothing_requires_grad, sample_without_graph
+from nbtensor.findings.updates import behind
 from nbtensor.recording import Source, Value
-from nbtensor.recording.op_facts import differentiable, enclosing
+from nbtensor.recording.op_facts import enclosing
 
 #: How many of the last backward calls are checked, and how many lines for each. Each walks the tape.
 _MAX_CALLS, _MAX_LINES = 3, 8
@@ -45,6 +47,10 @@ _WAYS = {
         "Compute the loss from the scores themselves, or use a smooth stand-in such as `softmax`, `sigmoid` "
         "or `gumbel_softmax(hard=True)`.",
     ),
+    "checkpoint": (
+        "is reentrant and has no argument that requires grad, so it builds no graph for {}",
+        "Pass `use_reentrant=False`.",
+    ),
     "other": (
         "gives no gradient to {}",
         "Pass it as an argument that requires grad, or use torch's own ops.",
@@ -59,6 +65,13 @@ def cut_graph(context: Context) -> Iterator[Finding]:
     leaves its parameters another path. The rest are judged by their `Role` in the loss. A target is meant to
     be fixed, as are a model that no optimiser holds and the generated samples that a discriminator is given.
     """
+    yield from list(_broken_paths(context)) or [
+        *sample_without_graph(context),
+        *nothing_requires_grad(context),
+    ]
+
+
+def _broken_paths(context: Context) -> Iterator[Finding]:
     if not may_have_cuts(context.recording) or not (starts := _starts(context)):
         return
     in_graph, reported = set(starts), set[Value]()
@@ -73,12 +86,12 @@ def cut_graph(context: Context) -> Iterator[Finding]:
         for cut in sorted(filter(intent.is_candidate, search.found), key=intent.rank):
             lines.setdefault(_source(cut), []).append(cut)
         for same in islice(lines.values(), _MAX_LINES):
-            behind = _leaves_behind([cut.given for cut in same])
-            affected = [value for value in behind if context.tensor_of[value] not in context.trained]
-            fresh = {context.tensor_of[value] for value in affected or behind} - reported
+            leaves = _leaves_behind([cut.given for cut in same])
+            affected = [value for value in leaves if context.tensor_of[value] not in context.trained]
+            fresh = {context.tensor_of[value] for value in affected or leaves} - reported
             if fresh and intent.is_fault(same[0], affected):
                 reported |= fresh
-                yield _explain(context, call, same[0], affected or behind, search)
+                yield _explain(context, call, same[0], affected or leaves, search)
                 if same[0].reentry.role is Role.WHOLE:
                     break
 
@@ -103,13 +116,7 @@ def _starts(context: Context) -> dict[Value, Value]:
 
 def _leaves_behind(values: list[Value]) -> list[Value]:
     """The trainable leaves that autograd connects these values to."""
-    seen, waiting = set(values), list(values)
-    while waiting:
-        if (op := waiting.pop().op) is not None:
-            new = set(differentiable(op)) - seen
-            seen |= new
-            waiting += new
-    return sorted(filter(is_trainable, seen), key=lambda value: value.index)
+    return sorted(filter(is_trainable, behind(values)), key=lambda value: value.index)
 
 
 def _source(cut: Cut) -> Source | None:

@@ -7,6 +7,7 @@ from nbtensor.common.words import number_in_words
 from nbtensor.findings import measures, words
 from nbtensor.findings.context import Context, is_trainable
 from nbtensor.findings.finding import Finding, file_and_line
+from nbtensor.findings.leftovers import leftover_grad
 from nbtensor.recording import Event, Op, Pass, Value
 
 
@@ -89,6 +90,8 @@ def stale_grad(context: Context) -> Iterator[Finding]:
             stale += _follow_write(context, entry, grads)
     if stale := stale or ([] if context.recording.is_cut else _stale_at_end(context, grads)):
         yield _explain_stale(context, stale)
+    else:
+        yield from leftover_grad(context)
 
 
 def _timeline(context: Context) -> list[Event | Pass | Op]:
@@ -142,6 +145,8 @@ def _stale_at_end(context: Context, grads: dict[Value, _GradHistory]) -> list[_S
     stale = [(tensor, grad) for tensor, grad in grads.items() if grad.added_by is not None]
     for run in dict.fromkeys(grad.added_by for _, grad in stale if grad.added_by):
         same = [(tensor, grad) for tensor, grad in stale if grad.added_by is run]
+        if any(e.kind == "optimizer" and e.position > run.position for e in context.recording.events):
+            continue  # the next update has come, and did not use these
         if run.planned is None and len(same) == len(
             {context.tensor_of[leaf] for leaf in context.leaves[run]}
         ):

@@ -107,7 +107,16 @@ def _explain(context: Context, symptom: Value, is_mistake: bool = False) -> Find
         elif cause.dtype.itemsize == 2:
             fix = f"{words.code(str(cause.dtype))} has a narrow range: do this step in `torch.float32`."
     fix = next((text for ops, text in _FIXES.items() if op and op is cause.op and base_name(op) in ops), fix)
+    if mask := next((value.op for value in values[1:] if value.op and _is_masking(value.op)), None):
+        fix = f"Multiplying by 0, as {words.call(mask)} does, does not remove a NaN: mask first. {fix}"
     return context.finding("nan-forward", op, message, fix, [*filter(None, [cause.op]), *with_ops(values)])
+
+
+def _is_masking(op: Op) -> bool:
+    """Whether it multiplies NaNs by a mask of 0 and 1."""
+    if base_name(op) != "mul" or not any(measures.has_nan(value.kept) for value in op.inputs):
+        return False
+    return any(measures.is_mask(v.kept) and (measures.real_range(v.kept) or (1,))[0] == 0 for v in op.inputs)
 
 
 def _nonfinite_inputs(value: Value) -> list[Value]:

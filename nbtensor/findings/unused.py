@@ -7,11 +7,15 @@ from nbtensor.common.file_names import in_library
 from nbtensor.findings import words
 from nbtensor.findings.context import Context
 from nbtensor.findings.finding import Finding
+from nbtensor.findings.updates import updates_of
 from nbtensor.recording import Group, Op, Value
 from nbtensor.recording.op_facts import enclosing, named, operands
 
 #: Ops whose result may choose which modules run, as in a mixture of experts.
 _CHOICES = named("topk argmax argmin max sort multinomial nonzero unique randint bernoulli")
+_ATTENTION = "MultiheadAttention"
+#: The methods that run a whole model.
+_STEPS = named("forward training_step train_step compute_loss")
 
 
 def unused(context: Context) -> Iterator[Finding]:
@@ -48,7 +52,7 @@ def unused(context: Context) -> Iterator[Finding]:
         owner = path
         while owner and owner not in calls:
             owner = owner.rpartition(".")[0]
-        if not owner or _is_from_library(context, owner):
+        if not owner or (_is_from_library(context, owner) and not _is_bypassed(context, path, owner)):
             continue
         discarded = next((op for op in uses if op.module), None)
         if discarded is not None and not discarded.differentiable:
@@ -76,7 +80,37 @@ def _training_calls(context: Context) -> dict[str, Group]:
             for group in enclosing(op):
                 if group.kind == "module":
                     calls.setdefault(group.name, group)
+                    if group.parent is None and (call := _call_by_method(context, group, op)):
+                        calls.setdefault(call.name, call)
+        elif op.grad_enabled and op.module and any(value in context.toward_loss for value in op.outputs):
+            # Attention may be frozen but for the adapter that it passes over.
+            for group in enclosing(op):
+                if group.type == _ATTENTION:
+                    calls.setdefault(group.name, group)
     return calls
+
+
+def _call_by_method(context: Context, layer: Group, op: Op) -> Group | None:
+    """A group for the model around a layer, where the program called `forward` or `training_step` itself.
+
+    Another method, such as `encode`, may be meant to run only a part of the model.
+    """
+    path = layer.name.partition(".")[0]
+    sources = [source for source in (op.source, *op.callers) if source]
+    member = context.recording.modules.get(path)
+    if path == layer.name or member is None or layer.source not in sources:
+        return None
+    outer = sources[sources.index(layer.source) :]
+    methods = [at for at, source in enumerate(outer[:-1]) if source.function.rpartition(".")[2] in _STEPS]
+    if not methods or len({step.optimizer for step in updates_of(context).steps}) > 1:
+        return None
+    return Group(-1, "module", path, member.type, None, outer[methods[-1] + 1])
+
+
+def _is_bypassed(context: Context, path: str, owner: str) -> bool:
+    """`MultiheadAttention` reads the weights of its `out_proj`, and never calls what was put in its place."""
+    member = context.recording.modules.get(owner)
+    return member is not None and member.type == _ATTENTION and f"{path}.".startswith(f"{owner}.out_proj.")
 
 
 def _used_values(context: Context) -> set[Value]:
@@ -132,5 +166,8 @@ def _explain(context: Context, group: Group, discarded: Op | None, parameters: l
         f"{words.quote(group.source, group.name)} never uses {names}, so {them} no gradient from {loss}."
     )
     fix = "Look in `forward` for a layer that is skipped or called in another's place, or else remove it."
+    if group.type == _ATTENTION:
+        fix = "`MultiheadAttention` never calls `out_proj`. Have the adapter's `weight` include its update."
     ops = [op for op in context.recording.ops if group in enclosing(op)]
+    ops = ops or [op for op in context.recording.ops if group.source in op.callers]
     return context.finding("unused", ops[-1], message, fix, ops, source=group.source)

@@ -1,0 +1,140 @@
+"""A model that runs in the wrong one of training and evaluation mode."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from nbtensor.findings import words
+from nbtensor.findings.context import Context, is_trainable
+from nbtensor.findings.finding import Finding
+from nbtensor.findings.updates import ahead, behind, updates_of
+from nbtensor.recording import Event, Group, Op, Pass, Value
+from nbtensor.recording.op_facts import base_name, enclosing, is_loss, named, operands
+
+_COMPARISONS = named("eq ne sub")
+
+
+def mode(context: Context) -> Iterator[Finding]:
+    """A model is trained in evaluation mode, or is validated in training mode and so changes its statistics.
+
+    To freeze batch norm, a program puts those layers alone in evaluation mode. A momentum encoder or a
+    generator may run in training mode without gradients, but its result goes into a loss that is trained on.
+    """
+    yield from _trained_in_eval(context)
+    yield from _validated_in_training(context)
+
+
+def _trained_in_eval(context: Context) -> Iterator[Finding]:
+    calls = [event for event in context.recording.events if event.kind == "module"]
+    if all(event.training is not False for event in calls):
+        return
+    updates = updates_of(context)
+    for run in {run.source: run for run in updates.filled}.values():
+        stepped = updates.stepped_with(run)
+        layers = [op for op in context.steps(run) if op.module and _uses(context, op, stepped)]
+        if not layers:
+            continue
+        models = {_outermost(op) for op in layers}
+        ran = [call for model in models if model for call in _calls_in(context, model, calls)]
+        if any(call.training is not False for call in ran):
+            continue
+        if off := _turned_off(context, run, ran, models, stepped):
+            model = min(filter(None, models), key=lambda group: group.index)
+            message = f"{words.quote(model.source, model.name)} runs in evaluation mode and is then trained, so {off}."
+            fix = "Call `.train()` before each stretch of training, and again after each validation."
+            yield context.finding("mode", layers[-1], message, fix, layers, source=model.source)
+
+
+def _uses(context: Context, op: Op, tensors: set[Value]) -> bool:
+    return any(value.kind == "parameter" and context.tensor_of[value] in tensors for value in op.inputs)
+
+
+def _outermost(op: Op) -> Group | None:
+    return next((group for group in reversed(enclosing(op)) if group.kind == "module"), None)
+
+
+def _calls_in(context: Context, model: Group, calls: list[Event]) -> list[Event]:
+    """The calls of this model and its modules, during this one call of it."""
+    start, end = context.cached(_spans)[model]
+    inside = (call for call in calls if f"{call.detail}.".startswith(f"{model.name}."))
+    return [call for call in inside if start <= call.position <= end and not _is_next(call, model, end)]
+
+
+def _is_next(call: Event, model: Group, end: int) -> bool:
+    """At the position where a call ends, a last dropout belongs to it, and all else to the next call."""
+    return call.position == end and not call.dropout_off
+
+
+def _spans(context: Context) -> dict[Group | None, tuple[int, int]]:
+    spans: dict[Group | None, tuple[int, int]] = {}
+    for op, position in context.index.steps("forward").items():
+        group = _outermost(op)
+        spans[group] = spans.get(group, (position - 1,))[0], position
+    return spans
+
+
+def _turned_off(
+    context: Context, run: Pass, ran: list[Event], models: set[Group | None], stepped: set[Value]
+) -> str:
+    """What evaluation mode changed, in words. Batch norm whose weights are not trained is frozen."""
+    norms = [op for op in context.steps(run) if op.name == "batch_norm" and _outermost(op) in models]
+    fixed = [op.module for op in norms if op.kwargs.get("training") is False and _uses(context, op, stepped)]
+    dropouts = [call.detail for call in ran if call.dropout_off]
+    # A call of `F.dropout` that does nothing is no op, so only an earlier call in training mode shows it.
+    paths = {call.detail for call in ran}
+    dropouts += [op.module for op in context.recording.ops if op.name == "dropout" and op.module in paths]
+    if any(op.name == "dropout" and op.module in paths for op in context.steps(run)):
+        dropouts = []
+    effects = [f"the dropout of {words.names(dropouts)} is off"] if dropouts else []
+    effects += [f"the statistics of {words.names(reversed(fixed))} stay as they are"] if fixed else []
+    return " and ".join(effects)
+
+
+def _validated_in_training(context: Context) -> Iterator[Finding]:
+    calls: dict[Group, list[Op]] = defaultdict(list)
+    for op in context.recording.ops:
+        is_fed = op.name == "batch_norm" and any(value.kind == "buffer" for value in op.outputs)
+        if is_fed and (model := _outermost(op)):
+            calls[model].append(op)
+    if not calls:
+        return
+    trained = behind([root for call in context.backward_calls for root in call.roots], past_cuts=True)
+    training = [model for model, norms in calls.items() if not trained.isdisjoint(norms[0].outputs)]
+    lines = {model.source for model in training}
+    data = {value for model in training for value in _given(calls[model][0])}
+    for model, norms in calls.items():
+        op = norms[0]
+        is_own = any(other.name == model.name for other in training)
+        if model in training or (op.grad_enabled and (not is_own or model.source in lines)):
+            continue
+        if _given(op) and _given(op) <= data:
+            continue  # the training batch again
+        if any(is_trainable(value) for value in op.inputs) and _is_scored(context, op):
+            message = (
+                f"{words.quote(model.source, model.name)} is scored but not trained on, yet it runs in training "
+                f"mode. So this data goes into the running statistics of {words.names(n.module for n in norms)}."
+            )
+            fix = "Call `.eval()` before validation, and `.train()` after it. `no_grad` does not do that."
+            yield context.finding("mode", op, message, fix, (op, *op.outputs), source=model.source)
+
+
+def _given(norm: Op) -> set[Value]:
+    """The tensors from outside the model that its first batch norm's input was made from."""
+    found, waiting = set(), [norm.inputs[0]]
+    while waiting:
+        value = waiting.pop()
+        if value.op is not None and value.op.module and value.kind == "result":
+            waiting += [given for given in operands(value.op) if given.kind not in ("parameter", "buffer")]
+        else:
+            found.add(value)
+    return found
+
+
+def _is_scored(context: Context, norm: Op) -> bool:
+    """Whether its result is compared with something else, as in a loss or an accuracy."""
+    results = ahead(context, {norm.outputs[0]})
+    readers = (op for value in results for op in context.readers(value))
+    return any(
+        (is_loss(op) or (base_name(op) in _COMPARISONS and not op.module))
+        and not results.issuperset(op.inputs)
+        for op in readers
+    )

@@ -1,0 +1,215 @@
+"""A parameter that gets a gradient, and that no optimiser moves."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from nbtensor.common.words import counted
+from nbtensor.findings import measures, words
+from nbtensor.findings.context import Context, is_trainable
+from nbtensor.findings.finding import Finding
+from nbtensor.findings.updates import OptimizerStep, Updates, ahead, behind, updates_of
+from nbtensor.recording import Op, Pass, Value
+from nbtensor.recording.op_facts import enclosing, is_loss, operands
+
+_FREEZE = "If it is meant to stay fixed, say so with `requires_grad_(False)`."
+
+
+def not_stepped(context: Context) -> Iterator[Finding]:
+    """An optimiser steps, but lacks a parameter that got a gradient, or gives it a learning rate of 0.
+
+    A network that only scores the result is meant to stay fixed: a GAN's other half, a critic, a perceptual
+    net, or the model under an optimised input. A rate of 0 on the first step of a schedule is warm-up.
+    """
+    updates = updates_of(context)
+    latest = {run.source: run for run in updates.filled if _next_steps(updates, run)}
+    reported: set[Value] = set()
+    for run in latest.values():
+        left = {grad.tensor for grad in updates.filled[run] if _is_left_out(updates, grad.tensor)} - reported
+        if not left:
+            continue
+        steps, stepped = _next_steps(updates, run), updates.stepped_with(run)
+        if stepped:
+            step = next((step for step in steps if not stepped.isdisjoint(step.held)), steps[0])
+            forgotten = _forgotten(context, run, left, stepped)
+        else:
+            step, forgotten = steps[0], left if _holds_another_model(context, steps[0]) else set()
+        if forgotten:
+            reported |= forgotten
+            yield _explain(context, step, sorted(forgotten, key=lambda value: value.index), bool(stepped))
+    yield from _zero_rates(context, updates)
+
+
+def _next_steps(updates: Updates, run: Pass) -> list[OptimizerStep]:
+    """The first step after the pass, or around it, and the later ones."""
+    if not updates.filled[run]:
+        return []
+    time = updates.filled[run][0].passes[run]
+    before = [step for step in updates.steps if step.time < time]
+    around = [step for step in before[-1:] if step.has_closure]
+    return around + updates.steps[len(before) :]
+
+
+def _is_left_out(updates: Updates, tensor: Value) -> bool:
+    """Any other leaf may be an input, whose gradient the program wants for itself."""
+    states = (state for state in (tensor, tensor.next) if state is not None)
+    is_parameter = any(v.kind == "parameter" or (v.op and v.op.name == "Parameter") for v in states)
+    return is_parameter and not updates.is_updated(tensor)
+
+
+def _holds_another_model(context: Context, step: OptimizerStep) -> bool:
+    """Whether the step found no gradient, and none of its tensors has run since it was made."""
+    used = (value for op in context.recording.ops if op.module or op.differentiable for value in op.inputs)
+    return step.is_empty and step.held.keys().isdisjoint(context.tensor_of[value] for value in used)
+
+
+def _forgotten(context: Context, run: Pass, left: set[Value], stepped: set[Value]) -> set[Value]:
+    """Those of the tensors that were `left` out which belong to what the optimiser is training."""
+    if not any(value.kind == "parameter" for value in context.leaves[run] if _is_in(context, value, stepped)):
+        return set()  # only an input is optimised
+    trained_paths = {path for tensor in updates_of(context).held for path in _paths(tensor)}
+    networks: dict[str, set[Value]] = defaultdict(set)
+    for tensor in left:
+        networks[next((path for path in _paths(tensor) if path not in trained_paths), "")].add(tensor)
+    leaves = {value for value in context.leaves[run] if _is_in(context, value, stepped)}
+    from_stepped = ahead(context, leaves)
+    to_stepped = behind([v for op in context.steps(run) if leaves.intersection(op.inputs) for v in op.inputs])
+    forgotten = networks.pop("", set())
+    for path, tensors in networks.items():
+        uses = [op for op in context.steps(run) if any(_is_in(context, v, tensors) for v in op.inputs)]
+        if uses and _is_part_of_model(context, path, uses, trained_paths, from_stepped, to_stepped):
+            forgotten |= tensors
+    return forgotten
+
+
+def _is_in(context: Context, value: Value, tensors: set[Value]) -> bool:
+    return is_trainable(value) and context.tensor_of[value] in tensors
+
+
+def _paths(tensor: Value) -> list[str]:
+    """The paths of the modules around a parameter, outermost first."""
+    parts = tensor.name.split(".")[:-1]
+    return [".".join(parts[: count + 1]) for count in range(len(parts))]
+
+
+def _is_part_of_model(
+    context: Context,
+    path: str,
+    uses: list[Op],
+    trained_paths: set[str],
+    from_stepped: set[Value],
+    to_stepped: set[Value],
+) -> bool:
+    """Whether a module that has no stepped parameter is a layer of the model, and no fixed network.
+
+    `uses` are the ops that use its parameters, last first.
+    """
+    modes = {event.detail: event.training for event in context.recording.events if event.kind == "module"}
+    if modes.get(path) is False and any(modes.get(trained) for trained in trained_paths):
+        return False
+    results = {value for op in uses for value in op.outputs}
+    is_after, is_before = not from_stepped.isdisjoint(results), not to_stepped.isdisjoint(results)
+    if is_after and is_before:
+        return True
+    if is_after and _also_takes_other_data(context, uses[-1], from_stepped):
+        return False  # a discriminator or a perceptual net, which sees the real thing too
+    if any(group.name in trained_paths for group in enclosing(uses[0]) if group.kind == "module"):
+        return True
+    from_network = ahead(context, results)
+    if is_before:  # a generator's samples are one of two things that the stepped network is given
+        first = min(
+            (op for value in from_network for op in context.readers(value) if _is_layer(op, from_stepped)),
+            key=lambda op: op.index,
+            default=None,
+        )
+        if first is None or _also_takes_other_data(context, first, from_network):
+            return False
+    losses = [op for value in from_network for op in context.readers(value) if is_loss(op)]
+    return (is_after or is_before) and bool(losses) and all(_has_real_targets(op) for op in losses)
+
+
+def _is_layer(op: Op, from_stepped: set[Value]) -> bool:
+    return any(is_trainable(value) and value in from_stepped for value in op.inputs)
+
+
+def _also_takes_other_data(context: Context, layer: Op, derived: set[Value]) -> bool:
+    """Whether a layer is also given numbers that are not among the `derived`, alone or in one batch."""
+    weights = {context.tensor_of[value] for value in layer.inputs if is_trainable(value)}
+    for op in context.recording.ops:
+        if op.name == layer.name and any(_is_in(context, value, weights) for value in op.inputs):
+            given = [value for value in operands(op) if not is_trainable(value)]
+            maker = given[0].op if given else None
+            if maker and maker.name in ("cat", "concat") and not (maker.args[1:] or maker.kwargs):
+                if not derived.issuperset(maker.inputs):
+                    return True
+            elif not any(_is_like(context, value, layer, derived) for value in given):
+                return True
+    return False
+
+
+def _is_like(context: Context, given: Value, layer: Op, derived: set[Value]) -> bool:
+    """Whether it is derived, or is what the same line gave the layer in another turn of the loop."""
+    return given in derived or any(
+        (op.source, op.callers) == (layer.source, layer.callers) for op in context.index.users[given]
+    )
+
+
+def _has_real_targets(loss: Op) -> bool:
+    """A generator's loss has the same label for every example, or a target that is itself computed."""
+    span = measures.real_range(loss.inputs[1].kept) if loss.inputs[1:] else None
+    return span is not None and span[0] != span[1] and not loss.inputs[1].requires_grad
+
+
+def _explain(context: Context, step: OptimizerStep, tensors: list[Value], holds_others: bool) -> Finding:
+    call, names = words.quote(step.event.source, "step"), words.names(tensors)
+    gets, them = ("gets", "it") if len(tensors) == 1 else ("get", "them")
+    message = f"{names} {gets} a gradient, but the optimiser of {call} does not hold {them}"
+    if not holds_others:
+        message += ". It holds only tensors that took no part in the loss."
+        fix = "Make the optimiser last, from the model that runs: after any copy, reload or replaced layer."
+    elif updates_of(context).zeroed.issuperset(tensors):
+        message += ", and the one that does never steps."
+        fix = f"Call `step()` on every optimiser. {_FREEZE}"
+    elif "[" in tensors[0].name:
+        message += f", so nothing moves {them}."
+        fix = (
+            "`parameters()` misses layers in a plain list or dict: use `nn.ModuleList` or `nn.ModuleDict`. "
+            + _FREEZE
+        )
+    else:
+        message += f", so nothing moves {them}."
+        fix = f"Make the optimiser after the last change to the model, with every parameter in a group. {_FREEZE}"
+    return _finding(context, step, message, fix, tensors)
+
+
+def _zero_rates(context: Context, updates: Updates) -> Iterator[Finding]:
+    history: dict[Value, list[OptimizerStep]] = defaultdict(list)
+    for step in updates.steps:
+        for tensor in step.fed:
+            history[tensor].append(step)
+    stuck: dict[OptimizerStep, list[Value]] = defaultdict(list)
+    for tensor, steps in history.items():
+        recent = [step.held[tensor] for step in steps[-2:]]
+        if all(held and held.rate == 0 and (len(recent) > 1 or not held.is_reduced) for held in recent):
+            stuck[steps[-1]].append(tensor)
+    for step, tensors in stuck.items():
+        tensors.sort(key=lambda value: value.index)
+        if all(_has_stayed(context, tensor, step) for tensor in tensors):
+            message = (
+                f"{words.quote(step.event.source, 'step')} has a learning rate of 0 for "
+                f"{words.names(tensors)}, so it leaves {counted(len(tensors), 'parameter')} unchanged."
+            )
+            fix = f"Check this group's `lr`, and the length of any schedule. {_FREEZE}"
+            yield _finding(context, step, message, fix, tensors)
+
+
+def _has_stayed(context: Context, tensor: Value, step: OptimizerStep) -> bool:
+    """An optimiser that finds its own rate may move a tensor whatever its `lr`."""
+    return not updates_of(context).change(step, tensor)
+
+
+def _finding(context: Context, step: OptimizerStep, message: str, fix: str, tensors: list[Value]) -> Finding:
+    left = set(tensors)
+    uses = (op for op in context.recording.ops if any(_is_in(context, value, left) for value in op.inputs))
+    path: list[Op | Value] = [op for op in uses if op.differentiable]
+    source, position = step.event.source, step.event.position
+    return context.finding("not-stepped", None, message, fix, path, source=source, step=position)
