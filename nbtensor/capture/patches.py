@@ -7,7 +7,7 @@ to each `Observer` among the calling thread's modes, and so does nothing on a th
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial, wraps
 from typing import Any, Self
 
@@ -16,15 +16,18 @@ from torch import nn
 from torch._functorch import apis, eager_transforms
 from torch.autograd import Function as AutogradFunction
 from torch.autograd.function import _SingleLevelFunction
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function
 from torch.utils import checkpoint
 
 from nbtensor.capture.functions import Function
 from nbtensor.capture.modes import active_modes, push_mode, replace_mode, under_modes
+from nbtensor.common import torch_versions
+from nbtensor.common.c_methods import ClassMethod, class_method_patches
 from nbtensor.common.interrupts import always_exits, context_manager
 from nbtensor.common.patching import Patch, Patches
 from nbtensor.common.torch_state import torch_function_off
 
+_TORCHS_BACKWARD = torch.autograd.backward
 _OP_NAMES = {"CheckpointFunction": "checkpoint", "BackwardHookFunction": "backward_hook"}
 
 
@@ -77,15 +80,32 @@ def _module_call(original: Callable[..., Any]) -> Any:
     return call
 
 
-def _function_apply(_: object) -> Any:
-    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _function_apply(original: ClassMethod) -> ClassMethod:
+    def apply(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         __tracebackhide__ = True
         name = _OP_NAMES.get(cls.__name__, cls.__name__)
         function = Function(name, f"{cls.__module__}.{cls.__qualname__}", "custom", cls.apply, random=True)
-        run = partial(super(_SingleLevelFunction, cls).apply, *args, **kwargs)
-        return as_one_op(function, args, kwargs, run)
+        return as_one_op(function, args, kwargs, partial(original, cls, args, kwargs))
 
-    return classmethod(apply)
+    return apply
+
+
+def _apply_patches() -> list[Patch]:
+    """Patch what lies behind `Function.apply`, so that an alias of it from before the block is seen too."""
+    if torch_versions.FUNCTION_APPLY_IS_C:
+        return class_method_patches(AutogradFunction.apply, _function_apply)
+
+    def original(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        __tracebackhide__ = True
+        return super(_SingleLevelFunction, cls).apply(*args, **kwargs)
+
+    replacement = _function_apply(original)
+
+    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return replacement(cls, args, kwargs)
+
+    return [(_SingleLevelFunction, "apply", lambda _: classmethod(apply))]
 
 
 def _parameter_new(original: Any) -> Any:
@@ -127,9 +147,31 @@ def _reentrant_checkpoint(original: Any) -> Any:
 
 def _plain_checkpoint(original: Callable[..., Any]) -> Any:
     def generator(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return original(under_modes(active_modes(CheckpointSafeMode), function), *args, **kwargs)
+        steps = original(under_modes(active_modes(CheckpointSafeMode), function), *args, **kwargs)
+        return _with_hidden_set_up(steps) if torch_versions.CHECKPOINT_SET_UP_RUNS_OPS else steps
 
     return generator
+
+
+def _with_hidden_set_up(steps: Iterator[None]) -> Iterator[None]:
+    """A checkpoint's generator sets up, yields while the user's function runs, and then cleans up."""
+    with torch_function_off():
+        next(steps)
+    yield
+    yield from steps
+
+
+@wraps(_TORCHS_BACKWARD)
+def _backward(*args: Any, **kwargs: Any) -> Any:
+    """Hands the call to the modes as later versions do: the outputs first, and all else by keyword."""
+    __tracebackhide__ = True
+    if not active_modes(Observer):
+        return _TORCHS_BACKWARD(*args, **kwargs)
+    named = inspect.signature(_TORCHS_BACKWARD).bind(*args, **kwargs).arguments
+    for name in "tensors", "grad_tensors", "inputs":
+        if isinstance(given := named.get(name), Iterable) and not isinstance(given, torch.Tensor | tuple):
+            named[name] = tuple(given)  # it may be a generator, which the mode would use up
+    return handle_torch_function(_backward, (), named.pop("tensors"), **named)
 
 
 def _swap_tensors(original: Callable[..., None]) -> Any:
@@ -153,14 +195,12 @@ def _compiler_init(original: Callable[..., None]) -> Any:
     return init
 
 
-# Up to torch 2.13, `Function.apply` ends in `super().apply`, where even an alias of it is seen.
-_APPLY_OWNER = _SingleLevelFunction if inspect.ismethod(AutogradFunction.apply) else AutogradFunction
 _TABLE: list[Patch] = [
     (nn.Module, "_call_impl", _module_call),
-    (_APPLY_OWNER, "apply", _function_apply),
+    *_apply_patches(),
     (nn.Parameter, "__new__", _parameter_new),
     (checkpoint.CheckpointFunction, "forward", _reentrant_checkpoint),
-    (checkpoint, "_checkpoint_without_reentrant_generator", _plain_checkpoint),
+    (checkpoint, torch_versions.CHECKPOINT_GENERATOR, _plain_checkpoint),
     (torch.utils, "swap_tensors", _swap_tensors),
     (torch._C.ScriptFunction, "__call__", _script_call),
     (torch._C.ScriptMethod, "__call__", _script_call),
@@ -173,6 +213,8 @@ _TABLE: list[Patch] = [
     (torch._TorchCompileInductorWrapper, "__init__", _compiler_init),
     (torch._TorchCompileWrapper, "__init__", _compiler_init),
 ]
+if not torch_versions.MODES_SEE_BACKWARD:
+    _TABLE.append((torch.autograd, "backward", lambda _: _backward))
 
 _patches = Patches(_TABLE)
 
@@ -212,7 +254,7 @@ def patches_suspended() -> Iterator[None]:
 
 def _force_eager() -> None:
     """Otherwise `torch.compile` would trace the recorder along with the user's code."""
-    with _patches.lock, torch_function_off():
+    with _patches.locked(), torch_function_off():
         from torch._dynamo import eval_frame
 
         if _patches.users and eval_frame._stance.stance != "force_eager":

@@ -1,5 +1,7 @@
 """Ctrl-C raises KeyboardInterrupt between any two calls of the main thread. These make that harmless."""
 
+import operator
+import sys
 import threading
 from _thread import allocate_lock, start_new_thread
 from collections.abc import Callable, Iterator
@@ -71,6 +73,29 @@ def context_manager(function: Callable[P, Iterator[T]]) -> Callable[P, Block[T]]
     return wraps(function)(lambda *args, **kwargs: Block(partial(make, *args, **kwargs)))
 
 
+def c_context(make: Callable[[], Any]) -> Callable[[], Any]:
+    """For a function that gives a context manager written in C, such as a lock.
+
+    From Python 3.14, Ctrl-C can come between such an `__enter__` and its block, which then never exits.
+    """
+    return (lambda: _CBlock(make())) if sys.version_info >= (3, 14) else make
+
+
+class _CBlock:
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+        self._exits: list[Callable[[], object]] = []
+
+    def __enter__(self) -> None:
+        # One call into C both enters and notes it, so that no interrupt can come in between.
+        leave = partial(self._inner.__exit__, None, None, None)
+        list(map(operator.call, [self._inner.__enter__, partial(self._exits.append, leave)]))
+
+    @always_exits(is_open=lambda _: False)
+    def __exit__(self, *_: object) -> None:
+        list(map(operator.call, [*self._exits, self._exits.clear]))
+
+
 def run_uninterrupted(work: Callable[[threading.Event], None], lock: threading.Lock) -> None:
     """Do `work` under the lock, where no signal can stop it halfway: on another thread than the main one.
 
@@ -89,9 +114,7 @@ def run_uninterrupted(work: Callable[[threading.Event], None], lock: threading.L
 
     done.acquire()
     try:
-        if threading.get_ident() == threading.main_thread().ident and threading.main_thread().is_alive():
-            start_new_thread(run, ())  # `threading.Thread` takes locks that a caller in `__del__` may hold
-        else:
+        if threading.get_ident() != threading.main_thread().ident or not _start_thread(run):
             run()
         done.acquire()
     except BaseException:
@@ -100,3 +123,11 @@ def run_uninterrupted(work: Callable[[threading.Event], None], lock: threading.L
             raise
     if errors:
         raise errors.pop()
+
+
+def _start_thread(run: Callable[[], None]) -> bool:
+    """False while Python exits. `threading.Thread` would take locks that a caller in `__del__` may hold."""
+    try:
+        return not sys.is_finalizing() and bool(start_new_thread(run, ()))
+    except RuntimeError:
+        return False
