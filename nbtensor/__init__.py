@@ -2,6 +2,7 @@
 
 import typing as _typing
 
+from nbtensor.api.assertions import assert_learns
 from nbtensor.api.comparison import compare
 from nbtensor.api.custom_gradients import custom_gradient, override_gradient
 from nbtensor.api.forward_accumulator import ForwardAccumulator
@@ -34,6 +35,7 @@ __all__ = [
     "Tape",
     "TapeFileError",
     "Value",
+    "assert_learns",
     "chain_rule",
     "check_gradients",
     "compare",

@@ -1,10 +1,13 @@
-"""`tape.diagnose()`: the findings that the recording holds, and the one that takes running code again."""
+"""`tape.diagnose()`: the findings that the recording holds, and those that take running code again."""
 
 import warnings
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
+from nbtensor.api.why import asking
 from nbtensor.checks.custom_backward import disagreements
+from nbtensor.checks.leaks import Differentiate, leaks
 from nbtensor.common.assets import template
 from nbtensor.common.file_names import short_name
 from nbtensor.common.torch_state import unobserved
@@ -12,8 +15,10 @@ from nbtensor.common.words import first_few
 from nbtensor.findings import CUSTOM, NO_NUMBERS, Finding, custom_ops, find, has_own_backward, validate_kinds
 from nbtensor.recording import Op, Recording
 from nbtensor.recording.lookup import has_only_shapes
+from nbtensor.replay.rerun import Origin
 from nbtensor.view.findings import report
 from nbtensor.view.schema import Report
+from nbtensor.why.differentiate import differentiate
 
 
 class Findings(list[Finding]):
@@ -45,11 +50,14 @@ class Findings(list[Finding]):
         )
 
 
-def diagnose(recording: Recording, ignore: str | Iterable[str] = ()) -> Findings:
+def diagnose(origin: Origin, ignore: str | Iterable[str] = ()) -> Findings:
+    recording = origin.recording
     ignored = validate_kinds(ignore)
     slopes, checked = disagreements([] if CUSTOM in ignored else custom_ops(recording))
+    with asking():
+        leaked, open_questions = leaks(recording, _differentiator(origin), ignored)
     with unobserved():
-        findings, failures = find(recording, slopes, ignored)
+        findings, failures, absent = find(recording, slopes, ignored, leaked)
     for failure in failures:
         warnings.warn(failure, RuntimeWarning, stacklevel=3)
     if has_only_shapes(recording):
@@ -58,7 +66,13 @@ def diagnose(recording: Recording, ignore: str | Iterable[str] = ()) -> Findings
         failures.append(
             f"The custom backward of {first_few(names)} could not be run again, so it was not checked."
         )
-    return Findings(findings, failures)
+    return Findings(findings, [*failures, *open_questions, *absent])
+
+
+def _differentiator(origin: Origin) -> Differentiate | str:
+    if origin.recording.loaded:
+        return "that takes the original program, and this tape was loaded from a file"
+    return partial(differentiate, origin)
 
 
 def _unchecked_customs(recording: Recording, checked: list[Op]) -> list[str]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from nbtensor.api.checking import CheckReport, check
 from nbtensor.api.diagnosis import Findings, diagnose
 from nbtensor.api.notebook import jupyter
+from nbtensor.api.parameters import Parameters, parameters
 from nbtensor.api.saving import save
 from nbtensor.api.why import Why, asking, why
 from nbtensor.axes import declare
@@ -144,7 +145,11 @@ class Tape(RecordingOwner):
 
     def diagnose(self, ignore: str | Iterable[str] = ()) -> Findings:
         """What is wrong with the gradients, root cause first, leaving out the kinds in `ignore`."""
-        return diagnose(self._read(), ignore)
+        return diagnose(origin_of(self), ignore)
+
+    def parameters(self) -> Parameters:
+        """A row for each parameter of the modules that ran and the optimisers that stepped: does it learn?"""
+        return parameters(self._read())
 
     def check(
         self, answers: Mapping[Any, Any], *, rtol: float | None = None, atol: float | None = None

@@ -4,10 +4,10 @@ Start at `find`, which runs each diagnosis in `_DIAGNOSES`. A diagnosis is a fun
 findings, and `unused` is a typical one. To add one, see docs/findings.md.
 """
 
-from collections.abc import Callable, Collection, Iterable
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from nbtensor.common.collector import collector_paused
+from nbtensor.findings import words
 from nbtensor.findings.blocked import zero_gradient
 from nbtensor.findings.broadcast import broadcast
 from nbtensor.findings.clipping import clip
@@ -27,6 +27,7 @@ from nbtensor.findings.not_stepped import not_stepped
 from nbtensor.findings.precision import precision
 from nbtensor.findings.probabilities import double_softmax
 from nbtensor.findings.saved import double_backward, inplace
+from nbtensor.findings.unchecked import unchecked
 from nbtensor.findings.uninitialised import uninitialised
 from nbtensor.findings.unused import unused
 from nbtensor.recording import Recording
@@ -45,6 +46,7 @@ __all__ = [
 ]
 
 CUSTOM = "wrong-custom-gradient"
+_LEAKS = ("batch-leak", "target-leak")
 _WRONG_SIZES = named("zero-gradient vanishing exploding")
 #: These rest on something never happening, which a tape that stopped at `max_ops` cannot show.
 _NEED_WHOLE_PROGRAM = named("cut unused not-stepped lost-grad dead-term clip mode")
@@ -67,6 +69,7 @@ _DIAGNOSES: dict[str, tuple[Callable[..., Iterable[Finding]], frozenset[str]]] =
     "mode": (mode, named("")),
     "non-leaf": (non_leaf, named("")),
     "broadcast": (broadcast, named("")),
+    **dict.fromkeys(_LEAKS, (lambda _, confirmed: confirmed, named(""))),
     "double-softmax": (double_softmax, _WRONG_SIZES),
     "exploding": (exploding, _WRONG_SIZES),
     "zero-gradient": (zero_gradient, _WRONG_SIZES),
@@ -79,22 +82,30 @@ KINDS = tuple(_DIAGNOSES)
 
 @collector_paused()
 def find(
-    recording: Recording, slopes: Iterable[SlopeMismatch] = (), ignored: Collection[str] = ()
-) -> tuple[list[Finding], list[str]]:
-    """The findings, root cause first, and a sentence for each diagnosis that failed. No user's code is run.
+    recording: Recording,
+    slopes: Iterable[SlopeMismatch] = (),
+    ignored: Collection[str] = (),
+    leaks: Sequence[Finding] = (),
+) -> tuple[list[Finding], list[str], list[str]]:
+    """The findings, root cause first; a sentence for each diagnosis that failed; and one for each part of a
+    training step that is not on the tape. No user's code is run.
 
-    `slopes` are the disagreements that `checks.custom_backward` found among `custom_ops(recording)`.
+    `slopes` are the disagreements that `checks.custom_backward` found among `custom_ops(recording)`, and
+    `leaks` are what `checks.leaks` found.
     An `ignored` kind is left out, and so are its symptoms.
     """
     context, failures = Context(recording), []
     findings: dict[object, Finding] = {}
     skipped = set(_NEED_WHOLE_PROGRAM if recording.is_cut else ())
+    given: dict[str, list[object]] = {CUSTOM: [slopes]}
+    given |= {kind: [[leak for leak in leaks if leak.kind == kind]] for kind in _LEAKS}
     for kind, (diagnosis, symptoms) in _DIAGNOSES.items():
         if kind in skipped:
             continue
         unanswered = dict(context.unanswered)
         try:
-            found = list((partial(diagnosis, slopes=slopes) if kind == CUSTOM else diagnosis)(context))
+            with words.about(recording):
+                found = list(diagnosis(context, *given.get(kind, ())))
         except Exception as error:  # the viewer runs this on every tape, and must still show the tape
             failures.append(f"The check for {kind} could not read this tape: {error!r}")
             continue
@@ -104,7 +115,7 @@ def find(
             context.unanswered = unanswered
         for finding in () if kind in ignored else found:
             findings.setdefault((kind, file_and_line(finding.source)), finding)
-    return list(findings.values()), failures
+    return list(findings.values()), failures, [] if failures else unchecked(context)
 
 
 def validate_kinds(ignore: str | Iterable[str]) -> set[str]:

@@ -77,7 +77,7 @@ def _is_in_place(op: Op) -> bool:
 
 def _thrown_away(context: Context, clipped: Clipped) -> tuple[str, str] | None:
     taken = {value for event in context.recording.events for value in (event.value, event.assigned)}
-    for op, grad in clipped:
+    for op, _ in clipped:
         is_used = any(context.index.users[value] or value in taken for value in op.outputs)
         if _is_in_place(op) or is_used:
             return None
@@ -104,7 +104,7 @@ def _still_scaled(context: Context, clipped: Clipped) -> tuple[str, str] | None:
         return None
     message = (
         f"{words.call(op)} clips gradients that are still scaled by {number_in_words(scale)}. "
-        f"They are divided by that afterwards, so the limit is in effect {number_in_words(scale)} times too small."
+        f"They are divided by that afterwards, so the limit is in effect that many times too small."
     )
     return message, "Call `scaler.unscale_(optimizer)` before clipping."
 

@@ -181,6 +181,7 @@ class Context:
         step: int | None = None,
     ) -> Finding:
         """By default it points at the op's line and forward step."""
+        source = None if source and words.is_shells(source) else source
         source, caller = source or (op.source if op else None), None
         if op and source and in_library(source.file):
             caller = next((s for s in (op.source, *op.callers) if s and not in_library(s.file)), None)

@@ -16,7 +16,7 @@ _PIECEWISE_LINEAR = named("relu leaky_relu prelu relu6 hardtanh abs clamp maximu
 def dead_term(context: Context) -> Iterator[Finding]:
     """A term's gradient reaches only tensors that nothing updates, or a second derivative in it is all 0.
 
-    Each term of a VQ-VAE trains a part that is stepped, and a term with a weight of 0 is turned off on purpose.
+    Each term of a VQ-VAE trains a part that is stepped, and a term with a weight of 0 is meant to be off.
     """
     updates = updates_of(context)
     for run in {run.source: run for run in updates.filled}.values():
@@ -28,9 +28,9 @@ def dead_term(context: Context) -> Iterator[Finding]:
             leaves = sorted(
                 {context.tensor_of[v] for v in attached if is_trainable(v)}, key=lambda v: v.index
             )
-            if leaves and not any(updates.is_updated(leaf) or leaf in wanted for leaf in leaves):
-                if finding := _explain(context, run, term, leaves, attached, stepped):
-                    yield finding
+            is_dead = leaves and not any(updates.is_updated(leaf) or leaf in wanted for leaf in leaves)
+            if is_dead and (finding := _explain(context, run, term, leaves, attached, stepped)):
+                yield finding
     yield from _zero_curvature(context)
 
 

@@ -16,7 +16,7 @@ _MEASURES = named("norm linalg_norm linalg_vector_norm _foreach_norm isnan isinf
 def leftover_grad(context: Context) -> Iterator[Finding]:
     """An update uses a gradient that another network's loss left behind, or an input's `.grad` piles up.
 
-    A trunk that two losses train in turn comes before the parts that were stepped. A discriminator comes after.
+    A trunk that two losses train in turn comes before the stepped parts, and a discriminator after them.
     Micro-batches add up in a parameter, which an update then uses; no update ever uses an input's `.grad`.
     """
     updates = updates_of(context)
@@ -37,10 +37,10 @@ def leftover_grad(context: Context) -> Iterator[Finding]:
             if any(grad.passes[earlier] < when < time for when in grad.updates.values())
         ]
         reached = {grad.tensor for grad in updates.filled[earlier]}
-        if stepped and all(grad.tensor in reached for grad in updates.filled[later]):
-            if _comes_after(context, earlier, {grad.tensor for grad in grads}, set(stepped)):
-                yield _explain_leftover(context, grads, stepped, earlier, later)
-                return
+        has_no_own = stepped and all(grad.tensor in reached for grad in updates.filled[later])
+        if has_no_own and _comes_after(context, earlier, {grad.tensor for grad in grads}, set(stepped)):
+            yield _explain_leftover(context, grads, stepped, earlier, later)
+            return
 
 
 def _comes_after(context: Context, run: Pass, tensors: set[Value], stepped: set[Value]) -> bool:
@@ -89,7 +89,7 @@ def _explain_leftover(
     tensors = sorted((grad.tensor for grad in grads), key=lambda value: value.index)
     message = (
         f"{words.quote(later.source, 'backward')} adds to the `.grad` of {words.names(tensors)}, which still "
-        f"holds what {words.quote(earlier.source, 'backward')} left there while training {words.names(stepped)}. "
+        f"holds what {words.quote(earlier.source, 'backward')} left as it trained {words.names(stepped)}. "
         f"So {words.quote(source_of(next(iter(grads[0].updates))), 'step')} follows both losses."
     )
     fix = "Call each optimiser's `zero_grad()` just before its own `backward`."

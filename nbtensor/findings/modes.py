@@ -39,7 +39,7 @@ def _trained_in_eval(context: Context) -> Iterator[Finding]:
             continue
         if off := _turned_off(context, run, ran, models, stepped):
             model = min(filter(None, models), key=lambda group: group.index)
-            message = f"{words.quote(model.source, model.name)} runs in evaluation mode and is then trained, so {off}."
+            message = f"{words.quote(model.source, model.name)} is trained in evaluation mode, so {off}."
             fix = "Call `.train()` before each stretch of training, and again after each validation."
             yield context.finding("mode", layers[-1], message, fix, layers, source=model.source)
 
@@ -110,8 +110,8 @@ def _validated_in_training(context: Context) -> Iterator[Finding]:
             continue  # the training batch again
         if any(is_trainable(value) for value in op.inputs) and _is_scored(context, op):
             message = (
-                f"{words.quote(model.source, model.name)} is scored but not trained on, yet it runs in training "
-                f"mode. So this data goes into the running statistics of {words.names(n.module for n in norms)}."
+                f"{words.quote(model.source, model.name)} is scored but not trained on, yet is in "
+                f"training mode. So this data goes into the statistics of {words.names(n.module for n in norms)}."
             )
             fix = "Call `.eval()` before validation, and `.train()` after it. `no_grad` does not do that."
             yield context.finding("mode", op, message, fix, (op, *op.outputs), source=model.source)

@@ -177,7 +177,7 @@ def _explain(context: Context, step: OptimizerStep, tensors: list[Value], holds_
         )
     else:
         message += f", so nothing moves {them}."
-        fix = f"Make the optimiser after the last change to the model, with every parameter in a group. {_FREEZE}"
+        fix = f"Make the optimiser once the model is complete, with every parameter in a group. {_FREEZE}"
     return _finding(context, step, message, fix, tensors)
 
 

@@ -17,7 +17,7 @@ from nbtensor.recording import Op, Pass, Value
 
 #: The least positive number of float16, which is also the distance between its smallest numbers.
 _LEAST = 2.0**-24
-#: A gradient is underflowing if those of its elements that are not 0 are about this size, and this share is 0.
+#: A gradient is underflowing if its elements that are not 0 are about this size, and this share is 0.
 _TINY, _MANY_ZEROS = 8 * _LEAST, 0.1
 #: What an op was given, for each element of its input, when even the smallest slope could explain that.
 _SMALL = 1e-4
@@ -63,8 +63,8 @@ def _underflow(context: Context, run: Pass) -> Finding | None:
             assert found is not None
             if found.zeros >= _MANY_ZEROS * count and size <= _TINY * math.sqrt(count - found.zeros):
                 message = (
-                    f"In {words.quote(run.source, 'backward')}, the gradient of {words.name(value)} is too small "
-                    f"for `float16`, which has nothing below {number_in_words(_LEAST, 1)}, and rounds to 0"
+                    f"In {words.quote(run.source, 'backward')}, the gradient of {words.name(value)} is too "
+                    f"small for `float16`, which ends at {number_in_words(_LEAST, 1)}, and rounds to 0"
                     f"{words.elements(found.zeros, count)}."
                 )
                 fix = "Scale the loss with `torch.amp.GradScaler`, or compute in `torch.bfloat16`."

@@ -1,4 +1,4 @@
-"""What became of each `.grad`: the passes that filled it, who read it, the update that used it, and its end."""
+"""What became of each `.grad`: the passes that filled it, and who read, used and cleared it."""
 
 from collections import defaultdict
 from collections.abc import Iterator

@@ -1,18 +1,39 @@
 """The user's names, lines and numbers, as they stand in a finding's sentences."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import PurePath
 
 from nbtensor.common.file_names import in_library
 from nbtensor.common.words import shorten
-from nbtensor.recording import Op, Source, Value
+from nbtensor.recording import Op, Recording, Source, Value
 from nbtensor.recording.shared_source import shared_source
 
 _MAX_CODE = 60
 _MAX_NAMES = 3
 #: For these ops, quote the whole line: `Source.expression` has only what is left of the `=`.
 _ASSIGNMENTS = ("setitem", "set_data")
+#: The file whose lines go by their numbers alone.
+_home: ContextVar[str | None] = ContextVar("home", default=None)
+
+
+@contextmanager
+def about(recording: Recording) -> Iterator[None]:
+    """Until the block ends, lines are named for a reader who has this recording's own block before them."""
+    stacks = ((op.source, *op.callers) for op in reversed(recording.ops))
+    own = (s for stack in stacks for s in reversed(stack) if s and not in_library(s.file))
+    token = _home.set(next((source.file for source in own), None))
+    try:
+        yield
+    finally:
+        _home.reset(token)
+
+
+def is_shells(source: Source) -> bool:
+    """Whether it is IPython's call of `%%tape`, from which the tape differentiates a cell by itself."""
+    return PurePath(source.file).parts[-3:-1] == ("IPython", "core")
 
 
 def code(text: str) -> str:
@@ -32,13 +53,17 @@ def names(items: Iterable[Value | str]) -> str:
 
 
 def line(source: Source) -> str:
-    file = f" of {PurePath(source.file).name}" if in_library(source.file) else ""
-    return f"line {source.line}{file}"
+    """Such as "line 4" or, outside the file or cell that has the tape's block, "line 4 of model.py"."""
+    path = PurePath(source.file)
+    if not in_library(source.file) and _home.get() in (None, source.file):
+        return f"line {source.line}"
+    is_cell = source.file.startswith("<") or path.stem.isdigit()
+    return f"line {source.line} of {'another cell' if is_cell else path.name}"
 
 
 def quote(source: Source | None, otherwise: str) -> str:
     """An expression and its line. `otherwise` is quoted where Python kept no source."""
-    if source is None:
+    if source is None or is_shells(source):
         return code(otherwise)
     return f"{code(source.expression or source.text or otherwise)} ({line(source)})"
 

@@ -14,7 +14,7 @@ from nbtensor.recording.shared_source import SharedSource, shared_source
 def show_findings(tape: Tape) -> None:
     """Displays nothing if there are none. No code of the user's is run."""
     with unobserved():
-        findings, _ = find(recording_of(tape))
+        findings, *_ = find(recording_of(tape))
     if findings:
         shared = shared_source(recording_of(tape))
         display(Findings(_as_shared(finding, shared) for finding in findings))

@@ -12,6 +12,7 @@ from nbtensor.view import schema
 #: Past either, the viewer draws the tape first and asks for its findings afterwards.
 _QUICK_OPS, _QUICK_ELEMENTS = 1_000, 5_000_000
 _MAX_FINDINGS = 20
+_LEAKS = "Leaks between examples and from targets were not checked here. tape.diagnose() checks for them."
 
 
 def if_quick(recording: Recording) -> schema.Report | None:
@@ -28,7 +29,8 @@ def report(
     """`slopes` are the outcome of the check on custom gradients, once it has run on the `checked` ops."""
     latest = recording.cached(_Latest)
     if latest.report is None or slopes is not None:
-        findings, failures = find(recording, slopes=slopes or ())
+        findings, failures, absent = find(recording, slopes=slopes or ())
+        failures += [*absent, *[_LEAKS] * any(op.module and op.differentiable for op in recording.ops)]
         message = shared_source(recording).message
         checkable = custom_ops(recording) if slopes is None else checked
         if slopes is not None:

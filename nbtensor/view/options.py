@@ -6,7 +6,7 @@ from typing import SupportsIndex
 from nbtensor.view.schema import Json
 
 #: The inspector's tabs, as extension/src/viewer/features.tsx names them.
-TABS = ("Chain rule", "Value", "Gradient", "Tape", "Findings", "What if")
+TABS = ("Chain rule", "Value", "Gradient", "Tape", "Findings", "Parameters", "What if")
 _PRECISION = 3
 
 

@@ -12,6 +12,7 @@ from nbtensor.view import findings
 from nbtensor.view.detail import detail
 from nbtensor.view.explanations import Explainer
 from nbtensor.view.measures import measure
+from nbtensor.view.parameters import parameters
 from nbtensor.view.scene import build_scene
 from nbtensor.view.schema import Json
 from nbtensor.view.search import search
@@ -54,6 +55,7 @@ ANSWERS: dict[str, Callable[[Recording, Json, Explainer], Mapping[str, Any]]] = 
         recording.ops[request["op"]]
     ),
     "findings": lambda recording, *_: findings.report(recording),
+    "parameters": lambda recording, *_: parameters(recording),
     "search": lambda recording, request, _: search(recording, request["text"]),
     "measure": lambda recording, request, _: measure(recording, request),
 }

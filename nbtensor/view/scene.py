@@ -15,6 +15,7 @@ from nbtensor.view.edits import edits
 from nbtensor.view.explanations import Explainer, default_steps
 from nbtensor.view.folds import FoldTree, Outline
 from nbtensor.view.graph import Graph, transfers
+from nbtensor.view.parameters import has_parameters
 from nbtensor.view.preview import MAX_NUMBERS, PreviewCache, PreviewTable
 from nbtensor.view.replayable import changeable, why_no_replay
 from nbtensor.view.schema import Scene
@@ -129,6 +130,7 @@ class _SceneBuilder:
             "glances": previews.rows,
             "accounts": {},
             "findings": findings.if_quick(recording),
+            "hasParameters": has_parameters(recording),
             "passes": len(recording.passes),
             "runs": self._runs,
             "opSites": code.op_sites,

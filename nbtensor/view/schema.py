@@ -163,6 +163,7 @@ class Scene(TypedDict):
     glances: list[Preview]
     accounts: dict[str, Explanation]
     findings: Report | None
+    hasParameters: bool
     passes: int
     runs: list[list[Any]]
     opSites: list[int]

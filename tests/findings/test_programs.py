@@ -7,11 +7,13 @@ from .programs import (  # noqa: F401
     healthy_models,
     healthy_numbers,
     healthy_training,
+    leaks,
     losses,
     mixed_faults,
     nans,
     paths,
     sizes,
+    steps,
     writes,
 )
 

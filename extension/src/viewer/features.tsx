@@ -8,6 +8,7 @@ import { GradientTab } from "./inspector/GradientTab.tsx";
 import { TapeTab } from "./inspector/TapeTab.tsx";
 import { ValueTab } from "./inspector/ValueTab.tsx";
 import { live } from "./live/index.ts";
+import { parameters } from "./parameters/index.tsx";
 import { quiz } from "./quiz/index.ts";
 import { useViewer } from "./state.ts";
 import { whatIf } from "./whatif/index.ts";
@@ -20,6 +21,7 @@ const features = (): Feature[] => [
   { tab: { name: "Tape", Panel: TapeTab } },
   quiz,
   { ...findings, revealsAnswers: true },
+  { ...parameters, revealsAnswers: true },
   live,
   { ...whatIf, revealsAnswers: true },
   explore,

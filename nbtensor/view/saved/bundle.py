@@ -77,6 +77,7 @@ class _Packer:
         """Pack answers, the most wanted first, and say what did not fit the budget."""
         recording, scenes, drawn = self._recording, self._scenes, self._drawn
         diagnosed = scenes[0]["findings"] is not None or self._add_all("findings", [{}])
+        followed = not scenes[0]["hasParameters"] or self._add_all("parameters", [{}])
         self._add_all("account", prefetch.steps(recording, drawn))
         self._open_folds(depth=prefetch.ALL_LEVELS)
         self._add_all("account", prefetch.steps(recording, drawn))
@@ -88,6 +89,7 @@ class _Packer:
             pass
         is_whole = {
             "the findings": diagnosed,
+            "the table of parameters": followed,
             "the inside of some groups": self._first_hidden() is None,
             "the chain rule of some steps": self._add_all("account", prefetch.steps(recording)),
             "some tensors' numbers, but not their thumbnails": self._add_all(

@@ -18,7 +18,14 @@ _MAX_ELEMENTS = 4_000_000
 _ABOUT_ONE = {"account": (1.5, 15), "dependencies": (0.5, 15), "tensor": (2.0, 10)}
 #: By kind of request, or of measure: the work for each thousand ops of the tape, and for each million
 #: elements on it.
-_ABOUT_ALL = {"findings": (45, 3), "scene": (12, 1), "gradient": (25, 0.3), "saved": (2, 0), "time": (1, 0)}
+_ABOUT_ALL = {
+    "findings": (45, 3),
+    "parameters": (10, 1),
+    "scene": (12, 1),
+    "gradient": (25, 0.3),
+    "saved": (2, 0),
+    "time": (1, 0),
+}
 
 
 def work_of(recording: Recording, kind: str, request: Json) -> float:

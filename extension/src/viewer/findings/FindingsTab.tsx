@@ -19,7 +19,7 @@ export function FindingsTab() {
       {count === 0 && (
         <p class="nbt-hint">
           No findings. The tape looked for NaNs, cut paths, unused layers, gradients that vanish or explode,
-          and the usual slips with <code>.grad</code>, writes and losses.
+          and the usual slips with <code>.grad</code>, writes, losses, optimisers and modes.
         </p>
       )}
       {failures.map((sentence) => (

@@ -22,7 +22,7 @@ export interface Report {
   /** The first few of `count`, root cause first. */
   found: Finding[];
   count: number;
-  /** A sentence for each diagnosis that could not read the tape. */
+  /** A sentence for each diagnosis that could not read the tape, or that was not made. */
   failures: string[];
   /** The functions with a custom backward, whether they can be checked, and whether they have been. */
   customs: string[];
