@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from nbtensor.common.collector import collector_paused
 from nbtensor.findings import words
+from nbtensor.findings.advantage import stray_grad
 from nbtensor.findings.blocked import zero_gradient
 from nbtensor.findings.broadcast import broadcast
 from nbtensor.findings.clipping import clip
@@ -15,6 +16,7 @@ from nbtensor.findings.context import Context
 from nbtensor.findings.custom import SlopeMismatch, custom_ops, has_own_backward, wrong_custom_gradient
 from nbtensor.findings.cuts import cut_graph
 from nbtensor.findings.dead_terms import dead_term
+from nbtensor.findings.decay import weight_decay
 from nbtensor.findings.dot_grad import non_leaf, stale_grad
 from nbtensor.findings.finding import Finding, file_and_line
 from nbtensor.findings.incomplete import INCOMPLETE, NO_NUMBERS, incomplete
@@ -24,9 +26,11 @@ from nbtensor.findings.modes import mode
 from nbtensor.findings.nan_backward import nan_backward
 from nbtensor.findings.nan_forward import nan_forward
 from nbtensor.findings.not_stepped import not_stepped
+from nbtensor.findings.padding import padding_in_loss
 from nbtensor.findings.precision import precision
 from nbtensor.findings.probabilities import double_softmax
 from nbtensor.findings.saved import double_backward, inplace
+from nbtensor.findings.skips import altered_skip
 from nbtensor.findings.unchecked import unchecked
 from nbtensor.findings.uninitialised import uninitialised
 from nbtensor.findings.unused import unused
@@ -49,11 +53,11 @@ CUSTOM = "wrong-custom-gradient"
 _LEAKS = ("batch-leak", "target-leak")
 _WRONG_SIZES = named("zero-gradient vanishing exploding")
 #: These rest on something never happening, which a tape that stopped at `max_ops` cannot show.
-_NEED_WHOLE_PROGRAM = named("cut unused not-stepped lost-grad dead-term clip mode")
+_NEED_WHOLE_PROGRAM = named("cut unused not-stepped lost-grad dead-term clip decay mode")
 
 #: Each kind, its diagnosis, and the later kinds that are skipped once it is found, being its symptoms.
 _DIAGNOSES: dict[str, tuple[Callable[..., Iterable[Finding]], frozenset[str]]] = {
-    "inplace": (inplace, named("non-leaf")),
+    "inplace": (lambda context: [*inplace(context), *altered_skip(context)], named("non-leaf")),
     "double-backward": (double_backward, named("")),
     "uninitialised": (uninitialised, named("nan-forward nan-backward") | _WRONG_SIZES),
     "stale-grad": (stale_grad, named("nan-forward nan-backward") | _WRONG_SIZES),
@@ -65,6 +69,9 @@ _DIAGNOSES: dict[str, tuple[Callable[..., Iterable[Finding]], frozenset[str]]] =
     "not-stepped": (not_stepped, named("dead-term")),
     "dead-term": (dead_term, named("")),
     "clip": (clip, named("")),
+    "decay": (weight_decay, named("")),
+    "stray-grad": (stray_grad, named("")),
+    "padding": (padding_in_loss, named("")),
     "precision": (precision, _WRONG_SIZES),
     "mode": (mode, named("")),
     "non-leaf": (non_leaf, named("")),

@@ -73,12 +73,24 @@ def _forgotten(context: Context, run: Pass, left: set[Value], stepped: set[Value
     leaves = {value for value in context.leaves[run] if _is_in(context, value, stepped)}
     from_stepped = ahead(context, leaves)
     to_stepped = behind([v for op in context.steps(run) if leaves.intersection(op.inputs) for v in op.inputs])
-    forgotten = networks.pop("", set())
+    forgotten = {tensor for tensor in networks.pop("", ()) if _paths(tensor)}
+    forgotten |= {t for t in left if not _paths(t) and _works_with(context, run, t, from_stepped)}
     for path, tensors in networks.items():
         uses = [op for op in context.steps(run) if any(_is_in(context, v, tensors) for v in op.inputs)]
         if uses and _is_part_of_model(context, path, uses, trained_paths, from_stepped, to_stepped):
             forgotten |= tensors
     return forgotten
+
+
+def _works_with(context: Context, run: Pass, tensor: Value, from_stepped: set[Value]) -> bool:
+    """Whether a parameter outside any model meets the model's results other than in the sum of the loss."""
+    results = ahead(context, {leaf for leaf in context.leaves[run] if context.tensor_of[leaf] is tensor})
+    is_read = any(grad.reads for grad in updates_of(context).filled[run] if grad.tensor is tensor)
+    return not is_read and any(
+        value.op and value.op.name != "add" and not from_stepped.isdisjoint(value.op.inputs)
+        for value in results
+        if value.op and not (results & from_stepped).intersection(value.op.inputs)
+    )
 
 
 def _is_in(context: Context, value: Value, tensors: set[Value]) -> bool:
@@ -112,9 +124,11 @@ def _is_part_of_model(
         return True
     if is_after and _also_takes_other_data(context, uses[-1], from_stepped):
         return False  # a discriminator or a perceptual net, which sees the real thing too
-    if any(group.name in trained_paths for group in enclosing(uses[0]) if group.kind == "module"):
-        return True
     from_network = ahead(context, results)
+    losses = [op for value in from_network for op in context.readers(value) if is_loss(op)]
+    if any(group.name in trained_paths for group in enclosing(uses[0]) if group.kind == "module"):
+        is_judged = [op.name.startswith("binary_") and not _has_real_targets(op) for op in losses]
+        return not (is_after and losses and all(is_judged))
     if is_before:  # a generator's samples are one of two things that the stepped network is given
         first = min(
             (op for value in from_network for op in context.readers(value) if _is_layer(op, from_stepped)),
@@ -123,7 +137,6 @@ def _is_part_of_model(
         )
         if first is None or _also_takes_other_data(context, first, from_network):
             return False
-    losses = [op for value in from_network for op in context.readers(value) if is_loss(op)]
     return (is_after or is_before) and bool(losses) and all(_has_real_targets(op) for op in losses)
 
 

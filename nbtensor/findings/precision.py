@@ -15,6 +15,7 @@ from nbtensor.findings.loss_scale import loss_scale
 from nbtensor.findings.updates import GradSum, OptimizerStep, source_of, updates_of
 from nbtensor.recording import Op, Pass, Value
 
+_NARROW = (torch.float16, torch.bfloat16)
 #: The least positive number of float16, which is also the distance between its smallest numbers.
 _LEAST = 2.0**-24
 #: A gradient is underflowing if its elements that are not 0 are about this size, and this share is 0.
@@ -87,9 +88,11 @@ def _was_small(context: Context, run: Pass, op: Op, value: Value) -> bool:
 
 def _lost_updates(context: Context) -> Iterator[Finding]:
     updates = updates_of(context)
+    # A model may have been made in float32, and converted in the block.
+    narrow = {context.tensor_of[v]: v.dtype for v in context.differentiated if v.dtype in _NARROW}
     latest: dict[object, dict[Value, tuple[OptimizerStep | Op, GradSum]]] = {}
     for grad in updates.sums:
-        for update in grad.updates if grad.tensor.dtype in (torch.float16, torch.bfloat16) else ():
+        for update in grad.updates if grad.tensor in narrow else ():
             if _is_plain(update, grad.tensor):
                 latest.setdefault(source_of(update), {})[grad.tensor] = update, grad
     for found in latest.values():
@@ -101,7 +104,7 @@ def _lost_updates(context: Context) -> Iterator[Finding]:
             update = found[tensors[0]][0]
             message = (
                 f"{words.quote(source_of(update), 'step')} moves {words.names(tensors)} by less than "
-                f"`{dtype_text(tensors[0].dtype)}` can tell apart, so the update is rounded away"
+                f"`{dtype_text(narrow[tensors[0]])}` can tell apart, so the update is rounded away"
                 f"{words.elements(lost, total)}."
             )
             fix = "Keep the parameters in `float32`, and use `torch.autocast` for the forward pass."

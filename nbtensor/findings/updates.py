@@ -50,6 +50,8 @@ class GradSum:
     updates: dict[OptimizerStep | Op, int] = field(default_factory=dict)
     #: The ops, outside any optimiser, that used its numbers; and the events by which those left torch.
     reads: dict[Op | Event, int] = field(default_factory=dict)
+    #: The ops that wrote to it, or to a part of it.
+    writes: list[Op] = field(default_factory=list)
     cleared_by: Op | Event | None = None
     cleared_at: int = 0
 
@@ -208,10 +210,12 @@ class Updates:
                     self.moved_by_hand.setdefault(tensor, op)
                     if tensor in self._open and tensor in self._grad_reads:
                         self._open[tensor].updates[op] = time
-            elif "zero" in op.name or (op.name in ("fill_", "mul_") and op.args[1:] == (0,)):
+            elif _is_zeroing(op) and _is_whole(op, owner):
                 self._clear(owner, op, time)
             else:
                 self._empty.discard(owner)
+                if owner in self._open:
+                    self._open[owner].writes.append(op)
 
     def _clear(self, tensor: Value, by: Op | Event, time: int) -> None:
         self._empty.add(tensor)
@@ -259,6 +263,15 @@ def _timeline(context: Context) -> Iterator[Event | Pass | Op]:
     if waiting or any(event.kind == "optimizer" for event in recording.events):
         entries += [(position - 1, 2, op) for op, position in context.index.steps("forward").items()]
         yield from (entry[2] for entry in sorted(entries, key=lambda entry: entry[:2]))
+
+
+def _is_zeroing(op: Op) -> bool:
+    return "zero" in op.name or (op.name in ("fill_", "mul_") and op.args[1:] == (0,))
+
+
+def _is_whole(op: Op, owner: Value) -> bool:
+    """Whether the op is given all of the owner's gradient, and not a slice such as `weight.grad[:10]`."""
+    return op.name.startswith("_foreach_") or op.inputs[0].shape.numel() == owner.shape.numel()
 
 
 def _in_step(op: Op) -> bool:

@@ -12,6 +12,7 @@ from .programs import (  # noqa: F401
     mixed_faults,
     nans,
     paths,
+    reported,
     sizes,
     steps,
     writes,

@@ -14,6 +14,7 @@ from nbtensor.recording.op_facts import argument, is_recomputed, named
 
 _RESHAPES = named("view reshape view_as reshape_as")
 _SOFTMAXES = named("softmax log_softmax softmin")
+_PRODUCTS = named("matmul mm bmm einsum")
 _CHOICES = named("topk sort argsort")
 
 
@@ -31,12 +32,14 @@ def batch_suspects(context: Context) -> Iterator[Suspect]:
         if not any(op.name in _RESHAPES or op.name in _SOFTMAXES or op.module for op in ops):
             continue
         roles = axes_of(context.recording).roles(prediction, 0)
-        size = next((size for name, size in roles if name == "batch"), roles[0][1])
-        found = [op for op in ops if size > 1 and (_moves_axis(op, size) or _normalises(context, op, size))]
+        batch = next((size for name, size in roles if name == "batch"), roles[0][1])
         sequences = _along_batch(context, ops) if len(roles) == 1 else []
-        if found or sequences:
-            judge = partial(_judge, context, prediction, size, found, sequences)
-            yield Suspect(prediction, _element(prediction), judge)
+        # The rows may be tokens of several examples, or may only look merged because of the wrong reshape.
+        for size in sorted({batch, prediction.shape[0]} - {1}):
+            found = [op for op in ops if _moves_axis(op, size) or _normalises(context, op, size)]
+            if found or sequences:
+                judge = partial(_judge, context, prediction, size, found, sequences)
+                yield Suspect(prediction, _element(prediction), judge)
 
 
 def _predictions(context: Context) -> list[Value]:
@@ -65,7 +68,10 @@ def _moves_axis(op: Op, size: int) -> bool:
 
 
 def _normalises(context: Context, op: Op, size: int) -> bool:
-    """A softmax over one score for each example ranks them, and one that is sorted routes them."""
+    """A softmax over one score for each example ranks them, and one that is sorted routes them.
+
+    One over pairs of examples that goes into a product is a graph's attention.
+    """
     if op.name not in _SOFTMAXES:
         return False
     shape, axis = op.inputs[0].shape, argument(op, 1, "dim")
@@ -73,6 +79,8 @@ def _normalises(context: Context, op: Op, size: int) -> bool:
     if not isinstance(axis, int) or shape.numel() <= size or shape[axis] != size:
         return False
     readers = context.readers(op.outputs[0])
+    if shape.count(size) > 1 and any(reader.name in _PRODUCTS for reader in readers):
+        return False
     readers += [later for reader in readers for value in reader.outputs for later in context.readers(value)]
     return not any(reader.name in _CHOICES for reader in readers)
 

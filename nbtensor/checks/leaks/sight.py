@@ -1,10 +1,13 @@
 """Which elements of each value one prediction depends on."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import NamedTuple
 
 from torch import Tensor
 
+from nbtensor.common.elements import add
+from nbtensor.common.stats import Sketch
 from nbtensor.findings import Finding, measures
 from nbtensor.findings.context import Context
 from nbtensor.recording import Op, Recording, Value
@@ -23,14 +26,20 @@ class Sight:
     def __init__(self, differentiated: Recording) -> None:
         self._values, self._pass = differentiated.values, len(differentiated.passes) - 1
 
-    def seen(self, value: Value) -> Tensor | None:
-        """A mask of the elements that have a gradient. None if none has."""
-        if value.index >= len(self._values) or not value.shape.numel():
+    def seen(self, value: Value, through: Op | None = None) -> Tensor | None:
+        """A mask of the elements that have a gradient, or get one `through` an op. None if none does."""
+        found = (
+            self._values[value.index].gradients.get(self._pass) if value.index < len(self._values) else None
+        )
+        if found is None or not value.shape.numel():
             return None
-        kept = measures.gradient(self._values[value.index], self._pass)
+        kept = found.kept
+        if through is not None:
+            parts = [part.kept for part in found.contributions if part.op.index == through.index]
+            kept = reduce(add, parts) if parts else None
+        if isinstance(kept, Sketch):
+            raise RuntimeError(f"the gradient of {value.name} did not fit in max_bytes")
         if (elements := measures.real_elements(kept)) is None:
-            if kept is not None and not isinstance(kept, Tensor):
-                raise RuntimeError(f"the gradient of {value.name} did not fit in max_bytes")
             return None
         sizes = elements.abs()
         mask = sizes > _ROUNDING * sizes.max()

@@ -147,8 +147,8 @@ def _explain(
     """`at` is the position of the target in the input, and `seen` those that its prediction depends on."""
     length, prediction = alignment.entry.shape[alignment.axis], loss.inputs[0]
     results = [value for value in reversed(made_from) if value.index >= alignment.entry.index]
-    last = {value: found for value in results if (found := _last_seen(sight, value, length)) is not None}
-    own = next(iter(last.values()), at)
+    lasts = (_last_seen(sight.seen(value), length) for value in results if length in value.shape)
+    own = next((last for last in lasts if last is not None), at)
     if own >= at:
         if seen[-1] > own or seen[0] == at or own == length - 1:
             return None
@@ -158,12 +158,7 @@ def _explain(
         )
         fix = "Shift the labels: compare `logits[:, :-1]` with `tokens[:, 1:]`."
         return context.finding("target-leak", loss, message, fix, (alignment.entry, prediction, loss))
-    first = next(
-        (value for value, position in last.items() if position >= at and not is_trainable(value)), None
-    )
-    if first is None or alignment.shift == 0:
-        return None
-    op = _mixing_op(context, first, sight)
+    op = _mixing_op(results, sight, length, at) if alignment.shift else None
     if op is None or op.name in _SUMMARIES or sight.seen(op.outputs[0]) is None:
         return None
     message = (
@@ -177,21 +172,27 @@ def _explain(
         if op.name in ("lstm", "gru", "rnn_tanh", "rnn_relu")
         else "Mask later positions with -inf before the softmax on every path, or pass `is_causal=True`."
     )
-    return context.finding("target-leak", op, message, fix, (first, op, *op.outputs, prediction, loss))
+    return context.finding("target-leak", op, message, fix, (op, *op.outputs, prediction, loss))
 
 
-def _last_seen(sight: Sight, value: Value, length: int) -> int | None:
+def _last_seen(mask: Tensor | None, length: int) -> int | None:
     """The last position in sight along the sequence. Of two axes of its length, the one that ends sooner."""
-    axes = [at for at, size in enumerate(value.shape) if size == length]
-    mask = sight.seen(value) if axes else None
-    return None if mask is None else min(positions(mask, at)[-1] for at in axes)
+    if mask is None:
+        return None
+    return min(
+        (positions(mask, at)[-1] for at, size in enumerate(mask.shape) if size == length), default=None
+    )
 
 
-def _mixing_op(context: Context, value: Value, sight: Sight) -> Op | None:
-    """The next op on the way to the prediction that does more than move or pad the value."""
-    while True:
-        readers = (op for op in context.readers(value) if any(sight.seen(v) is not None for v in op.outputs))
-        op = next(readers, None)
-        if op is None or (op.name not in MOVES and op.name != "pad"):
-            return op
-        value = next(result for result in op.outputs if sight.seen(result) is not None)
+def _mixing_op(results: list[Value], sight: Sight, length: int, at: int) -> Op | None:
+    """The last op that sends a gradient as far along the sequence as `at`. `results` come last first.
+
+    If that op only moves or pads, it is the next one on the way to the prediction that does more.
+    """
+    computing = None
+    for op in dict.fromkeys(value.op for value in results if value.op):
+        computing = computing if op.name in MOVES or op.name == "pad" else op
+        given = (value for value in op.inputs if length in value.shape and not is_trainable(value))
+        if any((_last_seen(sight.seen(value, op), length) or 0) >= at for value in given):
+            return computing
+    return None
