@@ -120,7 +120,7 @@ class Tracker:
     def end_block(self) -> None:
         """Drop the weak references. A result of autograd keeps its own, since a later pass may hook it."""
         for tensor, tracked in self.used_in_block():
-            if type(tracked.tensor) is ref and tensor.is_leaf:
+            if type(tracked.tensor) is ref and _is_leaf(tensor):
                 layout = None if tensor.requires_grad else _layout_of(tensor)
                 tracked.tensor = layout or _strong_ref(tensor)
         self._in_block.clear()
@@ -199,6 +199,14 @@ class Tracker:
 def is_parameter(tensor: Tensor) -> bool:
     # `Parameter` has an `isinstance` check written in Python, which a plain tensor can skip.
     return type(tensor) is not Tensor and isinstance(tensor, Parameter)
+
+
+def _is_leaf(tensor: Tensor) -> bool:
+    """Torch raises for a view that was made under `no_grad`, once its base has been written to."""
+    try:
+        return tensor.is_leaf
+    except RuntimeError:
+        return False
 
 
 def _strong_ref(tensor: Tensor) -> Callable[[], Tensor]:

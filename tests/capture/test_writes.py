@@ -335,3 +335,11 @@ def test_such_a_write_renews_a_sketch_too():
         write()
         x * 2
     assert [op.inputs[0].kept.stats.max for op in tape.ops] == [1, 7]
+
+
+def test_a_block_ends_well_with_a_no_grad_view_of_a_weight_that_it_wrote_to():
+    weight = torch.ones(3, 2, requires_grad=True)
+    with nt.GradientTape() as tape, torch.no_grad():
+        row = weight[0]
+        row.fill_(0)
+    assert tape["weight"].data.equal(weight)
