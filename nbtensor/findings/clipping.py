@@ -26,7 +26,8 @@ Clipped = list[tuple[Op, GradSum]]
 
 
 def clip(context: Context) -> Iterator[Finding]:
-    """Gradients are clipped into a copy that is dropped, while still scaled, or when no step is to use them.
+    """Gradients are clipped into a copy that is dropped, while still scaled, before their sum is whole, or
+    when no step is to use them.
 
     `clip_grad_norm_` with no real limit only measures, and may be anywhere.
     """
@@ -39,6 +40,7 @@ def clip(context: Context) -> Iterator[Finding]:
         found = (
             _thrown_away(context, clipped)
             or _still_scaled(context, clipped)
+            or _too_early(clipped)
             or _never_used(context, updates, clipped)
         )
         if found:
@@ -107,6 +109,19 @@ def _still_scaled(context: Context, clipped: Clipped) -> tuple[str, str] | None:
         f"They are divided by that afterwards, so the limit is in effect that many times too small."
     )
     return message, "Call `scaler.unscale_(optimizer)` before clipping."
+
+
+def _too_early(clipped: Clipped) -> tuple[str, str] | None:
+    for op, grad in clipped:
+        used_at = min(grad.updates.values(), default=0)
+        later = [run for run, time in grad.passes.items() if grad.reads[op] < time < used_at]
+        if later and _is_in_place(op):
+            message = (
+                f"{words.call(op)} clips a part of the sum, to which {words.quote(later[0].source, 'backward')} "
+                "then adds. So earlier micro-batches count for less than later ones."
+            )
+            return message, _ORDER
+    return None
 
 
 def _never_used(context: Context, updates: Updates, clipped: Clipped) -> tuple[str, str] | None:

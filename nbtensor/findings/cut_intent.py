@@ -5,6 +5,7 @@ from collections import Counter
 from nbtensor.findings.context import BackwardCall, Context, is_trainable
 from nbtensor.findings.cut_search import Cut, CutSearch, Role
 from nbtensor.findings.finding import follow
+from nbtensor.findings.updates import behind
 from nbtensor.recording import Value
 from nbtensor.recording.op_facts import argument, base_name, operands
 
@@ -39,8 +40,19 @@ class CutIntent:
                 return False
         if not self._is_untrained(tensor):
             return self._is_constant_term(cut)
+        if self.is_term_of_fixed_network(cut):
+            return True
         singled_out = self._call.asked is not None or self._context.optimised
         return (tensor in self._wanted or not singled_out) and (reentry.certain or cut.way != "no_grad")
+
+    def is_term_of_fixed_network(self, cut: Cut) -> bool:
+        """Whether it is a constant term that a network which is not stepped made from one that is."""
+        if not (self._wanted and self._is_constant_term(cut)):
+            return False
+        wanted = [
+            v for v in behind([cut.given]) if is_trainable(v) and self._context.tensor_of[v] in self._wanted
+        ]
+        return bool(wanted) and not any(self._is_untrained(self._context.tensor_of[v]) for v in wanted)
 
     def rank(self, cut: Cut) -> tuple[object, ...]:
         """A sort key that puts the likeliest mistake first."""

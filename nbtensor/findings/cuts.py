@@ -87,6 +87,8 @@ def _broken_paths(context: Context) -> Iterator[Finding]:
             lines.setdefault(_source(cut), []).append(cut)
         for same in islice(lines.values(), _MAX_LINES):
             leaves = _leaves_behind([cut.given for cut in same])
+            if intent.is_term_of_fixed_network(same[0]):
+                leaves = [value for value in leaves if context.tensor_of[value] in context.trained]
             affected = [value for value in leaves if context.tensor_of[value] not in context.trained]
             fresh = {context.tensor_of[value] for value in affected or leaves} - reported
             if fresh and intent.is_fault(same[0], affected):

@@ -33,16 +33,14 @@ def weight_decay(context: Context) -> Iterator[Finding]:
             after = after.next
         old, new = measures.real_elements(before.kept), measures.real_elements(after.kept)
         if old is None or new is None:
-            context.cannot_check(
-                after.op, f"whether weight decay moves the fixed part of {words.name(before)}"
-            )
+            context.cannot_check(after.op, f"whether weight decay moves all of {words.name(before)}")
         elif count := int((masked & (old != new)).sum()):
             message = (
                 f"A part of the gradient of {words.name(before)} is set to 0, but the `weight_decay` of "
                 f"{number_in_words(held.weight_decay)} in {words.quote(step.event.source, 'step')} moves that "
                 f"part anyway{words.elements(count, old.numel())}."
             )
-            fix = "Give this parameter a group with `weight_decay=0`, or restore the fixed part after each step."
+            fix = "Give it a group with `weight_decay=0`, or restore the fixed part after each step."
             source, position = step.event.source, step.event.position
             yield context.finding("decay", after.op, message, fix, [before], source=source, step=position)
             return

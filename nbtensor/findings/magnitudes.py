@@ -113,7 +113,15 @@ class _Route:
         # Nor for a hook, or for the sum or mean that makes a loss: their scale is the user's choice.
         is_last = value.kind == "parameter" and not (op.name in _RECURRENT and below > above)
         is_reduction = result.shape.numel() == 1 and is_linear(op) and value.shape.numel() > 1
-        if is_last or value.hooked or is_reduction or not (0 < below < math.inf and 0 < above < math.inf):
+        # Attention starts out almost uniform, so its queries and keys get little gradient at first.
+        is_score = op.name == "scaled_dot_product_attention" and value not in op.inputs[2:] and below < above
+        if (
+            is_last
+            or is_score
+            or value.hooked
+            or is_reduction
+            or not (0 < below < math.inf and 0 < above < math.inf)
+        ):
             return 0.0
         return math.log10(below) - math.log10(above)
 

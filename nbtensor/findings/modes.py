@@ -111,7 +111,7 @@ def _validated_in_training(context: Context) -> Iterator[Finding]:
         if any(is_trainable(value) for value in op.inputs) and _is_scored(context, op):
             message = (
                 f"{words.quote(model.source, model.name)} is scored but not trained on, yet is in "
-                f"training mode. So this data goes into the statistics of {words.names(n.module for n in norms)}."
+                f"training mode. So it changes the statistics of {words.names(n.module for n in norms)}."
             )
             fix = "Call `.eval()` before validation, and `.train()` after it. `no_grad` does not do that."
             yield context.finding("mode", op, message, fix, (op, *op.outputs), source=model.source)

@@ -71,7 +71,9 @@ def _forgotten(context: Context, run: Pass, left: set[Value], stepped: set[Value
     for tensor in left:
         networks[next((path for path in _paths(tensor) if path not in trained_paths), "")].add(tensor)
     leaves = {value for value in context.leaves[run] if _is_in(context, value, stepped)}
-    from_stepped = ahead(context, leaves)
+    from_stepped = ahead(
+        context, {value for value in context.recording.values if _is_in(context, value, stepped)}
+    )
     to_stepped = behind([v for op in context.steps(run) if leaves.intersection(op.inputs) for v in op.inputs])
     forgotten = {tensor for tensor in networks.pop("", ()) if _paths(tensor)}
     forgotten |= {t for t in left if not _paths(t) and _works_with(context, run, t, from_stepped)}
@@ -124,8 +126,10 @@ def _is_part_of_model(
         return True
     if is_after and _also_takes_other_data(context, uses[-1], from_stepped):
         return False  # a discriminator or a perceptual net, which sees the real thing too
-    from_network = ahead(context, results)
-    losses = [op for value in from_network for op in context.readers(value) if is_loss(op)]
+    weights = {context.tensor_of[value] for op in uses for value in op.inputs if is_trainable(value)}
+    weights -= updates_of(context).held
+    from_network = ahead(context, {v for v in context.recording.values if _is_in(context, v, weights)})
+    losses = [op for value in ahead(context, results) for op in context.readers(value) if is_loss(op)]
     if any(group.name in trained_paths for group in enclosing(uses[0]) if group.kind == "module"):
         is_judged = [op.name.startswith("binary_") and not _has_real_targets(op) for op in losses]
         return not (is_after and losses and all(is_judged))
@@ -154,16 +158,9 @@ def _also_takes_other_data(context: Context, layer: Op, derived: set[Value]) -> 
             if maker and maker.name in ("cat", "concat") and not (maker.args[1:] or maker.kwargs):
                 if not derived.issuperset(maker.inputs):
                     return True
-            elif not any(_is_like(context, value, layer, derived) for value in given):
+            elif derived.isdisjoint(given):
                 return True
     return False
-
-
-def _is_like(context: Context, given: Value, layer: Op, derived: set[Value]) -> bool:
-    """Whether it is derived, or is what the same line gave the layer in another turn of the loop."""
-    return given in derived or any(
-        (op.source, op.callers) == (layer.source, layer.callers) for op in context.index.users[given]
-    )
 
 
 def _has_real_targets(loss: Op) -> bool:

@@ -13,8 +13,8 @@ from nbtensor.recording.op_facts import argument
 def padding_in_loss(context: Context) -> Iterator[Finding]:
     """Sequences of targets end in runs of the id that the model treats as padding, and those have a gradient.
 
-    The first of a run may be an end-of-text token, so only the rest count. `ignore_index`, a class weight of 0
-    and a mask on the losses all leave them without a gradient.
+    The first of a run may be an end-of-text token, so only the rest count. `ignore_index`, a class weight
+    of 0 and a mask on the losses all leave them without a gradient.
     """
     for run in context.finished:
         for op in context.steps(run):
@@ -39,7 +39,7 @@ def _scored_padding(context: Context, loss: Op, pass_index: int) -> tuple[int, i
     rows = _as_sequences(target)
     if rows is None or rows.data is None:
         return None
-    for pad in _padding_ids(context, prediction):
+    for pad in sorted(_padding_ids(prediction)):
         is_pad = rows.data == pad
         for axis in (1, 0):
             trailing = is_pad.flip(axis).cummin(axis).values.flip(axis)
@@ -63,8 +63,15 @@ def _as_sequences(target: Value) -> Value | None:
     return target
 
 
-def _padding_ids(context: Context, prediction: Value) -> set[int]:
-    """The `padding_idx` of each embedding whose ids are the classes that are predicted."""
-    tables = (value.op for value in behind([prediction]) if value.op and value.op.name == "embedding")
-    same = (op for op in tables if op.inputs[1].shape[0] == prediction.shape[1])
-    return {pad for op in same if isinstance(pad := argument(op, 2, "padding_idx"), int) and pad >= 0}
+def _padding_ids(prediction: Value) -> set[int]:
+    """The `padding_idx` of an embedding of the predicted classes, or an id that the model masks."""
+    ops = {value.op for value in behind([prediction], past_cuts=True) if value.op}
+    tables = [op for op in ops if op.name == "embedding" and op.inputs[1].shape[0] == prediction.shape[1]]
+    found = [argument(op, 2, "padding_idx") for op in tables]
+    looked_up = {op.inputs[0].storage for op in tables}
+    found += [
+        argument(op, 1, "other")
+        for op in ops
+        if op.name in ("eq", "ne") and op.inputs[0].storage in looked_up
+    ]
+    return {pad for pad in found if isinstance(pad, int) and pad >= 0}

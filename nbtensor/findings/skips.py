@@ -13,7 +13,7 @@ _ACTIVATIONS = named("relu leaky_relu elu selu celu silu mish hardswish hardtanh
 
 
 def altered_skip(context: Context) -> Iterator[Finding]:
-    """A branch begins with an activation that overwrites its input, which is then added to the branch's result.
+    """A branch begins with an activation that overwrites its input, which is then added to its result.
 
     Where a block ends with such an activation, the next block is meant to get the activated numbers.
     """

@@ -13,6 +13,7 @@ from .programs import (  # noqa: F401
     nans,
     paths,
     reported,
+    reported_more,
     sizes,
     steps,
     writes,

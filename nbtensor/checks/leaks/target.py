@@ -15,6 +15,7 @@ from nbtensor.recording import Op, Value
 from nbtensor.recording.op_facts import MOVES, named
 
 _BY_CLASS = named("cross_entropy nll_loss")
+_RECURRENT = named("lstm gru rnn_tanh rnn_relu")
 #: These sum a whole sequence up, as an autoencoder's bottleneck does, or take statistics over it.
 _SUMMARIES = named("mean sum max amax batch_norm adaptive_avg_pool1d")
 #: Targets are taken to be the inputs again only if so many agree, and so many of those differ.
@@ -159,7 +160,7 @@ def _explain(
         fix = "Shift the labels: compare `logits[:, :-1]` with `tokens[:, 1:]`."
         return context.finding("target-leak", loss, message, fix, (alignment.entry, prediction, loss))
     op = _mixing_op(results, sight, length, at) if alignment.shift else None
-    if op is None or op.name in _SUMMARIES or sight.seen(op.outputs[0]) is None:
+    if op is None or _sums_up(op, sight, length):
         return None
     message = (
         f"{words.call(op)} lets position {own} see position {at}, whose input is its target in "
@@ -169,10 +170,17 @@ def _explain(
         "Pad on the left only, so that no output sees a later input."
         if op.name.startswith("conv")
         else "Use `bidirectional=False`."
-        if op.name in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+        if op.name in _RECURRENT
         else "Mask later positions with -inf before the softmax on every path, or pass `is_causal=True`."
     )
     return context.finding("target-leak", op, message, fix, (op, *op.outputs, prediction, loss))
+
+
+def _sums_up(op: Op, sight: Sight, length: int) -> bool:
+    """Whether the op gives one summary of the whole sequence, as a recurrent layer's last state is."""
+    if op.name in _RECURRENT:
+        return sight.seen(op.outputs[0]) is None
+    return op.name in _SUMMARIES and length in op.inputs[0].shape
 
 
 def _last_seen(mask: Tensor | None, length: int) -> int | None:

@@ -181,6 +181,7 @@ def sharp_softmax_over_learned_choices():
 def relus_die_after_one_large_step():
     model, x = mlp(3, 4, 1, activation=nn.ReLU), torch.rand(8, 3)
     nn.init.ones_(model[0].weight), nn.init.ones_(model[2].weight)
+    model[2].requires_grad_(False)
     optimizer = torch.optim.SGD(model[0].parameters(), lr=5.0)
     for _ in range(3):
         optimizer.zero_grad()
