@@ -117,8 +117,8 @@ def _too_early(clipped: Clipped) -> tuple[str, str] | None:
         later = [run for run, time in grad.passes.items() if grad.reads[op] < time < used_at]
         if later and _is_in_place(op):
             message = (
-                f"{words.call(op)} clips a part of the sum, to which {words.quote(later[0].source, 'backward')} "
-                "then adds. So earlier micro-batches count for less than later ones."
+                f"{words.call(op)} clips a part of the sum, and {words.quote(later[0].source, 'backward')} "
+                "adds more. So earlier micro-batches count for less than later ones."
             )
             return message, _ORDER
     return None

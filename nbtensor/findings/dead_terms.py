@@ -120,7 +120,7 @@ def _zero_curvature(context: Context) -> Iterator[Finding]:
             f"So {words.name(value)} trains nothing."
         )
         fix = "Use a smooth activation, such as `tanh`, `softplus` or `gelu`."
-        path = (*straight, first, value)
+        path: list[Op | Value] = [*straight, first, value]
         yield context.finding("dead-term", value.op, message, fix, path, source=run.source)
 
 

@@ -33,7 +33,7 @@ def weight_decay(context: Context) -> Iterator[Finding]:
             after = after.next
         old, new = measures.real_elements(before.kept), measures.real_elements(after.kept)
         if old is None or new is None:
-            context.cannot_check(after.op, f"whether weight decay moves all of {words.name(before)}")
+            context.cannot_check(after.op, f"whether decay moves all of {words.name(before)}")
         elif count := int((masked & (old != new)).sum()):
             message = (
                 f"A part of the gradient of {words.name(before)} is set to 0, but the `weight_decay` of "

@@ -98,7 +98,7 @@ def _validated_in_training(context: Context) -> Iterator[Finding]:
     if not calls:
         return
     trained = behind([root for call in context.backward_calls for root in call.roots], past_cuts=True)
-    training = [model for model, norms in calls.items() if not trained.isdisjoint(norms[0].outputs)]
+    training = [model for model, norms in calls.items() if norms[0].outputs[0] in trained]
     lines = {model.source for model in training}
     data = {value for model in training for value in _given(calls[model][0])}
     for model, norms in calls.items():
@@ -108,7 +108,7 @@ def _validated_in_training(context: Context) -> Iterator[Finding]:
             continue
         if _given(op) and _given(op) <= data:
             continue  # the training batch again
-        if any(is_trainable(value) for value in op.inputs) and _is_scored(context, op):
+        if any(is_trainable(value) for value in op.inputs) and _is_scored(context, op, is_own):
             message = (
                 f"{words.quote(model.source, model.name)} is scored but not trained on, yet is in "
                 f"training mode. So it changes the statistics of {words.names(n.module for n in norms)}."
@@ -129,9 +129,12 @@ def _given(norm: Op) -> set[Value]:
     return found
 
 
-def _is_scored(context: Context, norm: Op) -> bool:
-    """Whether its result is compared with something else, as in a loss or an accuracy."""
+def _is_scored(context: Context, norm: Op, is_trained: bool) -> bool:
+    """Whether its result is compared with something, as in a loss, or is logged by a model in training."""
     results = ahead(context, {norm.outputs[0]})
+    logged = (event.value for event in context.recording.events if event.detail == "item")
+    if is_trained and not results.isdisjoint(logged):
+        return True
     readers = (op for value in results for op in context.readers(value))
     return any(
         (is_loss(op) or (base_name(op) in _COMPARISONS and not op.module))

@@ -50,7 +50,7 @@ def sample_without_graph(context: Context) -> Iterator[Finding]:
 
 
 def _readers_past_moves(context: Context, values: set[Value]) -> list[Op]:
-    readers, waiting = set(), list(values)
+    readers, waiting = set[Op](), list(values)
     while waiting:
         for op in set(context.readers(waiting.pop())) - readers:
             readers.add(op)

@@ -121,7 +121,8 @@ def _is_part_of_model(
     if modes.get(path) is False and any(modes.get(trained) for trained in trained_paths):
         return False
     results = {value for op in uses for value in op.outputs}
-    is_after, is_before = not from_stepped.isdisjoint(results), not to_stepped.isdisjoint(results)
+    is_after = any(is_trainable(value) and value in from_stepped for value in behind(list(results)))
+    is_before = not to_stepped.isdisjoint(results)
     if is_after and is_before:
         return True
     if is_after and _also_takes_other_data(context, uses[-1], from_stepped):

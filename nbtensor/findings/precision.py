@@ -70,7 +70,7 @@ def _underflow(context: Context, run: Pass) -> Finding | None:
                 )
                 fix = "Scale the loss with `torch.amp.GradScaler`, or compute in `torch.bfloat16`."
                 step = context.steps(run)[op]
-                path = (*run.roots, part.op, value)
+                path: list[Op | Value] = [*run.roots, part.op, value]
                 return context.finding("precision", op, message, fix, path, source=run.source, step=step)
     return None
 

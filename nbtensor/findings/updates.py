@@ -236,7 +236,11 @@ def behind(values: list[Value], *, past_cuts: bool = False) -> set[Value]:
     seen, waiting = set(values), list(values)
     while waiting:
         value = waiting.pop()
-        if value.op is not None and not (is_trainable(value) and not value.op.differentiable):
+        # What last wrote to a parameter or a buffer belongs to an earlier step.
+        is_kept = value.kind == "buffer" or (
+            is_trainable(value) and not (value.op and value.op.differentiable)
+        )
+        if value.op is not None and not is_kept:
             new = set(operands(value.op) if past_cuts else differentiable(value.op)) - seen
             seen |= new
             waiting += new

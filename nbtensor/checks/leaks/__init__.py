@@ -25,7 +25,7 @@ def leaks(
     recording: Recording, differentiate: Differentiate | str, ignored: Collection[str] = ()
 ) -> tuple[list[Finding], list[str]]:
     """The leaks, and a sentence for each question left open. A string is why no op can be run again."""
-    context, findings, unchecked = Context(recording), [], []
+    context, findings, unchecked = Context(recording), list[Finding](), []
     for kind, (search, seen) in _SEARCHES.items():
         if kind in ignored or recording.is_cut or has_only_shapes(recording):
             continue
@@ -35,7 +35,7 @@ def leaks(
                 if isinstance(differentiate, str):
                     reason = differentiate if suspects else ""
                 else:
-                    judged = (s.judge(Sight(differentiate(s.prediction, s.index))) for s in suspects)
+                    judged = (s.judge(Sight(differentiate(s.prediction, s.element))) for s in suspects)
                     findings += filter(None, judged)
                     reason = ""
         except Exception as error:  # a replay may be refused, and the other findings must still be given

@@ -50,7 +50,7 @@ class Suspect(NamedTuple):
     """An element of a prediction, and a function that tells from what it sees whether it leaks."""
 
     prediction: Value
-    index: tuple[int, ...]
+    element: tuple[int, ...]
     judge: Callable[[Sight], Finding | None]
 
 

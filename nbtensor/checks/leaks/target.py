@@ -75,13 +75,24 @@ def _scored(prediction: Value, by_class: bool) -> Tensor | None:
 def _inputs(context: Context, made_from: list[Value], by_class: bool) -> Iterator[tuple[Tensor, Value]]:
     """The numbers of each sequence that enters the model, and the value in which it does."""
     for value in made_from:
-        if by_class and value.op and value.op.name == "embedding":
-            if (ids := value.op.inputs[0].data) is not None:
-                yield ids.cpu(), value
+        if by_class and (ids := _looked_up(value)) is not None and ids.data is not None:
+            yield ids.data.cpu(), value
         elif not by_class and len(value.shape) > 1 and value.kind in ("input", "result"):
             is_read = any(any(map(is_trainable, op.inputs)) for op in context.readers(value))
             if value.data is not None and not value.requires_grad and is_read:
                 yield value.data.cpu(), value
+
+
+def _looked_up(value: Value) -> Value | None:
+    """The ids that this value has a vector for, by an embedding, `table[ids]` or `one_hot`."""
+    op = value.op
+    if op is None or not op.inputs or not value.dtype.is_floating_point:
+        return None
+    if op.name in MOVES and (maker := op.inputs[0].op) and maker.name == "one_hot":
+        op = maker
+    ids = op.inputs[-1] if op.name == "getitem" and is_trainable(op.inputs[0]) else op.inputs[0]
+    is_lookup = op.name in ("embedding", "getitem", "one_hot") and not ids.dtype.is_floating_point
+    return ids if is_lookup and ids.shape == value.shape[:-1] else None
 
 
 def _align(given: Tensor, entry: Value, target: Tensor, scored: Tensor, by_class: bool) -> _Alignment | None:
@@ -107,17 +118,14 @@ def _align(given: Tensor, entry: Value, target: Tensor, scored: Tensor, by_class
 
 def _late_place(alignment: _Alignment) -> int:
     """A target that lies past any prefix, with some input left after it if there can be."""
-    places = (
-        alignment.places.movedim(alignment.axis, -1).flatten(0, -2)
-        if alignment.places.dim() > 1
-        else alignment.places[None]
-    )
+    places = alignment.places.movedim(alignment.axis, -1)
+    places = places.reshape(-1, places.shape[-1])
     counts = (places >= 0).sum(1)
     row = places[int((counts == counts.max()).nonzero()[-1])]
-    scored = row[row >= 0].tolist()
-    return int(
-        scored[max(len(scored) - 3, len(scored) // 2)] if len(scored) > 4 else scored[(len(scored) - 1) // 2]
-    )
+    scored = (row >= 0).nonzero().flatten().tolist()
+    early = scored[: max(len(scored) - 2, (len(scored) + 1) // 2)]
+    # A leak within blocks of tokens does not show at the end of one, which is usually at an odd position.
+    return int(row[next((at for at in reversed(early[-2:]) if at % 2 == 0 and at), early[-1])])
 
 
 def _judge(

@@ -180,3 +180,44 @@ def prefix_that_sees_itself():
     h, allowed = table(text[:, :-1]), torch.ones(9, 9).tril().bool() | (torch.arange(9) < 5)
     targets = text[:, 1:].masked_fill(torch.arange(9) < 4, -100)
     score_tokens(head(F.scaled_dot_product_attention(h, h, h, allowed)), targets)
+
+
+@fault("target-leak")
+def one_hot_characters_not_shifted():
+    text = torch.randint(13, (3, 10))
+    h, _ = nn.GRU(13, 13, batch_first=True)(F.one_hot(text, 13).float())
+    F.cross_entropy(h.flatten(0, 1), text.flatten()).backward()  # culprit
+
+
+@fault("target-leak")
+def mask_one_place_too_wide():
+    table, text = torch.randn(13, 8, requires_grad=True), torch.randint(13, (10,))
+    h = table[text[:-1]]
+    mixed = (h @ h.T / 8).masked_fill(torch.ones(9, 9).triu(2).bool(), -torch.inf).softmax(1) @ h  # culprit
+    F.cross_entropy(mixed @ table.T, text[1:]).backward()
+
+
+@fault("batch-leak")
+def heads_split_off_the_front():
+    h = nn.Linear(4, 8)(torch.randn(3, 5, 4)).view(2, 3, 5, 4)  # culprit
+    score(nn.Linear(8, 3)(attend(h, False).permute(1, 2, 0, 3).flatten(2).mean(1)))
+
+
+@healthy
+def causal_model_with_time_first():
+    table, head, text = language_model()
+    mask = nn.Transformer.generate_square_subsequent_mask(9)
+    score_tokens(head(encoder()(table(text.T[:-1]), mask)), text.T[1:])
+
+
+@healthy
+def causal_convolution():
+    series = torch.randn(3, 1, 12)
+    forecast = nn.Conv1d(1, 1, 3, padding=2)(series[..., :-1])[..., :-2]
+    F.mse_loss(forecast, series[..., 1:]).backward()
+
+
+@healthy
+def forecast_of_an_overlapping_window():
+    series = torch.randn(8, 7)
+    F.mse_loss(mlp(6, 8, 1)(series[:, :-1]), series[:, -1:]).backward()

@@ -617,3 +617,65 @@ def adapter_that_attention_passes_over():
     attention.out_proj.extra = nn.Linear(4, 4)
     h = before(torch.randn(3, 5, 4))
     attention(h, h, h)[0].square().mean().backward()  # culprit
+
+
+@fault("mode")
+def validation_between_two_steps():
+    model = nn.Sequential(*with_norm(), nn.BatchNorm1d(3))
+    optimizer = SGD(model.parameters(), 0.1)
+    for _ in range(2):
+        optimizer.zero_grad()
+        classified(model).backward()
+        optimizer.step()
+        with torch.no_grad():
+            print(model(torch.randn(6, 4)).square().mean().item())  # culprit
+
+
+@fault("dead-term")
+def classifier_of_a_detached_sample():
+    (maker, optimizer), classifier = trained(3, 4), mlp(4, 3)
+    fake = maker(torch.randn(6, 3))
+    recognised = F.cross_entropy(classifier(fake.detach()), torch.arange(6) % 3)  # culprit
+    (F.l1_loss(fake, torch.randn(6, 4)) + recognised).backward()
+    optimizer.step()
+
+
+@fault("not-stepped")
+def layer_made_in_forward():
+    model = Model(lambda self, x: nn.Linear(8, 3)(self.body(x)), body=mlp(4, 8))
+    optimizer = SGD(model.parameters(), 0.1)
+    classified(model).backward()
+    optimizer.step()  # culprit
+
+
+@fault("not-stepped")
+def backbone_unfrozen_after_the_optimizer():
+    model = mlp(4, 8, 3)
+    model[0].requires_grad_(False)
+    optimizer = Adam([parameter for parameter in model.parameters() if parameter.requires_grad])
+    model.requires_grad_(True)
+    classified(model).backward()
+    optimizer.step()  # culprit
+
+
+@fault("not-stepped")
+def optimizer_of_something_else():
+    weight = torch.randn(4, requires_grad=True)
+    optimizer = SGD([weight], 0.1)
+    model = mlp(4, 3)
+    classified(model).backward()
+    optimizer.step()  # culprit
+
+
+@healthy
+def generator_and_discriminator_with_batch_norm():
+    maker, judge = with_norm(), nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 1))
+    for_maker, for_judge = Adam(maker.parameters()), Adam(judge.parameters())
+    with torch.no_grad():
+        fake = maker(torch.randn(6, 4))
+    loss = called_real(judge(torch.randn(6, 3))) + called_real(-judge(fake))
+    loss.backward()
+    for_judge.step()
+    called_real(judge.eval()(maker(torch.randn(6, 4)))).backward()
+    for_maker.step()
+    print(loss.item())
