@@ -43,6 +43,16 @@ def parameters(size):
     torch.optim.SGD(weights, 0.1, foreach=True).step()
 
 
+def training(size):
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 2))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, weight_decay=0.1)
+    for _ in range(size // 10):
+        optimizer.zero_grad()
+        nn.functional.mse_loss(model(torch.randn(4, 2)), torch.randn(4, 2)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+
+
 READERS = {
     "compare": lambda tape: nt.compare(tape, tape),
     "show": lambda tape: build_scene(tape.values[0].recording),
@@ -50,7 +60,7 @@ READERS = {
 }
 
 
-@pytest.mark.parametrize("program", [passes, outputs, parameters])
+@pytest.mark.parametrize("program", [passes, outputs, parameters, training])
 @pytest.mark.parametrize("read", READERS.values(), ids=READERS)
 def test_reading_a_tape_is_linear_in_its_size(program, read):
     def cost(size):

@@ -72,10 +72,10 @@ def grad_reader(block: FrameType | None) -> GradReader:
 def has_dropout(module: nn.Module) -> bool:
     """Whether this module itself drops elements when it is in training mode."""
     if isinstance(module, _DROPOUTS):
-        return bool(_number(module.p))
+        return isinstance(module.p, Real) and module.p > 0
     if isinstance(module, nn.RNNBase):
-        return module.num_layers > 1 and bool(_number(module.dropout))
-    return isinstance(module, nn.MultiheadAttention) and bool(_number(module.dropout))
+        return module.num_layers > 1 and module.dropout > 0
+    return isinstance(module, nn.MultiheadAttention) and module.dropout > 0
 
 
 def _number(given: Any) -> float | None:

@@ -53,7 +53,9 @@ CUSTOM = "wrong-custom-gradient"
 _LEAKS = ("batch-leak", "target-leak")
 _WRONG_SIZES = named("zero-gradient vanishing exploding")
 #: These rest on something never happening, which a tape that stopped at `max_ops` cannot show.
-_NEED_WHOLE_PROGRAM = named("cut unused not-stepped lost-grad dead-term clip decay mode")
+_NEED_WHOLE_PROGRAM = named("cut unused")
+#: These rest on what a training step has not done by its end. A live session may be paused in the middle.
+_NEED_WHOLE_STEP = named("not-stepped lost-grad dead-term clip decay precision mode")
 
 #: Each kind, its diagnosis, and the later kinds that are skipped once it is found, being its symptoms.
 _DIAGNOSES: dict[str, tuple[Callable[..., Iterable[Finding]], frozenset[str]]] = {
@@ -104,6 +106,8 @@ def find(
     context, failures = Context(recording), []
     findings: dict[object, Finding] = {}
     skipped = set(_NEED_WHOLE_PROGRAM if recording.is_cut else ())
+    if recording.is_cut or recording.program is not None:
+        skipped |= _NEED_WHOLE_STEP
     given: dict[str, list[object]] = {CUSTOM: [slopes]}
     given |= {kind: [[leak for leak in leaks if leak.kind == kind]] for kind in _LEAKS}
     for kind, (diagnosis, symptoms) in _DIAGNOSES.items():

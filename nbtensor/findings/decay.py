@@ -21,7 +21,10 @@ def weight_decay(context: Context) -> Iterator[Finding]:
     A pruned weight is 0 and stays so. A program that puts the old numbers back after the step is right too.
     """
     updates = updates_of(context)
-    for grad in updates.sums:
+    hooked = {context.tensor_of[value] for value in context.differentiated if value.hooked}
+    for grad in {grad.tensor: grad for grad in updates.sums if grad.updates}.values():
+        if not grad.writes and grad.tensor not in hooked:
+            continue
         step = next((update for update in grad.updates if isinstance(update, OptimizerStep)), None)
         held = step.held[grad.tensor] if step else None
         if step is None or held is None or not held.weight_decay:
@@ -37,8 +40,8 @@ def weight_decay(context: Context) -> Iterator[Finding]:
         elif count := int((masked & (old != new)).sum()):
             message = (
                 f"A part of the gradient of {words.name(before)} is set to 0, but the `weight_decay` of "
-                f"{number_in_words(held.weight_decay)} in {words.quote(step.event.source, 'step')} moves that "
-                f"part anyway{words.elements(count, old.numel())}."
+                f"{number_in_words(held.weight_decay)} in {words.quote(step.event.source, 'step')} moves "
+                f"that part anyway{words.elements(count, old.numel())}."
             )
             fix = "Give it a group with `weight_decay=0`, or restore the fixed part after each step."
             source, position = step.event.source, step.event.position

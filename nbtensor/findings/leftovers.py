@@ -22,8 +22,8 @@ def leftover_grad(context: Context) -> Iterator[Finding]:
     updates = updates_of(context)
     pairs: dict[tuple[Pass, Pass], list[GradSum]] = {}
     for grad in updates.sums:
-        for earlier, later in pairwise(grad.passes):
-            if _is_read_twice(grad, earlier, later) and grad.tensor not in updates.held:
+        for turn, (earlier, later) in enumerate(pairwise(grad.passes)):
+            if turn == 0 and _is_read_twice(grad, earlier, later) and grad.tensor not in updates.held:
                 yield _explain_input(context, grad, earlier, later)
                 return
             first = min(grad.updates.values(), default=0)

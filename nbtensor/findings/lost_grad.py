@@ -28,7 +28,7 @@ def lost_grad(context: Context) -> Iterator[Finding]:
                 return
     lost = [run for run, grads in updates.filled.items() if grads and all(_is_lost(run, g) for g in grads)]
     repeats = Counter(run.source for run in lost)
-    for run in lost:
+    for run in {run.source: run for run in reversed(lost)}.values():
         grads = updates.filled[run]
         later = [step for step in updates.steps if step.time > grads[0].cleared_at]
         if held := [grad for grad in grads if any(grad.tensor in step.held for step in later)]:

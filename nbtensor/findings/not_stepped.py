@@ -21,7 +21,15 @@ def not_stepped(context: Context) -> Iterator[Finding]:
     net, or the model under an optimised input. A rate of 0 on the first step of a schedule is warm-up.
     """
     updates = updates_of(context)
-    latest = {run.source: run for run in updates.filled if _next_steps(updates, run)}
+    if not updates.steps:
+        return
+    last = updates.steps[-1]
+    before_a_step = (
+        run
+        for run, grads in updates.filled.items()
+        if grads and (last.has_closure or grads[0].passes[run] < last.time)
+    )
+    latest = {run.source: run for run in before_a_step}
     reported: set[Value] = set()
     for run in latest.values():
         left = {grad.tensor for grad in updates.filled[run] if _is_left_out(updates, grad.tensor)} - reported
@@ -41,8 +49,6 @@ def not_stepped(context: Context) -> Iterator[Finding]:
 
 def _next_steps(updates: Updates, run: Pass) -> list[OptimizerStep]:
     """The first step after the pass, or around it, and the later ones."""
-    if not updates.filled[run]:
-        return []
     time = updates.filled[run][0].passes[run]
     before = [step for step in updates.steps if step.time < time]
     around = [step for step in before[-1:] if step.has_closure]

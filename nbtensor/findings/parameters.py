@@ -55,8 +55,10 @@ def parameter_rows(recording: Recording) -> list[ParameterRow]:
             if held.value is None and (held.path or not step.has_closure):
                 name = held.path or f"parameter {at} of {kind}"
                 verdict: Verdict = "no gradient" if held.requires_grad else "frozen"
+                if held.has_grad:  # from before the block, where the tape did not see the parameter
+                    verdict = "has gradient"
                 if name not in rows or rows[name].verdict == "no gradient":
-                    rows[name] = ParameterRow(name, None, kind, None, "learns" if held.has_grad else verdict)
+                    rows[name] = ParameterRow(name, None, kind, None, verdict)
     order = {path: at for at, path in enumerate(recording.modules)}
     return sorted(rows.values(), key=lambda row: order.get(row.name.rpartition(".")[0], len(order)))
 

@@ -8,6 +8,9 @@ _NO_STEP = (
     "nor how gradients are cleared and clipped."
 )
 _NO_BACKWARD = "No backward pass ran in the block, so no gradient was checked."
+_LIVE = (
+    "A live session may pause inside a training step, so optimisers, precision and modes were not checked."
+)
 _OLD_FILE = "This file does not have its modules' modes or its learning rates, so those were not checked."
 
 
@@ -16,6 +19,8 @@ def unchecked(context: Context) -> list[str]:
     recording = context.recording
     if recording.is_cut or not any(member.trainable for member in recording.modules.values()):
         return []
+    if recording.program is not None:
+        return [_LIVE]
     updates = updates_of(context)
     if not context.backward_calls:
         return [_NO_BACKWARD]

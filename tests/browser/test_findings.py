@@ -78,3 +78,12 @@ def test_a_cell_that_raises_shows_its_finding_beside_the_traceback(lab):
         lab.run(cell)
     expect(lab.page.locator(".nbtensor-findings")).to_contain_text("y += 1 (line 3) overwrites y")
     assert [output["output_type"] for output in lab.outputs()][-2:] == ["display_data", "error"]
+
+
+def test_the_parameters_tab_lists_first_what_does_not_learn(lab):
+    viewer = lab.run(
+        "net = torch.nn.Linear(2, 1)\noptimizer = torch.optim.SGD([net.weight], 0.1)",
+        "%%tape\nnet(torch.ones(2)).backward()\noptimizer.step()",
+    )
+    viewer.tab("Parameters")
+    expect(viewer.panel.locator("tbody tr")).to_contain_text(["net.biasnot stepped", "net.weightlearns"])

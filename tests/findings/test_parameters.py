@@ -177,3 +177,20 @@ def test_a_bias_that_has_a_gradient_is_not_counted_among_the_blocked():
         (model(torch.ones(2, 4)) - 1).square().mean().backward()
     message = tape.diagnose()[0].message
     assert "exactly 0" in message and "model.2.bias" not in message
+
+
+def test_a_session_that_is_paused_between_two_optimisers_raises_no_alarm():
+    model = mlp(4, 8, 3)
+    first, second = (torch.optim.SGD(model[at].parameters(), 0.1) for at in (0, 2))
+
+    def step():
+        model(torch.ones(5, 4)).sum().backward()
+        first.step()
+        second.step()
+
+    session = nt.live(step)
+    while not any(op.name == "add_" for op in session.tape.ops):
+        session.step()
+    findings = session.tape.diagnose()
+    session.close()
+    assert not findings and "live session" in repr(findings)
