@@ -52,7 +52,7 @@ def parameter_rows(recording: Recording) -> list[ParameterRow]:
     for step in {step.optimizer: step for step in updates.steps}.values():
         state, kind = step.event.optimizer, step.event.detail
         for at, held in enumerate(state.held if state else ()):
-            if held.value is None and (held.path or not step.has_closure):
+            if held.value is None and (held.path or all(step.held.values())):
                 name = held.path or f"parameter {at} of {kind}"
                 verdict: Verdict = "no gradient" if held.requires_grad else "frozen"
                 if held.has_grad:  # from before the block, where the tape did not see the parameter
@@ -104,7 +104,16 @@ def _row(
         verdict = "not stepped" if held and held.rate == 0 else "update lost"
     else:
         verdict = "learns"
-    return ParameterRow(newest.name, size, optimizer, change, verdict)
+    return ParameterRow(_name(newest, tensor, holder), size, optimizer, change, verdict)
+
+
+def _name(newest: Value, tensor: Value, holder: OptimizerStep | None) -> str:
+    """A tensor that no variable or model holds is named after an op, which says less than its place does."""
+    state = holder.event.optimizer if holder else None
+    if holder is None or state is None or newest.kind == "parameter" or "(" not in newest.name:
+        return newest.name
+    places = (at for at, held in enumerate(state.held) if held is holder.held[tensor])
+    return next((f"parameter {at} of {holder.event.detail}" for at in places), newest.name)
 
 
 def _has_gradient(tensor: Value | None, pass_index: int) -> bool:

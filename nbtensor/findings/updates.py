@@ -289,4 +289,5 @@ def _is_optimizers(op: Op) -> bool:
 
 def _may_be_in(step: OptimizerStep) -> bool:
     """`scaler.step` reads every `.grad` from the same line before it decides whether to step."""
-    return step.has_closure or step.event.optimizer is None
+    # A trace runs on substitutes, so the optimiser's own tensors are never on its tape.
+    return step.has_closure or not any(step.held.values())

@@ -194,3 +194,9 @@ def test_a_session_that_is_paused_between_two_optimisers_raises_no_alarm():
     findings = session.tape.diagnose()
     session.close()
     assert not findings and "live session" in repr(findings)
+
+
+def test_a_traced_step_raises_no_alarm():
+    model = mlp(4, 8, 3)
+    tape = nt.trace(training_step(model, model.parameters()))
+    assert tape.diagnose() == [] and len(tape.parameters()) == 4
