@@ -23,12 +23,13 @@ def dead_term(context: Context) -> Iterator[Finding]:
         stepped = updates.stepped_with(run)
         terms = _terms(context, run) if len(updates.filled[run]) > len(stepped) > 0 else []
         wanted = {grad.tensor for grad in updates.filled[run] if grad.tensor.kind == "leaf" and grad.reads}
+        wanted |= updates.moved_by_hand.keys()
         for term in terms if len(terms) > 1 else ():
             attached = behind([term])
             leaves = sorted(
                 {context.tensor_of[v] for v in attached if is_trainable(v)}, key=lambda v: v.index
             )
-            is_dead = leaves and not any(updates.is_updated(leaf) or leaf in wanted for leaf in leaves)
+            is_dead = leaves and not any(leaf in stepped or leaf in wanted for leaf in leaves)
             if is_dead and (finding := _explain(context, run, term, leaves, attached, stepped)):
                 yield finding
     yield from _zero_curvature(context)
@@ -66,9 +67,9 @@ def _explain(
         if any(given.requires_grad for given in operands(value.op))
     ]
     cut = next((op for op in cuts if _leads_to(context, operands(op), stepped)), None)
-    if cut is None and not updates.zeroed.isdisjoint(leaves):
+    if cut is None and not (updates.zeroed | updates.held).isdisjoint(leaves):
         return None  # the term is for an optimiser that steps at other times
-    effect = f"{words.name(term)} has a gradient only for {words.names(leaves)}, which no optimiser steps"
+    effect = f"{words.name(term)} has a gradient only for {words.names(leaves)}, which no step moves by it"
     if cut is not None and _is_target(context, cut, attached):
         return None  # the term is meant to train its own network, and `not-stepped` says whether it does
     if cut is None:

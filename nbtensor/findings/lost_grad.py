@@ -7,7 +7,7 @@ from nbtensor.findings import words
 from nbtensor.findings.context import Context
 from nbtensor.findings.finding import Finding
 from nbtensor.findings.updates import GradSum, OptimizerStep, Updates, updates_of
-from nbtensor.recording import Event, Pass
+from nbtensor.recording import Event, Op, Pass
 
 _ORDER = "The order is `zero_grad()`, then every `backward()`, then `step()`."
 
@@ -30,8 +30,11 @@ def lost_grad(context: Context) -> Iterator[Finding]:
     repeats = Counter(run.source for run in lost)
     for run in {run.source: run for run in reversed(lost)}.values():
         grads = updates.filled[run]
-        later = [step for step in updates.steps if step.time > grads[0].cleared_at]
-        if held := [grad for grad in grads if any(grad.tensor in step.held for step in later)]:
+        # One gradient that was measured and then cleared may have been skipped for its size.
+        if repeats[run.source] == 1 and any(grad.reads for grad in grads):
+            continue
+        later = {other.tensor for other in updates.sums if other.updates_after(grads[0].cleared_at)}
+        if held := [grad for grad in grads if grad.tensor in later]:
             yield _explain_cleared(context, run, held, "before any step has used it", _ORDER)
             return
         zeroed = [grad for grad in grads if grad.tensor in updates.zeroed]
@@ -46,8 +49,12 @@ def lost_grad(context: Context) -> Iterator[Finding]:
 
 def _is_lost(run: Pass, grad: GradSum) -> bool:
     time = grad.passes[run]
-    is_read = any(when > time for when in grad.reads.values())
+    is_read = any(when > time and not _is_measure(read) for read, when in grad.reads.items())
     return grad.cleared_by is not None and not is_read and not grad.updates_after(time)
+
+
+def _is_measure(read: Op | Event) -> bool:
+    return isinstance(read, Op) and read.name.endswith("norm")
 
 
 def _empty_step(context: Context, updates: Updates, step: OptimizerStep) -> Finding | None:

@@ -132,7 +132,7 @@ def _given(norm: Op) -> set[Value]:
 def _is_scored(context: Context, norm: Op, is_trained: bool) -> bool:
     """Whether its result is compared with something, as in a loss, or is logged by a model in training."""
     results = ahead(context, {norm.outputs[0]})
-    logged = (event.value for event in context.recording.events if event.detail == "item")
+    logged = (event.value for event in context.recording.events if event.detail in ("item", "tolist"))
     if is_trained and not results.isdisjoint(logged):
         return True
     readers = (op for value in results for op in context.readers(value))

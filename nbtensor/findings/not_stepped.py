@@ -127,7 +127,7 @@ def _is_part_of_model(
     if modes.get(path) is False and any(modes.get(trained) for trained in trained_paths):
         return False
     results = {value for op in uses for value in op.outputs}
-    is_after = any(is_trainable(value) and value in from_stepped for value in behind(list(results)))
+    is_after = _trains_any(list(results), from_stepped)
     is_before = not to_stepped.isdisjoint(results)
     if is_after and is_before:
         return True
@@ -136,7 +136,7 @@ def _is_part_of_model(
     weights = {context.tensor_of[value] for op in uses for value in op.inputs if is_trainable(value)}
     weights -= updates_of(context).held
     from_network = ahead(context, {v for v in context.recording.values if _is_in(context, v, weights)})
-    losses = [op for value in ahead(context, results) for op in context.readers(value) if is_loss(op)]
+    losses = [op for value in ahead(context, results) for op in context.readers(value) if _compares(op)]
     if any(group.name in trained_paths for group in enclosing(uses[0]) if group.kind == "module"):
         is_judged = [op.name.startswith("binary_") and not _has_real_targets(op) for op in losses]
         return not (is_after and losses and all(is_judged))
@@ -148,7 +148,12 @@ def _is_part_of_model(
         )
         if first is None or _also_takes_other_data(context, first, from_network):
             return False
-    return (is_after or is_before) and bool(losses) and all(_has_real_targets(op) for op in losses)
+    is_joined = all(_trains_any(op.outputs, from_stepped) for op in losses)
+    return bool(losses) and is_joined and all(_has_real_targets(op) for op in losses)
+
+
+def _trains_any(values: list[Value], from_stepped: set[Value]) -> bool:
+    return any(is_trainable(value) and value in from_stepped for value in behind(values))
 
 
 def _is_layer(op: Op, from_stepped: set[Value]) -> bool:
@@ -170,10 +175,17 @@ def _also_takes_other_data(context: Context, layer: Op, derived: set[Value]) -> 
     return False
 
 
+def _compares(op: Op) -> bool:
+    """Whether it is one of torch's losses, or the difference with which one written by hand begins."""
+    is_difference = op.name == "sub" and not op.module and len(op.inputs) == 2 and len(op.differentiable) == 1
+    return is_loss(op) or is_difference
+
+
 def _has_real_targets(loss: Op) -> bool:
     """A generator's loss has the same label for every example, or a target that is itself computed."""
-    span = measures.real_range(loss.inputs[1].kept) if loss.inputs[1:] else None
-    return span is not None and span[0] != span[1] and not loss.inputs[1].requires_grad
+    target = next((value for value in loss.inputs[:2] if not value.requires_grad), None)
+    span = measures.real_range(target.kept) if target else None
+    return span is not None and span[0] != span[1]
 
 
 def _explain(context: Context, step: OptimizerStep, tensors: list[Value], holds_others: bool) -> Finding:

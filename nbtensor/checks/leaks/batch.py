@@ -15,6 +15,7 @@ from nbtensor.recording.op_facts import argument, is_recomputed, named
 _RESHAPES = named("view reshape view_as reshape_as")
 _SOFTMAXES = named("softmax log_softmax softmin")
 _PRODUCTS = named("matmul mm bmm einsum")
+_RECURRENT = named("lstm gru rnn_tanh rnn_relu")
 _CHOICES = named("topk sort argsort")
 
 
@@ -33,7 +34,7 @@ def batch_suspects(context: Context) -> Iterator[Suspect]:
             continue
         roles = axes_of(context.recording).roles(prediction, 0)
         batch = next((size for name, size in roles if name == "batch"), roles[0][1])
-        sequences = _along_batch(context, ops) if len(roles) == 1 else []
+        sequences = _along_batch(context, prediction, ops) if len(roles) == 1 else []
         # The rows may be tokens of several examples, or may only look merged because of the wrong reshape.
         for size in sorted({batch, prediction.shape[0]} - {1}):
             found = [op for op in ops if _moves_axis(op, size) or _normalises(context, op, size)]
@@ -85,22 +86,45 @@ def _normalises(context: Context, op: Op, size: int) -> bool:
     return not any(reader.name in _CHOICES for reader in readers)
 
 
-def _along_batch(context: Context, ops: list[Op]) -> list[Op]:
-    """The layers whose tokens or times a later op takes for the batch."""
+def _along_batch(context: Context, prediction: Value, ops: list[Op]) -> list[Op]:
+    """The layers whose tokens or times are what the prediction has a row for, in place of their batch."""
+    axes = axes_of(context.recording)
+    disputed = (conflict.claims for conflict in axes.conflicts if "batch" in conflict.claims)
+    layers = [claims.get("token") or claims.get("time") for claims in disputed]
+    # A loss that works element by element says nothing of the batch, and so makes no conflict.
+    names = [
+        name for at, size in enumerate(prediction.shape) if size > 1 for name, _ in axes.roles(prediction, at)
+    ]
+    if names[0] in ("token", "time") and "batch" not in names and len(prediction.shape) <= 2:
+        layers += [op for op in ops if _runs_along(context, op, prediction.shape[0])]
     found = []
-    for conflict in axes_of(context.recording).conflicts:
-        layer = conflict.claims.get("token") or conflict.claims.get("time")
-        if layer in ops and layer is not None and "batch" in conflict.claims:
+    for layer in layers:
+        if layer is not None and layer in ops:
             results = ahead(context, set(layer.outputs))
-            if not any(_picks_a_sequence(op) for op in ops if not results.isdisjoint(op.inputs[:1])):
+            picks = (op for op in ops if not results.isdisjoint(op.inputs[:1]))
+            if not any(_picks_a_sequence(context, op) for op in picks):
                 found.append(layer)
     return found
 
 
-def _picks_a_sequence(op: Op) -> bool:
-    """As `logits[0]` does. The rows of its result are then tokens, which are meant to mix."""
+def _runs_along(context: Context, op: Op, size: int) -> bool:
+    """Whether it is a recurrent layer, or gives attention's weights, for several sequences of this length."""
+    is_attention = op.name in ("softmax", "scaled_dot_product_attention") and op.group is not None
+    if not (op.name in _RECURRENT or is_attention) or len(op.inputs[0].shape) < 3:
+        return False
+    axes, given = axes_of(context.recording), op.inputs[0]
+    roles = [role for at in range(len(given.shape)) for role in axes.roles(given, at)]
+    is_batched = any(name == "batch" and count > 1 for name, count in roles)
+    return is_batched and not {("token", size), ("time", size)}.isdisjoint(roles)
+
+
+def _picks_a_sequence(context: Context, op: Op) -> bool:
+    """As `logits[0]` does, or a loop over them all. The result's rows are tokens, which are meant to mix."""
     if op.name not in ("getitem", "select", "unbind") or len(op.inputs[0].shape) < 3:
         return False
+    others = [other for other in context.readers(op.inputs[0]) if other.source == op.source]
+    if op.name == "unbind" or len(others) > 1:
+        return True
     key = op.args[1] if op.args[1:] else 0
     first = key[0] if isinstance(key, tuple) and key else key
     return isinstance(first, Value) or (isinstance(first, int) and first >= 0)

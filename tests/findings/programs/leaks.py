@@ -221,3 +221,28 @@ def causal_convolution():
 def forecast_of_an_overlapping_window():
     series = torch.randn(8, 7)
     F.mse_loss(mlp(6, 8, 1)(series[:, :-1]), series[:, -1:]).backward()
+
+
+@fault("batch-leak")
+def regression_by_attention_without_batch_first():
+    x = torch.randn(6, 5, 8)
+    h, _ = nn.MultiheadAttention(8, 2)(x, x, x)  # culprit
+    F.mse_loss(nn.Linear(8, 1)(h.mean(1)), torch.randn(6, 1)).backward()
+
+
+@fault("batch-leak")
+def loss_written_by_hand_without_batch_first():
+    h, _ = nn.GRU(4, 8)(torch.randn(6, 5, 4))  # culprit
+    (nn.Linear(8, 1)(h[:, -1]) - torch.randn(6, 1)).square().mean().backward()
+
+
+@healthy
+def regression_at_every_time_with_time_first():
+    h, _ = nn.GRU(4, 8)(torch.randn(5, 6, 4))
+    F.mse_loss(nn.Linear(8, 1)(h).squeeze(2), torch.randn(5, 6)).backward()
+
+
+@healthy
+def regression_of_each_sequence_in_turn():
+    out = nn.Linear(8, 1)(nn.GRU(4, 8)(torch.randn(5, 6, 4))[0])
+    sum(F.mse_loss(out[:, at], torch.randn(5, 1)) for at in range(6)).backward()

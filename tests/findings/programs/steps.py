@@ -679,3 +679,49 @@ def generator_and_discriminator_with_batch_norm():
     called_real(judge.eval()(maker(torch.randn(6, 4)))).backward()
     for_maker.step()
     print(loss.item())
+
+
+@fault("dead-term")
+def fake_detached_for_both_networks():
+    maker, judge, for_maker, for_judge = gan()
+    fake = maker(torch.randn(6, 3))
+    (called_real(judge(torch.randn(6, 4))) + called_real(-judge(fake.detach()))).backward()
+    for_judge.step()
+    fooled = called_real(judge(fake.detach()))  # culprit
+    (fooled + F.l1_loss(fake, torch.randn(6, 4))).backward()
+    for_maker.step()
+
+
+@fault("not-stepped")
+def second_tower_left_out():
+    (images, optimizer), texts = trained(4, 5), mlp(3, 5)
+    F.cross_entropy(images(torch.randn(6, 4)) @ texts(torch.randn(6, 3)).T, torch.arange(6)).backward()
+    optimizer.step()  # culprit
+
+
+@fault("not-stepped")
+def head_left_out_of_a_loss_written_by_hand():
+    (body, optimizer), head = trained(4, 8), nn.Linear(8, 1)
+    (head(body(torch.randn(6, 4))) - torch.randn(6, 1)).square().mean().backward()
+    optimizer.step()  # culprit
+
+
+@fault("lost-grad")
+def micro_batches_measured_and_cleared():
+    weight = torch.randn(4, requires_grad=True)
+    for _ in range(3):
+        weight.grad = None  # culprit
+        (torch.randn(5, 4) @ weight).square().mean().backward()
+        print(weight.grad.norm().item())
+    with torch.no_grad():
+        weight -= 0.1 * weight.grad
+
+
+@healthy
+def one_batch_skipped_for_its_norm():
+    model, optimizer = trained()
+    for weight in (1e3, 1):
+        optimizer.zero_grad()
+        (weight * classified(model)).backward()
+        if model[0].weight.grad.norm() < 5:
+            optimizer.step()
