@@ -22,6 +22,7 @@ from nbtensor.capture.node_ages import NodeAges
 from nbtensor.capture.node_map import NodeMap, Result
 from nbtensor.capture.saved import note_saved
 from nbtensor.capture.tracker import Tracked, Tracker
+from nbtensor.capture.training import Optimizers
 from nbtensor.capture.uninitialised import SOURCES, UninitialisedMemory
 from nbtensor.capture.users_hooks import has_users_hook
 from nbtensor.common.devices import autocast_dtype, computing_device, default_device
@@ -45,6 +46,7 @@ class CallLog:
         self.hooks = GradientHooks(log, nodes, self.ages, self.tracker, copier)
         self.node_map = NodeMap(nodes, self.ages, self.hooks)
         self.paths = Paths()
+        self.optimizers = Optimizers(self.tracker, self.paths)
         #: The frame that holds the tape's `with` block, while that runs.
         self.block: FrameType | None = None
         self.scope: Scope | None = None

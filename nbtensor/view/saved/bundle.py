@@ -93,6 +93,7 @@ class _Packer:
         recording, scenes, drawn = self._recording, self._scenes, self._drawn
         diagnosed = scenes[0]["findings"] is not None or self._add_all("findings", [{}])
         self._add_all("tensor", prefetch.examples(recording, scenes[0]))
+        followed = not scenes[0]["hasParameters"] or self._add_all("parameters", [{}])
         self._add_all("account", prefetch.steps(recording, drawn))
         self._open_folds(depth=prefetch.ALL_LEVELS)
         self._add_all("account", prefetch.steps(recording, drawn))
@@ -102,6 +103,7 @@ class _Packer:
         self._open_turns()
         is_whole = {
             "the findings": diagnosed,
+            "the table of parameters": followed,
             "the inside of some groups": self._first_hidden() is None,
             "the chain rule of some steps": self._add_all("account", prefetch.steps(recording)),
             "some tensors' numbers, but not their thumbnails or statistics": self._add_all(
