@@ -19,6 +19,7 @@ NEAR_TORCH = (
     "sandbox/",
     "stepping/",
     "monitoring/",
+    "step_log/",
 )
 #: Attributes of tensors, modules and named tuples, which some class of ours happens to have too.
 OF_LIBRARIES = {"_values", "_modules", "_replace"}

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from nbtensor.api.tape import Tape
-from nbtensor.capture import MAX_OPS, LightRecorder, user_depth
+from nbtensor.capture import MAX_OPS, user_depth
 from nbtensor.common.torch_state import unobserved
 from nbtensor.monitoring import patches
 from nbtensor.monitoring.history import Alarm
@@ -24,6 +24,7 @@ from nbtensor.monitoring.steps import Steps, unmonitored
 from nbtensor.replay.errors import ReplayError
 from nbtensor.replay.full_tape import FullTape, full_tape, is_close
 from nbtensor.sandbox.preserve_state import keep_attributes
+from nbtensor.step_log import LightRecorder
 
 _OTHER_LOSS = (
     "This tape is step {} run again, and its loss is not the one that the run had. Something off the tape "

@@ -10,20 +10,18 @@ from nbtensor.capture.backward_calls import record_backward, record_unconnected
 from nbtensor.capture.engine import AccumulateGrad, Output, muted, nodes_below, this_thread
 from nbtensor.capture.functions import Function, describe, written_tensors
 from nbtensor.capture.gradient_hooks import Grads, hooks_of
-from nbtensor.capture.light import LightRecorder
 from nbtensor.capture.log import EnginePass, GradientEdited, Node, OpCall, State
 from nbtensor.capture.modes import active_modes, push_mode, replace_mode
-from nbtensor.capture.names.frames import is_users, is_users_file, user_depth, variables
-from nbtensor.capture.names.operands import Operands, name_model
-from nbtensor.capture.names.syntax import Places
 from nbtensor.capture.node_map import NodeMap
 from nbtensor.capture.patches import CheckpointSafeMode, Observer, as_one_op, patches_suspended
 from nbtensor.capture.paused_reads import PausedReads
 from nbtensor.capture.proofs import check_second_run, check_substitution
 from nbtensor.capture.recorder import MAX_BYTES, MAX_OPS, Recorder
-from nbtensor.capture.retelling import Retelling
 from nbtensor.capture.saved import saved_tensors
 from nbtensor.capture.watch import Watched, is_variable
+from nbtensor.names.frames import is_users, is_users_file, user_depth, variables
+from nbtensor.names.operands import Operands, name_model
+from nbtensor.names.syntax import Places
 
 __all__ = [
     "MAX_BYTES",
@@ -34,7 +32,6 @@ __all__ = [
     "Function",
     "GradientEdited",
     "Grads",
-    "LightRecorder",
     "Node",
     "NodeMap",
     "Observer",
@@ -44,7 +41,6 @@ __all__ = [
     "PausedReads",
     "Places",
     "Recorder",
-    "Retelling",
     "State",
     "Watched",
     "active_modes",

@@ -14,10 +14,6 @@ from nbtensor.capture.engine import waiting_stack
 from nbtensor.capture.functions import Function, written_tensors
 from nbtensor.capture.gradient_hooks import GradientHooks, grad_fn_of
 from nbtensor.capture.log import AliasChanged, Log, Node, OpCall, Origin, Returned, Scope, State
-from nbtensor.capture.names.frames import Stack, user_stack
-from nbtensor.capture.names.modules import Paths
-from nbtensor.capture.names.operands import Operands
-from nbtensor.capture.names.syntax import Places
 from nbtensor.capture.node_ages import NodeAges
 from nbtensor.capture.node_map import NodeMap, Result
 from nbtensor.capture.saved import note_saved
@@ -30,6 +26,10 @@ from nbtensor.common.nests import leaves, map_leaves
 from nbtensor.common.torch_state import generators_in, random_state, unobserved, version_of
 from nbtensor.copies.copier import Copier
 from nbtensor.copies.copy import LargeCopy, Pick
+from nbtensor.names.frames import Stack, user_stack
+from nbtensor.names.modules import Paths
+from nbtensor.names.operands import Operands
+from nbtensor.names.syntax import Places
 
 _UNSEEN = Function("unseen", "", "opaque")
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from nbtensor.capture.names.frames import Stack, is_users
 from nbtensor.common.interrupts import context_manager
 from nbtensor.common.torch_state import torch_function_off
+from nbtensor.names.frames import Stack, is_users
 
 Output = Tensor | GradientEdge
 #: The class of a leaf's node.

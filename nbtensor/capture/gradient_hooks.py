@@ -24,7 +24,6 @@ from nbtensor.capture.log import (
     PassEnded,
     State,
 )
-from nbtensor.capture.names.frames import user_stack
 from nbtensor.capture.node_ages import NodeAges
 from nbtensor.capture.step_listener import StepListener
 from nbtensor.capture.tracker import Tracked, Tracker, is_parameter
@@ -32,6 +31,7 @@ from nbtensor.capture.users_hooks import OwnHooks, has_users_hook, node_has_hook
 from nbtensor.common.torch_state import torch_function_off, unobserved, version_of
 from nbtensor.copies.copier import Copier, ViewBase
 from nbtensor.copies.copy import Copy, LargeCopy, is_current
+from nbtensor.names.frames import user_stack
 
 Grads = Sequence[Tensor | None]
 

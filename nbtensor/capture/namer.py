@@ -8,11 +8,11 @@ from operator import methodcaller
 from typing import Any
 
 from nbtensor.capture.log import GradientOf, Named, OpCall, Returned, State
-from nbtensor.capture.names.frames import Stack
-from nbtensor.capture.names.operands import OriginalName
-from nbtensor.capture.names.syntax import Places
-from nbtensor.capture.names.targets import Path, Targets, name_parts, returns_result
 from nbtensor.common.file_names import in_library
+from nbtensor.names.frames import Stack
+from nbtensor.names.operands import OriginalName
+from nbtensor.names.syntax import Places
+from nbtensor.names.targets import Path, Targets, name_parts, returns_result
 from nbtensor.recording import Recording, Value
 
 _in_library = cache(in_library)

@@ -12,12 +12,12 @@ from torch.utils.checkpoint import checkpoint
 
 from nbtensor.capture.engine import this_thread
 from nbtensor.capture.functions import Function, describe
-from nbtensor.capture.names.frames import user_depth
 from nbtensor.capture.patches import CheckpointSafeMode, Observer
 from nbtensor.common import torch_versions
 from nbtensor.common.nests import leaves
 from nbtensor.common.proofs import Proof, is_in_checkpoint, refusal, running_code
 from nbtensor.common.torch_state import torch_function_off
+from nbtensor.names.frames import user_depth
 
 
 class _Probe(CheckpointSafeMode, Observer):

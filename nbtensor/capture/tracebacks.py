@@ -6,7 +6,7 @@ from types import TracebackType
 
 from torch.overrides import handle_torch_function
 
-from nbtensor.capture.names.frames import is_ours
+from nbtensor.names.frames import is_ours
 
 
 def close_interrupted_blocks(error: BaseException) -> None:

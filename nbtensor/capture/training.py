@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from nbtensor.capture.log import HeldState, OptimizerEntry
-from nbtensor.capture.names.frames import calling_frames, variables
-from nbtensor.capture.names.modules import Paths
 from nbtensor.capture.tracker import Tracker
+from nbtensor.names.frames import calling_frames, variables
+from nbtensor.names.modules import Paths
 from nbtensor.recording.optimizers import Held
 from nbtensor.recording.timeline import GradReader
 

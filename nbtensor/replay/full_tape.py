@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from nbtensor.capture import LightRecorder, Retelling
 from nbtensor.common.interrupts import context_manager
 from nbtensor.common.stats import norm
 from nbtensor.common.torch_state import torch_function_off, unobserved
@@ -19,6 +18,7 @@ from nbtensor.replay.interpreter import Interpreter
 from nbtensor.replay.observer import ReplayObserver
 from nbtensor.replay.program import Program
 from nbtensor.sandbox.alone import alone
+from nbtensor.step_log import LightRecorder, Retelling
 
 #: Compiled kernels and a GPU's sums round differently, by less than this share.
 TOLERANCE = 0.02

@@ -18,7 +18,7 @@ Site = tuple[CodeType, int, bool]
 #: Innermost first.
 Stack = tuple[Site, ...]
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_NBTENSOR = str(Path(__file__).parents[2]) + os.sep
+_NBTENSOR = str(Path(__file__).parents[1]) + os.sep
 _PYTHON = os.path.dirname(contextlib.__file__) + os.sep
 # Unlike the rest of nbtensor, it rearranges the results of the call that it makes, `autograd.grad`.
 _GRADIENT_FILE = os.path.join(_NBTENSOR, "autodiff", "gradient.py")

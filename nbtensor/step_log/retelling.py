@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from nbtensor.capture.call_log import CallLog
-from nbtensor.capture.light import LightRecorder
 from nbtensor.capture.log import (
     BlockEntered,
     EventEntry,
@@ -23,12 +22,13 @@ from nbtensor.capture.log import (
     Scope,
     State,
 )
-from nbtensor.capture.names.frames import Stack
 from nbtensor.capture.recorder import MAX_OPS, Recorder
 from nbtensor.common.nests import leaves, map_leaves
 from nbtensor.common.torch_state import torch_function_off
 from nbtensor.copies.copier import Copier
+from nbtensor.names.frames import Stack
 from nbtensor.recording import Op, Pass, Recording, Value
+from nbtensor.step_log.recorder import LightRecorder
 
 
 class _RetoldLog(CallLog):

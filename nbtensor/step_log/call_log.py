@@ -8,12 +8,12 @@ from torch import Tensor
 
 from nbtensor.capture.call_log import CallLog
 from nbtensor.capture.log import OpCall, State
-from nbtensor.capture.names.operands import Operands
-from nbtensor.capture.names.syntax import Places
 from nbtensor.capture.tracker import is_parameter
 from nbtensor.common.torch_state import storage_of
 from nbtensor.copies.copier import Copier, ViewBase
 from nbtensor.copies.copy import Copy, LargeCopy, Pick, as_kept
+from nbtensor.names.operands import Operands
+from nbtensor.names.syntax import Places
 
 
 class _NoCopies(Copier):

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from nbtensor.capture.names.syntax import File, Place
+from nbtensor.names.syntax import File, Place
 
 #: Indices that lead from a tuple that the user wrote out to the result inside it.
 Path = tuple[int, ...]

@@ -8,8 +8,8 @@ from typing import Any, TypeGuard
 
 from torch import Tensor, nn
 
-from nbtensor.capture.names.frames import calling_frames, is_users, user_caller, variables
-from nbtensor.capture.names.syntax import File, Places
+from nbtensor.names.frames import calling_frames, is_users, user_caller, variables
+from nbtensor.names.syntax import File, Places
 
 #: A frame's local and global variables.
 Namespaces = tuple[dict[str, Any], dict[str, Any]]

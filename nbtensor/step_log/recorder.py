@@ -17,17 +17,17 @@ from torch.overrides import _get_current_function_mode_stack
 
 from nbtensor.capture import patches
 from nbtensor.capture.functions import Function, describe, written_tensors
-from nbtensor.capture.light_log import LightLog
 from nbtensor.capture.log import BlockEntered
 from nbtensor.capture.modes import active_modes, push_mode, replace_mode
-from nbtensor.capture.names.frames import is_users
-from nbtensor.capture.names.syntax import Places
 from nbtensor.capture.recorder import MAX_OPS, Args, Kwargs, Recorder
 from nbtensor.capture.tracker import is_parameter
 from nbtensor.common.interrupts import context_manager
 from nbtensor.common.nests import leaves
 from nbtensor.common.torch_state import is_transforming, storage_of, torch_function_off
 from nbtensor.copies.bits import is_wrapper
+from nbtensor.names.frames import is_users
+from nbtensor.names.syntax import Places
+from nbtensor.step_log.call_log import LightLog
 
 #: A tensor of more bytes that is only indexed is taken for a data set, and is not copied.
 _DATA_SET_BYTES = 2**20
