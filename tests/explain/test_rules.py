@@ -1,5 +1,6 @@
 """Every rule against autograd, and every formula against its rule. The guard is off throughout."""
 
+import re
 import warnings
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -123,6 +124,24 @@ def onehot(labels, shape):
     return (labels == torch.arange(shape[axis]).reshape(-1, *[1] * (len(shape) - axis - 1))).double()
 
 
+def with_numbered_axes(latex, op):
+    """The reader knows axes by number. A name is that of an axis of the op's first input or its result."""
+
+    def numbered(match):
+        for value in sorted((op.inputs[0], op.outputs[0]), key=lambda value: -len(value.shape)):
+            places = {
+                word: at
+                for at, name in enumerate(value.axes)
+                for word in (name, f"axis {at}", f"{name} (axis {at})")
+            }
+            words = re.split(", | and ", match[1])
+            if all(word in places for word in words):
+                return rf"_{{\text{{axes {', '.join(str(places[word]) for word in words)}}}}}"
+        return match[0]
+
+    return re.sub(r"_\{\\text\{([^{}]+)\}\}", numbered, latex)
+
+
 def formula_agrees(term, outcome):
     """Whether the formula could be read. It must then give the rule's result, away from kinks."""
     op = outcome.application.op
@@ -145,7 +164,7 @@ def formula_agrees(term, outcome):
     ):
         return False
     known[r"\operatorname{onehot}"] = lambda labels: onehot(labels, op.inputs[0].shape)
-    rule = term.latex.split(r", \quad ")
+    rule = with_numbered_axes(term.latex, op).split(r", \quad ")
     try:
         value = read(rule[0].split("= ", 1)[1], known, rule[1:])
     except Unreadable:
