@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable
@@ -16,6 +15,7 @@ from nbtensor.api.kept_steps import KeptSteps, Shelf
 from nbtensor.api.notebook import jupyter
 from nbtensor.api.tape import Tape
 from nbtensor.capture import MAX_BYTES, user_depth
+from nbtensor.common.data_frames import data_frame
 from nbtensor.common.interrupts import always_exits
 from nbtensor.common.torch_state import unobserved
 from nbtensor.common.words import capitalised, counted
@@ -118,14 +118,10 @@ class MonitorRun:
 
     def to_pandas(self) -> Any:
         """The history as a DataFrame, with a row for each step and columns such as "gradient_norm/fc1"."""
-        try:
-            pandas = importlib.import_module("pandas")
-        except ImportError:
-            raise ImportError("to_pandas needs pandas. Install it with `pip install pandas`.") from None
         history = self.history
         columns = {key: history[key] for key in ("step", "loss", "skipped")}
         columns |= {f"{key}/{layer}": numbers for key in MEASURES for layer, numbers in history[key].items()}
-        return pandas.DataFrame(columns)
+        return data_frame(columns)
 
     def plot(self) -> Figure:
         """The charts, as a matplotlib figure."""
