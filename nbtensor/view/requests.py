@@ -56,7 +56,7 @@ ANSWERS: dict[str, Callable[[Recording, Json, Explainer], Mapping[str, Any]]] = 
     ),
     "findings": lambda recording, *_: findings.report(recording),
     "parameters": lambda recording, *_: parameters(recording),
-    "search": lambda recording, request, _: search(recording, request["text"]),
+    "search": lambda recording, request, _: search(recording, request["text"], request.get("start", 0)),
     "measure": lambda recording, request, _: measure(recording, request),
 }
 
