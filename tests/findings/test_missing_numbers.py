@@ -69,7 +69,10 @@ def test_a_tape_with_no_room_at_all_still_has_its_findings(layer, kinds):
 def test_a_loaded_tape_has_the_findings_that_need_no_program(name, record, tmp_path):
     tape = record(PROGRAMS[name].run, PROGRAMS[name].raises)
     tape.save(tmp_path / "run.nbtape")
-    loaded, need_program = nt.load(tmp_path / "run.nbtape"), "wrong-custom-gradient"
+    loaded, need_program = (
+        nt.load(tmp_path / "run.nbtape"),
+        ["wrong-custom-gradient", "batch-leak", "target-leak"],
+    )
     assert loaded.diagnose(ignore=need_program) == tape.diagnose(ignore=need_program)
 
 
