@@ -16,15 +16,18 @@ with nt.GradientTape() as tape:
     fit = squares.mean()
     decay = model[0].weight.square().sum()
     loss = fit - 3 * decay
-    loss.backward(retain_graph=True)
+    loss.backward()
+
+plain = {"example": (model(x) - y).square()[11, 0] / 16, "decay": -3 * model[0].weight.square().sum()}
+plain["loss"] = (model(x) - y).square().mean() + plain["decay"]
 
 def flat(loss, parameters):
     grads = torch.autograd.grad(loss, parameters, retain_graph=True, materialize_grads=True)
     return torch.cat([grad.flatten() for grad in grads])
 
 def share(part, module=model):
-    whole = flat(loss, list(module.parameters()))
-    return float(flat(part, list(module.parameters())) @ whole / whole.norm())
+    whole = flat(plain["loss"], list(module.parameters()))
+    return float(flat(plain[part], list(module.parameters())) @ whole / whole.norm())
 
 tape.show(depth=1)
 """
@@ -129,9 +132,7 @@ def test_with_no_kernel_the_other_gestures_say_that_they_need_one(show):
 
 def test_why_ranks_the_examples_and_draws_each_share_through_folds(lab):
     viewer = lab.run(OUTLIER)
-    total, example, decay = (
-        float(lab.ask(f"share({of})")) for of in ("loss", "squares[11, 0] / 16", "-3 * decay")
-    )
+    total, example, decay = (float(lab.ask(f"share({of!r})")) for of in ("loss", "example", "decay"))
     viewer.tab("Why")
     viewer.press("all parameters")
     expect(viewer.panel).to_contain_text(
@@ -148,7 +149,7 @@ def test_why_ranks_the_examples_and_draws_each_share_through_folds(lab):
     assert flows(viewer)[0].count(pytest.approx(example, rel=1e-4)) == 4
 
     why(viewer, "model.1")
-    of_module = float(lab.ask("share(loss, model[1])"))
+    of_module = float(lab.ask("share('loss', model[1])"))
     expect(viewer.panel).to_contain_text(f"The gradient of model.1 has norm {of_module:.3g}.")
     assert flows(viewer)[0] == pytest.approx([of_module] * 4, rel=1e-4)
     viewer.card("model.1").locator(".nbt-handle").click()

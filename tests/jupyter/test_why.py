@@ -51,7 +51,8 @@ def test_each_example_term_and_path_has_its_own_flows():
     assert into(first, tape[model[0]]) == [None, None], "a weight's flow is not split by example"
 
     term = answer["terms"][1]
-    assert into(term, tape["decay"]) == into(term, tape["loss"]) == pytest.approx([of_decay], rel=1e-4)
+    for name in "decay", "loss":
+        assert into(term, tape[name]) == pytest.approx([of_decay], rel=1e-4)
     assert into(term, tape["fit"]) == []
     cosine = torch.cosine_similarity(flat(fit, parameters), flat(decay, parameters), 0)
     assert term["cosines"] == pytest.approx([float(cosine), 1], abs=1e-5)
@@ -82,10 +83,10 @@ def test_the_op_that_singles_out_an_example_is_named(price, share):
 
 def test_an_example_is_shown_as_its_own_image_in_whichever_batch_it_is():
     model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(8, 1))
-    batches, targets = torch.zeros(2, 3, 1, 4, 4), torch.zeros(2, 3, 1)
-    batches[1, 2, 0, 0, 3], targets[1, 2] = 1, 50
+    batches, targets = torch.zeros(6, 1, 4, 4), torch.zeros(6, 1)
+    batches[5, 0, 0, 3], targets[5] = 1, 50
     with nt.GradientTape() as tape:
-        for x, y in zip(batches, targets, strict=True):
+        for x, y in zip(batches.chunk(2), targets.chunk(2), strict=True):
             nn.functional.mse_loss(model(x), y).backward()
     answer = ask(tape.show(), "why")
     first = answer["examples"][0]

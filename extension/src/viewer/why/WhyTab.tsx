@@ -79,7 +79,7 @@ function AnswerView({ answer }: { answer: Answer }) {
           {label}
           {index?.length ? `[${index.join(", ")}]` : ""}
         </b>
-        {tape.scene.passes > 1 && <span title={`Passes ${first} to ${last}`}>, {when},</span>}
+        {(tape.scene.passes > 1 || last > 1) && <span title={`Passes ${first} to ${last}`}>, {when},</span>}
         {index ? " is " : " has norm "}
         <b>{formatNumber(total, precision)}</b>. <Summary answer={answer} />
       </p>
