@@ -12,6 +12,7 @@ from nbtensor.api.attention import Attention, attention_at
 from nbtensor.api.checking import CheckReport, check
 from nbtensor.api.diagnosis import Findings, diagnose
 from nbtensor.api.notebook import jupyter
+from nbtensor.api.parameters import Parameters, parameters
 from nbtensor.api.saving import save
 from nbtensor.api.value_table import value_table
 from nbtensor.api.why import Why, asking, why
@@ -156,7 +157,11 @@ class Tape(RecordingOwner):
 
     def diagnose(self, ignore: str | Iterable[str] = ()) -> Findings:
         """What is wrong with the gradients, root cause first, leaving out the kinds in `ignore`."""
-        return diagnose(self._read(), ignore)
+        return diagnose(origin_of(self), ignore)
+
+    def parameters(self) -> Parameters:
+        """A row for each parameter of the modules that ran and the optimisers that stepped: does it learn?"""
+        return parameters(self._read())
 
     def check(
         self, answers: Mapping[Any, Any], *, rtol: float | None = None, atol: float | None = None

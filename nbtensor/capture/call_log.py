@@ -14,14 +14,11 @@ from nbtensor.capture.engine import waiting_stack
 from nbtensor.capture.functions import Function, written_tensors
 from nbtensor.capture.gradient_hooks import GradientHooks, grad_fn_of
 from nbtensor.capture.log import AliasChanged, Log, Node, OpCall, Origin, Returned, Scope, State
-from nbtensor.capture.names.frames import Stack, user_stack
-from nbtensor.capture.names.modules import Paths
-from nbtensor.capture.names.operands import Operands
-from nbtensor.capture.names.syntax import Places
 from nbtensor.capture.node_ages import NodeAges
 from nbtensor.capture.node_map import NodeMap, Result
 from nbtensor.capture.saved import note_saved
 from nbtensor.capture.tracker import Tracked, Tracker
+from nbtensor.capture.training import Optimizers
 from nbtensor.capture.uninitialised import SOURCES, UninitialisedMemory
 from nbtensor.capture.users_hooks import has_users_hook
 from nbtensor.common.devices import autocast_dtype, computing_device, default_device
@@ -29,6 +26,10 @@ from nbtensor.common.nests import leaves, map_leaves
 from nbtensor.common.torch_state import generators_in, random_state, unobserved, version_of
 from nbtensor.copies.copier import Copier
 from nbtensor.copies.copy import LargeCopy, Pick
+from nbtensor.names.frames import Stack, user_stack
+from nbtensor.names.modules import Paths
+from nbtensor.names.operands import Operands
+from nbtensor.names.syntax import Places
 
 _UNSEEN = Function("unseen", "", "opaque")
 
@@ -45,6 +46,7 @@ class CallLog:
         self.hooks = GradientHooks(log, nodes, self.ages, self.tracker, copier)
         self.node_map = NodeMap(nodes, self.ages, self.hooks)
         self.paths = Paths()
+        self.optimizers = Optimizers(self.tracker, self.paths)
         #: The frame that holds the tape's `with` block, while that runs.
         self.block: FrameType | None = None
         self.scope: Scope | None = None

@@ -248,7 +248,7 @@ def test_a_files_tab_reaches_every_turn_and_starts_a_kernel_only_for_what_its_bu
         open_turn(viewer, 77)
         viewer.card("x @ weight").click()
         viewer.tab("Gradient")
-        largest = tape.all("x @ weight")[76].grad.max()
+        largest = tape.all("x @ weight")[76].grad.max().item()
         expect(viewer.panel.get_by_alt_text("Heat map")).to_be_visible(timeout=90_000)
         shown = viewer.panel.locator("dt:text-is('max') + dd").text_content()
         assert float(shown.replace(",", "")) == pytest.approx(largest, rel=0.01)
@@ -264,6 +264,9 @@ def test_a_files_tab_follows_the_file_and_has_nothing_to_save(lab, opened):
     train(30, 2).save(file := lab.folder / "again.nbtape")
     viewer = Viewer(opened(file.name).locator(".nbtensor"))
     expect(viewer.caption).to_contain_text("61 of 61")
+    viewer.go_to(2)
+    lab.page.wait_for_timeout(4000)  # in which the tab finds the file unchanged
+    expect(viewer.caption).to_contain_text("Forward 2 of 61")
     train(100, 2).save(file)
     expect(viewer.caption).to_contain_text("201 of 201")
     open_turn(viewer, 99)

@@ -7,11 +7,15 @@ from .programs import (  # noqa: F401
     healthy_models,
     healthy_numbers,
     healthy_training,
+    leaks,
     losses,
     mixed_faults,
     nans,
     paths,
+    reported,
+    reported_more,
     sizes,
+    steps,
     writes,
 )
 

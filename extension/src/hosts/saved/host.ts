@@ -94,7 +94,7 @@ export function savedHost(bundle: Bundle, rest?: Host): { scene: Scene; host: Ho
     host: {
       async request(kind, request) {
         const saved = find(kind, request);
-        if (saved !== undefined) return saved as never;
+        if (saved !== undefined && !(rest && Object(saved).partial)) return saved as never;
         let why = ERRORS[kind] ?? `This ${NEEDS_KERNEL}`;
         if (rest && READS.includes(kind)) {
           try {
@@ -104,8 +104,8 @@ export function savedHost(bundle: Bundle, rest?: Host): { scene: Scene; host: Ho
             why += ` The server's could not read the file: ${(error as Error).message}`;
           }
         }
-        const summary = kind === "tensor" && statistics(request, why);
-        if (summary) return summary as never;
+        const part = kind === "tensor" ? statistics(request, why) : saved;
+        if (part) return part as never;
         throw new Error(why);
       },
     },

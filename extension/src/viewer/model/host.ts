@@ -88,7 +88,7 @@ export interface Requests {
   dependencies: { request: { op: number }; answer: Dependencies };
   tensor: {
     request: (TensorKey | { value: number; of: "attention" }) & Framing;
-    answer: Detail | { missing: string } | { sketch: true; statistics: Statistics };
+    answer: Detail | { missing: string } | { sketch: true; statistics: Statistics; why?: string };
   };
 }
 

@@ -81,7 +81,11 @@ export function RequestedTensor({ tensor, meanwhile }: Props) {
             <>
               <Summary whole={sketch.statistics} of={of} />
               <p class="nbt-hint">
-                Only this summary was kept. Raise <code>max_bytes</code> to keep the whole tensor.
+                {sketch.why ?? (
+                  <>
+                    Only this summary was kept. Raise <code>max_bytes</code> to keep the whole tensor.
+                  </>
+                )}
               </p>
             </>
           )}
