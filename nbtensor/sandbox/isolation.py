@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 
@@ -21,6 +21,7 @@ from nbtensor.common.torch_state import (
     unobserved,
     version_of,
 )
+from nbtensor.sandbox.preserve_state import keep_attributes
 from nbtensor.sandbox.substitution import DeepSubstitution
 
 
@@ -82,6 +83,12 @@ class ReplaySubstitution(DeepSubstitution):
             for tensor in written_tensors(describe(func), args, kwargs):
                 self._save(tensor)
         return func(*args, **kwargs)
+
+    def on_module(self, module: nn.Module, run: Callable[[], Any]) -> Any:
+        """A module may assign a tensor of the replay to its own attribute, as spectral norm does."""
+        __tracebackhide__ = True
+        self.undo.enter_context(keep_attributes([module]))
+        return run()
 
     def extend_to_backward(self, outputs: list[Tensor]) -> bool:
         """Turn this mode on in each Python `backward` of the graph, since the engine turns modes off.

@@ -135,6 +135,9 @@ class Retelling:
             branch = branch and with_fields(branch, args=args, kwargs=kwargs)
             state, assigned = self._state(old.state), self._state(old.assigned)
             new = replace(old, state=state, assigned=assigned, branch=branch, event=None)
+            if old.optimizer is not None:
+                number, held = old.optimizer
+                new.optimizer = number, [(self._state(state), facts) for state, facts in held]
             self._events[old] = (
                 new if all(map(self._state, leaves((old.state, old.assigned), State))) else None
             )

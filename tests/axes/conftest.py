@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 import nbtensor as nt
 from nbtensor.api.tape import recording_of
@@ -50,7 +49,7 @@ def read():
 def multi_head(request, monkeypatch):
     """`nn.MultiheadAttention` as each release of torch has it recorded."""
     if request.param == "one op":
-        monkeypatch.delattr(torch.overrides, "redispatch_function", raising=False)
+        monkeypatch.setattr(functions, "CAN_REDISPATCH", False)
     functions.describe.cache_clear()
     yield
     functions.describe.cache_clear()

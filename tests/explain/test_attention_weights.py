@@ -67,7 +67,7 @@ def test_a_missing_batch_or_head_has_size_one(leading, way):
 @pytest.mark.parametrize("options", [{}, {"kdim": 6, "vdim": 6, "add_bias_kv": True}])
 def test_multi_head_attention(monkeypatch, request, opened, batch, need_weights, options):
     if not opened:  # as torch before 2.13 has it recorded
-        monkeypatch.delattr(torch.overrides, "redispatch_function", raising=False)
+        monkeypatch.setattr(functions, "CAN_REDISPATCH", False)
         functions.describe.cache_clear()
         request.addfinalizer(functions.describe.cache_clear)
     layer = nn.MultiheadAttention(16, 4, dropout=0.5, batch_first=True, **options)

@@ -117,7 +117,11 @@ def test_a_kept_step_is_what_a_tape_around_it_records_and_the_run_is_unchanged(s
     for number, kept in run.tapes.items():
         audit(kept, sums=step is not cast)
         assert recording_of(kept).notes == []
-        assert outline(kept) == outline(tapes[number])
+        found, expected = outline(kept), outline(tapes[number])
+        if step is penalised and device.type != "cpu":
+            # The engine orders a second pass by each thread's count of nodes, and a replay has one thread.
+            found[1].sort(key=str), expected[1].sort(key=str)
+        assert found == expected
         for value, original in zip(kept.values, tapes[number].values, strict=True):
             same(value.data, original.data, value.name)
             same(value.grad, original.grad, f"the gradient of {value.name}")
