@@ -1,5 +1,6 @@
 """What became of each `.grad`: the passes that filled it, and who read, used and cleared it."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -63,7 +64,8 @@ class Updates:
     """Get one from `updates_of`. Tensors go by their first values, as in `context.tensor_of`."""
 
     def __init__(self, context: Context) -> None:
-        self._context = context
+        # The context keeps this object, and a cycle would keep a dropped tape's memory.
+        self._context: Context = weakref.proxy(context)
         self.steps: list[OptimizerStep] = []
         self.sums: list[GradSum] = []
         #: By pass, the sums that it added to.

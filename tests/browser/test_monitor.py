@@ -64,7 +64,7 @@ with nt.monitor(model, record=["alarms", 5]) as run:
 """
 
 
-def test_a_click_on_a_spikes_mark_opens_that_steps_viewer(lab):
+def test_three_clicks_lead_from_a_spike_to_its_bad_example(lab):
     lab.run(SPIKE, viewers=0)
     mark = lab.page.get_by_role("button", name="Open step 37")
     expect(mark).to_have_attribute("title", re.compile("step 37: loss .* its recent level"))
@@ -79,6 +79,9 @@ def test_a_click_on_a_spikes_mark_opens_that_steps_viewer(lab):
     viewer.card("loss").wait_for()
     assert float(viewer.numbers()["loss"]) == pytest.approx(expected, rel=1e-2)
     assert viewer.root.bounding_box()["y"] - charts.bounding_box()["y"] < 330
+    viewer.tab("Why")
+    viewer.press("all parameters")
+    expect(viewer.panel).to_contain_text("Example 11 gives")
 
     lab.page.get_by_role("button", name="Open step 5").click()
     expect(lab.page.locator(".widget-label", has_text="step 5")).to_be_visible()
