@@ -212,8 +212,9 @@ class GradientHooks:
             total = self._keep(active, grad)
             if type(total) is LargeCopy:
                 self._copier.claim(tracked, active.run, grad, total)
-            accumulates = active.run.request is None or active.run.request.accumulates
-            adds_to_earlier = accumulates and _holds_gradient(tracked.tensor())
+            run = active.run
+            run.accumulates = run.request.accumulates if run.request else _is_accumulating()
+            adds_to_earlier = run.accumulates and _holds_gradient(tracked.tensor())
             self._log.append(LeafGradient(active.run, tracked.state, total, adds_to_earlier))
             if active.history is not None:
                 active.history.append((tracked.state, (grad,), ()))

@@ -84,6 +84,7 @@ class PassBuilder:
         if entry.state.edge is not None:
             self._set_total(value, grad)
             return
+        self._pass.accumulates = entry.run.accumulates
         if entry.adds_to_earlier and value not in self._leaves:
             self._pass.added_to.append(value)
         if value in self._leaves:

@@ -103,11 +103,17 @@ class UninitialisedMemory:
             storage = storage_of(target)
             is_read = sum(state.storage == storage for state in call.inputs) > 1 + target._is_view()
             if storage in self.unread and not is_read and covers_storage(target):
-                for state in self.unread[storage]:
-                    if not _is_zeros(state):
-                        state.drop_copy()
+                self._drop_copies(self.unread[storage])
         for state in call.inputs:
             self.unread.pop(state.storage, None)
+
+    def _drop_copies(self, states: list[State]) -> None:
+        """A tensor that became a parameter only in the block is surely new. Any other keeps its `data`."""
+        is_new = not states[0].requires_grad and any(state.requires_grad for state in states)
+        with unobserved(), torch.inference_mode(False):
+            for state in states:
+                if norm(kept := state.kept):  # zeros give nothing away
+                    state.drop_copy(kept if isinstance(kept, Tensor) and not is_new else None)
 
     def _with_filling(self, tensor: Tensor) -> Tensor:
         mask = self._unwritten.mask_of(tensor)
@@ -126,12 +132,6 @@ def _overwritten(function: Function, args: Args, kwargs: Kwargs) -> list[Tensor]
     if is_whole or function.name in OVERWRITES or "out" in kwargs:
         return written_tensors(function, args, kwargs)
     return []
-
-
-def _is_zeros(state: State) -> bool:
-    """Zeros give nothing away. A tensor that has no numbers, such as a meta tensor, counts too."""
-    with unobserved(), torch.inference_mode(False):
-        return not norm(state.kept)
 
 
 def _is_colon(key: object) -> bool:

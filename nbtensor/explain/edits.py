@@ -11,7 +11,9 @@ from nbtensor.recording import Op, Value
 
 def as_seen_by(op: Op, value: Value) -> Tensor | None:
     """The numbers that the op's backward uses. For its own result, those are from before any edit."""
-    return value.computed if value.edited and value.op is op else value.data
+    if value.edited and value.op is op:
+        return value.computed
+    return None if value.overwritten is not None else value.data
 
 
 def remarks_on_edits(names: Names) -> Iterator[str]:

@@ -231,6 +231,9 @@ class Value:
     hooked: bool = False
     #: How many of its elements nothing had written yet. The copy has 0 for them; if that is all, it is None.
     uninitialised: int = 0
+    #: The old numbers of an outside tensor that the block overwrote unread. They may be uninitialised, so
+    #: only `data` gives them: they are never drawn, compared or saved.
+    overwritten: Tensor | None = None
     #: Forward mode's derivative of this value.
     tangent: Tensor | None = None
     #: Whether a live session replaced what the op had computed.
@@ -243,7 +246,7 @@ class Value:
     @property
     def data(self) -> Tensor | None:
         """A detached copy of its numbers. None if the tape kept only a sketch of them, or nothing."""
-        return self.kept if isinstance(self.kept, Tensor) else None
+        return self.kept if isinstance(self.kept, Tensor) else self.overwritten
 
     @property
     def data_device(self) -> torch.device:

@@ -64,6 +64,8 @@ class Pass:
     position: int = 0
     #: While a live session is paused in it: how many steps it will have.
     planned: int | None = None
+    #: Whether it added to its leaves' `.grad`, as `backward` does. This is known with no `request` too.
+    accumulates: bool = True
     #: The leaves whose `.grad` held an earlier gradient, to which it added its own.
     added_to: list[Value] = field(default_factory=list)
 

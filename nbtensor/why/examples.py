@@ -12,6 +12,7 @@ from torch import Tensor
 from nbtensor.axes import Axes
 from nbtensor.axes.batches import batch_parts
 from nbtensor.recording import Recording, Value, lookup
+from nbtensor.recording.index import index_of
 from nbtensor.replay.errors import ReplayError, describe_action
 from nbtensor.why.results import Batch, Examples, Flows
 
@@ -61,6 +62,18 @@ class BatchAxes:
         }
 
 
+def _refuse_stacked(recording: Recording, batch: Batch) -> None:
+    """Rows of one tensor that each get a pass share their batch axis, so their examples would be merged."""
+    value = recording.values[batch.value]
+    users = (op for op in index_of(recording).users[value] if op.name in ("unbind", "getitem", "select"))
+    rows = [row for op in users for row in op.outputs if batch.axis and row.shape == value.shape[1:]]
+    if 1 < len(rows) <= len(recording.passes):
+        raise ReplayError(
+            f"The micro-batches are rows of {value.name}, so the tape cannot tell their examples apart. Ask "
+            f"about one with pass_index, or make them with {value.name}.flatten(0, 1).chunk({len(rows)})."
+        )
+
+
 def examples_of(recording: Recording, flows: Flows, axes: BatchAxes) -> Examples:
     shares: dict[int, Tensor] = {}
     for found in flows.passes.values():
@@ -83,6 +96,9 @@ def examples_of(recording: Recording, flows: Flows, axes: BatchAxes) -> Examples
                         "differentiate, or is not linear. Ask about the parameters before or after that op."
                     )
     order = [identity for identity in axes.batches if identity in shares]
+    if len(flows.passes) > 1:
+        for identity in order:
+            _refuse_stacked(recording, axes.batches[identity])
     joined = torch.cat([shares[identity] for identity in order]) if order else torch.zeros(0, device="cpu")
     rest = flows.total - float(joined.double().sum())
     return Examples(joined, [axes.batches[identity] for identity in order], rest)

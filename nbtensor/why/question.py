@@ -155,7 +155,7 @@ def _accumulated(leaf: Value, passes: list[int]) -> list[int]:
     """Those of these passes that add up to what the last left in `.grad`."""
     recording = leaf.recording
     runs = [recording.passes[at] for at in passes]
-    adding = [run for run in runs if run.request is None or run.request.accumulates]
+    adding = [run for run in runs if (run.request or run).accumulates]
     if runs[-1] not in adding:
         return passes[-1:]
     resets = recording.cached(_resets)[index_of(recording).first_states[leaf]]

@@ -1,6 +1,10 @@
 """Memory that nothing has written holds what the process freed last, so no tape may keep it."""
 
+import base64
+import gzip
 import io
+import json
+import re
 import zipfile
 
 import numpy as np
@@ -131,6 +135,10 @@ def test_an_outside_tensor_that_is_overwritten_unread_is_not_kept(overwrite):
     tape, result = record(lambda: overwrite(old))
     assert np.float32(SECRET).tobytes() not in saved_bytes(tape)
     assert tape[result].data.flatten().tolist() == [1, 1, 1, 1]
+    tape.save(file := io.BytesIO())
+    packed = json.loads(zipfile.ZipFile(file).read("viewer.json"))["gzip"]
+    shown = str(tape) + gzip.decompress(base64.b64decode(packed)).decode()
+    assert not re.search(r"\b1\.23e|\b12345\b|\b12300\b", shown)
 
 
 def test_an_outside_tensor_that_was_read_keeps_its_old_numbers(same):

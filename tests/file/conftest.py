@@ -18,7 +18,13 @@ from nbtensor.recording.shared_source import shared_source
 #: The fields that a file leaves out, or that differ because it is a file.
 LEFT_OUT = {"Op.call", "Branch.call", "Recording.catch_up", "Recording.loaded", "Op.jacobians"}
 LEFT_OUT |= {"Recording.revision", "Recording._cache", "Recording.blocks"}
-LEFT_OUT |= {"Recording.program", "Recording.include_source", "Recording.find_module"}
+LEFT_OUT |= {
+    "Recording.program",
+    "Recording.include_source",
+    "Recording.find_module",
+    "Value.overwritten",
+    "Pass.accumulates",
+}
 
 
 class Cube(torch.autograd.Function):

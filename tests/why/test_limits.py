@@ -252,3 +252,22 @@ def test_the_work_for_examples_does_not_grow_with_the_batch(model):
         return sum(event.name in ("aten::mm", "aten::addmm") for event in profile.events())
 
     assert 0 < calls(4) == calls(64)
+
+
+def test_a_pass_of_autograd_grad_after_the_block_adds_nothing():
+    w = torch.ones(2, requires_grad=True)
+    with nt.GradientTape() as tape:
+        loss = (w * 3).sum()
+        loss.backward(retain_graph=True)
+    torch.autograd.grad(loss, w)
+    assert tape.why(w, 0).total == w.grad[0] == 3
+
+
+def test_examples_of_stacked_micro_batches_are_never_merged():
+    model, stacked = nn.Linear(2, 1), torch.randn(2, 3, 2)
+    with nt.GradientTape() as tape:
+        for x in stacked:
+            model(x).square().sum().backward()
+    with pytest.raises(nt.ReplayError, match="rows of stacked"):
+        tape.why().examples.tolist()
+    assert tape.why(pass_index=1).examples.shape == (3,)
