@@ -50,8 +50,10 @@ class _Observer(ReplayObserver):
             try:
                 recorder.start(sys._getframe(3))  # the frame with the `with` statement
                 yield
-            finally:
                 recorder.stop(None)
+            except BaseException as error:  # an interrupt may have come in `stop` itself
+                recorder.stop(error if isinstance(error, KeyboardInterrupt) else None)
+                raise
 
     def around_op(self, op: Op) -> AbstractContextManager[None]:
         return self._retelling.replaying(op)

@@ -49,11 +49,10 @@ class ReplayRecorder(ReplayObserver):
         try:
             self._recorder.start(sys._getframe(3))  # the frame with the `with` statement
             yield
-        except KeyboardInterrupt as interrupt:
-            self._recorder.stop(interrupt)
-            raise
-        finally:
             self._recorder.stop(None)
+        except BaseException as error:  # an interrupt may have come in `stop` itself
+            self._recorder.stop(error if isinstance(error, KeyboardInterrupt) else None)
+            raise
 
     @contextmanager
     def around_op(self, op: Op) -> Iterator[None]:

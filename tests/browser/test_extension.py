@@ -250,7 +250,7 @@ def test_a_files_tab_reaches_every_turn_and_starts_a_kernel_only_for_what_its_bu
         viewer.tab("Gradient")
         largest = tape.all("x @ weight")[76].grad.max().item()
         expect(viewer.panel.get_by_alt_text("Heat map")).to_be_visible(timeout=90_000)
-        shown = viewer.panel.locator("dt:text-is('max') + dd").text_content()
+        shown = viewer.panel.locator("tr:has(th:text-is('max')) [data-of=whole]").text_content()
         assert float(shown.replace(",", "")) == pytest.approx(largest, rel=0.01)
         assert file_kernels(lab) == 1
     finally:

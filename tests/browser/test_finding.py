@@ -75,7 +75,7 @@ def test_search_shows_a_librarys_module_folded_and_the_source_goes_up_and_down(l
     expect(selected(viewer)).to_have_attribute("data-kind", "fold")
     expect(viewer.root.get_by_role("navigation", name="Groups")).to_contain_text("h.3attn")
     viewer.tab("Gradient")
-    expect(viewer.panel).to_contain_text("output of attn · 1 × 3 × 8")
+    expect(viewer.panel).to_contain_text("output of attn · batch 1 × token 3 × feature 8")
     expect(mark).to_have_text("self.c_proj(attn_output)")
     viewer.press("Up to your code")
     expect(mark).to_have_text("model(ids)")

@@ -112,6 +112,7 @@ def test_tensors_slices_and_colours_come_from_the_bundle(show):
     viewer.panel.get_by_alt_text("Heat map").hover(position={"x": 2, "y": 2})
     expect(viewer.panel.locator(".nbt-readout")).to_contain_text("= 42")
     viewer.root.get_by_label("Colour by").select_option("gradient")
+    viewer.go_to(len(tape.steps))
     expect(viewer.root.locator(".nbt-legend")).to_contain_text("Log scale")
 
 

@@ -99,19 +99,33 @@ def test_a_branch_that_would_flip_is_refused_and_the_last_good_numbers_stay(lab)
         """
         x = torch.tensor(2.0, requires_grad=True)
         with nt.GradientTape() as tape:
-            y = x * x.item() if x > 0 else -x
+            y = x * 2 if x > 0 else -x
             y.backward()
         tape.show(tab="What if")
         """
     )
     field(viewer, "x").fill("3")
     expect(number(viewer, "y")).to_have_text("6")
-    expect(viewer.root).to_contain_text("x left torch as a Python number")
     field(viewer, "x").fill("-1")
     expect(viewer.root.get_by_role("alert")).to_contain_text("The branch on line 3")
     expect(number(viewer, "y")).to_have_text("6")
     field(viewer, "x").fill("4")
     expect(viewer.root.get_by_role("alert")).to_have_count(0)
+
+
+def test_a_change_to_a_number_that_left_torch_is_refused(lab):
+    viewer = lab.run(
+        """
+        x = torch.tensor(2.0, requires_grad=True)
+        with nt.GradientTape() as tape:
+            y = x * x.item()
+            y.backward()
+        tape.show(tab="What if")
+        """
+    )
+    field(viewer, "x").fill("3")
+    expect(viewer.root.get_by_role("alert")).to_contain_text("line 3")
+    expect(number(viewer, "y")).to_have_text("4")
 
 
 def test_an_element_changes_in_one_view_alone_and_the_inspector_follows(lab):

@@ -14,6 +14,12 @@ import nbtensor as nt
 from nbtensor.api.tape import recording_of
 
 
+@pytest.fixture(autouse=True)
+def _no_cache_to_empty(monkeypatch):
+    """Accelerate empties the accelerator's cache even on the CPU, and the simulated device has none."""
+    monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
+
+
 class Gradients(transformers.TrainerCallback):
     def __init__(self):
         self.by_step = {}
