@@ -77,6 +77,8 @@ def test_search_shows_a_librarys_module_folded_and_the_source_goes_up_and_down(l
     viewer.tab("Gradient")
     expect(viewer.panel).to_contain_text("output of attn · batch 1 × token 3 × feature 8")
     expect(mark).to_have_text("self.c_proj(attn_output)")
+    viewer.press("Down to the op")
+    expect(mark.first).not_to_have_text("self.c_proj(attn_output)")
     viewer.press("Up to your code")
     expect(mark).to_have_text("model(ids)")
     viewer.root.get_by_role("combobox", name="Frame").select_option(index=1)

@@ -15,8 +15,10 @@ from nbtensor.api.tape import recording_of
 
 
 @pytest.fixture(autouse=True)
-def _no_cache_to_empty(monkeypatch):
-    """Accelerate empties the accelerator's cache even on the CPU, and the simulated device has none."""
+def _no_accelerator(monkeypatch):
+    """These libraries turn to the accelerator even on the CPU, and do not know the simulated one."""
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: None)
     monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
 
 
