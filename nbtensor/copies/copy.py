@@ -87,7 +87,8 @@ def give(copy: Copy, holder: Holder) -> None:
 def is_current(copy: Copy, tensor: Tensor, pick: Pick | None = None) -> bool | None:
     """Whether `tensor` still has the copy's numbers, or None if that cannot be told. It waits for a GPU.
 
-    With `pick`, only the elements that this picks out of a large tensor are compared.
+    With `pick`, only the elements that this picks out of a large tensor are compared. Call it with torch
+    functions off.
     """
     if copy is None or (storage_of(tensor) and is_freed(tensor)):
         return None
@@ -96,7 +97,7 @@ def is_current(copy: Copy, tensor: Tensor, pick: Pick | None = None) -> bool | N
         return array.shape == copy.array.shape and array.tobytes() == copy.array.tobytes()
     if not _is_comparable(tensor):
         return None
-    with unobserved():
+    with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
         if isinstance(copy, SmallCopy):
             return equal_bits(tensor, copy.to_tensor())
         if (kept := copy.kept) is None:
