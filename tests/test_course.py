@@ -61,7 +61,7 @@ def test_a_notebook_is_kept_without_outputs_and_its_links_lead_somewhere(path):
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
     assert set(notebook.metadata) == {"kernelspec", "language_info"}
     prose = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", re.sub(r"```.*?```", "", prose, flags=re.DOTALL))
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", re.sub(r"<!--.*?-->", "", prose, flags=re.DOTALL))
     assert [link for link in links if not (FOLDER / link).exists()] == []
 
 
