@@ -15,6 +15,7 @@ from torch import nn
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import nbtensor as nt
+from nbtensor.common.torch_state import autocast_depth
 
 # An interrupt that lands in a `__del__` is printed and lost, as in any Python program.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -75,6 +76,7 @@ def state_of_torch():
         torch.is_grad_enabled(),
         torch.get_default_dtype(),
         gc.isenabled(),
+        autocast_depth(),
     )
 
 

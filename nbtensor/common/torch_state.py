@@ -1,5 +1,6 @@
 """Torch's thread-wide switches and counters, most of which have no public API."""
 
+import operator
 import random
 import traceback
 from collections.abc import Iterator, Sequence
@@ -29,12 +30,12 @@ def unobserved() -> Iterator[None]:
     Otherwise a tape would record them, a FLOP counter would count them, and selective checkpointing would
     save their results as if they were the program's.
     """
-    is_grad_enabled = torch.is_grad_enabled()
+    before = torch.is_grad_enabled(), autocast_depth()
     with torch_function_off(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
         try:
             yield
         except KeyboardInterrupt as interrupt:
-            _finish_blocks(interrupt, is_grad_enabled)
+            _finish_blocks(interrupt, *before)
             raise
 
 
@@ -42,11 +43,11 @@ def unobserved() -> Iterator[None]:
 def restored_on_interrupt() -> Iterator[None]:
     """For code that changes this thread's modes and switches, as a replay does."""
     is_grad_enabled, is_multithreaded = torch.is_grad_enabled(), torch._C._is_multithreading_enabled()
-    modes = _get_current_function_mode_stack()
+    modes, depth = _get_current_function_mode_stack(), autocast_depth()
     try:
         yield
     except KeyboardInterrupt as interrupt:
-        _finish_blocks(interrupt, is_grad_enabled)
+        _finish_blocks(interrupt, is_grad_enabled, depth)
         torch._C._set_multithreading_enabled(is_multithreaded)
         while torch._C._len_torch_function_stack():
             torch._C._pop_torch_function_stack()
@@ -55,11 +56,20 @@ def restored_on_interrupt() -> Iterator[None]:
         raise
 
 
-def _finish_blocks(interrupt: KeyboardInterrupt, is_grad_enabled: bool) -> None:
+def autocast_depth() -> int:
+    """How many `torch.autocast` blocks are open. With one too many, casts of weights are never renewed."""
+    # One call into C does both, so that no interrupt can come in between.
+    _, depth = map(operator.call, (torch.autocast_increment_nesting, torch.autocast_decrement_nesting))
+    return int(depth)
+
+
+def _finish_blocks(interrupt: KeyboardInterrupt, is_grad_enabled: bool, depth: int) -> None:
     """Ctrl-C can stop `torch.no_grad` or an `ExitStack` as it enters or leaves, so that it undoes nothing."""
     traceback.clear_frames(interrupt.__traceback__)  # this frees torch's guards, which then undo themselves
     with torch_function_off():
         torch._C._set_grad_enabled(is_grad_enabled)
+    for _ in range(autocast_depth() - depth):
+        torch.autocast_decrement_nesting()
 
 
 def accelerator_in_use() -> Any:
