@@ -18,7 +18,7 @@ from nbtensor.common.nests import leaves, map_leaves
 from nbtensor.common.stats import norm
 from nbtensor.common.torch_state import storage_of, unobserved
 from nbtensor.copies.unwritten import Unwritten, covers_storage, differing, filled
-from nbtensor.recording.op_facts import MOVES, OVERWRITES, UNINITIALISED, named
+from nbtensor.recording.op_facts import MOVES, OVERWRITES, UNINITIALISED, leaves_uninitialised, named
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -71,7 +71,7 @@ class UninitialisedMemory:
         with unobserved():
             if function.name in _RESIZES:
                 self._unwritten.mark_growth(targets[0], self._old_nbytes)
-            elif _makes_uninitialised(function, args) and isinstance(result, Tensor):
+            elif leaves_uninitialised(function.name, args) and isinstance(result, Tensor):
                 self._unwritten.drop_freed()
                 self._unwritten.mark(result, True)
             elif expected is None:
@@ -112,18 +112,12 @@ class UninitialisedMemory:
         is_new = not states[0].requires_grad and any(state.requires_grad for state in states)
         with unobserved(), torch.inference_mode(False):
             for state in states:
-                if norm(kept := state.kept):  # zeros give nothing away
+                if norm(kept := state.kept):  # all zeros hold no private data
                     state.drop_copy(kept if isinstance(kept, Tensor) and not is_new else None)
 
     def _with_filling(self, tensor: Tensor) -> Tensor:
         mask = self._unwritten.mask_of(tensor)
         return tensor.detach().clone() if mask is None else filled(tensor, mask, _FILLING)
-
-
-def _makes_uninitialised(function: Function, args: Args) -> bool:
-    if function.name == "new":  # it takes either a shape or the numbers themselves
-        return all(isinstance(arg, int | torch.Size) for arg in args[1:])
-    return function.name in UNINITIALISED
 
 
 def _overwritten(function: Function, args: Args, kwargs: Kwargs) -> list[Tensor]:

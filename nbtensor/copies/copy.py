@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nbtensor.common.elements import why_unreadable
 from nbtensor.common.stats import Kept, Sketch
-from nbtensor.common.torch_state import storage_of, unobserved
+from nbtensor.common.torch_state import autocast_off, storage_of, unobserved
 from nbtensor.copies.bits import checksum, equal_bits, is_freed
 from nbtensor.copies.small import SmallCopy, as_array, is_plain_cpu, small_copy
 
@@ -56,7 +56,7 @@ class LargeCopy(Struct, eq=False):
 
     def set_sketch(self, tensor: Tensor) -> None:
         """Keep only a sketch of this tensor. Its two small parts are arrays until it is read."""
-        with unobserved(), torch._C._DisableAutocast():
+        with unobserved(), autocast_off():
             if why_unreadable(tensor):
                 self.set(None)
                 return

@@ -109,7 +109,11 @@ def adds_infinities(result: Value) -> bool:
 
 def _forward_makes_non_finite(op: Op, seen: Container[Value]) -> bool:
     made = severity(value.kept for value in op.outputs)
-    if not made or leaves_uninitialised(op) or any(value.uninitialised for value in operands(op)):
+    if (
+        not made
+        or leaves_uninitialised(op.name, op.args)
+        or any(value.uninitialised for value in operands(op))
+    ):
         return False
     # Bad numbers from outside count as made by the op that uses them, since no earlier step has shown them.
     known = [value for value in op.inputs if value.op is not None or value in seen or is_deliberate(value)]

@@ -52,8 +52,8 @@ class _Step:
 class Steps:
     """A listener that fills a history. `on_step` follows each new row.
 
-    `on_alarm` is told whether the alarm's update would spoil the weights, and may raise. With `stops`, an
-    update is judged as soon as a pass has made such a gradient.
+    `on_alarm` is told whether the alarm's update would make a weight NaN or infinite, and may raise.
+    With `stops`, an update is judged as soon as a pass has made such a gradient.
     """
 
     def __init__(
@@ -245,9 +245,9 @@ class Steps:
         for alarm in alarms:
             self._history.add_alarm(alarm)
         self.on_judged(step, alarms)
-        spoils = bool(self.update.nonfinite) and not self.update.may_overflow
+        is_nonfinite = bool(self.update.nonfinite) and not self.update.may_overflow
         for alarm in alarms:
-            self._on_alarm(alarm, spoils)
+            self._on_alarm(alarm, is_nonfinite)
 
     def _meet(self, module: nn.Module) -> None:
         """Learn what can be learnt from a call of a module, and end the last update if that is over."""
@@ -312,9 +312,9 @@ class Steps:
     ) -> None:
         __tracebackhide__ = True
         update = self.update
-        spoiled = {key: norm for key, norm in measure(grads, 1.0).items() if not math.isfinite(norm)}
-        if spoiled and not update.origin and self._step is not None and self._alarms.ranks is None:
-            update.norms |= spoiled
+        nonfinite = {key: norm for key, norm in measure(grads, 1.0).items() if not math.isfinite(norm)}
+        if nonfinite and not update.origin and self._step is not None and self._alarms.ranks is None:
+            update.norms |= nonfinite
             self._find_origin(forwards, roots)
             self._raise_alarms(self._step.number)
 

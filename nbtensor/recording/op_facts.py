@@ -78,10 +78,10 @@ def is_linear(op: Op) -> bool:
     return base_name(op) in _LINEAR
 
 
-def leaves_uninitialised(op: Op) -> bool:
-    if op.name == "new":  # it takes either a shape or the numbers themselves
-        return all(isinstance(arg, int | torch.Size) for arg in op.args[1:])
-    return op.name in UNINITIALISED
+def leaves_uninitialised(name: str, args: tuple[Any, ...]) -> bool:
+    if name == "new":  # it takes either a shape or the numbers themselves
+        return all(isinstance(arg, int | torch.Size) for arg in args[1:])
+    return name in UNINITIALISED
 
 
 def runs_users_code(op: Op) -> bool:

@@ -77,7 +77,7 @@ def bind_outputs(tensors: ReplayTensors, op: Op, made: list[Tensor]) -> None:
     fresh = [value for value in op.outputs if value.previous is None]
     for value, tensor in zip(fresh, made, strict=True):
         tensors[value] = tensor
-        if leaves_uninitialised(op):
+        if leaves_uninitialised(op.name, op.args):
             with torch_function_off():
                 kept = value.data if value.shape == tensor.shape else None
                 numbers = torch.zeros_like(tensor) if kept is None else kept

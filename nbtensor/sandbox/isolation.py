@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 
-from nbtensor.capture import describe, nodes_below, push_mode, replace_mode, written_tensors
+from nbtensor.capture import AccumulateGrad, describe, nodes_below, push_mode, replace_mode, written_tensors
 from nbtensor.common.devices import autocast_devices, default_device
 from nbtensor.common.interrupts import context_manager
 from nbtensor.common.torch_state import (
@@ -96,7 +96,7 @@ class ReplaySubstitution(DeepSubstitution):
         Returns False if the graph reaches one of the user's own leaves, whose `.grad` a pass would change.
         """
         for node in nodes_below(outputs, stop=lambda node: self._mark in node.metadata):
-            if isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
+            if isinstance(node, AccumulateGrad):
                 if self._find(node.variable) is not None:
                     return False
             elif self._mark not in node.metadata:
