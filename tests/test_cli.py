@@ -128,7 +128,7 @@ def test_a_script_that_does_not_compile_leaves_the_last_tape(run):
         ("record -o memory://cli/model.pt s.py", "memory://cli/model.pt", "memory://cli/model.nbtape"),
     ],
 )
-def test_a_file_that_the_script_wrote_is_never_replaced(run, line, written, tape):
+def test_a_file_that_the_script_wrote_is_never_replaced(run, memory, line, written, tape):
     for name in "old.nbtape", "old-2.nbtape":
         Path(name).write_text("earlier")
     script = f"import fsspec\nwith fsspec.open({written!r}, 'w') as file: file.write('weights')\n"

@@ -5,7 +5,6 @@ import io
 import os
 from xml.etree import ElementTree
 
-import fsspec
 import matplotlib
 import pygraphviz
 import pytest
@@ -179,13 +178,12 @@ def test_a_pdf_has_a_page_for_each_step(tape):
     assert [page.extract_text().split()[0] for page in pages] == ["Start", "Forward", "Forward"]
 
 
-def test_a_loaded_tape_exports_like_the_original_to_any_place(tape, tmp_path):
+def test_a_loaded_tape_exports_like_the_original_to_any_place(tape, tmp_path, memory):
     tape.save(tmp_path / "run.nbtape")
     nt.load(tmp_path / "run.nbtape").export("memory://run.svg")
     with open(tmp_path / "run.svg", "wb") as file:
         tape.export(file)
-    assert fsspec.filesystem("memory").cat("run.svg") == (tmp_path / "run.svg").read_bytes()
-    fsspec.filesystem("memory").rm("run.svg")
+    assert memory.cat("run.svg") == (tmp_path / "run.svg").read_bytes()
 
 
 @pytest.mark.parametrize(

@@ -5,18 +5,10 @@ import io
 import os
 import stat
 
-import fsspec
 import pytest
 import safetensors.torch
 
 import nbtensor as nt
-
-
-@pytest.fixture
-def memory():
-    system = fsspec.filesystem("memory")
-    yield system
-    system.store.clear()
 
 
 @pytest.fixture
