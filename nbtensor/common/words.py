@@ -24,6 +24,16 @@ def first_few(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
+def has_operator(expression: str, operators: str) -> bool:
+    """Whether one of `operators` stands outside all brackets."""
+    depth = 0
+    for character in expression:
+        depth += (character in "([{") - (character in ")]}")
+        if depth == 0 and character in operators:
+            return True
+    return False
+
+
 def counted(count: int, one: str, several: str = "") -> str:
     """Such as "1 op" or "2,000 ops". Give `several` where the plural is not made with an s."""
     return f"{count:,} {one if count == 1 else several or one + 's'}"

@@ -9,7 +9,8 @@ from nbtensor.common.nests import leaves
 from nbtensor.explain import notation
 from nbtensor.explain.arguments import Slot
 from nbtensor.explain.evaluation import Outcome
-from nbtensor.explain.explanation import Formula, Panel, Picture, Term, joined
+from nbtensor.explain.explanation import Panel, Picture, Term, joined
+from nbtensor.explain.formula import Formula
 from nbtensor.explain.names import Names
 from nbtensor.explain.templates import Templates
 
@@ -19,9 +20,10 @@ def closed_form_term(outcomes: list[Outcome], positions: tuple[int, ...], grad: 
     first, value = outcomes[0], outcomes[0].application.input
     fills = [Templates(outcome, names) for outcome in outcomes]
     parts = list(map(_right_side, outcomes, fills))
+    result = grad[:, None] if _is_matrix_times_vector(first) else grad
     formula = Formula(
         names.equation(value, " + ".join(part.rule for part in parts)),
-        " + ".join(part.numbers for part in parts) + " = " + notation.number_or_shape(grad, grad.shape),
+        " + ".join(part.numbers for part in parts) + " = " + notation.number_or_shape(result, grad.shape),
         tuple(dict.fromkeys(definition for part in parts for definition in part.where)),
     )
     text, row = _sentence(first, fills[0]), _picture(first, fills[0])
@@ -38,7 +40,7 @@ def _right_side(outcome: Outcome, fill: Templates) -> Formula:
     rule, worked = outcome.application.rule, outcome.worked
     latex = worked.latex or rule.latex
     if outcome.slope is None:
-        sides = [fill.symbols(latex), fill.numbers(latex)]
+        sides = [fill.symbols(latex), fill.numbers(latex, grad_as_column=_is_matrix_times_vector(outcome))]
     else:
         slope = fill.symbols(latex, colour=False)
         slope = rf"\overline{{{slope}}}" if _conjugates(outcome) else notation.factor(slope)
@@ -57,6 +59,12 @@ def _right_side(outcome: Outcome, fill: Templates) -> Formula:
     if _takes_real_part(outcome):
         sides = [rf"\operatorname{{Re}}\left({side}\right)" for side in sides]
     return Formula(sides[0], sides[1], tuple(fill.symbols(line) for line in worked.where or rule.where))
+
+
+def _is_matrix_times_vector(outcome: Outcome) -> bool:
+    """Then the vector and the product are written as columns, as on paper. Any other vector is a row."""
+    latex = outcome.worked.latex or outcome.application.rule.latex
+    return latex.endswith("@ {grad}") and outcome.above.ndim == outcome.grad.ndim == 1
 
 
 def _sentence(outcome: Outcome, fill: Templates) -> str:

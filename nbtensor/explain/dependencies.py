@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 import nbtensor.explain.rules  # noqa: F401 (importing the rules registers them)
 from nbtensor.explain.evaluation import Application, Declined, applications, evaluate, plain_arithmetic
-from nbtensor.recording import Op
+from nbtensor.recording import Op, Value
 
 MAX_RESULT = 256
 MAX_INPUT = 4096
@@ -38,19 +39,21 @@ def dependencies(op: Op, output: int = 0, jacobians: Mapping[int, Tensor] | None
 
 def _by_rule(op: Op, output: int, position: int) -> Tensor | None:
     for application in applications(op, position):
-        try:
-            # Probe with zeros first: a NaN that comes from the op's own numbers would look like a mark.
-            if not _reached(application, output, None).any():
-                elements = range(op.outputs[output].shape.numel())
-                return torch.stack([_reached(application, output, element) for element in elements])
-        except Declined:
-            continue
+        with suppress(Declined):
+            return marks_by(application, op.outputs[output])
     return None
 
 
-def _reached(application: Application, output: int, element: int | None) -> Tensor:
+def marks_by(application: Application, result: Value) -> Tensor:
+    """One rule's marks for one result. Raises `Declined` if it cannot give them."""
+    # Probe with zeros first: a NaN that comes from the op's own numbers would look like a mark.
+    if _reached(application, result, None).any():
+        raise Declined("the op's own numbers are not finite")
+    return torch.stack([_reached(application, result, element) for element in range(result.shape.numel())])
+
+
+def _reached(application: Application, result: Value, element: int | None) -> Tensor:
     """The input elements that a gradient from one element reaches. A NaN gets past a slope of 0."""
-    result = application.op.outputs[output]
     dtype = torch.promote_types(result.dtype, torch.float32)
     probe = torch.zeros(result.shape, dtype=dtype, device=result.data_device)
     if element is not None:

@@ -25,6 +25,7 @@ from nbtensor.explain.explanation import Explanation, Term
 from nbtensor.explain.general import general_term
 from nbtensor.explain.names import Names
 from nbtensor.explain.registry import rules_for
+from nbtensor.explain.rule_jacobians import with_jacobian, with_jacobian_by_base
 from nbtensor.explain.sums import sum_of_uses
 from nbtensor.explain.views import ViewWrite, rewritten_base
 from nbtensor.recording import Contribution, Op, Value
@@ -130,7 +131,8 @@ def _term(value: Value, part: Contribution, step: _Step, jacobians: Mapping[int,
         if base and (above := gradients[base]) is not None:
             return _through_view(value, part, ViewWrite.of(op, base, above), step)
         outcomes, grad = _by_rule(step, part.positions, [gradients.get(v) for v in op.outputs], part.data)
-        return closed_form_term(outcomes, part.positions, grad, names)
+        term = closed_form_term(outcomes, part.positions, grad, names)
+        return with_jacobian(term, outcomes, gradients, names)
     except Declined as declined:
         known = [jacobians[at] for at in part.positions if at in jacobians]
         jacobian = torch.stack(known).sum(0) if known else None
@@ -142,12 +144,14 @@ def _through_view(value: Value, part: Contribution, write: ViewWrite, step: _Ste
     upstream = [write.upstream, *(None for _ in op.outputs[1:])]
     if value is not write.base.previous:
         outcomes, grad = _by_rule(step, part.positions, upstream, part.data)
-        return closed_form_term(outcomes, part.positions, grad, names)
+        term = closed_form_term(outcomes, part.positions, grad, names)
+        return with_jacobian_by_base(term, outcomes, write, names)
     outcomes, grad = _by_rule(step, (0,), upstream, recorded=None)
     whole = write.base_gradient(grad)
     if part.data is not None and not agrees(whole, part.data, [write.above], step.precision):
         raise Declined(DISAGREES)
-    return write.base_term(closed_form_term(outcomes, (0,), grad, names), part.positions, whole, names)
+    term = write.base_term(closed_form_term(outcomes, (0,), grad, names), part.positions, whole, names)
+    return with_jacobian_by_base(term, outcomes, write, names)
 
 
 def _by_rule(

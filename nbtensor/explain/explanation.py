@@ -1,18 +1,27 @@
 """An explanation of one backward step, as uncoloured data."""
 
+import operator
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 from torch import Tensor
 
 from nbtensor.common.words import counted, shape_text
+from nbtensor.explain.formula import Formula, equations
+from nbtensor.explain.jacobian import Element, Jacobian
 from nbtensor.explain.notation import number_in_words, shorten, uncoloured
 from nbtensor.recording import Op, Saved, Value
-from nbtensor.recording.op_facts import base_name
+from nbtensor.recording.op_facts import MAX_JACOBIAN_SIDE, base_name
+from nbtensor.recording.turns import turn_name
 
 Role = Literal["upstream", "local", "result"]
 MAX_LISTED = 6
+NO_JACOBIAN = (
+    f"A Jacobian needs at most {MAX_JACOBIAN_SIDE} elements on each side, real and finite numbers that the "
+    "tape kept, and an op that has a rule or that torch can run again."
+)
 #: Ops that make a tensor of a Python number, and save that.
 _WRAPPING = {"mul", "multiply", "div", "divide", "true_divide", "pow"}
 
@@ -34,25 +43,12 @@ def joined(panels: list[Panel], sign: str) -> Picture:
     return tuple(item for panel in panels for item in (sign, panel))[1:]
 
 
-@dataclass(frozen=True, slots=True)
-class Formula:
-    r"""LaTeX in which `\upstream{…}` and `\local{…}` mark the parts for a viewer to colour.
-
-    `rule` is the equation in the user's names. `numbers` continues it after an equals sign, with
-    a number for each scalar and a shape for each tensor. `where` defines any other symbols.
-    """
-
-    rule: str
-    numbers: str
-    where: tuple[str, ...] = ()
-
-
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Term:
     """What an op passed back to one of its arguments, and why.
 
     With `closed_form`, a rule computed `grad` by the formula shown. Without, `grad` is the recorded
-    contribution, `reason` says why no rule was used, and `jacobian` is there if it is small.
+    contribution, and `reason` says why no rule was used.
     `positions` index `op.inputs`, and `summed_axes` are those summed to undo broadcasting.
     """
 
@@ -64,8 +60,25 @@ class Term:
     formula: Formula
     picture: Picture
     summed_axes: tuple[int, ...] = ()
-    jacobian: Tensor | None = None
     reason: str = ""
+    #: Works the Jacobian out on first use, since that applies the rule once for each row.
+    find_jacobian: Callable[[], Jacobian | None] | None = None
+
+    @property
+    def jacobian(self) -> Tensor | None:
+        """A row for each element of the op's results, and a column for each of the input, if it is small."""
+        found = self.find_jacobian and self.find_jacobian()
+        return found.matrix if found else None
+
+    def element(self, *index: int) -> Element:
+        """One element of `grad`, as a sum of products. There is one wherever there is a `jacobian`."""
+        name, shape = self.input.name, self.input.shape
+        given = [operator.index(at) for at in index]
+        if len(given) != len(shape) or any(not -n <= at < n for at, n in zip(given, shape, strict=True)):
+            raise IndexError(f"{name} has no element {given}: its shape is {list(shape)}.")
+        if not (found := self.find_jacobian and self.find_jacobian()):
+            raise ValueError(f"The gradient of {name} cannot be written out by element. {NO_JACOBIAN}")
+        return found.element(tuple(at % n for at, n in zip(given, shape, strict=True)))
 
     @property
     def latex(self) -> str:
@@ -78,7 +91,7 @@ class Term:
         return uncoloured(self.formula.numbers)
 
     def __repr__(self) -> str:
-        return f"<Term {self.input.name}: {self.text}>"
+        return f"<Term {turn_name(self.input)}: {self.text}>"
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -91,7 +104,7 @@ class Sum:
     picture: Picture
 
     def __repr__(self) -> str:
-        return f"<Sum {self.value.name}: {self.text}>"
+        return f"<Sum {turn_name(self.value)}: {self.text}>"
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -127,7 +140,7 @@ class Explanation:
             return f"{self.op.name} saved no tensors for its backward pass."
         # Give the value's shape, not the saved view's: `linear` saves its weight transposed.
         names = [
-            f"{shorten(saved.value.name)} ({shape_text(saved.value.shape)})"
+            f"{shorten(turn_name(saved.value))} ({shape_text(saved.value.shape)})"
             for saved in self.saved
             if saved.value
         ]
@@ -148,7 +161,7 @@ class Explanation:
         return equations([part.formula for part in self._parts()])
 
     def __str__(self) -> str:
-        lines = [f"{term.input.name}: {term.text}" for term in self.terms]
+        lines = [f"{turn_name(term.input)}: {term.text}" for term in self.terms]
         lines += [total.text for total in self.sums]
         return "\n  ".join(filter(None, [self._title(), *lines, self.note, self.saved_text]))
 
@@ -172,19 +185,8 @@ class Explanation:
         return [*self.terms, *self.sums]
 
     def _title(self) -> str:
-        call = f"{self.op.name}({', '.join(value.name for value in self.op.inputs)})"
+        call = f"{self.op.name}({', '.join(map(turn_name, self.op.inputs))})"
         return f"Backward through {call}"
-
-
-def _lines(formula: Formula) -> list[str]:
-    where = [rf"& \quad \text{{where }} {definition}" for definition in formula.where]
-    return [uncoloured(line) for line in (f"& {formula.rule} = {formula.numbers}", *where)]
-
-
-def equations(formulas: list[Formula]) -> str:
-    """The formulas one under another, in LaTeX that needs only amsmath."""
-    lines = [line for formula in formulas for line in _lines(formula)]
-    return "\\begin{aligned}\n" + " \\\\\n".join(lines) + "\n\\end{aligned}" if lines else ""
 
 
 def _markdown(text: str) -> str:

@@ -1,16 +1,14 @@
 """The term for an op that no rule covers: a vector-Jacobian product, with the gradient torch computed."""
 
-import torch
 from torch import Tensor
 
 from nbtensor.explain import notation
-from nbtensor.explain.agreement import agrees, op_precision
-from nbtensor.explain.explanation import Formula, Panel, Picture, Term
+from nbtensor.explain.explanation import Panel, Picture, Term
+from nbtensor.explain.formula import Formula
+from nbtensor.explain.jacobian import Reached, checked
 from nbtensor.explain.names import Names
-from nbtensor.recording import Contribution, Op, Value
-
-#: The gradient of each output that the pass reached; None where it was not kept.
-Reached = dict[Value, Tensor | None]
+from nbtensor.recording import Contribution, Value
+from nbtensor.recording.op_facts import float_results
 
 
 def general_term(
@@ -18,13 +16,12 @@ def general_term(
 ) -> Term:
     op = names.op
     reached = list(upstream.items()) or [(op.outputs[0], None)]
-    vector = _vector(op, upstream) if jacobian is not None else None
-    if vector is None or not _reproduces(op, vector, jacobian, part.data):
-        jacobian = None
+    found = checked(names, value, float_results(op), upstream, jacobian, part.data)
+    jacobian = found.matrix if found else None
     passed = Panel("passed on", part.data, "result")
     picture: Picture = (*(Panel("from above", grad, "upstream") for _, grad in reached), "→", passed)
-    if jacobian is not None:
-        factors = Panel("from above", vector, "upstream"), "@", Panel("Jacobian", jacobian, "local")
+    if found:
+        factors = Panel("from above", found.above, "upstream"), "@", Panel("Jacobian", jacobian, "local")
         picture = (*factors, "=", passed)
     rule, numbers = zip(*(_product(*pair, value, jacobian, names) for pair in reached), strict=True)
     formula = Formula(
@@ -32,7 +29,18 @@ def general_term(
         " + ".join(numbers) + " = " + notation.number_or_shape(part.data, value.shape),
     )
     text = _sentence(value, part.data, reason, names)
-    return Term(value, part.positions, part.data, False, text, formula, picture, (), jacobian, reason)
+    return Term(
+        value,
+        part.positions,
+        part.data,
+        False,
+        text,
+        formula,
+        picture,
+        (),
+        reason,
+        (lambda: found) if found else None,
+    )
 
 
 def _sentence(value: Value, grad: Tensor | None, reason: str, names: Names) -> str:
@@ -65,27 +73,13 @@ def _product(
         return rule, numbers
     rows, columns = output.shape.numel(), value.shape.numel()
     sign = r"\cdot" if rows == 1 else r"\mathbin{@}"
+    # With several results, the Jacobian has the rows of them all.
+    jacobian = jacobian if jacobian is not None and len(jacobian) == rows else None
     matrix = notation.factor(notation.number_or_shape(jacobian, (rows, columns)))
+    above_as_row = grad.to_dense().flatten() if grad is not None and rows <= notation.MAX_SIDE else None
     if jacobian is None and rows == columns == 1:
         matrix = local
     return (
         rf"\upstream{{{names.gradient(output)}}} {sign} \local{{{local}}}",
-        rf"\upstream{{{notation.number_or_shape(grad, (rows,))}}} {sign} \local{{{matrix}}}",
+        rf"\upstream{{{notation.number_or_shape(above_as_row, (rows,))}}} {sign} \local{{{matrix}}}",
     )
-
-
-def _vector(op: Op, upstream: Reached) -> Tensor:
-    """The gradients of the floating outputs in one row, as a Jacobian's rows are ordered."""
-    parts = [
-        torch.zeros(value.shape, dtype=value.dtype, device=value.data_device) if grad is None else grad
-        for value, grad in ((output, upstream.get(output)) for output in op.outputs)
-        if value.dtype.is_floating_point and (value is op.outputs[0] or value.previous is None)
-    ]
-    return torch.cat([part.to_dense().reshape(1, -1) for part in parts], dim=1)
-
-
-def _reproduces(op: Op, vector: Tensor, jacobian: Tensor | None, recorded: Tensor | None) -> bool:
-    if jacobian is None or recorded is None or jacobian.shape != (vector.numel(), recorded.numel()):
-        return False
-    product = (vector.to(jacobian) @ jacobian).reshape(recorded.shape)
-    return agrees(product, recorded, [vector], op_precision(op))

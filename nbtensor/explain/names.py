@@ -7,6 +7,7 @@ from functools import cached_property
 from nbtensor.explain import notation
 from nbtensor.recording import Op, Value
 from nbtensor.recording.lookup import shows_axis_names
+from nbtensor.recording.turns import turn_name
 
 MAX_PATH = 20
 
@@ -21,27 +22,29 @@ class Names:
     def word(self, value: Value) -> str:
         return notation.shorten(self._name(value)) + ("′" if self._is_primed(value) else "")
 
-    def symbol(self, value: Value) -> str:
+    def symbol(self, value: Value, index: Sequence[int | str] = ()) -> str:
+        """With an `index`, one of its elements."""
         written = notation.symbol(self._name(value))
-        return f"{{{written}}}'" if self._is_primed(value) else written
+        written = f"{{{written}}}'" if self._is_primed(value) else written
+        return f"{written}[{', '.join(map(str, index))}]" if index else written
 
     def axes(self, value: Value, axes: Sequence[int]) -> str:
         """Some of a value's axes, by name where they have one."""
         is_named = axes and shows_axis_names(value.recording) and max(axes) < len(value.shape)
         return notation.axes_in_words(axes, value.axes if is_named else ())
 
-    def gradient(self, value: Value) -> str:
-        return notation.partial(self._target, self.symbol(value))
+    def gradient(self, value: Value, index: Sequence[int | str] = ()) -> str:
+        return notation.partial(self._target, self.symbol(value, index))
 
-    def equation(self, value: Value, right: str) -> str:
+    def equation(self, value: Value, right: str, index: Sequence[int] = ()) -> str:
         """Equate a gradient to one contribution, or add the contribution if there are others."""
         gradient = value.gradients.get(self.pass_index)
         alone = gradient is None or (len(gradient.contributions) == 1 and not gradient.partial)
-        return " ".join((self.gradient(value), "=" if alone else r"\mathrel{+}=", right))
+        return " ".join((self.gradient(value, index), "=" if alone else r"\mathrel{+}=", right))
 
     @cached_property
     def symbols(self) -> set[str]:
-        return {notation.symbol(value.name).strip() for value in (*self.op.inputs, *self.op.outputs)}
+        return {notation.symbol(turn_name(value)).strip() for value in (*self.op.inputs, *self.op.outputs)}
 
     @cached_property
     def has_complex(self) -> bool:
@@ -50,16 +53,16 @@ class Names:
     def _name(self, value: Value) -> str:
         """Inside its own module, a parameter deep in a model needs no path."""
         is_deep = value.kind in ("parameter", "buffer") and len(value.name) > MAX_PATH
-        return value.name.removeprefix(f"{self.op.module}.") if is_deep else value.name
+        return value.name.removeprefix(f"{self.op.module}.") if is_deep else turn_name(value)
 
     def _is_primed(self, value: Value) -> bool:
-        """In `h = relu(h)`, the result is written h′, since the input has the same name."""
+        """After `h.relu_()`, the result is written h′, since the input has the same name and turn."""
         return value in self._primed
 
     @cached_property
     def _primed(self) -> set[Value]:
-        taken = {value.name for value in self.op.inputs}
-        return {value for value in self.op.outputs if value.name in taken}
+        taken = set(map(turn_name, self.op.inputs))
+        return {value for value in self.op.outputs if turn_name(value) in taken}
 
     @cached_property
     def _target(self) -> str:
@@ -68,8 +71,8 @@ class Names:
         seed = roots[0].gradients.get(self.pass_index) if len(roots) == 1 else None
         if not seed or notation.scalar(seed.total) != 1:
             return r"\mathcal{L}"
-        # A loop that ends in `h.backward()` has earlier values called h, and ∂h/∂h would read as 1.
+        # With `h *= w` and then `h.backward()`, earlier values are called h too, and ∂h/∂h would read as 1.
         own = (*self.op.inputs, *self.op.outputs)
-        shares_name = roots[0] not in own and any(value.name == roots[0].name for value in own)
+        shares_name = roots[0] not in own and turn_name(roots[0]) in map(turn_name, own)
         written = self.symbol(roots[0])
         return rf"{{{written}}}_{{\mathrm{{last}}}}" if shares_name else written

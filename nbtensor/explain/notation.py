@@ -1,5 +1,6 @@
 """How names, numbers and shapes are written, in LaTeX and in words."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -12,8 +13,12 @@ from itertools import groupby
 from torch import Tensor
 
 from nbtensor.common import words
+from nbtensor.common.words import has_operator
+from nbtensor.recording.turns import SUBSCRIPTS
 
 MAX_NAME = 36
+#: A matrix with no more rows or columns than this is written out, as is a vector of that length.
+MAX_SIDE = 6
 _digits = ContextVar("digits", default=3)
 
 _GREEK_NAMES = (
@@ -36,6 +41,7 @@ _IN_MATH = {
     "∂": r"{\partial}",
     "∇": r"{\nabla}",
     "′": r"{}^{\prime}",
+    **{subscript: f"{{}}_{{{digit}}}" for digit, subscript in enumerate(SUBSCRIPTS)},
 }
 #: Letters beyond ASCII that KaTeX can set as text: accented Latin, Cyrillic, kana, Han and Hangul.
 _LETTERS = re.compile("[À-ÖØ-öø-ɏЀ-ӿぁ-ヿ一-龯가-힣]")
@@ -45,6 +51,8 @@ _LETTERS = re.compile("[À-ÖØ-öø-ɏЀ-ӿぁ-ヿ一-龯가-힣]")
 def symbol(name: str) -> str:
     """Write a user's name or expression so that it stays text, whatever it contains."""
     name = shorten(name)
+    if (stem := name.rstrip(SUBSCRIPTS)) and stem != name:
+        return f"{{{symbol(stem)}}}_{{{unicodedata.normalize('NFKC', name[len(stem) :])}}}"
     if len(name) == 1 and name.isascii() and name.isalpha():
         return name
     if re.fullmatch(r"[A-Za-z_][\w.]*", name, re.ASCII):
@@ -70,16 +78,6 @@ def shorten(name: str) -> str:
     """A name on one line, without its middle if it is long."""
     name = " ".join(name.split())
     return name if len(name) <= MAX_NAME else re.sub(" ?… ?", "…", words.shorten(name, MAX_NAME, tail=14))
-
-
-def has_operator(expression: str, operators: str) -> bool:
-    """Whether one of `operators` stands outside all brackets."""
-    depth = 0
-    for character in expression:
-        depth += (character in "([{") - (character in ")]}")
-        if depth == 0 and character in operators:
-            return True
-    return False
 
 
 def partial(of: str, by: str) -> str:
@@ -142,8 +140,22 @@ def scalar_in_words(tensor: Tensor | None, form: str = "{}") -> str:
 
 
 def number_or_shape(tensor: Tensor | None, sizes: Sequence[int]) -> str:
-    value = scalar(tensor)
-    return number(value) if value is not None else shape(sizes) if sizes else "?"
+    """A scalar's number, a small matrix or row written out, or else the shape."""
+    if (value := scalar(tensor)) is not None:
+        return number(value)
+    if tensor is not None and (rows := _rows(tensor)):
+        cells = r" \\ ".join(" & ".join(map(number, row)) for row in rows)
+        # In braces, its minus signs do not make it look like a difference.
+        return rf"{{\begin{{bmatrix}} {cells} \end{{bmatrix}}}}"
+    return shape(sizes) if sizes else "?"
+
+
+def _rows(tensor: Tensor) -> list[list[complex]]:
+    """Empty unless the tensor is a small vector or matrix, but for leading axes of size 1."""
+    *leading, rows, columns = (1, *tensor.shape)
+    if math.prod(leading) != 1 or not (0 < rows <= MAX_SIDE and 0 < columns <= MAX_SIDE):
+        return []
+    return tensor.to_dense().reshape(rows, columns).tolist()
 
 
 def axes_in_words(axes: Sequence[int], names: Sequence[str | None] = ()) -> str:

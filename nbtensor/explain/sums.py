@@ -8,9 +8,11 @@ from torch import Tensor
 from nbtensor.common.elements import add, dense
 from nbtensor.explain import notation
 from nbtensor.explain.agreement import agrees, precision
-from nbtensor.explain.explanation import Formula, Panel, Sum, joined
+from nbtensor.explain.explanation import Panel, Sum, joined
+from nbtensor.explain.formula import Formula
 from nbtensor.explain.names import Names
 from nbtensor.recording import Op, Recording, Value
+from nbtensor.recording.turns import turn_name
 
 #: A weight in a long loop has thousands of uses. Beyond this many, the rest are shown as one.
 MAX_SHOWN = 6
@@ -50,7 +52,7 @@ def sum_of_uses(value: Value, names: Names) -> Sum:
 
 
 def _label(op: Op, users: list[Op], recording: Recording) -> str:
-    """An op's name, with its turn of a loop or its line if another of the users has that name too."""
+    """The name of an op's result, with its turn or its line if another of the users has that name too."""
     name = _name(op)
     same_name = [other for other in users if other is not op and _name(other) == name]
     if any(_call_site(other) == _call_site(op) for other in same_name):
@@ -59,7 +61,7 @@ def _label(op: Op, users: list[Op], recording: Recording) -> str:
 
 
 def _name(op: Op) -> str:
-    return notation.shorten(op.outputs[0].name if op.outputs else op.name)
+    return notation.shorten(turn_name(op.outputs[0]) if op.outputs else op.name)
 
 
 def _call_site(op: Op) -> object:

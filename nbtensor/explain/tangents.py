@@ -8,7 +8,8 @@ from torch import Tensor
 from nbtensor.explain import notation
 from nbtensor.explain.agreement import agrees, op_precision
 from nbtensor.explain.evaluation import Declined, applications, evaluate, plain_arithmetic
-from nbtensor.explain.explanation import Formula, Panel, Picture
+from nbtensor.explain.explanation import Panel, Picture
+from nbtensor.explain.formula import Formula
 from nbtensor.explain.names import Names
 from nbtensor.explain.templates import Templates
 from nbtensor.recording import Op, Value

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Size, Tensor
 
-from nbtensor.common.words import capitalised, shape_text
+from nbtensor.common.words import capitalised, has_operator, shape_text
 from nbtensor.explain import notation
 from nbtensor.explain.edits import as_seen_by
 from nbtensor.explain.evaluation import Outcome
@@ -61,8 +61,13 @@ class Templates:
     def symbols(self, template: str, colour: bool = True) -> str:
         return self._latex(template, self._symbol, colour)
 
-    def numbers(self, template: str) -> str:
-        return self._latex(template, self._number, colour=True)
+    def numbers(self, template: str, grad_as_column: bool = False) -> str:
+        def write(key: str, item: Any) -> str:
+            if grad_as_column and key == "grad" and item.tensor is not None:
+                item = OutputGradient(item.value, item.tensor.to_dense()[:, None])
+            return self._number(key, item)
+
+        return self._latex(template, write, colour=True)
 
     def words(self, template: str, numbers: bool = True) -> str:
         def fill(match: re.Match[str]) -> str:
@@ -156,4 +161,5 @@ def _coloured(key: str, item: Any, write: Callable[[str, Any], str], colour: boo
 
 def _operand(number: str) -> str:
     """Bracket a number that would be misread after a minus sign or under an exponent."""
-    return f"({number})" if "times 10^" in number or notation.has_operator(number, "+-") else number
+    is_power = "times 10^" in number and r"\begin" not in number
+    return f"({number})" if is_power or has_operator(number, "+-") else number

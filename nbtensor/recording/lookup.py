@@ -9,10 +9,13 @@ from nbtensor.common.elements import is_inexact
 from nbtensor.recording.graph import Group, Op, Value
 from nbtensor.recording.op_facts import enclosing
 from nbtensor.recording.timeline import Recording
+from nbtensor.recording.turns import by_turn_name
 
 
 def by_name(recording: Recording, name: str) -> Value:
     """The newest value with this name, or else the main output of the module with this path."""
+    if value := by_turn_name(recording, name):
+        return value
     found = full_name(recording, name)
     if found in recording.names:
         return newest(recording, recording.names[found])
@@ -20,6 +23,8 @@ def by_name(recording: Recording, name: str) -> Value:
 
 
 def all_by_name(recording: Recording, name: str) -> list[Value]:
+    if value := by_turn_name(recording, name):
+        return [value]
     found = full_name(recording, name)
     if found not in recording.names:
         return module_outputs(recording, [found])

@@ -6,6 +6,9 @@ import torch
 
 from nbtensor.recording.graph import Group, Op, Value
 
+#: The most rows or columns of a Jacobian that is worked out for one op. A larger one is unreadable.
+MAX_JACOBIAN_SIDE = 64
+
 
 def named(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -87,6 +90,12 @@ def leaves_uninitialised(name: str, args: tuple[Any, ...]) -> bool:
 def runs_users_code(op: Op) -> bool:
     """Whether running the op, or its backward, may call the user's own code."""
     return op.kind in ("custom", "opaque") or op.overridden or op.name in ("apply_", "map_")
+
+
+def float_results(op: Op) -> list[Value]:
+    """The real floating tensors that the op returned, and not others that it wrote to."""
+    returned = (value for value in op.outputs if value is op.outputs[0] or value.previous is None)
+    return [value for value in returned if value.dtype.is_floating_point]
 
 
 def enclosing(op: Op) -> list[Group]:

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from nbtensor.common.nests import leaves, map_leaves
 from nbtensor.recording import Op, Value
+from nbtensor.recording.op_facts import MAX_JACOBIAN_SIDE, float_results
 
-#: The most elements that the outputs together, or one input, may have: a larger matrix is unreadable.
-MAX_SIDE = 64
 #: The most elements in all inputs, which bounds the work of each run.
 MAX_INPUT = 4096
 
@@ -21,7 +20,7 @@ def local_jacobians(op: Op) -> dict[int, Tensor]:
     A matrix has a column per element of that input, and a row per element of the op's floating
     results, one result after another. An op that cannot safely be run again has none.
     """
-    wanted = [at for at in sorted(op.differentiable) if 0 < op.inputs[at].shape.numel() <= MAX_SIDE]
+    wanted = [at for at in sorted(op.differentiable) if 0 < op.inputs[at].shape.numel() <= MAX_JACOBIAN_SIDE]
     if not wanted or not _is_small(op) or not _is_repeatable(op):
         return op.jacobians or {}
     try:
@@ -32,15 +31,9 @@ def local_jacobians(op: Op) -> dict[int, Tensor]:
         return {}
 
 
-def _results(op: Op) -> list[Value]:
-    """The floating tensors that the op returned, and not others that it wrote to."""
-    returned = (value for value in op.outputs if value is op.outputs[0] or value.previous is None)
-    return [value for value in returned if value.dtype.is_floating_point]
-
-
 def _is_small(op: Op) -> bool:
-    rows = sum(value.shape.numel() for value in _results(op))
-    return 0 < rows <= MAX_SIDE and sum(value.shape.numel() for value in op.inputs) <= MAX_INPUT
+    rows = sum(value.shape.numel() for value in float_results(op))
+    return 0 < rows <= MAX_JACOBIAN_SIDE and sum(value.shape.numel() for value in op.inputs) <= MAX_INPUT
 
 
 def _is_repeatable(op: Op) -> bool:
@@ -70,7 +63,7 @@ def _differentiate(op: Op, wanted: list[int]) -> dict[int, Tensor]:
         result = op.call(*args, **kwargs)
     returned = leaves(args[0] if result is None else result, Tensor)
     outputs = [item for item in returned if item.is_floating_point()]
-    if [item.shape for item in outputs] != [value.shape for value in _results(op)]:
+    if [item.shape for item in outputs] != [value.shape for value in float_results(op)]:
         return {}
     elements = torch.cat([output.reshape(-1) for output in outputs])
     rows = [torch.autograd.grad(y, sources, retain_graph=True, materialize_grads=True) for y in elements]

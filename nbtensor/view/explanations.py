@@ -10,7 +10,8 @@ from torch import Tensor
 from nbtensor.explain.dependencies import dependencies
 from nbtensor.explain.edits import remarks_on_edits
 from nbtensor.explain.explain import explain
-from nbtensor.explain.explanation import Explanation, Formula, Panel, Picture, Sum, Term, equations
+from nbtensor.explain.explanation import Explanation, Panel, Picture, Sum, Term
+from nbtensor.explain.formula import Formula, equations
 from nbtensor.explain.names import Names
 from nbtensor.explain.notation import significant_digits
 from nbtensor.explain.tangents import explain_tangent

@@ -8,6 +8,7 @@ from nbtensor.recording.graph import is_uninitialised, uninitialised_text
 from nbtensor.recording.index import index_of
 from nbtensor.recording.lookup import main_output
 from nbtensor.recording.op_facts import TRANSFERS
+from nbtensor.recording.turns import turn_name
 from nbtensor.view import schema
 from nbtensor.view.folds import Fold, Outline
 from nbtensor.view.folds.leaves import drawn_for, is_weight_of
@@ -104,9 +105,13 @@ class Graph:
 
     def _add_op(self, op: Op, fold: Fold) -> None:
         label, constants = op_labels(op)
-        title = op.outputs[0].name if op.outputs else (op.source and op.source.expression) or op.name
+        title = turn_name(op.outputs[0]) if op.outputs else (op.source and op.source.expression) or op.name
         # Inside torch's own modules, the nearest expression of the user's is the same for every op.
-        if op.module and op.module != _module_path(fold) and not title.isidentifier():
+        if (
+            op.module
+            and op.module != _module_path(fold)
+            and not (op.outputs and op.outputs[0].name.isidentifier())
+        ):
             title = _relative(op.module, fold)
         is_leaf = not op.inputs and not op.error
         if is_leaf and op.outputs and op.outputs[0].requires_grad:
@@ -148,7 +153,7 @@ class Graph:
             "id": node,
             "parent": self._id(fold),
             "kind": "parameter" if value.kind in ("parameter", "buffer") else "leaf",
-            "title": shorten(_relative(value.name, fold)),
+            "title": shorten(_relative(turn_name(value), fold)),
             "label": "changed" if value.previous and not value.op else value.kind,
             "constants": "",
             "at": self.index.position(user) if value.op else self._appears(value),

@@ -8,6 +8,7 @@ import torch
 
 from nbtensor.common.words import shorten
 from nbtensor.recording import Op, Value
+from nbtensor.recording.turns import turn_name
 
 _SYMBOLS = {"add": "+", "sub": "−", "mul": "×", "div": "÷", "pow": "**", "matmul": "@"}
 _SYMBOLS |= {"gt": ">", "ge": "≥", "lt": "<", "le": "≤", "eq": "==", "ne": "≠"}
@@ -63,7 +64,7 @@ def _is_constant(argument: Any) -> bool:
 def _constant(argument: Any, depth: int = 0) -> str:
     match argument:
         case Value():
-            return argument.name
+            return turn_name(argument)
         case float():
             return f"{argument:.6g}"
         case slice():

@@ -6,7 +6,7 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
-from nbtensor.common.words import shorten
+from nbtensor.common.words import has_operator, shorten
 from nbtensor.explain import notation
 from nbtensor.explain.names import Names
 from nbtensor.explain.quiz import number_of, path_of
@@ -133,7 +133,7 @@ def _derivative(run: Pass, value: Value, name: str) -> str:
     # A loop that ends in `h.backward()` has earlier values called h, and ∂h/∂h would read as 1.
     shares_name = target is not None and target is not value and target.name == value.name
     words = (notation.shorten(target.name) + "_last" * shares_name if target else "L", name)
-    return "/".join(f"∂({word})" if notation.has_operator(word, "+-*/@ ") else f"∂{word}" for word in words)
+    return "/".join(f"∂({word})" if has_operator(word, "+-*/@ ") else f"∂{word}" for word in words)
 
 
 def _encoded(number: float | None) -> Any:

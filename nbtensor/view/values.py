@@ -11,6 +11,7 @@ from nbtensor.common.elements import add
 from nbtensor.common.stats import Kept
 from nbtensor.common.words import dtype_text, shorten, token_text
 from nbtensor.recording import Recording, Value
+from nbtensor.recording.turns import turn_name
 from nbtensor.view import schema
 from nbtensor.view.explanations import is_quick_to_name
 from nbtensor.view.graph import Graph
@@ -35,7 +36,7 @@ def describe_values(graph: Graph, passes: set[int], previews: PreviewTable) -> d
         tangent = value.tangent
         described[str(value.index)] = {
             "index": value.index,
-            "name": shorten(value.name),
+            "name": shorten(turn_name(value)),
             "shape": list(value.shape),
             "dtype": dtype_text(value.dtype),
             "device": str(value.device),
