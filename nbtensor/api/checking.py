@@ -7,9 +7,12 @@ from torch import Tensor
 
 from nbtensor.api.arguments import tolerance
 from nbtensor.checks.answers import Mark, marks
+from nbtensor.checks.loss_pass import loss_pass
 from nbtensor.common.convert import to_tensor
 from nbtensor.common.torch_state import unobserved
 from nbtensor.recording import Recording, Value
+from nbtensor.recording.turns import turn_name
+from nbtensor.replay.jacobian import local_jacobians
 from nbtensor.reports.answers import summarize
 
 
@@ -64,22 +67,24 @@ def check(
     found = []
     for key, given in answers.items():
         value = find(key)
-        name = key if isinstance(key, str) else value.name
-        found.append((name, _differentiated(name, value), _answer(name, given)))
-    return CheckReport(marks(recording, found, tolerance("rtol", rtol), tolerance("atol", atol)))
+        name = key if isinstance(key, str) else turn_name(value)
+        found.append((name, value, _pass_to_check(name, value), _answer(name, given)))
+    return CheckReport(marks(found, tolerance("rtol", rtol), tolerance("atol", atol), local_jacobians))
 
 
-def _differentiated(name: str, value: Value) -> Value:
+def _pass_to_check(name: str, value: Value) -> int:
     if not value.gradients:
         cause = "the loss does not depend on it" if value.requires_grad else "it does not require grad"
         raise ValueError(f"{name} has no gradient to check against: {cause}.")
-    if not value.has_grad:
+    run = loss_pass(value)
+    gradient = value.gradients[run.index]
+    if gradient.kept is None and run.error is not None:
         raise ValueError(f"{name} has no gradient to check against: the backward pass failed on its way.")
-    if value.gradients[max(value.gradients)].total is None:
+    if gradient.total is None:
         raise ValueError(
             f"The tape did not keep the gradient of {name}. Record real tensors, with a larger max_bytes."
         )
-    return value
+    return run.index
 
 
 def _answer(name: str, given: Any) -> Tensor:

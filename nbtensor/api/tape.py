@@ -166,7 +166,11 @@ class Tape(RecordingOwner):
     def check(
         self, answers: Mapping[Any, Any], *, rtol: float | None = None, atol: float | None = None
     ) -> CheckReport:
-        """Mark your own gradients, by name or tensor, as exact, close or wrong, with hints."""
+        """Mark your own gradients of the loss, by name or tensor, as exact, close or wrong, with hints.
+
+        An answer is right if it is the gradient to the digits given, two or more, or what the rounded
+        numbers on screen give. With `rtol` or `atol`, it must be within that tolerance instead.
+        """
         return check(self._read(), self.__getitem__, answers, rtol, atol)
 
     def what_if(self, changes: Mapping[Any, Any]) -> Tape:

@@ -1,174 +1,130 @@
-"""Marks a gradient that a student worked out by hand, and recognises the usual mistakes."""
+"""Marks a gradient that a student worked out by hand."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from itertools import combinations, islice, permutations
+from functools import cache, partial
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from nbtensor.checks.compare.closeness import Tolerance, default_rtol, distance, noise, rtols
-from nbtensor.common.elements import dense
-from nbtensor.explain.notation import axes_in_words, shorten
-from nbtensor.recording import Recording, Value
+from nbtensor.checks.compare.closeness import Tolerance, default_rtol, distance, noise
+from nbtensor.checks.marking import MANY_DIGITS, RTOL, AnswerKey, answer_key, arithmetic_rtol, digits_of
+from nbtensor.checks.mistakes import Attempt, hint_for
+from nbtensor.common.elements import as_real, dense
+from nbtensor.explain.by_hand import ByHand
+from nbtensor.recording import Op, Value
+from nbtensor.recording.turns import turn_name
 
 Verdict = Literal["exact", "close", "wrong"]
-#: Loose enough for the same arithmetic in another order, and for five digits typed by hand.
-_RTOL = 1e-4
-_MAX_GUESSES = 64
+#: The digits of the viewer and the slides, and of a printed tape.
+_SHOWN_DIGITS = (3, 4)
+#: In a larger tensor that has long numbers, the short ones are short by chance.
+_MAX_TYPED = 64
+#: A larger answer was not rounded by hand, so its digits are not counted.
+_MAX_ROUNDED = 10_000
 
 
 @dataclass(frozen=True, slots=True)
 class Mark:
-    """`largest` is the largest difference from the tape's gradient, or None where the shapes differ."""
+    """`largest` is the largest difference from the tape's gradient, or None where the shapes differ.
+
+    If several passes reached the value, `against` says which of them the answer was held against.
+    """
 
     name: str
     verdict: Verdict
     largest: float | None
     hint: str = ""
-
-
-@dataclass(frozen=True, slots=True)
-class _Attempt:
-    value: Value
-    answer: Tensor
-    truth: Tensor
-    tolerance: Tolerance
-
-    def same(self, expected: Tensor, given: Tensor) -> bool:
-        return expected.shape == given.shape and not distance(expected, given, self.tolerance).count
-
-    def is_right(self, guess: Tensor) -> bool:
-        return self.same(self.truth, guess)
+    against: str = ""
 
 
 def marks(
-    recording: Recording, answers: list[tuple[str, Value, Tensor]], rtol: float | None, atol: float | None
+    answers: list[tuple[str, Value, int, Tensor]],
+    rtol: float | None,
+    atol: float | None,
+    jacobians: Callable[[Op], Mapping[int, Tensor]],
 ) -> list[Mark]:
-    """Each value must have a gradient that was kept."""
-    defaults, found = rtols(recording), []
-    for name, value, answer in answers:
-        index = max(value.gradients)
-        gradient = value.gradients[index]
-        assert gradient.total is not None
-        rounding = max(defaults[used] for used in (value, *recording.passes[index].roots))
-        allowed = max(_RTOL, rounding, default_rtol(answer.dtype)) if rtol is None else rtol
-        tolerance = Tolerance(allowed, atol, noise(value, index, min(allowed, max(rounding, _RTOL))))
-        found.append(_mark(name, value, dense(answer), dense(gradient.total), tolerance))
+    """An answer is a name, a value, a pass in which its gradient was kept, and the student's numbers."""
+    by_hand, found = cache(partial(ByHand, jacobians=jacobians)), []
+    for name, value, index, answer in answers:
+        marker = _Marker(value, by_hand(index), answer.dtype, rtol, atol)
+        run = value.recording.passes[index]
+        roots = " and ".join(map(turn_name, run.roots[:2]))
+        against = f"pass {index + 1}, from {roots}" if len(value.gradients) > 1 else ""
+        found.append(Mark(name, *marker.mark(dense(answer).cpu()), against))
     return found
 
 
-def _mark(name: str, value: Value, answer: Tensor, truth: Tensor, tolerance: Tolerance) -> Mark:
-    truth = truth.cpu()  # not every device has float64
-    answer = answer.cpu().to(truth.dtype.to_complex() if answer.is_complex() else truth.dtype)
-    if answer.numel() == truth.numel() == 1:
-        answer = answer.reshape(truth.shape)
-    apart = distance(truth, answer, tolerance) if answer.shape == truth.shape else None
-    if apart is not None and not apart.count:
-        return Mark(name, "close" if apart.largest else "exact", apart.largest)
-    attempt = _Attempt(value, answer.to(torch.promote_types(answer.dtype, torch.float64)), truth, tolerance)
-    hint = next((hint for mistake in _MISTAKES for hint in mistake(attempt)), "")
-    if apart is None:
-        shapes = f"Yours has shape {list(answer.shape)}, but a gradient has its value's: {list(truth.shape)}."
-        return Mark(name, "wrong", None, f"{shapes} {hint}".strip())
-    if not hint and truth.numel() > 1:
-        hint = f"{apart.count:,} of {truth.numel():,} elements are off, most of all {list(apart.index)}."
-    return Mark(name, "wrong", apart.largest, hint)
+class _Marker:
+    """Marks by `marking.py` or, if `rtol` or `atol` is given, by that tolerance alone."""
+
+    def __init__(
+        self, value: Value, by_hand: ByHand, dtype: torch.dtype, rtol: float | None, atol: float | None
+    ) -> None:
+        self._value, self._index = value, by_hand.pass_index
+        total = value.gradients[self._index].total
+        assert total is not None
+        self._truth = dense(total).cpu()  # not every device has float64
+        of_tape = arithmetic_rtol(value, self._index)
+        allowed = max(of_tape, default_rtol(dtype)) if rtol is None else rtol
+        self._tolerance = Tolerance(allowed, atol, noise(value, self._index, min(allowed, of_tape)))
+        self._counts_digits = rtol is None and atol is None and total.numel() <= _MAX_ROUNDED
+        self._is_half = default_rtol(dtype) > RTOL
+        self._key = cache(partial(answer_key, value, by_hand, _SHOWN_DIGITS))
+
+    def mark(self, answer: Tensor) -> tuple[Verdict, float | None, str]:
+        truth = self._truth
+        if answer.numel() == truth.numel() == 1:
+            answer = answer.reshape(truth.shape)
+        answer = answer.to(torch.complex128 if answer.is_complex() or truth.is_complex() else torch.float64)
+        parts = self._value.gradients[self._index].contributions
+        attempt = Attempt(self._value, parts, answer, truth, self._same)
+        if answer.shape != truth.shape:
+            shapes = (
+                f"Yours has shape {list(answer.shape)}, but a gradient has its value's: {list(truth.shape)}."
+            )
+            return "wrong", None, f"{shapes} {hint_for(attempt)}".strip()
+        apart = distance(truth, _as_stored(answer, truth), self._tolerance)
+        if not apart.largest:
+            return "exact", 0.0, ""
+        count, largest, index = apart.count, apart.largest, apart.index
+        if self._counts_digits:
+            off = self._off(truth, answer)
+            count = int(off.sum())
+            gaps = (answer - truth).abs().nan_to_num(torch.inf, torch.inf)
+            gaps = gaps.where(off if count else truth.isfinite(), 0)
+            largest, index = float(gaps.max()), np.unravel_index(int(gaps.argmax()), truth.shape)
+        if not count:
+            return "close", largest, ""
+        where = f"{count:,} of {truth.numel():,} elements are off, most of all {list(map(int, index))}."
+        return "wrong", largest, hint_for(attempt) or where * (truth.numel() > 1)
+
+    def _same(self, expected: Tensor, given: Tensor) -> bool:
+        if expected.shape != given.shape:
+            return False
+        if self._counts_digits:
+            return not self._off(expected, given).any()
+        return not distance(expected, given, self._tolerance).count
+
+    def _off(self, expected: Tensor, given: Tensor) -> Tensor:
+        """The elements that are wrong."""
+        numbers = as_real(given)
+        if expected is self._truth and not given.is_complex():
+            key = self._key()
+        else:
+            exact = as_real(expected.to(given.dtype))
+            sizes = expected.abs().double().reshape(expected.shape + (1,) * given.is_complex())
+            key = AnswerKey(exact[None], (self._tolerance.rtol * sizes).clamp(min=self._tolerance.noise))
+        off = ~key.is_right(numbers)
+        if not distance(expected, _as_stored(given, expected), self._tolerance).count:
+            # A computed element may carry the rounding of much larger ones. A typed one has no such excuse.
+            is_short = digits_of(numbers) < MANY_DIGITS
+            is_typed = not self._is_half and (given.numel() <= _MAX_TYPED or bool(is_short.all()))
+            off &= is_short & is_typed
+        return off.any(-1) if given.is_complex() else off
 
 
-def _not_finite(attempt: _Attempt) -> Iterator[str]:
-    if attempt.truth.isfinite().all() and not attempt.answer.isfinite().all():
-        yield "Yours has a NaN or an infinity. Look for a division by zero, or the log of one."
-
-
-def _transposed(attempt: _Attempt) -> Iterator[str]:
-    answer = attempt.answer
-    for order in islice(permutations(range(answer.dim())), 1, _MAX_GUESSES):
-        if attempt.is_right(answer.permute(order)):
-            by_axes = f"Its axes are transposed: .permute{order} is right."
-            yield "It is the transpose of the right one." if answer.dim() == 2 else by_axes
-
-
-def _unsummed(attempt: _Attempt) -> Iterator[str]:
-    answer, truth = attempt.answer, attempt.truth
-    axes = range(answer.dim()) if answer.numel() > truth.numel() else range(0)
-    choices = (chosen for count in axes for chosen in combinations(axes, count + 1))
-    for chosen in islice(choices, _MAX_GUESSES):
-        summed = answer.sum(chosen)
-        if summed.numel() == truth.numel() and attempt.is_right(summed.reshape(truth.shape)):
-            which = axes_in_words(chosen)
-            yield f"A sum is missing: {attempt.value.name} was broadcast, so sum yours over {which}."
-
-
-def _wrong_shape(attempt: _Attempt) -> Iterator[str]:
-    answer, truth = attempt.answer, attempt.truth
-    if answer.numel() == truth.numel() and attempt.is_right(answer.reshape(truth.shape)):
-        yield "The numbers are right: reshape it, or sum with keepdim=True."
-    if answer.numel() < truth.numel() and answer.dim() <= truth.dim():
-        fits = all(
-            size in (1, full) for size, full in zip(answer.shape[::-1], truth.shape[::-1], strict=False)
-        )
-        if fits and attempt.is_right(answer.expand(truth.shape)):
-            yield "The numbers are right: each element needs its own, so expand it."
-
-
-def _wrong_sign(attempt: _Attempt) -> Iterator[str]:
-    if attempt.is_right(-attempt.answer):
-        yield "The sign is wrong: yours is -1 times the right one."
-    if attempt.answer.is_complex() and attempt.is_right(attempt.answer.conj()):
-        yield "Yours is the conjugate of torch's gradient."
-
-
-def _missed_path(attempt: _Attempt) -> Iterator[str]:
-    parts = attempt.value.contributions
-    for part in parts[:_MAX_GUESSES] if len(parts) > 1 else ():
-        if part.data is not None:
-            source = part.op.source
-            use = f"{shorten(source.expression)} on line {source.line}" if source else part.op.name
-            uses = f"A sum is missing: {attempt.value.name} is used {len(parts)} times, and"
-            own, factor = dense(part.data).cpu(), "".join(f" {hint}" for hint in _scaled(attempt, alone=True))
-            if attempt.same(attempt.truth - own, attempt.answer):
-                yield f"{uses} yours lacks a contribution from {use}.{factor}"
-            if attempt.same(own, attempt.answer):
-                yield f"{uses} yours is only a contribution from {use}.{factor}"
-
-
-def _scaled(attempt: _Attempt, alone: bool = False) -> Iterator[str]:
-    answer, truth = attempt.answer, attempt.truth.to(attempt.answer.dtype)
-    if answer.shape != truth.shape:
-        return
-    factor = float(((truth.conj() * answer).sum() / truth.abs().square().sum()).real)
-    if not (math.isfinite(factor) and factor and attempt.is_right(answer / factor)):
-        return
-    if abs(factor - 1) < 2e-3:
-        yield "It is very near. Give more digits, or look for a small constant."
-        return
-    size = abs(factor) if abs(factor) > 1 else 1 / abs(factor)
-    ratio = round(size)
-    whole = math.isclose(size, ratio, abs_tol=1e-2, rel_tol=1e-5) and ratio > 1
-    # One number is some multiple of any other, so there only a whole factor means anything.
-    if whole or truth.count_nonzero() > 1:
-        times = f"{'-' * (factor < 0)}1/{ratio}" if whole and abs(factor) < 1 else f"{factor:.4g}"
-        advice = "" if alone else " Look for a dropped constant, or a mean taken for a sum."
-        yield f"It is off by a constant factor: yours is {times} times the right one.{advice}"
-
-
-def _value_for_gradient(attempt: _Attempt) -> Iterator[str]:
-    data = attempt.value.data
-    if data is not None and attempt.same(dense(data).cpu(), attempt.answer):
-        yield f"That is the value of {attempt.value.name}, not its gradient."
-
-
-#: The first that applies gives the hint.
-_MISTAKES: tuple[Callable[[_Attempt], Iterator[str]], ...] = (
-    _not_finite,
-    _transposed,
-    _unsummed,
-    _wrong_shape,
-    _wrong_sign,
-    _missed_path,
-    _scaled,
-    _value_for_gradient,
-)
+def _as_stored(answer: Tensor, truth: Tensor) -> Tensor:
+    return answer.to(truth.dtype.to_complex() if answer.is_complex() else truth.dtype)

@@ -51,7 +51,8 @@ def full_outputs(
     small = is_small(recording)
     svg = fallback_svg(recording, scene, options["step"], aim=_SMALL_PICTURE if small else _PICTURE)
     image = base64.b64encode(svg.encode()).decode()
-    table = shared_source(recording).message(text.table(recording, gradients="quiz" not in options))
+    until = options["step"] if "quiz" in options else None
+    table = shared_source(recording).message(text.table(recording, until=until))
     table = f"{note}\n{table}" if note else table
     # A notebook file is indented, and an output lies this deep in it.
     taken = len(json.dumps([[[[[svg, image, table.splitlines(), options]]]]], indent=1))

@@ -23,4 +23,6 @@ def summarize(marks: list[Mark]) -> TableReport:
         for mark in marks
     ]
     headings = ["gradient of", "verdict", "largest difference", "hint"][: 4 if wrong else 3]
-    return TableReport(not wrong, headline, "", headings, [row[: len(headings)] for row in rows])
+    passes = "; ".join(dict.fromkeys(mark.against for mark in marks if mark.against))
+    detail = passes and f"Of several backward passes, this used {passes}."
+    return TableReport(not wrong, headline, detail, headings, [row[: len(headings)] for row in rows])

@@ -19,9 +19,13 @@ _WIDEST_NAME, _WIDEST_PATH = 40, 120
 _PATH = re.compile(r"[\w#]+(\.\w+)+(\(…\))?")
 
 
-def table(recording: Recording, *, gradients: bool = True) -> str:
-    """A row for each value in order, and one for an op that failed. A long tape loses its middle."""
-    entries: list[Value | Op] = [*recording.values, *(op for op in recording.ops if op.error)]
+def table(recording: Recording, *, until: int | None = None) -> str:
+    """A row for each value in order, and one for an op that failed. A long tape loses its middle.
+
+    For a quiz, it has no gradients, and only the values of the steps `until` a position.
+    """
+    values = recording.values if until is None else _without_gradients(recording, until)
+    entries: list[Value | Op] = [*values, *(op for op in recording.ops if op.error)]
     hidden = len(entries) - _MAX_ROWS
     if hidden > 0:
         del entries[_MAX_ROWS // 2 : -_MAX_ROWS // 2]
@@ -30,7 +34,7 @@ def table(recording: Recording, *, gradients: bool = True) -> str:
         tuple("dtype" if traced and heading == "value" else heading for heading in _HEADINGS),
         *(_row(entry, traced) if isinstance(entry, Value) else _failure(entry) for entry in entries),
     ]
-    left_out = ("gradient", "pass") if not gradients else ("pass",) if len(recording.passes) < 2 else ()
+    left_out = ("gradient", "pass") if until is not None else ("pass",) if len(recording.passes) < 2 else ()
     rows = [
         tuple(cell for cell, of in zip(row, _HEADINGS, strict=True) if of not in left_out) for row in rows
     ]
@@ -44,6 +48,13 @@ def table(recording: Recording, *, gradients: bool = True) -> str:
 def summary(recording: Recording) -> str:
     passes = counted(len(recording.passes), "backward pass", "backward passes")
     return f"Tape of {counted(len(recording.ops), 'op')} and {passes}"
+
+
+def _without_gradients(recording: Recording, until: int) -> list[Value]:
+    """Later values, such as an updated weight, tell the gradient. So does the `.grad` of an earlier run."""
+    ops = [step.op for step in recording.steps[:until]]
+    seen = {value for op in ops for value in (*op.inputs, *op.outputs)}
+    return [value for value in recording.values if value in seen and not (value.grad_of or value.origin)]
 
 
 def _remarks(recording: Recording) -> list[str]:

@@ -1,26 +1,45 @@
 """The questions of practice mode. `extension/src/viewer/quiz/question.ts` describes each field."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
+from nbtensor.checks.marking import answer_key
+from nbtensor.common.elements import dense
 from nbtensor.common.words import has_operator, shorten
 from nbtensor.explain import notation
+from nbtensor.explain.by_hand import ByHand
+from nbtensor.explain.jacobian import Index
 from nbtensor.explain.names import Names
-from nbtensor.explain.quiz import number_of, path_of
+from nbtensor.explain.quiz import (
+    Needed,
+    choose_element,
+    needed_for,
+    number_of,
+    path_of,
+    transposed,
+    worked_element,
+)
+from nbtensor.explain.uses import turn_of, written
 from nbtensor.recording import Contribution, Gradient, Pass, Recording, Step, Value
+from nbtensor.recording.lookup import has_only_shapes
+from nbtensor.recording.turns import turn_name
 from nbtensor.view.explanations import Explainer
 from nbtensor.view.folds.first_picture import MAX_NODES
 from nbtensor.view.labels import call_text
-from nbtensor.view.numbers import encode
+from nbtensor.view.numbers import encode, encode_all
 from nbtensor.view.scene import first_graph
-from nbtensor.view.schema import Explanation, Json
+from nbtensor.view.schema import Json
 
 _MAX_QUESTIONS = 100
-_MAX_USES = 4
+#: How many of a value's uses a hint can name, and how many are worked or listed.
+_MAX_USES, _MAX_LISTED = 8, 4
 _MAX_CALL_LENGTH = 64
+#: The digits of a question's own numbers, where those on the cards are too few to answer it.
+_MORE_DIGITS = 7
 
 
 def as_quiz(options: Json, recording: Recording, depth: int | None, explainer: Explainer) -> Json:
@@ -28,12 +47,22 @@ def as_quiz(options: Json, recording: Recording, depth: int | None, explainer: E
     phases = [step.phase for step in recording.steps]
     forward = phases.index("backward") if "backward" in phases else len(phases)
     step = forward if options["step"] is None else min(options["step"], forward)
-    explain = cache(explainer.explain)
-    questions = [
-        _question(at, value, run, explain, explainer.digits)
-        for at, value, run in islice(_asked(recording, depth), _MAX_QUESTIONS)
-    ]
+    with notation.significant_digits(explainer.digits):
+        questions = list(islice(_questions(recording, depth, explainer), _MAX_QUESTIONS))
     return {**options, "step": step, "quiz": questions}
+
+
+def _questions(recording: Recording, depth: int | None, explainer: Explainer) -> Iterator[Json]:
+    """A tensor is asked for one element, unless it is large. A traced tape has only shapes to ask for."""
+    by_hand, is_traced = cache(partial(ByHand, jacobians=explainer.jacobians)), has_only_shapes(recording)
+    elements: list[tuple[Index, float]] = []
+    for at, value, run in _asked(recording, depth):
+        is_whole = is_traced or value.shape.numel() == 1
+        index = () if is_whole else choose_element(value, by_hand(run.index), elements)
+        if index is not None:
+            question = _Question(value, index, run, by_hand(run.index), explainer)
+            elements += [(index, question.answer)] if index and question.answer is not None else []
+            yield {"at": at, **question.as_json()}
 
 
 def _asked(recording: Recording, depth: int | None) -> Iterator[tuple[int, Value, Pass]]:
@@ -75,65 +104,161 @@ def _target(run: Pass) -> Value | None:
     return run.roots[0] if seed and number_of(seed.total) == 1 else None
 
 
-def _question(at: int, value: Value, run: Pass, explain: Callable[[Step], Explanation], digits: int) -> Json:
-    gradient, name = value.gradients[run.index], notation.shorten(value.name)
-    parts = gradient.contributions
-    worked = []
-    for op in dict.fromkeys(part.op for part in parts[-_MAX_USES:]):
-        # If one step cannot be explained, the quiz must still open.
-        with suppress(Exception):
-            terms = explain(Step("backward", op, run.index))["parts"]
-            worked += [{**part, "picture": []} for part in terms if part["value"] == value.index]
-    return {
-        "at": at,
-        "pass": run.index,
-        "value": value.index,
-        "name": name,
-        "gradient": _derivative(run, value, name),
-        "shape": list(value.shape),
-        "answer": _encoded(number_of(gradient.total)),
-        "data": _encoded(number_of(value.data)),
-        "given": [] if _target(run) else [_seed(run, root) for root in run.roots[:_MAX_USES]],
-        "useCount": len(parts),
-        "uses": [_use(part, run, digits) for part in parts[-_MAX_USES:]],
-        "worked": worked,
-    }
+@dataclass(frozen=True)
+class _Question:
+    """It is about one element of a value's gradient or, with an empty `index`, about all of it."""
+
+    value: Value
+    index: Index
+    run: Pass
+    by_hand: ByHand
+    explainer: Explainer
+
+    @property
+    def gradient(self) -> Gradient:
+        return self.value.gradients[self.run.index]
+
+    @property
+    def answer(self) -> float | None:
+        return number_of(self.gradient.total, self.index)
+
+    def as_json(self) -> Json:
+        value, run, parts = self.value, self.run, self.gradient.contributions
+        return {
+            "pass": run.index,
+            "value": value.index,
+            "name": self._name(),
+            "gradient": _derivative(run, value, _name(value), self.index),
+            "shape": list(value.shape),
+            "answer": _encoded(self.answer),
+            "data": _encoded(number_of(value.data, self.index)),
+            "given": [] if _target(run) else [_seed(run, root) for root in run.roots[:_MAX_LISTED]],
+            "useCount": len(parts),
+            "uses": [self._use(part) for part in parts[-_MAX_USES:]],
+            **(self._element() if self.index else {"worked": self._worked_steps()}),
+            **({} if self.answer is None else self._numbers()),
+        }
+
+    def _name(self) -> str:
+        return _bracketed(_name(self.value)) + str(list(self.index)) if self.index else _name(self.value)
+
+    def _numbers(self) -> Json:
+        """The right answers, and the numbers to work them out from if the cards do not show those."""
+        digits = [self.explainer.digits]
+        if self.by_hand.needs_more_digits(self.value, digits[0])[self.index]:
+            digits.append(max(digits[0], _MORE_DIGITS))
+        key = answer_key(self.value, self.by_hand, digits)
+        accepted = dict.fromkeys(float(f"{float(result[self.index]):.7g}") for result in key.accepted)
+        return {
+            "accepted": list(map(encode, accepted)),
+            "tolerance": float(key.tolerance[self.index]),
+            "needs": self._needs(digits[-1]) if self.index or digits[1:] else [],
+        }
+
+    def _needs(self, digits: int) -> list[Json]:
+        *earlier, last = self.gradient.contributions
+        if len(earlier) < _MAX_LISTED:
+            labels = [f"from {_call(part)}" for part in earlier]
+            arrived = [number_of(part.data, self.index) for part in earlier]
+        else:
+            labels = [f"from {len(earlier):,} other uses"]
+            arrived = [sum(number_of(part.data, self.index) or 0 for part in earlier)]
+        so_far = [
+            {
+                "label": label,
+                "of": "gradient",
+                "shape": [],
+                "numbers": [encode(n)],
+                "used": [0],
+                "digits": digits,
+            }
+            for label, n in zip(labels, arrived, strict=True)
+            if n is not None
+        ]
+        return [*(self._need(need, digits) for need in needed_for(last, self.by_hand, self.index)), *so_far]
+
+    def _need(self, need: Needed, digits: int) -> Json:
+        name = Names(self.gradient.contributions[-1].op, self.run.index).word(need.value)
+        labels = {
+            "data": name,
+            "gradient": _derivative(self.run, need.value, name),
+            "slopes": f"∂{_bracketed(name)}/∂{self._name()}",
+        }
+        return {
+            "label": labels[need.role],
+            "of": "gradient" if need.role == "gradient" else "data",
+            "shape": list(need.tensor.shape),
+            "numbers": encode_all(dense(need.tensor), digits),
+            "used": need.used,
+            "digits": digits,
+        }
+
+    def _element(self) -> Json:
+        jacobian = self.by_hand.jacobian(self.gradient.contributions[-1])
+        products = jacobian.element(self.index).products if jacobian else []
+        return {
+            "element": list(self.index),
+            "transposed": _encoded(transposed(self.gradient.total, self.index)),
+            "products": [encode(product.above * product.slope) for product in products],
+            "worked": [
+                {"rule": formula.rule, "numbers": formula.numbers, "text": text, "picture": []}
+                for formula, text in worked_element(self.value, self.by_hand, self.index)
+            ],
+        }
+
+    def _worked_steps(self) -> list[Json]:
+        worked = []
+        for op in dict.fromkeys(part.op for part in self.gradient.contributions[-_MAX_LISTED:]):
+            # If one step cannot be explained, the quiz must still open.
+            with suppress(Exception):
+                terms = self.explainer.explain(Step("backward", op, self.run.index))["parts"]
+                worked += [{**part, "picture": []} for part in terms if part["value"] == self.value.index]
+        return worked
+
+    def _use(self, part: Contribution) -> Json:
+        op, path = part.op, path_of(part, self.by_hand, self.index)
+        result = op.outputs[0]
+        name = Names(op, self.run.index).word(result)
+        return {
+            "op": op.index,
+            "call": _call(part),
+            "turn": turn_of(op, self.value),
+            "name": name,
+            "gradient": _derivative(self.run, result, name),
+            "shape": list(result.shape),
+            "sent": _encoded(path.sent),
+            "above": _encoded(path.above),
+            "slope": _encoded(path.slope),
+        }
 
 
-def _use(part: Contribution, run: Pass, digits: int) -> Json:
-    op, path = part.op, path_of(part, run.index, digits)
-    result = op.outputs[0]
-    name = Names(op, run.index).word(result)
-    # Inside torch's own modules, the user's nearest expression is the call of the whole module.
-    written = op.source.expression if op.source and not op.module else ""
-    return {
-        "op": op.index,
-        "call": shorten(" ".join((written or call_text(op)).split()), _MAX_CALL_LENGTH),
-        "name": name,
-        "gradient": _derivative(run, result, name),
-        "shape": list(result.shape),
-        "sent": _encoded(path.sent),
-        "above": _encoded(path.above),
-        "slope": _encoded(path.slope),
-        "byHand": _encoded(path.by_hand),
-    }
+def _call(part: Contribution) -> str:
+    return shorten(written(part.op) or " ".join(call_text(part.op).split()), _MAX_CALL_LENGTH)
 
 
 def _seed(run: Pass, root: Value) -> Json:
     seed = root.gradients.get(run.index)
     return {
-        "gradient": _derivative(run, root, notation.shorten(root.name)),
+        "gradient": _derivative(run, root, _name(root)),
         "shape": list(root.shape),
         "answer": _encoded(number_of(seed.total) if seed and not seed.contributions else None),
     }
 
 
-def _derivative(run: Pass, value: Value, name: str) -> str:
+def _derivative(run: Pass, value: Value, name: str, index: Index = ()) -> str:
     target = _target(run)
-    # A loop that ends in `h.backward()` has earlier values called h, and ∂h/∂h would read as 1.
-    shares_name = target is not None and target is not value and target.name == value.name
-    words = (notation.shorten(target.name) + "_last" * shares_name if target else "L", name)
-    return "/".join(f"∂({word})" if has_operator(word, "+-*/@ ") else f"∂{word}" for word in words)
+    # After `h *= w` and `h.backward()`, an earlier value is called h too, and ∂h/∂h would read as 1.
+    shares_name = target is not None and target is not value and turn_name(target) == turn_name(value)
+    of = _name(target) + "_last" * shares_name if target else "L"
+    return f"∂{_bracketed(of)}/∂{_bracketed(name)}{list(index) or ''}"
+
+
+def _name(value: Value) -> str:
+    return notation.shorten(turn_name(value))
+
+
+def _bracketed(name: str) -> str:
+    return f"({name})" if has_operator(name, "+-*/@ ") else name
 
 
 def _encoded(number: float | None) -> Any:

@@ -27,7 +27,8 @@ export function Marks() {
         if (!card || card.at > state.position.value) return null;
         const { x, y, width, height } = card;
         const isKnown = waiting.includes(question);
-        const text = `∇ ${isKnown ? answerText(question, state.precision) : "?"}`;
+        const index = question.element ? `[${question.element.join(", ")}]` : "";
+        const text = `∇${index} ${isKnown ? answerText(question, state.precision) : "?"}`;
         const size = textWidth(text, "pill") + 14;
         const radius = isLeaf(card) ? 19 : 12;
         return (

@@ -2,8 +2,9 @@ import { useId, useLayoutEffect, useRef } from "preact/hooks";
 import { Equation } from "../chain/Maths.tsx";
 import { Sentence } from "../live/Sentence.tsx";
 import { useViewer } from "../state.ts";
+import { Needs } from "./Needs.tsx";
 import { type Outcome, practice } from "./practice.ts";
-import { code, type Question, statement } from "./question.ts";
+import { code, type Question, statement, where } from "./question.ts";
 
 const TALLIES: Record<Outcome, string> = {
   right: "right first time",
@@ -51,11 +52,12 @@ export function QuizBar() {
 
 function QuestionForm({ question }: { question: Question }) {
   const { precision } = useViewer();
-  const { isReviewing, answer, next, showMe, showAll } = practice.use();
+  const { isReviewing, remark, answer, next, showMe, showAll } = practice.use();
   const field = useRef<HTMLInputElement>(null);
   const id = useId();
   const isShape = question.answer === null;
   const isOver = isReviewing.value;
+  const said = remark.value?.verdict;
 
   useLayoutEffect(() => {
     if (field.current) field.current.value = "";
@@ -106,6 +108,10 @@ function QuestionForm({ question }: { question: Question }) {
           <Sentence text={contextOf(question, precision)} />
         </p>
       )}
+      <Needs
+        needs={question.needs ?? []}
+        marksUsed={isOver || (said !== undefined && said !== "unreadable")}
+      />
     </>
   );
 }
@@ -114,7 +120,7 @@ function contextOf({ name, uses, given }: Question, precision: number): string {
   const use = uses.at(-1);
   if (!use) return `The backward pass starts at ${code(name)}.`;
   const seeds = given.map((seed) => ` The pass is given that ${statement(seed, precision)}.`);
-  return `The next step goes back through ${code(use.call)}.${seeds.join("")}`;
+  return `The next step goes back through ${where(use)}.${seeds.join("")}`;
 }
 
 /** The hint for the question on screen, or else the working of the one just done. */
@@ -134,7 +140,7 @@ function Feedback() {
   }
   if (!last || !(wasRight || isReviewing.value)) return null;
 
-  const { worked, name, answer, useCount } = last;
+  const { worked, name, answer, useCount, element } = last;
   const because =
     answer === null ? `, as ${name} has` : useCount ? "" : `: ${name} changes exactly as fast as itself`;
   return (
@@ -145,12 +151,14 @@ function Feedback() {
         {statement(last, precision)}
         {because}.
       </p>
-      {(wasRight ? worked.slice(-1) : worked).map(({ rule = "", numbers = "", where = [], text }, i) => (
-        <div key={i} class="nbt-part" data-phase="backward">
-          <Equation {...{ rule, numbers, where }} />
-          {!wasRight && <p>{text}</p>}
-        </div>
-      ))}
+      {(wasRight && !element ? worked.slice(-1) : worked).map(
+        ({ rule = "", numbers = "", where = [], text }, i) => (
+          <div key={i} class="nbt-part" data-phase="backward">
+            <Equation {...{ rule, numbers, where }} />
+            {!wasRight && <p>{text}</p>}
+          </div>
+        ),
+      )}
     </div>
   );
 }

@@ -2,7 +2,7 @@ import { batch, computed, signal } from "@preact/signals";
 import { exploring } from "../explore/exploring.ts";
 import { perViewer } from "../feature.ts";
 import { experiments } from "../whatif/experiment.ts";
-import { type Mark, mark } from "./marking.ts";
+import { type Mark, mark, meaningOf } from "./marking.ts";
 
 /** Right at once, right after a hint, or revealed. */
 export type Outcome = "right" | "hinted" | "shown";
@@ -68,9 +68,9 @@ export const practice = perViewer((state) => {
         }
         remark.value = marked;
         if (marked.verdict === "unreadable") return;
-        // Pressing Enter twice is not a second try.
-        firstTry ??= typed.trim();
-        if (firstTry !== typed.trim()) revealAnswer();
+        // The same answer again, however it is written, is not a second try.
+        firstTry ??= meaningOf(question, typed);
+        if (firstTry !== meaningOf(question, typed)) revealAnswer();
       });
     },
 

@@ -8,8 +8,8 @@ const MAX_LENGTH = 120;
 
 export interface ParsedNumber {
   number: number;
-  /** How many significant digits it was given to, if it is one decimal number. */
-  digits?: number;
+  /** How many significant digits it was given to. */
+  digits: number;
 }
 
 function tidy(typed: string): string {
@@ -32,13 +32,24 @@ export function readNumber(typed: string): ParsedNumber[] {
   const thousands = text.replace(/(?<![\d.,])[1-9]\d{0,2}(,\d{3})+(?![\d,])/g, (n) => n.replaceAll(",", ""));
   return [...new Set([text.replaceAll(",", "."), thousands])]
     .filter((spelling) => spelling.length <= MAX_LENGTH && SUM.test(spelling))
-    .map((spelling) => ({
-      number: evaluate(spelling),
-      digits: spelling
-        .match(/^[+-]?([\d.]+)(e[+-]?\d+)?$/)?.[1]
-        ?.replace(".", "")
-        .replace(/^0+/, "").length,
-    }));
+    .map((spelling) => {
+      const number = evaluate(spelling);
+      return { number, digits: digitsOf(spelling, number) };
+    });
+}
+
+/** Zeros at the end count after a decimal point, and not in 1200. A calculation has its result's digits. */
+function digitsOf(spelling: string, number: number): number {
+  const written = spelling.match(/^\(?[+-]?([\d.]+)(e[+-]?\d+)?\)?$/)?.[1];
+  const digits = written?.includes(".")
+    ? written.replace(".", "")
+    : (
+        written ??
+        Math.abs(number)
+          .toExponential(6)
+          .replace(/\.|e.*/g, "")
+      ).replace(/0+$/, "");
+  return digits.replace(/^0+/, "").length;
 }
 
 function evaluate(sum: string): number {
