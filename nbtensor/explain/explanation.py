@@ -8,6 +8,7 @@ from typing import Literal
 
 from torch import Tensor
 
+from nbtensor.common.torch_state import unobserved
 from nbtensor.common.words import counted, shape_text
 from nbtensor.explain.formula import Formula, equations
 from nbtensor.explain.jacobian import Element, Jacobian
@@ -78,7 +79,8 @@ class Term:
             raise IndexError(f"{name} has no element {given}: its shape is {list(shape)}.")
         if not (found := self.find_jacobian and self.find_jacobian()):
             raise ValueError(f"The gradient of {name} cannot be written out by element. {NO_JACOBIAN}")
-        return found.element(tuple(at % n for at, n in zip(given, shape, strict=True)))
+        with unobserved():
+            return found.element(tuple(at % n for at, n in zip(given, shape, strict=True)))
 
     @property
     def latex(self) -> str:

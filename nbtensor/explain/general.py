@@ -29,18 +29,8 @@ def general_term(
         " + ".join(numbers) + " = " + notation.number_or_shape(part.data, value.shape),
     )
     text = _sentence(value, part.data, reason, names)
-    return Term(
-        value,
-        part.positions,
-        part.data,
-        False,
-        text,
-        formula,
-        picture,
-        (),
-        reason,
-        (lambda: found) if found else None,
-    )
+    find_jacobian = (lambda: found) if found else None
+    return Term(value, part.positions, part.data, False, text, formula, picture, (), reason, find_jacobian)
 
 
 def _sentence(value: Value, grad: Tensor | None, reason: str, names: Names) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nbtensor.common.words import first_few
 from nbtensor.explain import notation
 from nbtensor.explain.agreement import agrees, op_precision
 from nbtensor.explain.formula import Formula, equations
@@ -84,6 +85,22 @@ class Jacobian:
     @property
     def rows(self) -> list[tuple[Value, Index]]:
         return [(result, at) for result in self.results for at in np.ndindex(result.shape)]
+
+    @property
+    def rule(self) -> str:
+        names, results = self.names, self.results
+        made = names.symbol(results[0]) if len(results) == 1 else notation.text("results")
+        above, local = names.gradient_by(made), notation.partial(made, names.symbol(self.input))
+        return names.equation(self.input, rf"\upstream{{{above}}} \mathbin{{@}} \local{{{local}}}")
+
+    @property
+    def text(self) -> str:
+        results = first_few([self.names.word(result) for result in self.results])
+        order = ", row by row" * any(len(value.shape) > 1 for value in (self.input, *self.results))
+        return (
+            f"The Jacobian has a row for each element of {results}, and a column for each element of "
+            f"{self.names.word(self.input)}{order}."
+        )
 
     def element(self, index: Index) -> Element:
         column, rows = int(np.ravel_multi_index(index, self.input.shape)) if index else 0, self.rows

@@ -34,7 +34,10 @@ class Names:
         return notation.axes_in_words(axes, value.axes if is_named else ())
 
     def gradient(self, value: Value, index: Sequence[int | str] = ()) -> str:
-        return notation.partial(self._target, self.symbol(value, index))
+        return self.gradient_by(self.symbol(value, index))
+
+    def gradient_by(self, symbol: str) -> str:
+        return notation.partial(self._target, symbol)
 
     def equation(self, value: Value, right: str, index: Sequence[int] = ()) -> str:
         """Equate a gradient to one contribution, or add the contribution if there are others."""

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 
+from nbtensor.common.elements import readable
 from nbtensor.explain.dependencies import dependencies
 from nbtensor.explain.edits import remarks_on_edits
 from nbtensor.explain.explain import explain
-from nbtensor.explain.explanation import Explanation, Panel, Picture, Sum, Term
+from nbtensor.explain.explanation import NO_JACOBIAN, Explanation, Panel, Picture, Sum, Term
 from nbtensor.explain.formula import Formula, equations
 from nbtensor.explain.names import Names
 from nbtensor.explain.notation import significant_digits
@@ -21,6 +23,7 @@ from nbtensor.recording.lookup import shows_axis_names
 from nbtensor.view import schema
 from nbtensor.view.labels import call_text
 from nbtensor.view.panels import as_panel
+from nbtensor.view.preview import listed, nonfinite_counts
 from nbtensor.view.schema import Json
 
 #: A scene explains every step if its tape is this small, and then until they fill so many bytes.
@@ -110,6 +113,32 @@ class Explainer:
             for value, marks in merged.items()
         }
 
+    def jacobian(self, step: Step, part: int) -> Json:
+        """One of a backward step's terms as a product with its Jacobian, and each element's own sum."""
+        assert step.pass_index is not None
+        term = explain(step.op, step.pass_index, self.jacobians, most=part + 1).terms[part]
+        if not (found := term.find_jacobian and term.find_jacobian()):
+            return {"missing": NO_JACOBIAN}
+
+        def panel(label: str, role: str, matrix: Tensor) -> Json:
+            preview = listed(readable(matrix).cpu(), self.digits) | nonfinite_counts(matrix)
+            return {"label": label, "of": _HUES[role], "shape": list(matrix.shape), "glance": preview}
+
+        with significant_digits(self.digits):
+            elements = [found.element(index) for index in np.ndindex(term.input.shape)]
+        return {
+            "picture": [
+                panel("from above", "upstream", found.above),
+                "@",
+                panel("Jacobian", "local", found.matrix),
+                "=",
+                panel("passed on", "result", found.grad.reshape(1, -1)),
+            ],
+            "rule": found.rule,
+            "text": found.text,
+            "elements": [_formula(element.formula) for element in elements],
+        }
+
     def _backward(self, op: Op, pass_index: int) -> schema.Explanation:
         # Until its last contribution arrives, a sum would show numbers that the timeline has not reached.
         explanation = explain(op, pass_index, self.jacobians, most=_MAX_PARTS, all_sums=False)
@@ -136,6 +165,7 @@ class Explainer:
             "text": part.text,
             **_formula(part.formula),
             "picture": self._picture(part.picture, _HUES, value_of),
+            **({"hasJacobian": True} if isinstance(part, Term) and part.find_jacobian else {}),
         }
 
     def _tangent(self, op: Op) -> schema.Explanation:

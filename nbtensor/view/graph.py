@@ -8,7 +8,7 @@ from nbtensor.recording.graph import is_uninitialised, uninitialised_text
 from nbtensor.recording.index import index_of
 from nbtensor.recording.lookup import main_output
 from nbtensor.recording.op_facts import TRANSFERS
-from nbtensor.recording.turns import turn_name
+from nbtensor.recording.turns import SUBSCRIPTS, turn_name
 from nbtensor.view import schema
 from nbtensor.view.folds import Fold, Outline
 from nbtensor.view.folds.leaves import drawn_for, is_weight_of
@@ -107,11 +107,8 @@ class Graph:
         label, constants = op_labels(op)
         title = turn_name(op.outputs[0]) if op.outputs else (op.source and op.source.expression) or op.name
         # Inside torch's own modules, the nearest expression of the user's is the same for every op.
-        if (
-            op.module
-            and op.module != _module_path(fold)
-            and not (op.outputs and op.outputs[0].name.isidentifier())
-        ):
+        is_variable = title.rstrip(SUBSCRIPTS).isidentifier()
+        if op.module and op.module != _module_path(fold) and not is_variable:
             title = _relative(op.module, fold)
         is_leaf = not op.inputs and not op.error
         if is_leaf and op.outputs and op.outputs[0].requires_grad:

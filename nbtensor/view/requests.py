@@ -75,6 +75,9 @@ ANSWERS: dict[str, Callable[[Recording, Json, Explainer], Mapping[str, Any]]] = 
     "dependencies": lambda recording, request, explainer: explainer.dependencies(
         recording.ops[request["op"]]
     ),
+    "jacobian": lambda recording, request, explainer: explainer.jacobian(
+        step_for(recording, request), request["part"]
+    ),
     "findings": lambda recording, *_: findings.report(recording),
     "parameters": lambda recording, *_: parameters(recording),
     "search": lambda recording, request, _: search(recording, request["text"], request.get("start", 0)),

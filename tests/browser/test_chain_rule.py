@@ -1,4 +1,7 @@
+import torch
 from playwright.sync_api import expect
+
+import nbtensor as nt
 
 from .lab import NOTEBOOK
 
@@ -96,3 +99,38 @@ def test_a_viewer_keeps_its_step_when_a_windowed_notebook_scrolls_it_away(lab):
         expect(viewer.panel.get_by_role("img", name="local slope")).to_be_in_viewport()
     finally:
         windowing("none")
+
+
+def test_a_page_writes_out_an_elements_sum_and_shows_the_jacobian(show):
+    z = torch.tensor([2.0, 1.0, 0.1], requires_grad=True)
+    with nt.GradientTape() as tape:
+        p = z.softmax(0)
+        (-p[0].log()).backward()
+    viewer = show(tape)
+    viewer.tab("Chain rule")
+
+    def digits(label):
+        return viewer.panel.get_by_role("img", name=label, exact=True).locator("text")
+
+    expect(digits("passed on")).to_have_text([f"{number:.3g}" for number in z.grad])
+    point_at(viewer, "passed on", 0.5, 0.5)
+    written = viewer.panel.locator(".nbt-element-sum .katex-html").last
+    expect(written).to_have_text("=(−1.52)⋅(−0.16)+0⋅0.184+0⋅(−0.0239)=0.242")
+    viewer.press("Show the Jacobian")
+    expect(digits("Jacobian")).to_have_text([f"{n:.3g}" for n in (p.diag() - p.outer(p)).flatten()])
+    point_at(viewer, "passed on", 0.9, 0.5)
+    expect(marked(viewer, "Jacobian")).to_have_attribute("data-elements", "2 5 8")
+    expect(written).to_contain_text("=0.0986")
+
+
+def test_a_wide_rule_of_small_tensors_breaks_its_line_and_keeps_its_numbers(show):
+    x, weights = torch.randn(4, 3, requires_grad=True), torch.randn(4, 3)
+    with nt.GradientTape() as tape:
+        (torch.nn.functional.batch_norm(x, None, None, training=True) * weights).sum().backward()
+    viewer = show(tape)
+    viewer.tab("Chain rule")
+    passed = viewer.panel.get_by_role("img", name="passed on", exact=True)
+    expect(passed.locator("text")).to_have_text([f"{number:.3g}" for number in x.grad.flatten()])
+    assert viewer.panel.evaluate("panel => panel.scrollWidth <= panel.clientWidth")
+    point_at(viewer, "passed on", 0.5, 0.9)
+    expect(viewer.panel.locator(".nbt-element-sum")).to_be_in_viewport(ratio=1)

@@ -140,19 +140,20 @@ def test_a_root_is_told_from_the_earlier_values_of_its_name():
     x = torch.tensor(1.0, requires_grad=True)
     with nt.GradientTape() as tape:
         h = x.sin()
-        h = h.cos()
+        h.cos_()
         h.backward()
     first, last = (tape.explain(op).terms[0].latex for op in tape.ops)
     assert first.startswith(r"\frac{\partial h_{\mathrm{last}}}{\partial x}")
     assert last.startswith(r"\frac{\partial h'}{\partial h}")
 
 
-def test_a_name_given_to_both_input_and_result_is_primed():
-    h = leaf(0.5)
+def test_the_result_of_a_write_in_place_is_primed():
+    x = leaf(0.5)
     with nt.GradientTape() as tape:
-        h = h.exp()
+        h = x.sin()
+        h.exp_()
         (h * 2).backward()
-    assert explain(tape.ops[0]).terms[0].latex.endswith(r"{\partial h'} \cdot h'")
+    assert explain(tape.ops[1]).terms[0].latex.endswith(r"{\partial h'} \cdot h'")
 
 
 def test_a_rule_gives_up_its_symbol_to_the_user():

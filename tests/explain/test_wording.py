@@ -41,7 +41,7 @@ def test_an_index_that_only_adds_axes_is_a_reshape(index, rule):
     assert term.closed_form and rule in term.latex
 
 
-def test_a_sum_tells_its_namesakes_apart_by_turn_or_by_line():
+def test_a_sum_tells_its_namesakes_apart_by_their_subscripts():
     a, b = torch.tensor(2.0, requires_grad=True), torch.tensor(2.0, requires_grad=True)
     with nt.GradientTape() as tape:
         total = 0
@@ -51,10 +51,24 @@ def test_a_sum_tells_its_namesakes_apart_by_turn_or_by_line():
         part = part + b
         (total + part).backward()
     (by_a,) = tape.explain(tape.ops[0]).sums
-    assert by_a.text.endswith("3 from a * size (turn 3), 2 from a * size (turn 2), 1 from a * size (turn 1).")
+    assert by_a.text.endswith("3 from (a * size)₃, 2 from (a * size)₂, 1 from (a * size)₁.")
     (by_b,) = tape.explain(tape["part"].op).sums
-    line = tape["part"].op.source.line
-    assert by_b.text.endswith(f"1 from part (line {line}), 4 from part (line {line - 1}).")
+    assert by_b.text.endswith("1 from part₁, 4 from part₀.")
+
+
+def test_a_sum_tells_writes_in_place_apart_by_turn_or_by_line():
+    a, b = torch.tensor(2.0, requires_grad=True), torch.tensor(2.0, requires_grad=True)
+    with nt.GradientTape() as tape:
+        total = torch.zeros(())
+        for _ in range(2):
+            total += a
+        total += b
+        total -= b
+        total.backward()
+    (by_a,), (by_b,) = (tape.explain(op).sums for op in tape.ops[2:4])
+    assert by_a.text.endswith("1 from total (turn 2), 1 from total (turn 1).")
+    line = tape.ops[-1].source.line
+    assert by_b.text.endswith(f"-1 from total (line {line}), 1 from total (line {line - 1}).")
 
 
 def test_a_meta_tensor_has_no_data_rather_than_none_kept():

@@ -176,7 +176,7 @@ def test_a_trainers_first_picture_is_one_step_with_its_bookkeeping_folded(librar
     optimizer = torch.optim.Adam(model.parameters())
     with nt.GradientTape() as tape:
         library.fit(model, optimizer, data, with_closure)
-    expected = {"total", "collate", "model", "squared_error", "bookkeeping", "Adam.step", "turn 2"}
+    expected = {"total₀", "collate", "model", "squared_error", "bookkeeping", "Adam.step", "turn 2"}
     assert set(titles(build_scene(tape._read()))) == expected
 
 

@@ -192,7 +192,7 @@ def training(steps):
 @pytest.mark.parametrize("steps", [2, 4, 9, 20])
 def test_a_training_loop_opens_with_its_first_step_in_view(steps):
     cards = in_view(build_scene(training(steps)[0]))
-    assert {"model", "loss", "Adam.step"} <= {card["title"] for card in cards}
+    assert {"model", "loss₁", "Adam.step"} <= {card["title"] for card in cards}
     assert len(cards) < 12
 
 

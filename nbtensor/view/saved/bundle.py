@@ -87,6 +87,8 @@ class _Packer:
         self._drawn: set[int] = set()
         self._packed: set[str] = set()
         self._last_lines = b""
+        #: The requests for Jacobians that the packed explanations offer.
+        self._jacobians: list[Json] = []
 
     def fill(self) -> list[str]:
         """Pack answers, the most wanted first, and say what did not fit the budget."""
@@ -112,6 +114,7 @@ class _Packer:
             and self._add_all("tensor", prefetch.slices(recording, prefetch.tensors(scenes))),
         }
         self._add_statistics()
+        self._add_all("jacobian", self._jacobians)
         earlier = range(min(len(recording.passes) - 1, _MAX_MEASURED_PASSES))
         cards = prefetch.cards(scenes)
         self._add_all("measure", ({"by": "gradient", "pass": index, **cards} for index in earlier))
@@ -189,8 +192,10 @@ class _Packer:
                 continue
             # One answer that fails must not cost the user the picture.
             with suppress(Exception):
-                if self._add(kind, request, self._answer(kind, request)):
+                if self._add(kind, request, found := self._answer(kind, request)):
                     self._packed.add(key)
+                    if kind == "account" and "numbers" not in request:
+                        self._jacobians += prefetch.jacobians(request, found)
                     if self._thumbnails.pop(key, None):
                         self._bytes_left += _BYTES_PER_STATISTICS
             misses += key not in self._packed
@@ -202,7 +207,7 @@ class _Packer:
             self._work_left -= work
         return affordable
 
-    def _answer(self, kind: str, request: Json) -> object:
+    def _answer(self, kind: str, request: Json) -> Any:
         recording = self._recording
         if kind == "tensor":
             return tensor_for(recording, request, self._explainer.digits)

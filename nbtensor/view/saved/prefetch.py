@@ -39,6 +39,13 @@ def steps_with_numbers(recording: Recording, ops: Container[int]) -> Iterator[Js
             yield {**request, "numbers": True}
 
 
+def jacobians(step: Json, explanation: schema.Explanation) -> Iterator[Json]:
+    """A step of scalars has no picture, and so no button for its Jacobian."""
+    for at, part in enumerate(explanation["parts"]):
+        if part.get("hasJacobian") and part["picture"]:
+            yield {**step, "part": at}
+
+
 def examples(recording: Recording, scene: Scene) -> Iterator[Json]:
     """What a reader looks at first: an image or text with its gradient, feature maps, and attention."""
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nbtensor.explain.attention_weights import count_weights
 from nbtensor.recording import Recording, Value
+from nbtensor.recording.op_facts import float_results
 from nbtensor.view.schema import Json
 
 #: An answer about one op or tensor may take several times its memory, so a larger one is never worked out.
@@ -34,6 +35,9 @@ def work_of(recording: Recording, kind: str, request: Json) -> float:
     if kind in _ABOUT_ALL:
         per_op, per_element = _ABOUT_ALL[kind]
         return 4 + per_op * len(recording.ops) / 1e3 + per_element * recording.cached(_all_elements) / 1e6
+    if kind == "jacobian":  # the rule is applied twice for each row
+        rows = sum(value.shape.numel() for value in float_results(recording.ops[request["op"]]))
+        return 2 + 0.3 * rows
     if kind == "tensor" and request["of"] == "attention":
         attention = recording.values[request["value"]].op
         elements = 2 * count_weights(attention) if attention else 0

@@ -16,6 +16,7 @@ const leftOut = (what: string) => `${what} left out of this saved copy, and need
 const ERRORS: Partial<Record<keyof Requests, string>> = {
   scene: leftOut("The inside of this group was"),
   account: leftOut("This step's chain rule was"),
+  jacobian: leftOut("This Jacobian was"),
   tensor: leftOut("This view of the tensor was"),
   findings: leftOut("The diagnosis was"),
   measure: leftOut("This measure was"),
@@ -26,6 +27,7 @@ const ERRORS: Partial<Record<keyof Requests, string>> = {
 const READS: (keyof Requests)[] = [
   "scene",
   "account",
+  "jacobian",
   "dependencies",
   "tensor",
   "findings",

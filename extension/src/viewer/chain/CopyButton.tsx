@@ -1,4 +1,4 @@
-import { useEffect, useState } from "preact/hooks";
+import { useState } from "preact/hooks";
 
 const IDLE = "Copy LaTeX";
 
@@ -18,17 +18,14 @@ async function copy(text: string): Promise<void> {
 
 export function CopyButton({ latex }: { latex: string }) {
   const [label, setLabel] = useState(IDLE);
-  useEffect(() => {
-    const timer = setTimeout(() => setLabel(IDLE), 1500);
-    return () => clearTimeout(timer);
-  }, [label]);
+  const reset = () => setLabel(IDLE);
   const onClick = () =>
     copy(latex).then(
       () => setLabel("Copied"),
       () => setLabel("Could not copy"),
     );
   return (
-    <button type="button" class="nbt-copy" onClick={onClick}>
+    <button type="button" class="nbt-copy" onClick={onClick} onPointerLeave={reset} onBlur={reset}>
       {label}
     </button>
   );

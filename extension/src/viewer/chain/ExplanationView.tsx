@@ -1,10 +1,10 @@
 import { useState } from "preact/hooks";
-import { explanationKey, type Part, type StepKey } from "../model/explanation.ts";
+import { explanationKey, type StepKey } from "../model/explanation.ts";
 import { useViewer } from "../state.ts";
 import { useRequest } from "../useRequest.ts";
 import { CopyButton } from "./CopyButton.tsx";
 import { Equation } from "./Maths.tsx";
-import { type ExactRow, RowView } from "./RowView.tsx";
+import { PartView } from "./PartView.tsx";
 
 /** The explanation of one step. With `only`, just the parts about that value's gradient. */
 export function ExplanationView({ step: { phase, op, pass }, only }: { step: StepKey; only?: number }) {
@@ -47,7 +47,7 @@ export function ExplanationView({ step: { phase, op, pass }, only }: { step: Ste
               <PartView
                 key={`${key} ${index}`}
                 part={part}
-                op={op}
+                place={{ phase, op, pass, part: explanation.parts.indexOf(part) }}
                 exact={{
                   answer: exact.answer?.parts[explanation.parts.indexOf(part)]?.picture,
                   error: exact.error,
@@ -67,20 +67,7 @@ export function ExplanationView({ step: { phase, op, pass }, only }: { step: Ste
         {explanation.note && <p class="nbt-hint">{explanation.note}</p>}
       </div>
       {explanation.saved && <p class="nbt-footnote">{explanation.saved}</p>}
-      {explanation.latex && <CopyButton latex={explanation.latex} />}
+      {explanation.latex && <CopyButton key={key} latex={explanation.latex} />}
     </>
-  );
-}
-
-function PartView({ part, op, exact }: { part: Part; op: number; exact: ExactRow }) {
-  const { call, rule, numbers = "", where = [], picture, text } = part;
-  return (
-    <div class="nbt-part">
-      {call && <code>{call}</code>}
-      {/* The equation leaves out its numbers if a picture shows them. */}
-      {rule && <Equation rule={rule} numbers={picture.length ? "" : numbers} where={where} />}
-      {picture.length > 0 && <RowView row={picture} op={op} exact={exact} />}
-      {text && <p>{text}</p>}
-    </div>
   );
 }

@@ -25,7 +25,7 @@ function Maths({ latex }: { latex: string }) {
 export function Equation({ rule, numbers, where }: Formula) {
   return (
     <div class="nbt-equation">
-      <Maths latex={rule} />
+      {rule && <Maths latex={rule} />}
       {numbers && <Maths latex={`{}= ${numbers}`} />}
       {where.map((definition, i) => (
         <span key={definition} class="nbt-where">

@@ -46,7 +46,9 @@ export function PanelView({
       {"missing" in preview ? (
         <p class="nbt-hint">{preview.missing}</p>
       ) : isScalar ? (
-        <code>{formatNumber(preview.numbers[0] ?? "", precision)}</code>
+        <code onPointerEnter={() => point(0)} onPointerLeave={() => point(undefined)}>
+          {formatNumber(preview.numbers[0] ?? "", precision)}
+        </code>
       ) : (
         <Cells panel={panel} cell={cell} marked={marked} point={point} />
       )}

@@ -13,13 +13,16 @@ export interface Size {
 }
 
 /** In pixels, as chain.css draws them. */
-const MAX_HEIGHT = 100;
+const MAX_HEIGHT = 114;
 const MIN_SIDE = 10;
 const MAX_CELL = 26;
 const LINE = 19;
 const CHARACTER = 6.7;
-const GAP = 10;
+const GAP = 8;
 const SIGN = 18;
+const BRACKET = 6;
+/** A tensor with no more rows or columns than this always shows its numbers. */
+const SMALL = 6;
 
 function measure({ glance: preview, label, shape, part = "" }: Panel, precision: number, maxLabel: number) {
   const extent = Math.max(formatShape(shape ?? []).length, part.length) * 5.3;
@@ -41,15 +44,19 @@ export function splitSign(sign: string): [symbol: string, words: string] {
   return /^[a-z]/.test(sign) ? ["→", sign] : [sign.slice(0, 1), sign.slice(1).trim()];
 }
 
+const isBracket = (item: Row[number] | undefined) => item === "(" || item === ")";
+
+export function signWidth(sign: string): number {
+  return isBracket(sign) ? BRACKET : Math.max(SIGN, splitSign(sign)[1].length * 6);
+}
+
 export function cellSizes(row: Row, room: number, precision: number): (Size | undefined)[] {
   // In a long row, labels wrap.
   const maxLabel = row.length > 7 ? 80 : 170;
   const grids = row.map((item) =>
     typeof item === "string" ? undefined : measure(item, precision, maxLabel),
   );
-  const signs = row.flatMap((item) =>
-    typeof item === "string" ? Math.max(SIGN, splitSign(item)[1].length * 6) : [],
-  );
+  const signs = row.flatMap((item) => (typeof item === "string" ? signWidth(item) : []));
   const spare = signs.reduce((left, sign) => left - sign, room - GAP * row.length);
   const maxRows = Math.max(...grids.map((grid) => grid?.rows ?? 1));
   const sized = (side: number, digits: boolean) =>
@@ -64,8 +71,26 @@ export function cellSizes(row: Row, room: number, precision: number): (Size | un
 
   let side = Math.min(MAX_CELL, MAX_HEIGHT / maxRows);
   if (side >= LINE && fits(sized(side, true))) return sized(side, true);
+  if (grids.every((grid) => !grid || (grid.rows <= SMALL && grid.columns <= SMALL && grid.number < room)))
+    return sized(LINE, true);
   // Cells shrink no further than this. A row that still does not fit scrolls.
   const smallest = Math.min(side, 48 / Math.max(...grids.map((grid) => grid?.columns ?? 1)));
   while (side > smallest && !fits(sized(side, false))) side *= 0.95;
   return sized(side, false);
+}
+
+/** The places of a row's items, line by line. Only a row with digits breaks, and only before a sign. */
+export function breakLines(row: Row, sizes: (Size | undefined)[], room: number): number[][] {
+  const places = row.map((_, at) => at);
+  if (!sizes.some((size) => size?.digits)) return [places];
+  const starts = places.filter((at) => at === 0 || (typeof row[at] === "string" && !isBracket(row[at])));
+  const widthAt = (at: number) => GAP + (sizes[at]?.panel ?? signWidth(String(row[at])));
+  const lines: number[][] = [];
+  for (const [nth, start] of starts.entries()) {
+    const piece = places.slice(start, starts[nth + 1]);
+    const line = lines.at(-1);
+    if (line && [...line, ...piece].reduce((sum, at) => sum + widthAt(at), 0) <= room) line.push(...piece);
+    else lines.push(piece);
+  }
+  return lines;
 }

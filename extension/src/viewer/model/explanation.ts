@@ -33,7 +33,13 @@ export interface Part extends Partial<Formula> {
   call?: string;
   text?: string;
   picture: Row;
+  /** Whether it is small enough to ask for its `Jacobian`. */
+  hasJacobian?: boolean;
 }
+
+/** A term as a product with its Jacobian, and the sum of products for each element that it passes on. */
+export type Jacobian =
+  { rule: string; picture: Row; text: string; elements: Formula[] } | { missing: string };
 
 export interface Explanation {
   parts: Part[];

@@ -1,4 +1,4 @@
-import type { Dependencies, Explanation, StepKey } from "./explanation.ts";
+import type { Dependencies, Explanation, Jacobian, StepKey } from "./explanation.ts";
 import type { Real, Scalar, Scene } from "./scene.ts";
 
 /** Names a value's data, tangent or gradient. With `arrived`, the sum of that many first contributions. */
@@ -85,6 +85,7 @@ export interface Detail {
 export interface Requests {
   scene: { request: { open: string[] }; answer: Scene };
   account: { request: StepKey & { numbers?: boolean }; answer: Explanation };
+  jacobian: { request: StepKey & { part: number }; answer: Jacobian };
   dependencies: { request: { op: number }; answer: Dependencies };
   tensor: {
     request: (TensorKey | { value: number; of: "attention" }) & Framing;
