@@ -29,23 +29,34 @@ class AnswerKey:
     tolerance: Tensor
 
     def is_right(self, given: Tensor) -> Tensor:
-        return rounds_to(given, digits_of(given), self.accepted, self.tolerance).any(0)
+        digits = digits_of(given)
+        # Python drops the last zero of [0.34, 0.10], but the other numbers show that it was written.
+        places = first_place(given) + 1 - digits
+        finest = places.nan_to_num(torch.inf, torch.inf, torch.inf).min() if given.numel() else 0
+        digits = digits.masked_fill((digits == 1) & (places - 1 == finest), 2)
+        return rounds_to(given, digits, self.accepted, self.tolerance).any(0)
 
 
 def rounds_to(given: Tensor, digits: Tensor, exact: Tensor, tolerance: Tensor) -> Tensor:
     """Whether `given` is `exact` to so many significant digits, two at least, or is within the tolerance."""
-    first_place = (torch.minimum(given.abs(), exact.abs()) * (1 + 1e-6)).log10().floor()
-    half_unit = 10 ** (first_place + 1 - digits.clamp(min=2)) / 2
+    # 0.10 is 0.0986 to the place given. A bare 0.1 must be right to the gradient's own second digit.
+    size = torch.where(digits < 2, torch.minimum(given.abs(), exact.abs()), given.abs())
+    half_unit = 10 ** (first_place(size) + 1 - digits.clamp(min=2)) / 2
     # A tie may be rounded either way, though float32 has it a little to one side.
     allowed = torch.maximum(half_unit + 1e-6 * exact.abs(), tolerance)
     is_near = ((given - exact).abs() <= allowed) & given.isfinite() & exact.isfinite()
     return is_near | given.isclose(exact, 0, 0, equal_nan=True)
 
 
+def first_place(numbers: Tensor) -> Tensor:
+    """The power of ten of each first digit. In float32, 0.01 is a little less than that."""
+    return (numbers.abs() * (1 + 1e-6)).log10().floor()
+
+
 def digits_of(given: Tensor) -> Tensor:
     """The significant digits that each number was typed with, even if it has been through float32 since."""
     digits = torch.full_like(given, MANY_DIGITS)
-    leading = given.abs() / 10 ** given.abs().log10().floor()
+    leading = given.abs() / 10 ** first_place(given)
     for count in range(MANY_DIGITS - 1, 0, -1):
         scaled = leading * 10 ** (count - 1)
         digits[(scaled - scaled.round()).abs() <= torch.finfo(torch.float32).eps * scaled] = count

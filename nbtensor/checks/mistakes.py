@@ -8,7 +8,7 @@ from itertools import accumulate, combinations, islice, permutations
 import torch
 from torch import Tensor
 
-from nbtensor.checks.marking import digits_of
+from nbtensor.checks.marking import digits_of, first_place
 from nbtensor.common.elements import dense
 from nbtensor.common.words import counted
 from nbtensor.explain.notation import axes_in_words, shorten
@@ -116,7 +116,7 @@ def _too_few_digits(attempt: Attempt) -> Iterator[str]:
         return
     digits, truth = digits_of(answer), truth.double()
     # With one digit, the unit is ten times that of the second.
-    half_unit = 10 ** torch.minimum(answer.abs(), truth.abs()).log10().floor() / 2
+    half_unit = 10 ** first_place(torch.minimum(answer.abs(), truth.abs())) / 2
     is_coarse = (digits == 1) & ((answer - truth).abs() <= half_unit)
     if is_coarse.any() and attempt.is_right(torch.where(is_coarse, truth, answer)):
         yield "It is right to one digit. Give each number to two significant digits or more."

@@ -35,7 +35,9 @@ export function meaningOf(question: Question, typed: string): string {
  */
 export function roundsTo({ number, digits }: ParsedNumber, exact: number, tolerance: number): boolean {
   if (!Number.isFinite(number) || !Number.isFinite(exact)) return Object.is(number, exact);
-  const firstPlace = Math.floor(Math.log10(Math.min(Math.abs(number), Math.abs(exact)) * (1 + 1e-6)));
+  // 0.10 is 0.0986 to the place given. A bare 0.1 must be right to the gradient's own second digit.
+  const size = digits < 2 ? Math.min(Math.abs(number), Math.abs(exact)) : Math.abs(number);
+  const firstPlace = Math.floor(Math.log10(size * (1 + 1e-6)));
   const halfUnit = 10 ** (firstPlace + 1 - Math.max(digits, 2)) / 2;
   // A tie may be rounded either way, though float32 has it a little to one side.
   return Math.abs(number - exact) <= Math.max(halfUnit + 1e-6 * Math.abs(exact), tolerance);
@@ -65,7 +67,7 @@ function markNumber(question: Question, typed: ParsedNumber): Mark {
   if (digits < 2 && Number(answer.toPrecision(1)) === number) {
     return { verdict: "slip", hint: "That is right to one digit. Give two significant digits or more." };
   }
-  if (Number.isFinite(answer) && Math.abs(number - answer) <= NEAR * Math.abs(answer)) {
+  if (roundsTo({ number, digits: Math.min(digits, 2) }, answer, NEAR * Math.abs(answer))) {
     return { verdict: "slip", hint: "That is very near. Check your last digit, and round only at the end." };
   }
   return { verdict: "wrong", hint: generalHint(question, number) };
