@@ -192,6 +192,44 @@ def test_an_element_is_differentiated_then_asked_about_and_reset(lab):
     assert lab.ask("x.grad.tolist()") == "[6.0, 8.0, 6.0]"
 
 
+def test_a_click_picks_an_element_in_a_table_a_heat_map_or_a_ranking(lab):
+    viewer = lab.run(
+        """
+        x = torch.arange(6.0).view(2, 3).requires_grad_()
+        with nt.GradientTape() as tape:
+            wide = x.repeat(4, 4)[None]
+            logits = torch.arange(300.0)[None] * x[1, 2]
+            (wide.square().sum() + logits.sum()).backward()
+        tape.label(logits, "batch", "class", **{"class": [f"c{i}" for i in range(300)]})
+        tape
+        """
+    )
+    element = viewer.panel.get_by_label("Element")
+    viewer.card("logits").click()
+    viewer.tab("Value")
+    viewer.panel.get_by_text("c298").click()
+    expect(element).to_have_value("0, 298")
+
+    viewer.card("wide").click()
+    expect(element).to_have_value("")
+    picture = viewer.panel.locator(".nbt-heat")
+    box = picture.bounding_box()
+    picture.click(position={"x": box["width"] * 7.5 / 12, "y": box["height"] * 2.5 / 8})
+    expect(element).to_have_value("0, 2, 7")
+
+    viewer.card("x").click()
+    viewer.tab("Gradient")
+    cell = viewer.panel.locator("td[data-finite]").nth(4)
+    cell.click()
+    expect(cell).to_have_attribute("data-marked", "true")
+    cell.click()
+    expect(element).to_have_value("")
+    cell.click()
+    viewer.press("Why?")
+    # x[1, 1] is 4, and is in the sum of squares 16 times.
+    expect(viewer.panel).to_contain_text("The gradient of x[1, 1] is 128.")
+
+
 def test_the_sum_over_paths_follows_what_if_numbers(neuron):
     why(neuron, "w")
     neuron.tab("What if")

@@ -1,3 +1,4 @@
+import { useLayoutEffect, useRef } from "preact/hooks";
 import type { Detail, Use } from "../model/host.ts";
 import type { Role } from "../model/scene.ts";
 import { axisName, REDUCTIONS, withUse } from "./framing.ts";
@@ -69,21 +70,7 @@ export function AxisControls({ detail, layout, usual, of, choose }: Props) {
               )}
             </div>
             {typeof use === "number" ? (
-              <input
-                type="number"
-                aria-label={`Index of ${name}`}
-                min={-size}
-                max={size - 1}
-                value={use}
-                onChange={({ currentTarget: field }) => {
-                  const typed = field.valueAsNumber;
-                  const index = Number.isInteger(typed)
-                    ? Math.min(typed < 0 ? typed + size : typed, size - 1)
-                    : use;
-                  field.valueAsNumber = Math.max(index, 0);
-                  set(field.valueAsNumber);
-                }}
-              />
+              <IndexField name={name} index={use} size={size} set={set} />
             ) : (
               <code>{size}</code>
             )}
@@ -92,5 +79,38 @@ export function AxisControls({ detail, layout, usual, of, choose }: Props) {
         );
       })}
     </div>
+  );
+}
+
+function IndexField({
+  name,
+  index,
+  size,
+  set,
+}: {
+  name: string;
+  index: number;
+  size: number;
+  set: (index: number) => void;
+}) {
+  const element = useRef<HTMLInputElement>(null);
+  // With `value={index}`, a picture that arrives while the user types would wipe out what was typed.
+  useLayoutEffect(() => {
+    if (element.current) element.current.valueAsNumber = index;
+  }, [index]);
+  return (
+    <input
+      ref={element}
+      type="number"
+      aria-label={`Index of ${name}`}
+      min={-size}
+      max={size - 1}
+      onChange={({ currentTarget: field }) => {
+        const typed = field.valueAsNumber;
+        const wanted = Number.isInteger(typed) ? Math.min(typed < 0 ? typed + size : typed, size - 1) : index;
+        field.valueAsNumber = Math.max(wanted, 0);
+        set(field.valueAsNumber);
+      }}
+    />
   );
 }

@@ -6,8 +6,10 @@ import { useViewer } from "../state.ts";
 import {
   axisName,
   type Cell,
+  cellOf,
   describeCell,
   describeLayout,
+  elementAt,
   isReduction,
   labelsOf,
   tokenText,
@@ -15,6 +17,7 @@ import {
 import { HeatMap, type Room } from "./HeatMap.tsx";
 import { cssColour, decode, heatImage, normalise } from "./heat.ts";
 import { NumberTable } from "./NumberTable.tsx";
+import type { Picked } from "./picked.ts";
 import { Scale } from "./Scale.tsx";
 import { TokenText } from "./TokenText.tsx";
 
@@ -25,6 +28,8 @@ interface Props {
   /** The row and column of an element to point out. */
   at: [number, number] | undefined;
   frame: (framing: Framing) => void;
+  /** Attention weights are no value on the tape, so they have no element to pick. */
+  picked: Picked | undefined;
 }
 
 const MAX_IN_TABLE = 36;
@@ -32,7 +37,7 @@ const MAX_IN_TABLE = 36;
 const PAGE = 64;
 
 /** One answer about a tensor as a picture, with its key and a read-out. All its words are about that answer. */
-export function Figure({ detail, of, room, at, frame }: Props) {
+export function Figure({ detail, of, room, at, frame, picked }: Props) {
   const { precision } = useViewer();
   const { rows, columns, block, origin, layout, shape, numbers, tiles, image } = detail;
   const [pointed, point] = useState<Cell>();
@@ -40,7 +45,9 @@ export function Figure({ detail, of, room, at, frame }: Props) {
   const sizeOf = (use: "rows" | "columns" | "colour") => shape[layout.indexOf(use)] ?? 1;
   const isZoomed = !isPooled && (rows < sizeOf("rows") || columns < sizeOf("columns"));
   const wanted: Cell | undefined =
-    pointed ?? (at && !isPooled ? [0, at[0] - origin[0], at[1] - origin[1]] : undefined);
+    pointed ??
+    (picked?.index && cellOf(detail, picked.index)) ??
+    (at && !isPooled ? [0, at[0] - origin[0], at[1] - origin[1]] : undefined);
   const isInside = (cell: Cell) =>
     [tiles?.count ?? 1, rows, columns].every((size, i) => (cell[i] ?? 0) >= 0 && (cell[i] ?? 0) < size);
   const cell = wanted && isInside(wanted) ? wanted : undefined;
@@ -52,8 +59,15 @@ export function Figure({ detail, of, room, at, frame }: Props) {
     const middle = (cell: number, side: 0 | 1) => Math.floor((cell + 0.5) * block[side]);
     if (tiles) frame({ layout: layout.map((use) => (use === "tiles" ? tiles.first + tile : use)) });
     else if (isPooled) frame({ layout, around: [middle(row, 0), middle(column, 1)] });
-    else if (isZoomed) frame({ layout });
+    else pick(elementAt(detail, [tile, row, column]));
   }
+
+  function pick(element: number[] | undefined) {
+    if (element) picked?.toggle(element);
+  }
+  /** A ranking has single columns, even where the picture's cells are blocks. */
+  const pickRanked = (position: number) =>
+    pick(elementAt({ ...detail, block: [1, 1], origin: [0, 0] }, [0, 0, position]));
 
   const side = (use: "rows" | "columns") => ({
     name: detail.axes[layout.indexOf(use)],
@@ -65,7 +79,7 @@ export function Figure({ detail, of, room, at, frame }: Props) {
     ? "Click a tile to open it."
     : isPooled
       ? `${image && !image.isUnder ? "" : `Largest of each ${block.join(" × ")}. `}Click to zoom.`
-      : isZoomed && `From ${describeCell(detail, [0, 0, 0])}. Click to go back.`;
+      : isZoomed && `From ${describeCell(detail, [0, 0, 0])}.`;
   const words = describeLayout(detail);
   const isDead = cell && tiles?.dead.includes(tiles.first + cell[0]);
   return (
@@ -77,16 +91,17 @@ export function Figure({ detail, of, room, at, frame }: Props) {
           limit={detail.limit}
           down={layout.includes("rows") ? side("rows") : undefined}
           across={side("columns")}
-          marked={flat}
+          marked={cell?.slice(1)}
+          pick={picked && elementAt(detail, [0, 0, 0]) && ((row, column) => choose([0, row, column]))}
         />
       ) : (
         <>
-          {detail.ranked && <Ranked ranked={detail.ranked} low={detail.range[0]} of={of} />}
+          {detail.ranked && <Ranked ranked={detail.ranked} low={detail.range[0]} of={of} pick={pickRanked} />}
           <HeatMap
             {...{ detail, of, point, choose }}
             room={detail.ranked ? { ...room, height: 24 } : room}
             marked={cell}
-            zoom={tiles || isPooled ? "in" : isZoomed ? "out" : undefined}
+            zooms={Boolean(tiles) || isPooled}
           />
           <div class="nbt-key">
             <Scale detail={detail} of={of} />
@@ -108,6 +123,11 @@ export function Figure({ detail, of, room, at, frame }: Props) {
           </code>
         ) : (
           [words && `${words}.`, hint].filter(Boolean).join(" ")
+        )}{" "}
+        {isZoomed && (
+          <button type="button" class="nbt-link" onClick={() => frame({ layout })}>
+            Zoom out
+          </button>
         )}
       </p>
     </>
@@ -152,7 +172,13 @@ export function TextFigure({
 }
 
 /** A value's bars start at its least element, so that the likeliest class has the longest. */
-function Ranked({ ranked, low, of }: { ranked: NonNullable<Detail["ranked"]>; low: number; of: Role }) {
+function Ranked(props: {
+  ranked: NonNullable<Detail["ranked"]>;
+  low: number;
+  of: Role;
+  pick: (position: number) => void;
+}) {
+  const { ranked, low, of, pick } = props;
   const { precision } = useViewer();
   const start = of === "data" ? Math.min(low, 0) : 0;
   const levels = normalise(ranked.map(([, , number]) => toReal(number) - start));
@@ -163,7 +189,8 @@ function Ranked({ ranked, low, of }: { ranked: NonNullable<Detail["ranked"]>; lo
         const colour = cssColour(Number.isFinite(level) ? Math.sign(level) : level, of, 0.35);
         const length = `${100 * (Number.isFinite(level) ? Math.abs(level) : 1)}%`;
         return (
-          <li key={position}>
+          // biome-ignore lint/a11y/useKeyWithClickEvents: an index can be typed instead
+          <li key={position} onClick={() => pick(position)}>
             <code>{position}</code>
             <span style={{ background: `linear-gradient(${colour} 0 0) 0 / ${length} no-repeat` }}>
               {label}

@@ -12,7 +12,8 @@ interface Props {
   room: Room;
   marked: Cell | undefined;
   /** What a click does, for the pointer's shape. */
-  zoom: "in" | "out" | undefined;
+  /** Whether a click shows more. */
+  zooms: boolean;
   point: (cell: Cell | undefined) => void;
   choose: (cell: Cell) => void;
 }
@@ -49,7 +50,7 @@ function extent(labels: string[] | undefined): number {
 }
 
 /** Tiles or a single matrix, as colours or as images, with the labels of its rows and columns. */
-export function HeatMap({ detail, of, room, marked, zoom, point, choose }: Props) {
+export function HeatMap({ detail, of, room, marked, zooms, point, choose }: Props) {
   const { rows, columns, block, tiles, image, limit } = detail;
   const drawn = useMemo(() => {
     const all = detail.numbers ? normalise(detail.numbers, limit) : decode(detail.cells ?? "");
@@ -96,7 +97,7 @@ export function HeatMap({ detail, of, room, marked, zoom, point, choose }: Props
           <div
             key={tile}
             class="nbt-heat"
-            data-zoom={zoom}
+            data-zooms={zooms}
             data-dead={tiles?.dead.includes(tiles.first + tile)}
             style={{ width: `${size.width}px`, height: `${size.height}px` }}
             onPointerMove={(event) => point(cellUnder(event, tile))}

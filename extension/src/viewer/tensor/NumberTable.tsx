@@ -22,10 +22,12 @@ interface Props {
   down?: Side;
   across: Side;
   limit?: number;
-  marked?: number;
+  /** The row and column to point out. */
+  marked?: (number | undefined)[];
+  pick?: (row: number, column: number) => void;
 }
 
-export function NumberTable({ numbers, columns, of, down, across, limit, marked }: Props) {
+export function NumberTable({ numbers, columns, of, down, across, limit, marked, pick }: Props) {
   const { precision } = useViewer();
   const levels = normalise(numbers, limit);
   const runs = (length: number, step: number) =>
@@ -36,7 +38,7 @@ export function NumberTable({ numbers, columns, of, down, across, limit, marked 
     [down?.name, across.name].some(Boolean) &&
     [down, across].filter(Boolean).map((side) => side?.name ?? "?");
   return (
-    <table class="nbt-numbers">
+    <table class="nbt-numbers" data-picks={pick !== undefined}>
       {runs(columns, numbers.length === columns ? MAX_ACROSS : columns).map((run, part) => (
         <tbody key={part}>
           <tr>
@@ -54,10 +56,12 @@ export function NumberTable({ numbers, columns, of, down, across, limit, marked 
                 const at = cells[column] ?? 0;
                 const level = levels[at] ?? 0;
                 return (
+                  // biome-ignore lint/a11y/useKeyWithClickEvents: an index can be typed instead
                   <td
                     key={column}
+                    onClick={() => pick?.(row, column)}
                     data-finite={Number.isFinite(level)}
-                    data-marked={at === marked}
+                    data-marked={row === marked?.[0] && column === marked[1]}
                     style={Number.isFinite(level) ? { background: cssColour(level, of, TINT) } : undefined}
                   >
                     {formatNumber(numbers[at] ?? "", precision)}

@@ -9,6 +9,7 @@ import { AxisControls } from "./AxisControls.tsx";
 import { Figure, TextFigure } from "./Figure.tsx";
 import { describeLayout, framingOf } from "./framing.ts";
 import { Missing } from "./Missing.tsx";
+import { usePicked } from "./picked.ts";
 import { Summary } from "./Summary.tsx";
 
 interface Props {
@@ -29,6 +30,7 @@ const [BESIDE, HEIGHT, TEXT, HEADS] = [262, 196, 48, 26];
 export function RequestedTensor({ tensor, meanwhile }: Props) {
   const { tape } = useViewer();
   const chosen = choices.use();
+  const picked = usePicked(tensor.value);
   const of = tensor.of === "attention" ? "data" : tensor.of;
   const value = tensor.of === "attention" ? undefined : tape.value(tensor.value);
   const key = `${tensor.value} ${value?.shape ?? tensor.of}`;
@@ -110,7 +112,14 @@ export function RequestedTensor({ tensor, meanwhile }: Props) {
         <TextFigure detail={detail} text={text} of={of} isIds={Boolean(value?.dtype.includes("int"))} />
       )}
       <div class="nbt-figure" style={{ width: `${room.width}px` }}>
-        <Figure detail={detail} of={of} room={room} at={answer && at} frame={frame} />
+        <Figure
+          detail={detail}
+          of={of}
+          room={room}
+          at={answer && at}
+          frame={frame}
+          picked={value && picked}
+        />
       </div>
       <div class="nbt-beside">
         <AxisControls {...{ detail, layout, of, choose }} usual={usual ?? detail.layout} />

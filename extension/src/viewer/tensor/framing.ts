@@ -33,6 +33,26 @@ export function framingOf({ layout, shape }: Detail, index: number[]): Framing &
   };
 }
 
+/** The index of the element in a cell. A cell that stands for several elements has none. */
+export function elementAt({ layout, shape, origin, block, tiles }: Detail, [, row, column]: Cell) {
+  if (tiles || block[0] * block[1] > 1) return undefined;
+  const index = layout.map((use, axis) => {
+    if (use === "rows") return origin[0] + row;
+    if (use === "columns") return origin[1] + column;
+    if (typeof use === "number") return use;
+    return shape[axis] === 1 ? 0 : Number.NaN;
+  });
+  return index.some(Number.isNaN) ? undefined : index;
+}
+
+/** The cell that shows the element at this index, if one does. It may lie outside the part that is drawn. */
+export function cellOf(detail: Detail, index: number[]): Cell | undefined {
+  const { layout, origin } = detail;
+  const along = (use: Use) => index[layout.indexOf(use)] ?? 0;
+  const cell: Cell = [0, along("rows") - origin[0], along("columns") - origin[1]];
+  return String(elementAt(detail, cell)) === String(index) ? cell : undefined;
+}
+
 export function axisName({ axes }: Pick<Detail, "axes">, axis: number): string {
   const name = axes[axis];
   if (!name) return `axis ${axis}`;
