@@ -83,7 +83,7 @@ def _labelled(marks: list[tuple[float, Mark]]) -> list[tuple[float, Mark, bool]]
     """Each mark, and whether there is room to write its step above it."""
     found, free = [], _MARGIN + 40.0  # the chart's title comes first
     for left, mark in marks:
-        half = _LETTER * len(str(mark.step)) / 2 + 2
+        half = _LETTER * len(str(mark.step)) / 2 + 4
         found.append((left, mark, left - half >= free))
         free = left + half if left - half >= free else free
     return found
