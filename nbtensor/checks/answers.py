@@ -30,7 +30,7 @@ _MAX_ROUNDED = 10_000
 class Mark:
     """`largest` is the largest difference from the tape's gradient, or None where the shapes differ.
 
-    If several passes reached the value, `against` says which of them the answer was held against.
+    If the tape has several passes, `against` says which of them the answer was held against.
     """
 
     name: str
@@ -52,7 +52,7 @@ def marks(
         marker = _Marker(value, by_hand(index), answer.dtype, rtol, atol)
         run = value.recording.passes[index]
         roots = " and ".join(map(turn_name, run.roots[:2]))
-        against = f"pass {index + 1}, from {roots}" if len(value.gradients) > 1 else ""
+        against = f"pass {index + 1}, from {roots}" if len(value.recording.passes) > 1 else ""
         found.append(Mark(name, *marker.mark(dense(answer).cpu()), against))
     return found
 

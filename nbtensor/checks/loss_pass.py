@@ -1,6 +1,6 @@
 """Tells the loss's backward pass from those that only asked about some other gradient."""
 
-from nbtensor.recording import Pass, Value
+from nbtensor.recording import Pass, Recording, Value
 from nbtensor.recording.index import index_of
 
 #: From the note that `%%tape` leaves when it runs the pass itself. Saved tapes have these words too.
@@ -16,7 +16,7 @@ def loss_pass(value: Value) -> Pass:
     runs = [value.recording.passes[index] for index in sorted(value.gradients)]
     runs = [run for run in runs if run.error is None] or runs
     runs = [run for run in runs if _is_backward(run)] or runs
-    runs = [run for run in runs if not _starts_inside(run, runs)] or runs
+    runs = _outermost(runs)
     chosen, *later = [run for run in runs if _names(run) == ["loss"]] or runs
     steps = index_of(value.recording).steps
     for run in later:
@@ -27,18 +27,30 @@ def loss_pass(value: Value) -> Pass:
     return chosen
 
 
+def is_side_question(run: Pass, recording: Recording) -> bool:
+    """Whether it only asked for the gradient of something on the way to the loss."""
+    return not _is_backward(run) and run not in recording.cached(_outermost_of_all)
+
+
+def _outermost_of_all(recording: Recording) -> list[Pass]:
+    return _outermost(recording.passes)
+
+
 def _is_backward(run: Pass) -> bool:
     notes = run.roots[0].recording.notes if run.roots and run.index == 0 else []
     return (run.request or run).accumulates or any(_OWN_PASS in note for note in notes)
 
 
-def _starts_inside(run: Pass, runs: list[Pass]) -> bool:
-    """Whether another of these passes went through what this one starts from."""
-    return any(
-        gradient.contributions and index != run.index and any(other.index == index for other in runs)
-        for root in run.roots
-        for index, gradient in root.gradients.items()
-    )
+def _outermost(runs: list[Pass]) -> list[Pass]:
+    """Without the passes that start on the way to another's start."""
+    on_the_way: set[Value] = set()
+    waiting = [root for run in runs for root in run.roots]
+    while waiting:
+        if op := waiting.pop().op:
+            inputs = {op.inputs[position] for position in op.differentiable} - on_the_way
+            on_the_way |= inputs
+            waiting += inputs
+    return [run for run in runs if not on_the_way.issuperset(run.roots)] or runs
 
 
 def _names(run: Pass) -> list[str]:

@@ -17,6 +17,8 @@ from nbtensor.recording import Contribution, Value
 from nbtensor.recording.turns import turn_name
 
 _MAX_GUESSES = 64
+#: How many missed uses a hint names.
+_MAX_NAMED = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,16 +94,21 @@ def _missed_path(attempt: Attempt) -> Iterator[str]:
     uses = f"A sum is missing: {turn_name(value)} is used {len(parts)} times, and yours"
     factor = "".join(f" {hint}" for hint in _scaled(attempt, alone=True))
     sent = {part: dense(part.data).cpu() for part in parts[:_MAX_GUESSES] if part.data is not None}
+
+    def lacks(found: list[Contribution]) -> str:
+        missed = [part for part in parts if part not in found]
+        more = f" and {counted(len(missed) - _MAX_NAMED, 'more use')}" * (len(missed) > _MAX_NAMED)
+        return f" It lacks {' and '.join(_use(part, value) for part in missed[:_MAX_NAMED])}{more}."
+
     for part, own in sent.items():
         if attempt.same(attempt.truth - own, attempt.answer):
             yield f"{uses} lacks a contribution from {_use(part, value)}.{factor}"
     for part, own in sent.items():
         if attempt.same(own, attempt.answer):
-            yield f"{uses} is only a contribution from {_use(part, value)}.{factor}"
+            yield f"{uses} is only a contribution from {_use(part, value)}.{lacks([part])}{factor}"
     for count, (part, so_far) in enumerate(zip(sent, accumulate(sent.values()), strict=True), 1):
         if count < len(parts) and attempt.same(so_far, attempt.answer):
-            earlier = counted(len(parts) - count, "use")
-            yield f"{uses} stops at {_use(part, value)}. It lacks the {earlier} before that.{factor}"
+            yield f"{uses} stops at {_use(part, value)}.{lacks(parts[:count])}{factor}"
 
 
 def _use(part: Contribution, value: Value) -> str:

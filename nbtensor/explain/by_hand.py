@@ -189,7 +189,7 @@ class ByHand:
             sizes = [size for part in self._parts(value) for size in self._sizes_sent(part)]
             total = self._known_total(value)
             summed = torch.stack([torch.zeros_like(total), *sizes]).nan_to_num(0, 0, 0).norm(dim=0)
-            self._sizes[value] = torch.maximum(summed, total.abs().nan_to_num(0, 0, 0))
+            self._sizes[value] = torch.maximum(summed.nan_to_num(0, 0, 0), total.abs().nan_to_num(0, 0, 0))
         return self._sizes[value]
 
     def _sizes_sent(self, part: Contribution) -> Iterator[Tensor]:

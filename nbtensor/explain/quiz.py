@@ -51,6 +51,14 @@ def number_of(tensor: Tensor | None, index: Index = ()) -> float | None:
     return float(as_float64(tensor)[index])
 
 
+def is_only_passed_on(value: Value, by_hand: ByHand) -> bool:
+    """Whether a tensor's one use copies the gradient from above, as adding, indexing or reshaping does."""
+    parts = value.gradients[by_hand.pass_index].contributions
+    if len(parts) != 1 or not (jacobian := by_hand.jacobian(parts[0])):
+        return False
+    return bool((jacobian.matrix[jacobian.depends] == 1).all() and (jacobian.depends.sum(0) <= 1).all())
+
+
 def choose_element(value: Value, by_hand: ByHand, asked: Sequence[tuple[Index, float]]) -> Index | None:
     """The element that is most worth working out, after those `asked` already. None if none can be."""
     total, parts = by_hand.total(value), value.gradients[by_hand.pass_index].contributions
@@ -65,7 +73,13 @@ def choose_element(value: Value, by_hand: ByHand, asked: Sequence[tuple[Index, f
     copyable = set(map(_size_as_shown, numbers))
     products = (as_float64(jacobian.above).T * as_float64(jacobian.matrix)).count_nonzero(0).view(total.shape)
     lengths, noise = jacobian.depends.cpu().sum(0).view(total.shape), by_hand.noise(value)
-    indices = [at for at in np.ndindex(total.shape) if lengths[at] <= _MAX_PRODUCTS]
+    # Where the code has `p[0]`, that is a value with a question of its own, which would read the same.
+    taken = {result.name.replace(" ", "") for part in parts for result in part.op.outputs}
+    indices = [
+        at
+        for at in np.ndindex(total.shape)
+        if lengths[at] <= _MAX_PRODUCTS and f"{value.name}{list(at)}".replace(" ", "") not in taken
+    ]
     recent = asked[-_RECENT:]
 
     def worth(at: Index) -> tuple[object, ...]:

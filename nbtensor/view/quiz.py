@@ -17,6 +17,7 @@ from nbtensor.explain.names import Names
 from nbtensor.explain.quiz import (
     Needed,
     choose_element,
+    is_only_passed_on,
     needed_for,
     number_of,
     path_of,
@@ -25,7 +26,6 @@ from nbtensor.explain.quiz import (
 )
 from nbtensor.explain.uses import turn_of, written
 from nbtensor.recording import Contribution, Gradient, Pass, Recording, Step, Value
-from nbtensor.recording.lookup import has_only_shapes
 from nbtensor.recording.turns import turn_name
 from nbtensor.view.explanations import Explainer
 from nbtensor.view.folds.first_picture import MAX_NODES
@@ -53,16 +53,19 @@ def as_quiz(options: Json, recording: Recording, depth: int | None, explainer: E
 
 
 def _questions(recording: Recording, depth: int | None, explainer: Explainer) -> Iterator[Json]:
-    """A tensor is asked for one element, unless it is large. A traced tape has only shapes to ask for."""
-    by_hand, is_traced = cache(partial(ByHand, jacobians=explainer.jacobians)), has_only_shapes(recording)
+    """A tensor is asked for one element or, if none can be worked out by hand, for its shape."""
+    by_hand = cache(partial(ByHand, jacobians=explainer.jacobians))
     elements: list[tuple[Index, float]] = []
     for at, value, run in _asked(recording, depth):
-        is_whole = is_traced or value.shape.numel() == 1
-        index = () if is_whole else choose_element(value, by_hand(run.index), elements)
-        if index is not None:
-            question = _Question(value, index, run, by_hand(run.index), explainer)
-            elements += [(index, question.answer)] if index and question.answer is not None else []
-            yield {"at": at, **question.as_json()}
+        working, is_tensor = by_hand(run.index), value.shape.numel() != 1
+        # Its numbers are on the next card already. A leaf is what the pass is for, so it is asked anyway.
+        if is_tensor and value.op and is_only_passed_on(value, working):
+            continue
+        index = choose_element(value, working, elements) if is_tensor else None
+        question = _Question(value, index or (), run, working, explainer)
+        if index and question.answer is not None:
+            elements.append((index, question.answer))
+        yield {"at": at, **question.as_json()}
 
 
 def _asked(recording: Recording, depth: int | None) -> Iterator[tuple[int, Value, Pass]]:
@@ -149,19 +152,21 @@ class _Question:
             digits.append(max(digits[0], _MORE_DIGITS))
         key = answer_key(self.value, self.by_hand, digits)
         accepted = dict.fromkeys(float(f"{float(result[self.index]):.7g}") for result in key.accepted)
+        results = [result for part in self.gradient.contributions[-1:] for result in part.op.outputs]
+        is_on_cards = not (self.index or digits[1:] or any(result.shape.numel() > 1 for result in results))
         return {
             "accepted": list(map(encode, accepted)),
             "tolerance": float(key.tolerance[self.index]),
-            "needs": self._needs(digits[-1]) if self.index or digits[1:] else [],
+            "needs": [] if is_on_cards else self._needs(digits[-1]),
         }
 
     def _needs(self, digits: int) -> list[Json]:
         *earlier, last = self.gradient.contributions
         if len(earlier) < _MAX_LISTED:
-            labels = [f"from {_call(part)}" for part in earlier]
+            labels = [f"sent by {_call(part)}" for part in earlier]
             arrived = [number_of(part.data, self.index) for part in earlier]
         else:
-            labels = [f"from {len(earlier):,} other uses"]
+            labels = [f"sent by {len(earlier):,} other uses"]
             arrived = [sum(number_of(part.data, self.index) or 0 for part in earlier)]
         so_far = [
             {

@@ -93,14 +93,16 @@ function slipsOf({ name, uses, useCount, ...question }: Question): [number, stri
   const used = `${name} is used ${times(useCount)}`;
   const paths = (useCount > 1 ? uses : []).map((use, i) => ({ use, part: sent[i] ?? Number.NaN }));
   const others = (use: Use) =>
-    useCount === 2 ? uses.flatMap((other) => (other === use ? [] : where(other))).join() : "each use";
+    useCount > 3
+      ? "each use sends"
+      : `${uses.flatMap((other) => (other === use ? [] : where(other))).join(" and ")} send${useCount > 2 ? "" : "s"}`;
   const products = (question.products ?? []).map(real);
   const last = uses.at(-1);
   const goesInto = `${name} goes into ${products.length} elements of ${last?.name}`;
   return [
     ...paths.map(({ use, part }): [number, string] => [
       part,
-      `That is one path alone, through ${where(use)}. ${used}: add what ${others(use)} sends back.`,
+      `That is one path alone, through ${where(use)}. ${used}: add what ${others(use)} back.`,
     ]),
     ...(useCount > 2 ? paths : []).map(({ use, part }): [number, string] => [
       answer - part,
