@@ -1,12 +1,13 @@
 import assert from "node:assert/strict";
+import { readFileSync } from "node:fs";
 import { test } from "node:test";
-import { mark } from "../src/viewer/quiz/marking.ts";
+import { mark, meaningOf, roundsTo } from "../src/viewer/quiz/marking.ts";
 import type { Question, Use } from "../src/viewer/quiz/question.ts";
 import { readNumber, readShape } from "../src/viewer/quiz/typed.ts";
 
 function use(call: string, above: number, slope: number, more: Partial<Use> = {}): Use {
   const named = { op: 0, call, name: "y", gradient: "∂loss/∂y", shape: [] };
-  return { ...named, above, slope, sent: above * slope, byHand: null, ...more };
+  return { ...named, above, slope, sent: above * slope, ...more };
 }
 
 function ask(uses: Use[], more: Partial<Question> = {}): Question {
@@ -87,7 +88,10 @@ test("each usual slip at one op gets its own hint", () => {
     "-0.376": /^right/,
     "-0.38": /^right/,
     "-0.672 * 0.559": /^right/,
-    "-0.4": /^wrong: Multiply .*∂loss\/∂y.*tanh\(z\)/,
+    "-0.4": /two significant digits/,
+    "-0.377": /very near/,
+    "-0.380": /very near/,
+    "-0.45": /^wrong: Multiply .*∂loss\/∂y.*tanh\(z\)/,
     "0.559": /local slope alone/,
     "0.56": /local slope alone/,
     "-0.672": /from above alone/,
@@ -111,18 +115,73 @@ test("a missed path is named", () => {
   assertMarks(ask([use("a", 1, 1), use("b", 1, 10), use("c", 1, 100)]), { "101": /missing.*`b`/ });
 });
 
-test("a slip within the tolerance is still a slip, unless it makes no difference", () => {
+test("a slip that is near the answer is still a slip, unless it makes no difference", () => {
   assertMarks(ask([use("a", 203, 1), use("b", 1, 1)]), { "203": /one path alone/, "204": /^right/ });
-  assertMarks(ask([use("z + b", -0.672, 1)]), { "-0.672": /^right/, "-0.671": /^right/ });
+  assertMarks(ask([use("z + b", -0.672, 1)]), { "-0.672": /^right/, "-0.671": /very near/ });
 });
 
 test("what the rounded numbers on screen lead to is right", () => {
-  assertMarks(ask([use("tanh(z)", 1, 0.00134, { byHand: 0.001999 })]), {
-    "0.00134": /^right/,
-    "0.002": /^right/,
-    "0.003": /^wrong/,
+  const cases = { "0.00134": /^right/, "0.002": /^right/, "1 - 0.999 * 0.999": /^right/, "0.003": /^wrong/ };
+  assertMarks(ask([use("tanh(z)", 1, 0.00134)], { accepted: [0.00134, 0.001999], tolerance: 1e-7 }), cases);
+  // A quiz that was saved with no list of right answers.
+  assertMarks(ask([use("tanh(z)", 1, 0.00134, { byHand: 0.001999 })]), cases);
+});
+
+test("paths that cancel excuse no wrong answer", () => {
+  assertMarks(ask([use("a", 1, 101), use("b", -1, 100)]), { "1": /^right/, "3": /^wrong/, "0": /^slip/ });
+  assertMarks(ask([use("a", 1, 100.5), use("b", -1, 100)]), { ".5": /^right/, "0": /^slip/, "1": /^wrong/ });
+});
+
+test("the rule gives the verdicts that tape.check is held to", () => {
+  const file = new URL("../../tests/checks/marking.json", import.meta.url);
+  for (const { typed, digits, gradient, right } of JSON.parse(readFileSync(file, "utf8"))) {
+    const [parsed] = readNumber(typed);
+    assert.ok(parsed);
+    assert.deepEqual([parsed.digits, roundsTo(parsed, gradient, 0)], [digits, right], typed);
+  }
+});
+
+test("any rounding to two digits or more is right, and another last digit is not", () => {
+  let seed = 1;
+  const draw = () => {
+    seed = (seed * 48271) % 2147483647;
+    return seed / 2147483647;
+  };
+  for (let i = 0; i < 500; i++) {
+    const answer = (draw() < 0.5 ? -1 : 1) * 10 ** (24 * draw() - 12);
+    const question = ask([use("f(z)", 1, answer)], { accepted: [answer] });
+    const isRight = (typed: string) => mark(question, typed).verdict === "right";
+    for (const digits of [2, 3, 4, 6]) {
+      for (const typed of [answer.toPrecision(digits), answer.toExponential(digits - 1)]) {
+        assert.ok(isRight(typed), `${typed} for ${answer}`);
+      }
+    }
+    const unit = Math.sign(answer) * 10 ** (Math.floor(Math.log10(Math.abs(answer))) - 2);
+    for (const slip of [0, -answer, 10 * answer, answer - 2 * unit]) {
+      assert.ok(!isRight(slip.toExponential(2)), `${slip} for ${answer}`);
+    }
+  }
+});
+
+test("one answer is one try, however it is written", () => {
+  const meanings = (...typed: string[]) => new Set(typed.map((one) => meaningOf(ask([]), one))).size;
+  assert.equal(meanings("1.5", "1.50", "3/2", "1,5", "15e-1", " +1.5"), 1);
+  assert.equal(meanings("0.3", "0.1 + 0.2"), 1);
+  assert.equal(meanings("0", "-0.0"), 1);
+  assert.equal(meanings("1.5", "1.51", "-1.5"), 3);
+});
+
+test("a missed time step and the slips in an element's sum are named", () => {
+  const turns = [3, 2, 1].map((t) => use("h @ W", 1, 2 ** t + 0.5, { turn: ` in turn ${t}` }));
+  assertMarks(ask(turns), { "11": /missing.* in turn 2/, "8.5": /add what .* turn 2 and .* turn 1 send/ });
+  const element = { element: [0, 1], products: [1, 20, 300], transposed: 55 };
+  assertMarks(ask([use("x @ z", 1, 321, { above: null, slope: null })], element), {
+    "321": /^right/,
+    "55": /transposed element/,
+    "20": /one product alone/,
+    "301": /product is missing/,
+    "7": /^wrong: For each element of `y`/,
   });
-  assertMarks(ask([use("a", 1, 1.2345), use("b", 1, -1.2255)]), { "1.23 - 1.23": /^right/, "0.1": /^wrong/ });
 });
 
 test("zero, infinity and NaN can be answers", () => {

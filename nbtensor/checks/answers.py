@@ -95,10 +95,11 @@ class _Marker:
             count = int(off.sum())
             gaps = (answer - truth).abs().nan_to_num(torch.inf, torch.inf)
             gaps = gaps.where(off if count else truth.isfinite(), 0)
-            largest, index = float(gaps.max()), np.unravel_index(int(gaps.argmax()), truth.shape)
+            largest = float(gaps.max())
+            index = tuple(map(int, np.unravel_index(int(gaps.argmax()), truth.shape)))
         if not count:
             return "close", largest, ""
-        where = f"{count:,} of {truth.numel():,} elements are off, most of all {list(map(int, index))}."
+        where = f"{count:,} of {truth.numel():,} elements are off, most of all {list(index)}."
         return "wrong", largest, hint_for(attempt) or where * (truth.numel() > 1)
 
     def _same(self, expected: Tensor, given: Tensor) -> bool:

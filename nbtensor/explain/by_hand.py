@@ -162,13 +162,15 @@ class ByHand:
         sent = _sent(part)
         above = [None if grad is None else shown(grad) for grad in self._above(part.op)]
         outcomes = _by_rule(part, lambda _, data: shown(data), above) if self.has_rule(part) else []
-        by_rule = by_slopes = by_jacobian = sent
+        by_rule = by_slopes = by_jacobian = by_products = sent
         if outcomes:
             by_rule = torch.stack([outcome.grad for outcome in outcomes]).sum(0)
             by_slopes = torch.stack([_with_rounded_slope(outcome, shown) for outcome in outcomes]).sum(0)
         if found := self.jacobian(part):
-            by_jacobian = (shown(as_float64(found.above)) @ shown(as_float64(found.matrix))).view(sent.shape)
-        return [by_rule if outcomes else by_jacobian, by_slopes, by_jacobian, shown(by_rule), shown(sent)]
+            products = shown(as_float64(found.above)).T * shown(as_float64(found.matrix))
+            by_jacobian, by_products = (each.sum(0).view(sent.shape) for each in (products, shown(products)))
+        first = by_rule if outcomes else by_jacobian
+        return [first, by_slopes, by_jacobian, by_products, shown(by_rule), shown(sent)]
 
     def _whole_chain(self, value: Value, shown: Rounding, rounds_each_step: bool) -> Tensor:
         """As on a worksheet, where only the forward values are given."""

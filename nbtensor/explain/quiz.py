@@ -158,7 +158,14 @@ def _as_read(value: Value, part: Contribution, by_hand: ByHand, column: int) -> 
         return None
     if not value.dtype.is_floating_point:
         return Needed(value, "data", data, [])
-    exact = by_hand.passed_back(part)
+    # Unequal and never zero, so that no number drops out because of the gradient that it happens to meet.
+    above = [
+        torch.linspace(1, 2, result.shape.numel(), dtype=torch.float64).view(result.shape)
+        if by_hand.total(result) is not None
+        else None
+        for result in part.op.outputs
+    ]
+    exact = by_hand.passed_back(part, above=above)
 
     def changes(elements: slice, where: slice) -> bool:
         def change(of: Value, numbers: Tensor) -> Tensor:
@@ -169,7 +176,7 @@ def _as_read(value: Value, part: Contribution, by_hand: ByHand, column: int) -> 
             flat[elements] = -1.3 * flat[elements] + torch.where(flat[elements] > 0, -0.7, 0.7)
             return flat.view(numbers.shape)
 
-        changed = by_hand.passed_back(part, change)
+        changed = by_hand.passed_back(part, change, above)
         if changed is None or exact is None:
             return True
         return not changed.flatten()[where].allclose(exact.flatten()[where], 1e-9, 0, equal_nan=True)

@@ -65,7 +65,7 @@ def test_a_whole_quiz_is_done_by_keyboard(show, tape):
     assert viewer.serious_violations() == []
     quiz.say("", f"7.31 × {1 - 0.834**2:.3f}", "1.6")
     quiz.shows("∂loss/∂w", "one path alone")
-    quiz.say("1.6")
+    quiz.say("1.60", "8/5")
     quiz.shows("Check")
     quiz.say("2")
     quiz.shows(f"∂loss/∂w = {GRADIENTS['w']:.3g}", "w was used twice")
@@ -117,20 +117,42 @@ def test_nothing_gives_away_a_gradient_that_is_still_to_come(show, tape):
     assert all(secret in viewer.root.text_content() for secret in secrets)
 
 
-def test_shapes_are_asked_for_across_folded_groups(show):
+def test_an_element_is_asked_for_and_a_missed_time_step_is_named(show):
+    w, h = torch.tensor([[0.5, -0.3], [0.8, 0.2]], requires_grad=True), torch.tensor([0.4, -0.6])
+    with nt.GradientTape() as tape:
+        for _ in range(3):
+            h = torch.tanh(h @ w + 0.5)
+        loss = h.sum()
+        loss.backward()
+    *earlier, last = tape.show(quiz=True)._options["quiz"]
+    at = tuple(last["element"])
+    third, _, first = (part.grad[at].item() for part in tape["w"].contributions)
+    quiz = Quiz(viewer := show(tape, quiz=True))
+    quiz.say(*(f"{question['answer']:.2g}" for question in earlier))
+    quiz.shows(f"What is ∂loss/∂w{list(at)}?", "sent by h₁ @ w")
+    expect(quiz.bar.locator("[data-used=true]")).to_have_count(0)
+    quiz.say(f"{third + first:.3g}")
+    quiz.shows("A path is missing", "h₁ @ w in turn 2 (for h₂)")
+    expect(quiz.bar.locator("[data-used=true]")).to_have_count(4)
+    assert viewer.serious_violations() == []
+    quiz.say(f"{w.grad[at]:.2e}")
+    quiz.shows(f"{len(earlier)} of {len(earlier) + 1} right first time, 1 after a hint.")
+
+
+def test_large_tensors_shapes_are_asked_for_across_folded_groups(show):
     model = nn.Sequential(nn.Linear(4, 5), nn.Sequential(nn.ReLU(), nn.Linear(5, 2)))
     with nt.GradientTape() as tape:
-        loss = model(torch.ones(3, 4)).sum()
+        loss = model(torch.ones(40, 4)).sum()
         loss.backward()
     quiz = Quiz(viewer := show(tape, quiz=True, depth=1))
     assert "Gradient size" not in viewer.root.get_by_label("Colour by").inner_text()
-    quiz.say("1", "3x2")
+    quiz.say("1", "40x2")
     viewer.card("model.1").locator(".nbt-handle").click()
     viewer.press("Show me")
-    quiz.shows("has shape 3 × 5")
+    quiz.shows("has shape 40 × 5")
     quiz.say("", "(4, 5)")
     quiz.shows("shape of ∂loss/∂model.0.weight", "transposed")
-    quiz.say("[5,4]", "3×5")
+    quiz.say("[5,4]", "40×5")
     quiz.shows("A sum is missing")
     quiz.say("5")
     quiz.shows("2 of 5 right first time")

@@ -1,5 +1,6 @@
 import json
 import math
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -20,6 +21,20 @@ def questions(tape, **options):
 
 def by_name(tape, **options):
     return {question["name"]: question for question in questions(tape, **options)}
+
+
+def accepts(question, number):
+    return any(abs(number - right) <= question["tolerance"] for right in question["accepted"])
+
+
+def needs(question):
+    """The numbers listed under a question, as they are shown."""
+    return {
+        need["label"]: torch.tensor(
+            [float(f"{number:.{need['digits']}g}") for number in need["numbers"]], dtype=torch.float64
+        ).view(need["shape"])
+        for need in question["needs"]
+    }
 
 
 @pytest.fixture
@@ -61,8 +76,110 @@ def test_the_rule_is_also_worked_from_the_numbers_on_screen(precision, shown):
     z = leaf(4.0)
     with nt.GradientTape() as tape:
         torch.tanh(z).backward()
-    (use,) = by_name(tape, precision=precision)["z"]["uses"]
-    assert use["byHand"] == pytest.approx(1 - shown**2, rel=1e-3) != use["sent"]
+    question = by_name(tape, precision=precision)["z"]
+    assert accepts(question, 1 - shown**2) and accepts(question, z.grad.item())
+
+
+def test_a_question_has_more_digits_where_the_cards_have_too_few():
+    z = leaf(4.5)
+    with nt.GradientTape() as tape:
+        y = torch.tanh(z)
+        y.backward()
+    question = by_name(tape)["z"]
+    assert needs(question)["y"].item() == pytest.approx(math.tanh(4.5), abs=1e-7)
+    assert not accepts(question, 0)
+
+
+@pytest.mark.parametrize(("at", "wrong"), [(50.5, [3, 0, 2]), (50.25, [0, 1])])
+def test_paths_that_cancel_excuse_no_wrong_answer(at, wrong):
+    x = leaf(at)
+    with nt.GradientTape() as tape:
+        (x**2 - 100 * x).backward()
+    question = by_name(tape)["x"]
+    assert accepts(question, 2 * at - 100) and not any(accepts(question, number) for number in wrong)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_each_element_can_be_worked_out_from_its_question_and_check_agrees(seed):
+    torch.manual_seed(seed)
+    x, w, b = torch.randn(2, 3), torch.randn(3, 4, requires_grad=True), torch.randn(4, requires_grad=True)
+    weights = torch.randn(2, 4)
+    with nt.GradientTape() as tape:
+        product = x @ w
+        z = product + b
+        h = z.tanh()
+        p = h.softmax(1)
+        loss = (p * weights).mean()
+        loss.backward()
+    rules = {
+        "h": lambda n: n["p"] * (n["∂loss/∂p"] - (n["p"] * n["∂loss/∂p"]).sum(1, keepdim=True)),
+        "z": lambda n: n["∂loss/∂h"] * (1 - n["h"] ** 2),
+        "b": lambda n: n["∂loss/∂z"].sum(0),
+        "w": lambda n: n["x"].T @ n["∂loss/∂product"],
+    }
+    asked = {question["name"].partition("[")[0]: question for question in questions(tape)}
+    assert "product" not in asked
+    for name, rule in rules.items():
+        question, answer = asked[name], tape[name].grad.double()
+        at = tuple(question["element"])
+        assert question["answer"] == pytest.approx(answer[at].item())
+        answer[at] = rule(needs(question))[at]
+        assert accepts(question, answer[at].item()) and tape.check({name: answer})
+        assert not any(accepts(question, factor * question["answer"]) for factor in (0, -1, 2))
+
+
+def test_a_hint_marks_the_row_and_column_that_go_into_an_element():
+    x, w = torch.tensor([[1.5, -2.0, 0.5], [-0.5, 3.0, 2.0]]), torch.ones(3, 4, requires_grad=True)
+    with nt.GradientTape() as tape:
+        (x @ w).square().sum().backward()
+    question = questions(tape)[-1]
+    row, column = question["element"]
+    assert [need["used"] for need in question["needs"]] == [[column, column + 4], [row, row + 3]]
+    assert sum(question["products"]) == pytest.approx(w.grad[row, column].item())
+
+
+def test_no_two_questions_read_the_same():
+    z = leaf([2.0, 1.0, 0.1])
+    with nt.GradientTape() as tape:
+        loss = z[0].log() + z.softmax(0)[0]
+        loss.backward()
+    asked = [question["gradient"] for question in questions(tape)]
+    assert len(set(asked)) == len(asked) and asked[-1] in ("∂loss/∂z[1]", "∂loss/∂z[2]")
+
+
+def test_each_use_in_a_loop_has_its_turn():
+    w, h = leaf([[0.5, -0.3], [0.8, 0.2]]), torch.tensor([0.4, -0.6])
+    with nt.GradientTape() as tape:
+        for _ in range(3):
+            h = torch.tanh(h @ w)
+        h.sum().backward()
+    assert [use["call"] + use["turn"] for use in questions(tape)[-1]["uses"]] == [
+        "h₂ @ w in turn 3 (for h₃)",
+        "h₁ @ w in turn 2 (for h₂)",
+        "h₀ @ w in turn 1 (for h₁)",
+    ]
+
+
+@pytest.mark.parametrize("runs", [1, 2])
+def test_the_saved_text_and_pictures_have_no_answer(runs):
+    w = leaf(0.8)
+    for _ in range(runs):
+        w.data.fill_(0.8)
+        with nt.GradientTape() as tape:
+            if w.grad is not None:
+                w.grad.zero_()
+            loss = torch.sin(w * 7)
+            loss.backward()
+            with torch.no_grad():
+                w -= w.grad
+    secrets = [f"{number:.6f}"[:3] for number in (7 * math.cos(5.6), 7 * math.cos(5.6) - 0.8)]
+
+    def words(quiz):
+        outputs = tape.show(quiz=quiz).saved_outputs()
+        return outputs["text/plain"] + " ".join(ElementTree.fromstring(outputs["image/svg+xml"]).itertext())
+
+    assert all(secret in words(False) for secret in secrets)
+    assert "-0.631" in words(True) and not any(secret in words(True) for secret in secrets)
 
 
 def test_a_slope_is_known_under_a_zero_gradient_and_without_a_rule():
@@ -84,12 +201,12 @@ def test_nan_and_infinity_are_answers():
     assert [by_name(tape)[name]["answer"] for name in "ab"] == ["inf", "NaN"]
 
 
-def test_tensors_are_asked_for_by_shape_and_only_those_with_a_card():
-    model = nn.Sequential(nn.Linear(4, 5), nn.Sequential(nn.ReLU(), nn.Linear(5, 2)))
+def test_large_tensors_are_asked_for_by_shape_and_only_those_with_a_card():
+    model = nn.Sequential(nn.Linear(4, 50), nn.Sequential(nn.ReLU(), nn.Linear(50, 2)))
     with nt.GradientTape() as tape:
         model(torch.ones(3, 4)).sum().backward()
     folded, opened = by_name(tape, depth=1), by_name(tape, depth=2)
-    assert (folded["model.0.weight"]["shape"], folded["model.0.weight"]["answer"]) == ([5, 4], None)
+    assert (folded["model.0.weight"]["shape"], folded["model.0.weight"]["answer"]) == ([50, 4], None)
     assert "model.1.1.weight" in opened.keys() - folded.keys()
 
 
@@ -110,7 +227,13 @@ def test_a_result_is_told_apart_from_earlier_values_of_its_name():
     with nt.GradientTape() as tape:
         h = h * 3
         h.backward()
-    assert [question["gradient"] for question in questions(tape)] == ["∂h/∂h", "∂h_last/∂h"]
+    assert [question["gradient"] for question in questions(tape)] == ["∂h₁/∂h₁", "∂h₁/∂h₀"]
+    w = leaf(2.0)
+    with nt.GradientTape() as tape:
+        y = w * 2
+        y *= 3
+        y.backward()
+    assert [question["gradient"] for question in questions(tape)][:2] == ["∂y/∂y", "∂y_last/∂y"]
 
 
 def test_a_gradient_that_becomes_a_value_is_asked_for_before_it_is_one():

@@ -98,7 +98,7 @@ function slipsOf({ name, uses, useCount, ...question }: Question): [number, stri
       : `${uses.flatMap((other) => (other === use ? [] : where(other))).join(" and ")} send${useCount > 2 ? "" : "s"}`;
   const products = (question.products ?? []).map(real);
   const last = uses.at(-1);
-  const goesInto = `${name} goes into ${products.length} elements of ${last?.name}`;
+  const goesInto = `${name} goes into ${products.length} elements of ${code(last?.name ?? "")}`;
   return [
     ...paths.map(({ use, part }): [number, string] => [
       part,
@@ -145,7 +145,7 @@ function generalHint({ name, answer, uses, useCount, element }: Question, number
   if (element) {
     const method = `multiply the gradient from above by the slope of ${code(use.call)} there`;
     const rest = useCount > 1 ? " Add these up, with what the other uses sent." : " Add these up.";
-    return `For each element of ${use.name} that ${name} goes into, ${method}.${rest}`;
+    return `For each element of ${code(use.name)} that ${name} goes into, ${method}.${rest}`;
   }
   if (useCount > 1) {
     const method = "For each use, multiply the gradient from above by the local slope. Then add.";
