@@ -73,7 +73,7 @@ def test_reading_a_tape_is_linear_in_its_size(program, read):
     assert cost(200) < 12 * cost(20)
 
 
-@pytest.mark.parametrize("join", [torch.cat, torch.stack])
+@pytest.mark.parametrize("join", [torch.cat, torch.stack, torch.hstack])
 def test_explaining_an_op_is_linear_in_its_inputs(join):
     def cost(size):
         with nt.GradientTape() as tape:

@@ -28,7 +28,6 @@ SELECTIONS: dict[str, Callable[..., Any]] = {
     "linalg_diagonal": torch.linalg.diagonal,
     "getitem": Tensor.__getitem__,
 }
-JOINS = {name: getattr(torch, name) for name in ("hstack", "vstack", "dstack", "column_stack")}
 
 SCATTERED: dict[str, Any] = {
     "latex": r"\operatorname{scatter\_add}\left(\mathbf{0}_{shape}, {grads}\right)",
@@ -68,14 +67,6 @@ def _keeps_all(index: Any) -> bool:
     parts = index if isinstance(index, tuple) else (index,)
     return all(
         part is None or part is ... or (isinstance(part, slice) and part == slice(None)) for part in parts
-    )
-
-
-@chain_rule(" ".join(JOINS), **SCATTERED)
-def join(grads: list[Tensor], op: Op, nth: int, tensors: list[Tensor]) -> Worked:
-    zeros = [grads[0].new_zeros(x.shape, dtype=torch.long) for x in tensors]
-    return scatter_back(
-        grads, tensors[nth], lambda numbers: JOINS[op.name]([*zeros[:nth], numbers, *zeros[nth + 1 :]])
     )
 
 

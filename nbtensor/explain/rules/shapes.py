@@ -95,18 +95,33 @@ def movedim(grad: Tensor, x: Tensor, source: Any, destination: Any) -> Tensor:
 _starts: WeakKeyDictionary[Op, list[int]] = WeakKeyDictionary()
 
 
-@chain_rule(
-    "cat concat concatenate",
-    latex=r"\operatorname{slice}\left({grad}, {axis}, {start}, {stop}\right)",
-    text="{wrt} gets its own stretch of {grad}: from {start} up to {stop} along axis {axis}",
-)
+_STRETCH: dict[str, Any] = {
+    "latex": r"\operatorname{slice}\left({grad}, {axis}, {start}, {stop}\right)",
+    "text": "{wrt} gets its own stretch of {grad}: from {start} up to {stop} along axis {axis}",
+}
+
+
+def _stretch(grad: Tensor, op: Op, nth: int, tensors: list[Tensor], axis: int, if_fewer_axes: int) -> Worked:
+    """One input's part of the gradient. An input with fewer axes than the result has the given length."""
+    if op not in _starts:
+        lengths = (x.shape[axis] if x.ndim == grad.ndim else if_fewer_axes for x in tensors)
+        _starts[op] = [0, *accumulate(lengths)]
+    start, stop = _starts[op][nth : nth + 2]
+    own = grad.narrow(axis, start, stop - start).reshape(tensors[nth].shape)
+    return Worked(own, {"axis": axis, "start": start, "stop": stop})
+
+
+@chain_rule("cat concat concatenate", **_STRETCH)
 def cat(grad: Tensor, op: Op, nth: int, tensors: list[Tensor], dim: int = 0) -> Worked:
     if tensors[nth].ndim != grad.ndim:  # torch skips an empty vector, whatever the rank of the others
         return Worked(grad.new_zeros(0), latex="0", text="{wrt} is empty")
-    if op not in _starts:
-        _starts[op] = [0, *accumulate(x.shape[dim] if x.ndim == grad.ndim else 0 for x in tensors)]
-    start, size = _starts[op][nth], tensors[nth].shape[dim]
-    return Worked(grad.narrow(dim, start, size), {"axis": dim, "start": start, "stop": start + size})
+    return _stretch(grad, op, nth, tensors, dim, if_fewer_axes=0)
+
+
+@chain_rule("hstack vstack dstack column_stack", **_STRETCH)
+def fixed_axis_cat(grad: Tensor, op: Op, nth: int, tensors: list[Tensor]) -> Worked:
+    axis = {"hstack": min(grad.ndim - 1, 1), "vstack": 0, "dstack": 2, "column_stack": 1}[op.name]
+    return _stretch(grad, op, nth, tensors, axis, if_fewer_axes=1)
 
 
 @chain_rule(
