@@ -124,6 +124,7 @@ class Session:
         """Pause after each step that matches all that is given.
 
         `op` is an op's name, and `module` a module or its path, which takes in the modules inside it.
+        A `line` that starts a backward pass, such as `loss.backward()`, has the first step of that pass.
         `when` is a function of the step, or "nonfinite" for a step that makes a NaN or an infinity.
         An infinity that the program wrote on purpose, as in a mask, does not count.
         """

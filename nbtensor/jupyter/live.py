@@ -23,6 +23,7 @@ from nbtensor.jupyter.request import ViewerRequest
 from nbtensor.jupyter.step_commands import StepCommands
 from nbtensor.jupyter.widget import TapeWidget
 from nbtensor.recording import Recording, Step
+from nbtensor.stepping.breakpoints import unreached_lines
 from nbtensor.stepping.dropped_ops import is_dropped
 from nbtensor.stepping.program import LiveProgram
 from nbtensor.view.requests import answer
@@ -82,12 +83,12 @@ class SessionWidget(TapeWidget):
         if message.get("kind") == "command":
             program = self._program()
             return between_cells.user_code if program and program.worker.status == "paused" else None
-        is_own = message.get("kind") in ("break", "unbreak", "edit", "scene")
+        is_own = message.get("kind") in ("break", "unbreak", "edit", "too-late", "progress", "scene")
         return None if is_own else super()._queue_for(message)
 
     def _reply(self, message: dict[str, Any]) -> dict[str, Any]:
         kind, fields = message.get("kind"), message.get("request") or {}
-        needs_no_step = kind in ("command", "unbreak") or (
+        needs_no_step = kind in ("command", "unbreak", "progress") or (
             kind == "break" and not {"op", "first"} & {*fields}
         )
         return {"error": _STALE} if self._is_stale() and not needs_no_step else super()._reply(message)
@@ -137,6 +138,8 @@ class SessionWidget(TapeWidget):
         drawn: Any = {"nodes": [], "folds": []} if self._is_stale() else scene
         if drawn is not scene:
             reason = reason or _STALE
+        if worker.ending == "finished":
+            reason = reason or unreached_lines(program.breakpoints)
         return {
             "revision": self._scenes_sent,
             "status": worker.ending or worker.status,
@@ -206,6 +209,17 @@ class SessionWidget(TapeWidget):
         edit(value, change_of(fields, value))
         return {}
 
+    def _is_too_late(self, request: ViewerRequest) -> bool:
+        program = self._live_program()
+        with program.worker.lock:
+            program.require_pause()
+            return program.stepper.is_too_late_for_gradient(request.recording.values[request.fields["value"]])
+
+    def _progress(self, _request: ViewerRequest) -> Json:
+        program = self._live_program()
+        ops, passes = program.stepper.op_count, program.stepper.pass_count
+        return {"ops": ops, "passes": passes, "unreached": unreached_lines(list(program.breakpoints))}
+
     def _unfold(self, request: ViewerRequest) -> Scene:
         if self._scene["session"]["status"] == "running":
             raise RuntimeError("The program is running. Pause it to open this group.")
@@ -217,6 +231,8 @@ class SessionWidget(TapeWidget):
         "break": _add_breakpoint,
         "unbreak": _remove_breakpoints,
         "edit": _edit,
+        "too-late": _is_too_late,
+        "progress": _progress,
         "scene": _unfold,
     }
 

@@ -1,17 +1,21 @@
 """`%%tape`: runs a cell under a tape, and shows the viewer."""
 
 import ast
+import asyncio
+import inspect
 import io
 import keyword
 import linecache
 import tokenize
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from types import CodeType
 from typing import Any
 
 from IPython.core.error import UsageError
+from IPython.core.getipython import get_ipython
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
 from IPython.display import display
@@ -27,9 +31,17 @@ from nbtensor.stepping.program import LiveProgram
 from nbtensor.stepping.span import NO_LIMIT
 from nbtensor.stepping.worker import Worker
 
+#: How a `%%tape` cell starts once IPython has turned it into Python.
+_CALL = "get_ipython().run_cell_magic('tape', "
+
 
 @magics_class
 class TapeMagics(Magics):
+    def __init__(self, shell: InteractiveShell) -> None:
+        super().__init__(shell)
+        if _add_await not in shell.input_transformers_post:
+            shell.input_transformers_post.append(_add_await)
+
     @no_var_expand
     @cell_magic
     def tape(self, line: str, cell: str) -> Any:
@@ -76,10 +88,22 @@ class _Cell:
     last: CodeType | None
     is_silent: bool
 
+    @property
+    def awaits(self) -> bool:
+        return any(code and code.co_flags & inspect.CO_COROUTINE for code in (self.statements, self.last))
+
     def run(self) -> Any:
         __tracebackhide__ = True
         exec(self.statements, self.shell.user_global_ns, self.shell.user_ns)
         return self.last and eval(self.last, self.shell.user_global_ns, self.shell.user_ns)
+
+    async def run_async(self) -> Any:
+        __tracebackhide__ = True
+        for code in (self.statements, self.last):
+            result: Any = code and eval(code, self.shell.user_global_ns, self.shell.user_ns)
+            if code and code.co_flags & inspect.CO_COROUTINE:
+                result = await result
+        return result
 
     def show(self, shown: Tape | Session, quiz: bool = False) -> None:
         if self.name:
@@ -88,25 +112,43 @@ class _Cell:
 
 
 def _record(cell: _Cell, quiz: bool = False) -> Any:
+    """For a cell that awaits, this returns a coroutine. `_add_await` has IPython await it."""
+    __tracebackhide__ = True
+    if cell.awaits:
+        return _record_async(cell, quiz)
+    with _showing_afterwards(cell, quiz) as block, block:
+        result = cell.run()
+    return None if cell.is_silent else result
+
+
+async def _record_async(cell: _Cell, quiz: bool) -> Any:
+    __tracebackhide__ = True
+    with _showing_afterwards(cell, quiz) as block, block:
+        result = await cell.run_async()
+    return None if cell.is_silent else result
+
+
+@contextmanager
+def _showing_afterwards(cell: _Cell, quiz: bool) -> Iterator[AutoBackward]:
     __tracebackhide__ = True
     block = AutoBackward(cell.shell.user_ns, "cell", max_ops=cell.max_ops, max_bytes=cell.max_bytes)
     tape = block.tape
     try:
-        with block:
-            result = cell.run()
+        yield block
     except BaseException as error:
         cell.show(tape, quiz)
         if isinstance(error, Exception) and not quiz:
             show_findings(tape)
         raise
     cell.show(tape, quiz)
-    return None if cell.is_silent else result
 
 
 def _start_session(cell: _Cell) -> None:
     file = cell.statements.co_filename
     lines = linecache.getlines(file)
-    program = LiveProgram(partial(_new_block, cell), cell.max_ops, cell.run, (file, range(1, len(lines) + 1)))
+    # The program's thread has an event loop of its own, since a pause would block the kernel's.
+    run = (lambda: asyncio.run(cell.run_async())) if cell.awaits else cell.run
+    program = LiveProgram(partial(_new_block, cell), cell.max_ops, run, (file, range(1, len(lines) + 1)))
     session = Session(program)
     kernel.at_end(program, partial(_show_outcome, session.tape, cell.is_silent))
     if not cell.name:
@@ -182,10 +224,24 @@ def _compile(shell: InteractiveShell, line: str, cell: str) -> tuple[CodeType, C
     source = f"# %%tape {line}".rstrip() + "\n" * (1 + blank_lines) + shell.transform_cell(cell)
     file = shell.compile.cache(source, shell.displayhook.prompt_count)
     tree = shell.transform_ast(shell.compile.ast_parse(source, file))
-    if shell.should_run_async(source, transformed_cell=source):
-        raise UsageError("%%tape cannot await. Use `with nbtensor.GradientTape() as tape:` in a plain cell.")
     compile_tree: Callable[..., CodeType] = shell.compile
     last = None
-    if tree.body and isinstance(tree.body[-1], ast.Expr):
-        last = compile_tree(ast.Expression(tree.body.pop().value), file, "eval")
-    return compile_tree(tree, file, "exec"), last, _ends_in_semicolon(source)
+    with shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if shell.autoawait else 0):
+        if tree.body and isinstance(tree.body[-1], ast.Expr):
+            last = compile_tree(ast.Expression(tree.body.pop().value), file, "eval")
+        return compile_tree(tree, file, "exec"), last, _ends_in_semicolon(source)
+
+
+def _add_await(lines: list[str]) -> list[str]:
+    """IPython turns a magic's cell into one call, and awaits only what the text of that call awaits."""
+    shell = get_ipython()
+    if shell is None or len(lines) != 1 or not lines[0].startswith(_CALL):
+        return lines
+    try:
+        line, cell = ast.literal_eval("(" + lines[0].removeprefix(_CALL))
+        is_live = _parse(line)[0] is _start_session
+    except (SyntaxError, ValueError, UsageError):  # it was written by hand, or the magic will report it
+        return lines
+    source = shell.transform_cell(cell)
+    awaits = not is_live and shell.should_run_async(source, transformed_cell=source)
+    return [f"await {lines[0]}"] if awaits else lines

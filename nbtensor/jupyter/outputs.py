@@ -3,6 +3,7 @@
 A page prefers a widget to all else in the same output, even when the widget's kernel has gone, and would
 show an error where the picture should be. With two outputs the picture is always there, and a live viewer
 hides it. Our JupyterLab extension draws either kind of viewer in the first output, and hides the second.
+A page that was reloaded ignores updates of the first, so `extension/src/hosts/lab/updates.ts` applies them.
 """
 
 import contextvars
@@ -76,6 +77,11 @@ class ViewerOutputs:
                 if not self._is_timing and threading.main_thread().is_alive():
                     self._is_timing = True
                     threading.Thread(target=self._context.copy().run, args=[self._wait], daemon=True).start()
+
+    def send_again(self) -> None:
+        """For a page that has just opened, and so may have missed the last change."""
+        if self._changed_at:
+            self.changed()
 
     def renew(self) -> None:
         with _lock:

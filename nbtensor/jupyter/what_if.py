@@ -40,8 +40,8 @@ class WhatIfViews:
             raise ReplayError("These what-if numbers are no longer in memory. Press Reset.")
         return tape
 
-    def newest(self) -> Tape | None:
-        return next(reversed(list(self._by_view.values())), None)
+    def copy_of(self, view: str) -> Tape | None:
+        return self._by_view.get(view)
 
     def drop(self, view: str) -> None:
         self._by_view.pop(view, None)

@@ -95,6 +95,8 @@ class TapeWidget(anywidget.AnyWidget):
         self._outputs = ViewerOutputs(self._last_seen)
         #: What a saved copy says of how its tape was run.
         self._settings = ""
+        #: The view that last changed its what-if numbers, or reset them.
+        self._last_view = ""
         self._opening_step = options["step"]
         self._point_at(recording, tape)
         self._esm = read_static("loader.js").decode()
@@ -134,8 +136,8 @@ class TapeWidget(anywidget.AnyWidget):
             return make(recording, self._scene, self._options, self._explainer, self._key, self._settings)
 
     def _last_seen(self) -> Json:
-        """The saved outputs of the newest what-if numbers, if a view shows any."""
-        if (tape := self._what_ifs.newest()) is None:
+        """The saved outputs of what the view that was last used shows."""
+        if (tape := self._what_ifs.copy_of(self._last_view)) is None:
             return self.saved_outputs()
         with unobserved(), collector_paused():
             recording, note = recording_of(tape), f"{self._settings} {self._what_ifs.note(tape)}".strip()
@@ -216,6 +218,7 @@ class TapeWidget(anywidget.AnyWidget):
         self._what_ifs.drop(message.get("view", ""))
         if message["views"]:
             self._keep()
+            self._outputs.send_again()
         else:
             self._release()
             _off_screen.add(self)
@@ -227,6 +230,7 @@ class TapeWidget(anywidget.AnyWidget):
     def _send_reply(self, message: dict[str, Any]) -> None:
         self.send({"id": message.get("id"), **self._reply(message)})
         if message.get("kind") in ("change", "descend", "differentiate", "reset"):
+            self._last_view = message.get("view", "")
             self._outputs.changed()
 
     def _reply(self, message: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A program that runs a step at a time: what a `Session` and the live viewer's buttons both drive."""
 
+import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -9,7 +10,8 @@ from typing import Any
 from nbtensor.capture import Recorder
 from nbtensor.recording import Recording, Step, Value
 from nbtensor.recording.shared_source import set_program
-from nbtensor.stepping.breakpoints import Condition
+from nbtensor.stepping.breakpoints import Condition, unreached_lines
+from nbtensor.stepping.lines import runs_no_step
 from nbtensor.stepping.span import NewBlock
 from nbtensor.stepping.stepper import BreakpointList, Stepper
 from nbtensor.stepping.value_edits import Change
@@ -53,6 +55,7 @@ class LiveProgram:
         """As `resume`, but wait for the pause and return its step. Raises what the program raised."""
         __tracebackhide__ = True
         stepper, worker = self.stepper, self.worker
+        was_finished = self.finished
         with worker.waiting():
             worker.wait(self.resume(stepping))
         # In a plain variable, the exception would form a cycle with this frame and keep tensors alive.
@@ -60,6 +63,8 @@ class LiveProgram:
         stepper.condition_error = worker.error = None
         if errors[0] is not None:
             raise errors.pop()  # type: ignore[misc]
+        if not was_finished and worker.ending == "finished" and (idle := unreached_lines(self.breakpoints)):
+            warnings.warn(f"The program has ended. {idle}", stacklevel=3)
         return None if self.finished else stepper.step
 
     def close(self) -> None:
@@ -67,6 +72,12 @@ class LiveProgram:
         self.worker.error = None
 
     def add_breakpoint(self, condition: Condition) -> None:
+        line, lines = condition.line, self.recording.files.get(condition.file or "", [])
+        if line and runs_no_step(lines, line):
+            raise ValueError(
+                f"Line {line} runs no op and no backward pass, so a breakpoint would never hold there. "
+                "Choose a line that does."
+            )
         self.breakpoints.append(condition)
         self.worker.notify()
 

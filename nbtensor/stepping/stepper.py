@@ -14,7 +14,7 @@ from torch._C import _current_graph_task_id
 from nbtensor.capture import EnginePass, GradientEdited, Grads, Node, OpCall, Recorder, State
 from nbtensor.common.torch_state import torch_function_off
 from nbtensor.findings.nonfinite import STOPPED_AT_NON_FINITE
-from nbtensor.recording import Recording, Step, Value
+from nbtensor.recording import Recording, Source, Step, Value
 from nbtensor.stepping.breakpoints import Condition, carry_over, makes_non_finite
 from nbtensor.stepping.dropped_ops import DroppedOp
 from nbtensor.stepping.gradient_edits import GradientEdits
@@ -51,6 +51,10 @@ class Stepper:
         self.condition_error: Exception | None = None
         #: How many steps were tested for a pause. None if the program has since run on with no testing.
         self._seen: int | None = 0
+        #: How many ops and backward passes the program has run, dropped ones too. Any thread may read them.
+        self.op_count = self.pass_count = 0
+        #: Whether the backward pass that is running has made its first step.
+        self._pass_has_stepped = False
         self._pending: PendingResult | None = None
         self._plans: dict[int, Plan] = {}
         self._edits = GradientEdits(self._recorder, window.note_edit)
@@ -103,6 +107,7 @@ class Stepper:
             observer()
 
     def after_dropped_node(self, op: DroppedOp, is_first_node: bool, sent: Grads, given: Grads) -> None:
+        started_by = self._calls_that_started_pass()
         if (
             self.worker.status != "running"
             or self.worker.closing
@@ -110,7 +115,9 @@ class Stepper:
         ):
             return
         step, is_non_finite = Step("backward", op.op), op.makes_non_finite(is_first_node, sent, given)
-        is_hit = self._matches(lambda stop: stop.matches_dropped(step, is_first_node, is_non_finite))
+        is_hit = self._matches(
+            lambda stop: stop.matches_dropped(step, started_by, is_first_node, is_non_finite)
+        )
         if is_hit or (self.stepping and is_first_node):
             self._pause_after(step)
 
@@ -126,6 +133,7 @@ class Stepper:
         renumber_nodes(self._recorder.node_map, outputs)
 
     def after_op(self, call: OpCall, result: Any, arguments: Any) -> Any:
+        self.op_count += 1
         self._pending = pending = PendingResult(self._recorder, call, result, arguments)
         try:
             self.after_steps()
@@ -164,6 +172,9 @@ class Stepper:
 
     def after_pass(self, run: EnginePass) -> None:
         self._plans = {task: plan for task, plan in self._plans.items() if plan.run is not run}
+        if not self._plans:
+            self._pass_has_stepped = False
+            self.pass_count += 1
 
     def after_steps(self) -> None:
         if not self.worker.is_current or self.worker.status != "running":
@@ -171,13 +182,22 @@ class Stepper:
         self.before_call()
         if self.worker.closing or not (self.stepping or self._conditions()):
             self._seen = None
+            self._pass_has_stepped |= bool(self._plans)
             return
         self.recording.update()
         steps = self.recording.steps
         first, self._seen = max(0, len(steps) - 1) if self._seen is None else self._seen, len(steps)
         for step in steps[first:]:
-            if self._matches(partial(Condition.__call__, step=step)) or self.stepping:
+            started_by = self._calls_that_started_pass() if step.phase == "backward" else []
+            if self._matches(partial(Condition.matches, step=step, started_by=started_by)) or self.stepping:
                 self._pause_after(step)
+
+    def _calls_that_started_pass(self) -> list[Source]:
+        """Innermost first, and only for a pass's first step. The engine runs on the caller's thread."""
+        if self._pass_has_stepped or _current_graph_task_id() == -1:
+            return []
+        self._pass_has_stepped, calls = True, self._recorder.calls
+        return [calls.places.find(code, instruction).source for code, instruction, _ in calls.stack()]
 
     def _pause_after(self, step: Step) -> None:
         self.step = step
@@ -206,7 +226,8 @@ class Stepper:
         self.hit = None
         try:
             with torch_function_off():
-                self.hit = next(filter(holds, list(self._conditions() or ())), None)
+                # All are tested, so that each knows whether it was reached.
+                self.hit = next(iter([stop for stop in list(self._conditions() or ()) if holds(stop)]), None)
         except Exception as error:
             self.condition_error = None if self.stepping else error
             return True
@@ -247,6 +268,10 @@ class Stepper:
         if active is not None and state in self._edits.pending:
             entry = GradientEdited(active.run, state, None, self._edits.pending[state].change)
             self._recorder.calls.log.append(entry)
+
+    def is_too_late_for_gradient(self, value: Value) -> bool:
+        state = self._state_of(value)
+        return state is None or self._is_passed_on(value, state)
 
     def waiting_edits(self) -> list[Value]:
         return [state.value for state in self._edits.pending if state.value is not None]

@@ -18,6 +18,7 @@ NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 KERNEL = f"{NOTEBOOK}.sessionContext"
 CELL = "%%tape\nx = torch.tensor(3.0, requires_grad=True)\ny = x * x\ny.backward()"
 LARGE = CELL.replace("x * x", "sum(x * i for i in range(30))")
+BUTTON = ".jp-mod-active [data-command='nbtensor:tape-cell']"
 SETUP = "%load_ext nbtensor\nimport torch"
 #: The next saved copy is not made until the test says so.
 WAITS_FOR_A_FILE = """
@@ -177,13 +178,22 @@ def test_a_viewer_is_live_after_a_reload_and_goes_on_from_its_step_after_a_resta
             "import torch\nfrom torch import nn\nimport nbtensor as nt", CELL.partition("\n")[2], viewers=0
         )
         lab.page.locator(".jp-Cell .cm-content").nth(1).click()
-        for _ in range(2):
-            lab.page.locator(".jp-mod-active [data-command='nbtensor:tape-cell']").click()
+        lab.page.locator(BUTTON).click()
         assert [cell["source"] for cell in lab.cells()[1:]] == ["%load_ext nbtensor", CELL]
-        lab.command("notebook:run-cell")
+        lab.page.keyboard.press("Shift+Enter")
         is_live(lab.viewer(0))
     finally:
         lab.run(f"{SETUP}\nfrom torch import nn\nimport nbtensor as nt", viewers=0)
+
+
+def test_the_button_takes_the_magic_off_with_its_options_and_leaves_the_cell_ready_to_run(lab):
+    lab.run("%load_ext nbtensor\nruns = 0", "%%tape --quiz t\nruns += 1", viewers=0)
+    lab.page.locator(".jp-Cell .cm-content").nth(1).click()
+    for source in "runs += 1", "%%tape\nruns += 1", "runs += 1":
+        lab.page.locator(BUTTON).click()
+        assert [cell["source"] for cell in lab.cells()[1:]] == [source]
+    lab.page.keyboard.press("Shift+Enter")
+    lab.wait_until("runs == 2")
 
 
 def test_the_palette_puts_a_cell_under_the_tape(lab):
@@ -293,6 +303,39 @@ def test_a_session_and_what_if_are_saved_as_they_were_last_seen(lab, opened):
     expect(changed.root).to_contain_text("what-if numbers, not the program's: x had been changed")
     session.card("x").wait_for()
     assert (session.numbers("gradient")["x"], changed.numbers()["x"]) == ("6", "2.4")
+
+
+def test_a_session_what_if_and_sliders_are_still_saved_after_a_reload(lab):
+    def wait_until_saved(cell, words):
+        text = f"`${{{NOTEBOOK}.model.toJSON().cells[{cell}].outputs[0].data['text/plain']}}`"
+        lab.page.wait_for_function(f"words => {text}.includes(words)", arg=words)
+
+    sliders = "nt.interact(lambda a: a * a, a=(0.0, 4.0));"
+    lab.run(CELL.replace("%%tape", "%%tape --live session"), CELL, sliders, viewers=3)
+    lab.save()
+    # The page that is reloaded has never had this change in its file.
+    lab.viewer(0).press("Step forward")
+    wait_until_saved(0, "Tape of 1 op")
+    is_live(changed := lab.viewer(1))
+    changed.press("Descend", times=2)
+    lab.load()
+    lab.page.locator("[data-kernel=true] .nbtensor").nth(2).wait_for()
+    wait_until_saved(0, "Tape of 1 op")
+
+    lab.viewer(0).press("Go to end")
+    wait_until_saved(0, "1 backward pass")
+    is_live(changed)
+    changed.press("Descend")
+    wait_until_saved(1, "what-if numbers")
+    changed.root.get_by_role("button", name="Reset").first.click()
+    wait_until_saved(1, "x     tensor  scalar  3 ")
+    lab.page.locator(".widget-slider [role=slider]").press("End")
+    wait_until_saved(2, "The controls were at a = 4")
+    lab.save()
+    saved = nbformat.read(lab.folder / "notebook.ipynb", 4).cells
+    assert (
+        "a = 4" in saved[2].outputs[0].data["text/plain"] and [len(cell.outputs) for cell in saved] == [2] * 3
+    )
 
 
 @pytest.mark.parametrize(("length", "cause"), [(0, "is empty"), (300, "is truncated")])

@@ -1,8 +1,13 @@
+import re
+from pathlib import Path
+
+import nbformat
 import pytest
 from playwright.sync_api import expect
 
 from .lab import NOTEBOOK
 
+TOUR = Path(__file__).parents[2] / "notebooks" / "tour.ipynb"
 THREADS = "[thread.name for thread in threading.enumerate()].count('nbtensor live')"
 
 
@@ -71,9 +76,9 @@ def test_a_gradient_edited_at_a_backward_breakpoint_reaches_the_next_cell(lab, l
     expect(standing(live)).to_contain_text("at a breakpoint")
 
     live.tab("Gradient")
-    live.press("Zero")
-    expect(live.panel.get_by_role("alert")).to_contain_text("too late to edit the gradient of y")
-    live.press("Edit ∇ z")
+    expect(live.panel).to_contain_text("Backward has passed this gradient on")
+    expect(live.panel.get_by_label("New gradient")).to_have_count(0)
+    live.panel.get_by_role("button", name="Edit ∇ z").click()
     live.panel.get_by_label("New gradient").fill("10")
     lab.page.keyboard.press("Enter")
     expect(live.root.locator(".nbt-edited")).to_have_text("∇ edited")
@@ -85,6 +90,59 @@ def test_a_gradient_edited_at_a_backward_breakpoint_reaches_the_next_cell(lab, l
     afterwards = lab.run("session.tape")
     expect(afterwards.root.locator(".nbt-edited")).to_have_text("∇ edited")
     expect(standing(afterwards)).to_have_count(0)
+
+
+def test_the_tours_breakpoint_leads_to_a_gradient_that_can_be_edited(lab):
+    cells = [cell.source for cell in nbformat.read(TOUR, 4).cells]
+    at = next(index for index, cell in enumerate(cells) if cell.startswith("%%tape --live"))
+    line = re.search(r"line \d", cells[at - 2])[0]
+    viewer = lab.run("x, b = torch.tensor(1.5), torch.tensor(-1.2)", cells[at - 1], cells[at])
+    viewer.press("Break at line 5")
+    expect(standing(viewer)).to_contain_text("Line 5 runs no op and no backward pass")
+    viewer.press(f"Break at {line}")
+    viewer.press("Go to end")
+    expect(viewer.caption).to_contain_text("Backward 1 of 5")
+    viewer.press("Edit ∇")
+    viewer.panel.get_by_label("New gradient").fill("2")
+    viewer.panel.get_by_role("button", name="Set").click()
+    expect(viewer.root.locator(".nbt-edited")).to_have_text("∇ edited")
+    viewer.press("Go to end")
+    expect(standing(viewer)).to_have_text("Finished")
+    assert lab.ask("round(v.grad.item(), 5)") == "3.0"  # 2 · tanh′(0) · 1.5
+
+
+def test_a_long_run_shows_its_progress_and_each_step_after_pause_is_unfolded_and_can_be_edited(lab):
+    viewer = lab.run(
+        "model = nn.Sequential(nn.Linear(2, 2), nn.Tanh())\noptimizer = torch.optim.SGD(model.parameters())",
+        """
+        %%tape --live
+        import time
+        while True:
+            loss = model(torch.ones(2)).sum()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            time.sleep(0.02)
+        """,
+    )
+    viewer.press("Break at line 5")
+    viewer.press("Go to end")
+    progress = viewer.root.locator(".nbt-progress")
+    expect(progress).to_contain_text(re.compile(r"\d+ ops and \d\d+ backward passes so far"))
+    expect(progress).not_to_have_text(progress.text_content())
+    expect(progress).to_contain_text("No op or backward pass has reached the breakpoint at line 5")
+    viewer.press("Pause")
+    expect(standing(viewer)).to_contain_text("Paused")
+    current = viewer.root.locator(".nbt-card[data-current=true]")
+    for _ in range(10):  # a whole turn, and into the next
+        caption = viewer.caption.text_content()
+        viewer.press("Step forward")
+        expect(viewer.caption).not_to_have_text(caption)
+        expect(current).to_have_attribute("data-id", re.compile("^op"))
+        viewer.root.get_by_role("button", name="Edit").first.click()
+        expect(viewer.panel.get_by_role("button", name="Zero")).to_be_visible()
+    viewer.press("Close")
+    expect(standing(viewer)).to_have_text("Closed")
 
 
 def test_running_the_cell_again_ends_its_program_and_so_does_an_interrupt(lab, live):

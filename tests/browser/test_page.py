@@ -149,6 +149,47 @@ def test_export_saves_the_step_on_screen_as_svg_or_png(show, tape, page):
     assert image.width == 3 * int(svg.get("width")) and image.convert("L").getextrema()[0] < 100
 
 
+@pytest.mark.parametrize("far", [False, True])
+def test_export_has_every_card_of_a_wide_graph_whole_wherever_the_view_is(show, page, far, tmp_path):
+    x = torch.tensor(0.5, requires_grad=True)
+    with nt.GradientTape() as tape:
+        for _ in range(65):
+            x = x.sin().exp() if _ % 7 else x.cos().neg()
+    viewer = show(tape, depth=9)
+    if far:
+        viewer.press("Fit")
+    before = len(viewer.titles())
+    with page.expect_download() as download:
+        viewer.root.get_by_role("button", name="Export").click(modifiers=["Shift"])
+    picture = Image.open(download.value.path())
+    with page.expect_download() as download:
+        viewer.press("Export")
+    download.value.save_as(tmp_path / "graph.svg")
+    expect(viewer.root.locator(".nbt-card")).to_have_count(before)
+    page.goto((tmp_path / "graph.svg").as_uri())
+    whole = page.locator("svg").first.bounding_box()
+    titles = page.locator(".nbt-card .nbt-title")
+    frames = page.locator(".nbt-card > .nbt-frame").evaluate_all(
+        "all => all.map(it => it.getBoundingClientRect())"
+    )
+    assert len(frames) == 131 and picture.width >= whole["width"] > 10_000
+    assert all(0 < at["left"] < at["right"] < whole["width"] for at in frames)
+    assert all(0 < at["top"] < at["bottom"] < whole["height"] for at in frames)
+    expect(titles.last).to_be_visible()
+
+
+def test_a_page_takes_the_keys_with_no_click_and_after_a_click_beside_the_viewer(show, tape, page):
+    viewer = show(tape, step=0)
+    page.keyboard.press("ArrowRight")
+    expect(viewer.caption).to_contain_text("Forward 1 of 2")
+    viewer.caption.click()
+    page.keyboard.press("ArrowRight")
+    expect(viewer.caption).to_contain_text("Forward 2 of 2")
+    page.mouse.click(1, 890)
+    page.keyboard.press("ArrowLeft")
+    expect(viewer.caption).to_contain_text("Forward 1 of 2")
+
+
 def changed(payload, **fields):
     first, *rest = gzip.decompress(base64.b64decode(payload["gzip"])).decode().splitlines()
     first = json.dumps(["scene", {}, json.loads(first)[2] | fields])

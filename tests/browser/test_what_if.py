@@ -1,5 +1,6 @@
 """Changing a leaf in the viewer, and sliders that run a function again."""
 
+import pytest
 import torch
 from playwright.sync_api import expect
 
@@ -90,8 +91,23 @@ def test_a_typed_leaf_shows_its_slope_and_descends(lab, neuron):
     expect(number(neuron, "b")).to_have_text("1")
     drag(lab, number(neuron, "b"), -25)
     expect(field(neuron, "b")).to_have_value("0.75")
-    drag(lab, field(neuron, "x"), 50)
+    drag(lab, field(neuron, "x"), 25)
     expect(number(neuron, "x")).to_have_text("2")
+
+
+@pytest.mark.parametrize(("start", "pixels", "end"), [(-3, 180, "6"), (0.03, -60, "0"), (150, 75, "300")])
+def test_a_drag_of_at_most_a_hundred_pixels_changes_a_number_by_its_own_size(lab, start, pixels, end):
+    viewer = lab.run(f"x = torch.tensor({start:f}, requires_grad=True)", "%%tape\ny = x * 2")
+    drag(lab, number(viewer, "x"), pixels)
+    expect(number(viewer, "x")).to_have_text(end)
+
+
+def test_a_drag_with_shift_reaches_the_numbers_in_between(lab):
+    viewer = lab.run("x = torch.tensor(3.0, requires_grad=True)", "%%tape\ny = x * 2")
+    lab.page.keyboard.down("Shift")
+    drag(lab, number(viewer, "x"), 12)
+    lab.page.keyboard.up("Shift")
+    expect(number(viewer, "x")).to_have_text("3.06")
 
 
 def test_a_branch_that_would_flip_is_refused_and_the_last_good_numbers_stay(lab):
@@ -190,7 +206,7 @@ def test_a_slider_runs_the_function_again_in_one_viewer_and_may_flip_a_branch(la
     expect(number(viewer, "x", "gradient")).to_have_text("6")
     assert lab.page.locator(".nbtensor").count() == 1
 
-    drag(lab, number(viewer, "x"), -50)
+    drag(lab, number(viewer, "x"), -10)
     expect(number(viewer, "y")).to_have_text("6.25")
     zoom_out(viewer)
     places = viewer.root.evaluate(PLACES)

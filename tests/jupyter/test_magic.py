@@ -133,9 +133,58 @@ def test_a_wrong_line_gets_one_line_of_usage_and_nothing_runs(shell, line):
     assert printed.stderr.count("\n") == 1 and "Usage: %%tape [--live | --quiz] [name]" in printed.stderr
 
 
-def test_a_syntax_error_has_its_line_and_await_is_refused_clearly(shell):
+def test_a_syntax_error_has_its_line(shell):
     assert run(shell, "%%tape\nx = 1\ny = = 2")[0].error_in_exec.lineno == 3
-    assert "cannot await" in run(shell, "%%tape\nimport asyncio\nawait asyncio.sleep(0)")[1].stderr
+
+
+AWAITS = """
+import asyncio
+
+async def scaled(by):
+    await asyncio.sleep(0)
+    return w * by
+
+a, b = await asyncio.gather(scaled(2), scaled(5))
+(a * b).backward()
+await asyncio.sleep(0, "last")
+"""
+
+
+@pytest.mark.parametrize("line", ["t", "--quiz t"])
+def test_a_cell_can_await_and_the_ops_of_its_tasks_are_recorded(shell, line):
+    result, _, shown = run(shell, f"%%tape {line}{AWAITS}")
+    tape = shell.user_ns["t"]
+    assert (result.result, len(shown)) == ("last", 1)
+    assert [op.source.expression for op in tape.ops] == ["w * by", "w * by", "a * b"]
+    assert tape["w"].grad == shell.user_ns["w"].grad == 60
+
+
+def test_a_cell_that_raises_after_it_awaits_shows_its_tape_and_stops_recording(shell):
+    result, _, shown = run(shell, "%%tape t\nimport asyncio\ny = w * w\nawait asyncio.sleep(0)\n1 / 0")
+    assert isinstance(result.error_in_exec, ZeroDivisionError) and WIDGET in shown[0]
+    run(shell, "w + 1")
+    assert len(shell.user_ns["t"].ops) == 1
+
+
+def test_a_cell_that_does_not_await_can_run_its_own_event_loop_and_raise_stop_iteration(shell):
+    cell = (
+        "%%tape\nimport asyncio\nasync def f():\n    await asyncio.sleep(0)\nasyncio.run(f())\nnext(iter([]))"
+    )
+    assert type(run(shell, cell)[0].error_in_exec) is StopIteration
+
+
+def test_a_live_cell_can_await(shell):
+    run(shell, f"%%tape --live s{AWAITS}")
+    with shell.user_ns["s"] as session:
+        assert [step.op.name for step in iter(session.step, None)] == ["mul"] * 6
+    assert (session.result, shell.user_ns["w"].grad) == ("last", 60)
+
+
+def test_a_live_cell_can_be_closed_inside_one_of_its_tasks(shell):
+    run(shell, f"%%tape --live s{AWAITS}")
+    with shell.user_ns["s"] as session:
+        session.step()
+    assert session.finished and len(session.tape.ops) == 1 and shell.user_ns["w"].grad is None
 
 
 def test_help_shows_the_usage(shell):

@@ -168,7 +168,7 @@ def test_a_new_pass_and_what_if_numbers_add_up_in_either_order(squares):
     assert gradient(widget, x) == [10, 4, 0]
     change(widget, x, 7, element=1)
     assert gradient(widget, x) == [10, 14, 0]
-    note = widget._what_ifs.note(widget._what_ifs.newest())
+    note = widget._last_seen()["text/plain"]
     assert "starts at y[1]" in note and "x had been changed" in note
 
 

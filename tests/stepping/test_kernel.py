@@ -114,6 +114,13 @@ def test_an_interrupt_ends_the_running_programs_first_and_then_the_paused(notebo
         assert notebook.printed(notebook.run(THREADS)) == left
 
 
+def test_a_taped_cell_awaits_on_the_kernels_own_loop(notebook):
+    notebook.run("import asyncio\nloop = asyncio.get_running_loop()\nlater = loop.create_future()")
+    cell = "%%tape t\nloop.call_soon(later.set_result, 2)\ny = w * await later"
+    notebook.run(cell)
+    assert notebook.printed(notebook.run("print(t['y'].data.item(), t['w'].grad.item())")) == "6.0 2.0\n"
+
+
 #: A cell that draws numbers until a request has been delivered, and for a while after.
 DRAWS = """
 torch.manual_seed(0)

@@ -1,6 +1,7 @@
 /**
  * A plain script that puts a viewer before each `<script type="application/vnd.nbtensor.tape+json">` of a
- * page. The one marked `data-fragment` keeps its step in the page's address, as in `#step=3`.
+ * page. The one marked `data-fragment` has the page to itself: it keeps its step in the page's address, as in
+ * `#step=3`, and takes the keys without a click.
  */
 
 import type { MountedViewer } from "../viewer/index.tsx";
@@ -34,15 +35,24 @@ function keepInAddress(viewer: MountedViewer): void {
   });
 }
 
+/** This does not focus the viewer. In a frame, that would take the keys from the page around it. */
+function takeKeys(element: HTMLElement): void {
+  addEventListener("keydown", (event) => {
+    const viewer = event.target === document.body && element.querySelector(".nbtensor");
+    if (viewer && !viewer.dispatchEvent(new KeyboardEvent("keydown", event))) event.preventDefault();
+  });
+}
+
 async function show(script: HTMLScriptElement): Promise<void> {
   const element = document.createElement("div");
   element.className = "nbt-on-page";
   script.before(element);
-  const ownsAddress = "fragment" in script.dataset;
-  const step = ownsAddress ? stepInAddress() : undefined;
+  const ownsPage = "fragment" in script.dataset;
+  if (ownsPage) takeKeys(element);
+  const step = ownsPage ? stepInAddress() : undefined;
   try {
     const viewer = await mountSaved(element, JSON.parse(script.text), step === undefined ? {} : { step });
-    if (ownsAddress) keepInAddress(viewer);
+    if (ownsPage) keepInAddress(viewer);
   } catch (error) {
     element.textContent = messageOf(error);
   }

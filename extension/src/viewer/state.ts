@@ -41,7 +41,6 @@ export class ViewerState {
   private redraws = 0;
   /** The folds that the user has opened (true) or shut (false). They stay so when a newer scene comes. */
   private readonly userFolds = new Map<string, boolean>();
-  private openedAt = 0;
   private newestScene: Scene;
   private showing: Promise<void> | undefined;
 
@@ -145,7 +144,6 @@ export class ViewerState {
     this.newestScene = scene;
     this.showing ??= this.catchUp().finally(() => {
       this.showing = undefined;
-      this.openAtBreakpoint();
     });
     return this.showing;
   }
@@ -174,17 +172,6 @@ export class ViewerState {
     });
   }
 
-  /** Opens the folds around the op at a breakpoint. Only once for each stop, so the user can shut them. */
-  private openAtBreakpoint(): void {
-    const { tape, end, drawing } = this;
-    const op = tape.steps.at(-1)?.op;
-    if (op === undefined || end === this.openedAt || !this.program.breakpoints.some(({ hit }) => hit)) return;
-    this.openedAt = end;
-    const item = tape.itemOf(op);
-    if (isFold(item) || !drawing.value.cards.has(item.id))
-      void this.refold(new Set([...drawing.value.open, `op${op}`]));
-  }
-
   private async fetch(open: ReadonlySet<string>, changed?: string): Promise<Drawing> {
     const scene = await this.host.request("scene", { open: [...open] });
     return layOut(new Tape(scene), new Set(scene.open), this.precision, changed);
@@ -203,7 +190,13 @@ export class ViewerState {
       const open = new Set(
         [...shown.open, ...this.userFolds.keys()].filter((id) => this.userFolds.get(id) ?? true),
       );
-      const isSealed = [...open].some((id) => this.userFolds.has(id) && tape.folds.get(id)?.sealed);
+      const op = session && this.program.unfoldsAt(session) ? tape.steps.at(-1)?.op : undefined;
+      const item = op === undefined ? undefined : tape.itemOf(op);
+      for (const { id } of item ? tape.ancestors(item) : []) open.add(id);
+      const isOpSealed = item !== undefined && isFold(item);
+      if (isOpSealed) open.add(`op${op}`);
+      const isSealed =
+        isOpSealed || [...open].some((id) => this.userFolds.has(id) && tape.folds.get(id)?.sealed);
       const withoutFetch = () => layOut(tape, open, this.precision);
       await this.redraw(isSealed ? () => this.fetch(open).catch(withoutFetch) : withoutFetch);
     }
@@ -220,7 +213,6 @@ export class ViewerState {
         const moved = this.program.followDrop(report);
         const wanted =
           this.program.pending?.position ?? (wasAtEnd ? Number.POSITIVE_INFINITY : before - moved);
-        if (moved) this.openedAt = 0;
         this.drawing.value = drawing;
         this.statusMessage.value = "";
         if (drawing.changed || moved || Math.min(wanted, this.end) !== before) this.advanceTo(wanted);

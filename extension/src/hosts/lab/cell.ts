@@ -1,4 +1,4 @@
-/** The command that puts the current cell under `%%tape`. lab/schema/cell.json gives it a toolbar button. */
+/** The command that adds `%%tape` to the current cell, or removes it. lab/schema/cell.json has its button. */
 
 import type { JupyterFrontEndPlugin } from "@jupyterlab/application";
 import { ICommandPalette } from "@jupyterlab/apputils";
@@ -7,13 +7,22 @@ import { icon } from "./icon.ts";
 
 const COMMAND = "nbtensor:tape-cell";
 const LOAD = "%load_ext nbtensor";
+const MAGIC = /^\s*%%tape\b.*\n?/;
 
-function putUnderTape({ content, model, sessionContext }: NotebookPanel): void {
-  const { activeCell, activeCellIndex } = content;
-  if (!model || activeCell?.model.type !== "code") return;
+function toggleTape(notebook: NotebookPanel): void {
+  const { activeCell } = notebook.content;
+  if (activeCell?.model.type !== "code") return;
   const { sharedModel } = activeCell.model;
-  if (!/^\s*%%tape\b/.test(sharedModel.getSource())) sharedModel.updateSource(0, 0, "%%tape\n");
+  const magic = sharedModel.getSource().match(MAGIC)?.[0];
+  sharedModel.updateSource(0, magic?.length ?? 0, magic ? "" : "%%tape\n");
+  if (!magic) loadMagic(notebook);
+  // The button has taken the focus, and Shift+Enter would not reach the cell.
+  activeCell.editor?.focus();
+}
 
+function loadMagic({ content, model, sessionContext }: NotebookPanel): void {
+  const { activeCellIndex } = content;
+  if (!model) return;
   // Add a `%load_ext` cell if none is above. Otherwise Run All would fail in a new kernel.
   const above = model.sharedModel.cells.slice(0, activeCellIndex).filter((one) => one.cell_type === "code");
   if (!above.some((one) => /^\s*%(re)?load_ext\s+nbtensor\b/m.test(one.getSource()))) {
@@ -27,12 +36,11 @@ function putUnderTape({ content, model, sessionContext }: NotebookPanel): void {
   // Unlike the magic, this prints nothing if it is loaded already.
   const code = 'get_ipython().extension_manager.load_extension("nbtensor")';
   sessionContext.session?.kernel?.requestExecute({ code, silent: true, stop_on_error: false });
-  content.activate();
 }
 
 export const cell: JupyterFrontEndPlugin<void> = {
   id: "nbtensor:cell",
-  description: "Puts a cell under %%tape.",
+  description: "Adds %%tape to a cell, or removes it.",
   autoStart: true,
   requires: [INotebookTracker],
   optional: [ICommandPalette],
@@ -40,11 +48,11 @@ export const cell: JupyterFrontEndPlugin<void> = {
     const isCode = () => notebooks.activeCell?.model.type === "code";
     app.commands.addCommand(COMMAND, {
       label: "Record This Cell with %%tape",
-      caption: "Record this cell with %%tape",
+      caption: "Add %%tape to this cell, or remove it",
       icon,
       isEnabled: isCode,
       isVisible: isCode,
-      execute: () => notebooks.currentWidget && putUnderTape(notebooks.currentWidget),
+      execute: () => notebooks.currentWidget && toggleTape(notebooks.currentWidget),
     });
     notebooks.activeCellChanged.connect(() => app.commands.notifyCommandChanged(COMMAND));
     palette?.addItem({ command: COMMAND, category: "nbtensor" });

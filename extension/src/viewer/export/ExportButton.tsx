@@ -1,9 +1,22 @@
-import { messageOf, useViewer } from "../state.ts";
+import { messageOf, useViewer, type ViewerState } from "../state.ts";
 import { IconButton } from "../toolbar/IconButton.tsx";
-import { graphAsPng, graphAsSvg } from "./picture.ts";
+import { asPng, graphAsSvg } from "./picture.ts";
 
 /** How long the file's URL stays valid. Revoking it at once could cancel the download. */
 const KEEP_MS = 60_000;
+
+/** A large graph has only the cards near the view on the page, so this widens the view for a moment. */
+async function withAllCards<T>({ visible, drawing }: ViewerState, read: () => T): Promise<T> {
+  const view = visible.value;
+  const whole = view && { ...view, x: 0, width: drawing.value.width };
+  visible.value = whole;
+  try {
+    await new Promise(requestAnimationFrame);
+    return read();
+  } finally {
+    if (visible.value === whole) visible.value = view;
+  }
+}
 
 export function ExportButton() {
   const state = useViewer();
@@ -14,7 +27,8 @@ export function ExportButton() {
     if (!graph) return;
     const download = `tape-step-${state.position.value}.${event?.shiftKey ? "png" : "svg"}`;
     try {
-      const href = URL.createObjectURL(event?.shiftKey ? await graphAsPng(graph) : graphAsSvg(graph));
+      const svg = await withAllCards(state, () => graphAsSvg(graph));
+      const href = URL.createObjectURL(event?.shiftKey ? await asPng(svg) : svg);
       Object.assign(document.createElement("a"), { href, download }).click();
       setTimeout(() => URL.revokeObjectURL(href), KEEP_MS);
     } catch (error) {

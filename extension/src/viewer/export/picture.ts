@@ -1,4 +1,4 @@
-/** The graph as it is on screen, as a picture that needs no style sheet. */
+/** The whole graph at the step on screen, as a picture that needs no style sheet. */
 
 /** The properties that the style sheets give to the graph's parts. */
 const PAINT = ["fill", "stroke", "stroke-width", "stroke-dasharray", "stroke-linejoin", "opacity"];
@@ -9,18 +9,28 @@ const BY_TAG: Record<string, string[]> = {
   title: [],
 };
 const CONTROLS = "foreignObject, .nbt-grips > path";
+const MARGIN = 16;
 const PIXELS_PER_POINT = 3;
+/** Browsers make no larger canvas. */
+const [MAX_SIDE, MAX_PIXELS] = [32_000, 2 ** 26];
 
 export function graphAsSvg(graph: SVGSVGElement): Blob {
+  const stage = graph.querySelector(".nbt-stage") as SVGGElement;
+  // The camera hides the text of a graph that is too small to read.
+  const wasFar = stage.classList.contains("nbt-far");
+  stage.classList.remove("nbt-far");
   for (const animation of graph.getAnimations({ subtree: true })) animation.finish();
   const copy = graph.cloneNode(true) as SVGSVGElement;
   const originals = graph.querySelectorAll("*");
   copy.querySelectorAll("*").forEach((part, i) => {
     inlineStyles(part, getComputedStyle(originals[i] as Element));
   });
+  const { x, y, width, height } = stage.getBBox();
+  stage.classList.toggle("nbt-far", wasFar);
   for (const control of copy.querySelectorAll(CONTROLS)) control.remove();
+  copy.querySelector(".nbt-stage")?.setAttribute("transform", `translate(${MARGIN - x} ${MARGIN - y})`);
 
-  const size = { width: `${graph.clientWidth}`, height: `${graph.clientHeight}` };
+  const size = { width: `${Math.ceil(width) + 2 * MARGIN}`, height: `${Math.ceil(height) + 2 * MARGIN}` };
   const paper = getComputedStyle(graph.closest(".nbtensor") ?? graph).backgroundColor;
   copy.removeAttribute("style");
   setAll(copy, { ...size, viewBox: `0 0 ${size.width} ${size.height}`, role: "img" });
@@ -34,11 +44,17 @@ export function graphAsSvg(graph: SVGSVGElement): Blob {
   return new Blob([text], { type: "image/svg+xml" });
 }
 
-export async function graphAsPng(graph: SVGSVGElement): Promise<Blob> {
+export async function asPng(svg: Blob): Promise<Blob> {
   const image = new Image();
-  image.src = `data:image/svg+xml,${encodeURIComponent(await graphAsSvg(graph).text())}`;
+  image.src = `data:image/svg+xml,${encodeURIComponent(await svg.text())}`;
   await image.decode();
-  const canvas = new OffscreenCanvas(image.width * PIXELS_PER_POINT, image.height * PIXELS_PER_POINT);
+  const { width, height } = image;
+  const scale = Math.min(
+    PIXELS_PER_POINT,
+    MAX_SIDE / Math.max(width, height),
+    Math.sqrt(MAX_PIXELS / (width * height)),
+  );
+  const canvas = new OffscreenCanvas(Math.round(width * scale), Math.round(height * scale));
   canvas.getContext("2d")?.drawImage(image, 0, 0, canvas.width, canvas.height);
   return canvas.convertToBlob();
 }

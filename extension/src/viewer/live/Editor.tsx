@@ -1,6 +1,8 @@
 import { useState } from "preact/hooks";
 import type { Value } from "../model/scene.ts";
 import { useViewer } from "../state.ts";
+import { useRequest } from "../useRequest.ts";
+import { EditButtons } from "./EditButtons.tsx";
 import { reasonOf } from "./Program.ts";
 import { Sentence } from "./Sentence.tsx";
 import type { Change } from "./session.ts";
@@ -15,7 +17,23 @@ export function Editor({ value, of }: Props) {
   const report = state.program.report.value;
   if (report?.status !== "paused" || state.position.value < state.end) return null;
   if (of === "data" ? !report.editable.includes(value.index) : !value.requiresGrad) return null;
-  return <Form key={`${value.index} ${of} ${state.end}`} value={value} of={of} />;
+  const Fields = of === "data" ? Form : GradientForm;
+  return <Fields key={`${value.index} ${of} ${state.end}`} value={value} of={of} />;
+}
+
+/** In place of a box that would refuse every number, it offers the gradients that can still be edited. */
+function GradientForm({ value, of }: Props) {
+  const { tape, moment } = useViewer();
+  const { step } = moment.value;
+  const { answer } = useRequest("too-late", { value: value.index });
+  const wasJustPassedOn = step?.phase === "backward" && step.op === tape.makerOf(value);
+  if (!(answer ?? wasJustPassedOn)) return <Form value={value} of={of} />;
+  return (
+    <div class="nbt-editor">
+      <span class="nbt-hint">Backward has passed this gradient on.</span>
+      <EditButtons />
+    </div>
+  );
 }
 
 function Form({ value, of }: Props) {

@@ -11,6 +11,8 @@ export class Program {
   readonly refusal = signal("");
   /** While requested steps have yet to arrive: how many the tape will have, and the position to show then. */
   pending: { steps: number; position: number } | undefined;
+  /** Whether a run has been stopped, by a breakpoint or by Pause. */
+  private wasStopped = false;
   private readonly host: Host;
 
   constructor(host: Host, report: Session | undefined) {
@@ -33,6 +35,12 @@ export class Program {
 
   private get dropped(): number {
     return this.report.value?.dropped ?? 0;
+  }
+
+  /** Whether to unfold the step of this report. A program that is only ever stepped keeps its groups shut. */
+  unfoldsAt(report: Session): boolean {
+    this.wasStopped ||= report.breakpoints.some(({ hit }) => hit);
+    return this.wasStopped && report.status === "paused";
   }
 
   /** Counts `pending` from the start of the tape that came with this report. Returns how far that moved. */
@@ -62,6 +70,7 @@ export class Program {
 
   command(command: Command): void {
     this.pending = undefined;
+    this.wasStopped ||= command.do === "pause";
     this.ask(this.host.request("command", command));
   }
 

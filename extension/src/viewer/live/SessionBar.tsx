@@ -1,11 +1,10 @@
-import { batch } from "@preact/signals";
-import type { Fold, Node, Value } from "../model/scene.ts";
-import { useViewer, type ViewerState } from "../state.ts";
+import { useViewer } from "../state.ts";
+import { EditButtons } from "./EditButtons.tsx";
 import { targetOf } from "./Program.ts";
+import { Progress } from "./Progress.tsx";
 import { Sentence } from "./Sentence.tsx";
 import type { Session } from "./session.ts";
 
-const MAX_EDIT_BUTTONS = 3;
 const STATUS: Record<Session["status"], string> = {
   paused: "Paused",
   running: "Running",
@@ -24,6 +23,7 @@ export function SessionBar() {
     <div class="nbt-session" data-status={report.status}>
       <div class="nbt-standing">
         <b aria-live="polite">{STATUS[report.status]}</b>
+        {program.isRunning && <Progress />}
         {reason ? (
           <span class="nbt-reason">
             <Sentence text={reason} />
@@ -50,38 +50,12 @@ function PauseDetails({ report }: { report: Session }) {
       </span>
     );
   }
-  const open = (item: Node | Fold, tab: string) =>
-    batch(() => {
-      state.select(item);
-      state.tab.value = tab;
-    });
-  const isBackward = state.moment.value.step?.phase === "backward";
   return (
     <>
       {report.breakpoints.some(({ hit }) => hit) && <span>at a breakpoint</span>}
-      {editableValues(state, report).map(({ item, value }) => (
-        <button
-          key={value.index}
-          type="button"
-          class="nbt-pill"
-          onClick={() => open(item, isBackward ? "Gradient" : "Value")}
-        >
-          Edit {isBackward && "∇"}
-          <code>{value.name}</code>
-        </button>
-      ))}
+      <EditButtons />
     </>
   );
-}
-
-/** The results of the step just done or, going backward, the gradients that it has added to. */
-function editableValues({ tape, end }: ViewerState, report: Session): { item: Node; value: Value }[] {
-  const isFresh = ({ index, gradients }: Value) =>
-    report.editable.includes(index) || gradients.at(-1)?.arrivals.at(-1)?.at === end;
-  return tape.scene.nodes
-    .flatMap((item) => item.values.slice(0, 1).map((index) => ({ item, value: tape.value(index) })))
-    .filter(({ value }) => isFresh(value))
-    .slice(0, MAX_EDIT_BUTTONS);
 }
 
 function Breakpoints() {

@@ -64,6 +64,10 @@ declare module "../model/host.ts" {
     command: { request: Command; answer: unknown };
     break: { request: BreakpointTarget; answer: unknown };
     unbreak: { request: { ids: string[] }; answer: unknown };
+    /** Whether a backward pass has passed this value's gradient on. */
+    "too-late": { request: { value: number }; answer: boolean };
+    /** `unreached` is a sentence about the breakpoints on lines that have had no step, or empty. */
+    progress: { request: object; answer: { ops: number; passes: number; unreached: string } };
     edit: { request: Change; answer: unknown };
   }
 }

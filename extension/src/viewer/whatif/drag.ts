@@ -14,7 +14,7 @@ export function followDrag(press: PointerEvent, move: (pixels: number) => void):
     root?.toggleAttribute("data-dragging", true);
     pixels += (event.clientX - last) * (event.shiftKey ? 0.1 : 1);
     last = event.clientX;
-    move(pixels);
+    move(event.shiftKey ? pixels : Math.round(pixels));
   }
 
   function finish() {

@@ -26,17 +26,23 @@ export function isFloat(value: Value): boolean {
   return value.dtype.includes("float");
 }
 
-/** The power of ten nearest to the largest of these numbers. */
+/** A round number that is one to about three times the largest of these. */
 export function scaleOf(numbers: number[]): number {
   const largest = Math.max(0, ...numbers.filter(Number.isFinite).map(Math.abs));
-  return 10 ** Math.round(Math.log10(largest || 1));
+  const power = 10 ** Math.round(Math.log10(largest || 1));
+  // A float32 0.1 is a little more than a tenth.
+  return power * ([1, 2].find((times) => largest <= times * power * 1.001) ?? 5);
 }
 
-/** The number after a drag of so many pixels. A hundred pixels change it by one `scale`. */
+/**
+ * The number after a drag of so many pixels. A hundred pixels change it by one `scale`.
+ * A fraction of a pixel, as Shift gives, rounds it ten times as finely.
+ */
 export function afterDrag(value: Value, from: number, pixels: number, scale: number): number {
   const start = Number.isFinite(from) ? from : 0;
   if (value.dtype === "bool") return pixels ? Number(pixels > 0) : start;
   if (!isFloat(value)) return start + Math.round(pixels / 10);
-  const step = scale / 100;
-  return Number((Math.round(start / step + pixels) * step).toPrecision(12));
+  const stepsPerPixel = Number.isInteger(pixels) ? 1 : 10;
+  const step = scale / 100 / stepsPerPixel;
+  return Number((Math.round(start / step + pixels * stepsPerPixel) * step).toPrecision(12));
 }
