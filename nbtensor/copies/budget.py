@@ -57,16 +57,24 @@ class Budget:
                 return
             self._drop_claim(leaf)
         while nbytes > self.bytes_left:
-            copy, _ = self._evictable.popitem()
-            self._evictable_bytes -= copy.nbytes
+            copy = next(reversed(self._evictable))
             self.bytes_left += copy.nbytes
-            self.exceeded, copy.nbytes = True, 0
-            for evicted in (copy, *self._views.pop(copy, ())):
-                if isinstance(evicted.kept, Tensor) and evicted.kept.nbytes > SMALL_BYTES:
-                    evicted.set_sketch(evicted.kept)
-                elif isinstance(evicted.kept, Tensor):
-                    evicted.set(evicted.kept.clone())
-                evicted.base = None
+            self.evict(copy)
+
+    def can_evict(self, copy: LargeCopy) -> bool:
+        return copy in self._evictable
+
+    def evict(self, copy: LargeCopy) -> None:
+        """Keep only a sketch of it. This does not add to `bytes_left`."""
+        del self._evictable[copy]
+        self._evictable_bytes -= copy.nbytes
+        self.exceeded, copy.nbytes = True, 0
+        for evicted in (copy, *self._views.pop(copy, ())):
+            if isinstance(evicted.kept, Tensor) and evicted.kept.nbytes > SMALL_BYTES:
+                evicted.set_sketch(evicted.kept)
+            elif isinstance(evicted.kept, Tensor):
+                evicted.set(evicted.kept.clone())
+            evicted.base = None
 
     def renew_claim(self, leaf: Hashable, run: object) -> None:
         """A pass has reached this leaf, so its gradient from an earlier pass is the next to be evicted."""

@@ -1,6 +1,6 @@
 """Makes copies of tensors that nothing else can see or change, within a budget of bytes."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from nbtensor.common.torch_state import storage_of, unobserved
 from nbtensor.copies.bits import is_freed, is_wrapper
 from nbtensor.copies.budget import Budget
 from nbtensor.copies.copy import Copy, LargeCopy, as_kept
-from nbtensor.copies.small import small_copy
+from nbtensor.copies.small import SMALL_BYTES, small_copy
 
 #: A tensor that another may be a view of, and the tape's copy of it.
 ViewBase = tuple[Tensor, Copy]
@@ -24,6 +24,9 @@ class Copier:
 
     def __init__(self, max_bytes: int) -> None:
         self.budget = Budget(max_bytes)
+        #: Called in place of `clone_into` for a large tensor that fits, with its size in bytes. The recorders
+        #: of a live session share their clones through it.
+        self.share: Callable[[Copier, LargeCopy, Tensor, int], bool] | None = None
 
     def keep(self, tensor: Tensor, base: ViewBase | None = None) -> Copy:
         """A copy or, past the budget, a sketch. None for a tensor with no plain numbers of its own.
@@ -48,7 +51,7 @@ class Copier:
             self.budget.renew_claim(leaf, run)
             if not isinstance(copy.kept, Tensor):
                 self.budget.make_room(_size(_core(grad)), run)
-                self._clone_into(copy, grad)
+                self._fill(copy, grad)
             self.budget.claim(leaf, run, copy)
 
     def clone(self, tensor: Tensor) -> Tensor | None:
@@ -63,11 +66,17 @@ class Copier:
             return small
         if tensor.is_meta or tensor.is_nested or is_legacy_batchedtensor(tensor):
             return None
-        if not self._clone_into(copy := LargeCopy(None), tensor):
+        if not self._fill(copy := LargeCopy(None), tensor):
             copy.set_sketch(tensor.data)
         return copy
 
-    def _clone_into(self, copy: LargeCopy, tensor: Tensor) -> bool:
+    def _fill(self, copy: LargeCopy, tensor: Tensor) -> bool:
+        if self.share and SMALL_BYTES < (nbytes := _size(_core(tensor))) <= self.budget.bytes_left:
+            return self.share(self, copy, tensor, nbytes)
+        return self.clone_into(copy, tensor)
+
+    def clone_into(self, copy: LargeCopy, tensor: Tensor) -> bool:
+        """False if there is no room."""
         core = _core(tensor)
         if not self.budget.afford(copy, _size(core)):
             return False

@@ -32,6 +32,7 @@ from nbtensor.common.torch_state import is_transforming, torch_function_off, uno
 from nbtensor.common.words import counted
 from nbtensor.recording.release import release
 from nbtensor.stepping.dropped_ops import DroppedOp, NodeWatch, detach_from_tape
+from nbtensor.stepping.shared_copies import SharedCopies
 from nbtensor.stepping.span import NewBlock, Span
 from nbtensor.stepping.worker import Worker
 
@@ -73,6 +74,8 @@ class Window(TorchFunctionMode, Observer):
         self._spans = [Span(new_block, max_ops)]
         #: The recorder that is shown.
         self.recorder = self._spans[0].recorder
+        self._copies = SharedCopies()
+        self._copies.add(self.recorder.calls.copier)
         #: How many of the program's steps came before those of `recorder`.
         self.dropped_steps = 0
         self._owner: Any = None
@@ -113,6 +116,7 @@ class Window(TorchFunctionMode, Observer):
         finally:
             for watch in list(self._watches):
                 watch.handle.remove()
+            self._copies.remove(self.recorder.calls.copier)
             self._owner, self._spans = None, []
 
     def watch(self, grad_fn: Any, node: Node) -> None:
@@ -258,6 +262,7 @@ class Window(TorchFunctionMode, Observer):
         span, shown = Span(self._new_block, self._max_ops, at_turn_end), self.recorder.calls
         recorder = span.recorder
         self._owner.listen_in_waiting(recorder)
+        self._copies.add(recorder.calls.copier)
         with unobserved():
             recorder.tracker.unwritten.copy_from(shown.tracker.unwritten)
         with torch_function_off():
@@ -278,7 +283,8 @@ class Window(TorchFunctionMode, Observer):
 
     def _drop_oldest(self) -> None:
         old, new = self._spans.pop(0).recorder, self._spans[0].recorder
-        _stop(old)
+        scope = old.calls.scope
+        self._stop(old)
         old.recording.update()
         new.recording.update()
         detach_from_tape(self._attached)
@@ -288,21 +294,25 @@ class Window(TorchFunctionMode, Observer):
         new.recording.add_note(_DROPPED.format(counted(self.dropped_steps, "step")))
         self._owner.after_drop(old)
         recording = weakref.ref(old.recording)
-        del old
+        # The modules that are running hold the old recorder and its scopes, and so would keep all its copies.
+        old.clear()
+        while scope is not None:
+            scope.group, scope = None, scope.parent
         release(recording)
 
     def _discard(self, waiting: list[Span]) -> None:
         for span in waiting:
             self._spans[self._spans.index(span) - 1].awaiting |= span.awaiting
             self._spans.remove(span)
-            _stop(span.recorder)
+            self._stop(span.recorder)
+            span.recorder.clear()
 
-
-def _stop(recorder: Recorder) -> None:
-    """Its block is not left, since that of `%%tape` would go on to run a backward pass."""
-    recorder.stop(None)
-    recorder.on_each_result(None)
-    recorder.hooks.listener = None
+    def _stop(self, recorder: Recorder) -> None:
+        """Its block is not left, since that of `%%tape` would go on to run a backward pass."""
+        recorder.stop(None)
+        recorder.on_each_result(None)
+        recorder.hooks.listener = None
+        self._copies.remove(recorder.calls.copier)
 
 
 def _copy_of(scope: Any) -> Any:

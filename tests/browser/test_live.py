@@ -3,6 +3,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
+import torch
 from playwright.sync_api import expect
 
 from .lab import NOTEBOOK
@@ -95,11 +96,10 @@ def test_a_gradient_edited_at_a_backward_breakpoint_reaches_the_next_cell(lab, l
 def test_the_tours_breakpoint_leads_to_a_gradient_that_can_be_edited(lab):
     cells = [cell.source for cell in nbformat.read(TOUR, 4).cells]
     at = next(index for index, cell in enumerate(cells) if cell.startswith("%%tape --live"))
-    line = re.search(r"line \d", cells[at - 2])[0]
-    viewer = lab.run("x, b = torch.tensor(1.5), torch.tensor(-1.2)", cells[at - 1], cells[at])
+    viewer = lab.run(next(cell for cell in cells if cell.startswith("x = ")), cells[at - 1], cells[at])
     viewer.press("Break at line 5")
     expect(standing(viewer)).to_contain_text("Line 5 runs no op and no backward pass")
-    viewer.press(f"Break at {line}")
+    viewer.press("Break at line 4")
     viewer.press("Go to end")
     expect(viewer.caption).to_contain_text("Backward 1 of 5")
     viewer.press("Edit ∇")
@@ -108,7 +108,9 @@ def test_the_tours_breakpoint_leads_to_a_gradient_that_can_be_edited(lab):
     expect(viewer.root.locator(".nbt-edited")).to_have_text("∇ edited")
     viewer.press("Go to end")
     expect(standing(viewer)).to_have_text("Finished")
-    assert lab.ask("round(v.grad.item(), 5)") == "3.0"  # 2 · tanh′(0) · 1.5
+    v = torch.tensor(0.8, requires_grad=True)
+    (v * 1.5 - 0.4).tanh().backward(torch.tensor(2.0))
+    expect(lab.page.get_by_text(f"the gradient of v is {v.grad!r}")).to_be_visible()
 
 
 def test_a_long_run_shows_its_progress_and_each_step_after_pause_is_unfolded_and_can_be_edited(lab):

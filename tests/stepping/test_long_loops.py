@@ -8,9 +8,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import nbtensor as nt
+from nbtensor.common.collector import collector_paused
+from nbtensor.copies.copy import LargeCopy
 
 from .test_stepping import PROGRAMS, Cube
 from .test_widget import Browser
@@ -67,6 +70,46 @@ def test_past_max_bytes_the_newest_turns_have_their_numbers():
             assert turns_on(session.tape)[-2:] == [turn - 1, turn] and DROPPED in str(session.tape)
             assert all(value.data is not None for value in values)
             assert all(found.total is not None for value in values for found in value.gradients.values())
+
+
+def train_layers(depth, width, batch):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.Tanh())))
+    x, optimizer = torch.randn(batch, width), torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    for _ in range(8):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("sizes", [(2, 32, 128), (8, 32, 128), (32, 32, 128), (4, 128, 2), (16, 128, 2)])
+def test_all_of_a_sessions_copies_fit_in_max_bytes_with_no_help_from_the_collector(sizes, monkeypatch):
+    storages, held, set_kept = {}, [], LargeCopy.set
+
+    def measure(copy, kept):
+        set_kept(copy, kept)
+        if isinstance(kept, torch.Tensor):
+            storages[StorageWeakRef(kept.untyped_storage())] = kept.untyped_storage().nbytes()
+            held.append(sum(size for storage, size in storages.items() if not storage.expired()))
+
+    monkeypatch.setattr(LargeCopy, "set", measure)
+    with collector_paused(), nt.live(train_layers, *sizes, max_bytes=1_500_000) as session:
+        session.resume()
+    assert DROPPED in str(session.tape) and 750_000 < max(held) <= 1_500_000
+
+
+@pytest.mark.parametrize("depth", [2, 4, 7])
+def test_the_copies_that_its_recorders_share_have_the_numbers_of_a_tape_that_drops_nothing(depth):
+    def numbers(max_bytes):
+        with nt.live(train_layers, depth, 48, 64, max_bytes=max_bytes) as session:
+            session.break_at("linear", phase="backward", module="model.0")
+            for step in iter(session.resume, None):
+                for op in session.tape.ops[step.op.index :]:
+                    yield from (value.data for value in (*op.inputs, *op.outputs))
+                    yield op.outputs[0].grad
+
+    whole = list(numbers(2**30))
+    assert whole and all(torch.equal(*pair) for pair in zip(numbers(1_000_000), whole, strict=True))
 
 
 @pytest.mark.parametrize("max_ops", [1, 7, 100])
