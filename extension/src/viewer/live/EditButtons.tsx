@@ -1,5 +1,4 @@
 import { batch } from "@preact/signals";
-import { focusViewer } from "../focus.ts";
 import type { Fold, Node, Value } from "../model/scene.ts";
 import { isFold } from "../model/tape.ts";
 import { useViewer, type ViewerState } from "../state.ts";
@@ -17,10 +16,9 @@ export function EditButtons() {
           key={value.index}
           type="button"
           class="nbt-pill"
-          onClick={(event) => {
-            // In the inspector this button is about to go, and would take the focus with it.
-            focusViewer(event.currentTarget);
+          onClick={() => {
             batch(() => {
+              state.program.toEdit.value = value.index;
               state.select(item);
               state.tab.value = isBackward ? "Gradient" : "Value";
             });

@@ -1,4 +1,4 @@
-import { useState } from "preact/hooks";
+import { useEffect, useRef, useState } from "preact/hooks";
 import type { Value } from "../model/scene.ts";
 import { useViewer } from "../state.ts";
 import { useRequest } from "../useRequest.ts";
@@ -37,10 +37,18 @@ function GradientForm({ value, of }: Props) {
 }
 
 function Form({ value, of }: Props) {
-  const { host } = useViewer();
+  const { host, program } = useViewer();
   const [number, setNumber] = useState("");
   const [index, setIndex] = useState("");
   const [refusal, setRefusal] = useState("");
+  const field = useRef<HTMLInputElement>(null);
+  const takesFocus = program.toEdit.value === value.index;
+
+  useEffect(() => {
+    if (!takesFocus) return;
+    field.current?.focus();
+    program.toEdit.value = undefined;
+  }, [takesFocus, program]);
 
   function change(way: Change["way"], by: string) {
     setRefusal(by.trim() ? "" : "Type a number first.");
@@ -67,6 +75,7 @@ function Form({ value, of }: Props) {
         />
       )}
       <input
+        ref={field}
         aria-label={of === "data" ? "New value" : "New gradient"}
         placeholder="number"
         value={number}

@@ -9,6 +9,8 @@ export class Program {
   readonly report;
   /** Why the kernel turned down the last command. */
   readonly refusal = signal("");
+  /** The value whose Edit button was pressed, until its box has taken the focus. */
+  readonly toEdit = signal<number | undefined>(undefined);
   /** While requested steps have yet to arrive: how many the tape will have, and the position to show then. */
   pending: { steps: number; position: number } | undefined;
   /** Whether a run has been stopped, by a breakpoint or by Pause. */
