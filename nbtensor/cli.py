@@ -93,6 +93,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--step", type=step, help='how many steps are done, or "all" for a picture of each')
     export.add_argument("--depth", type=int, help="how many levels of groups to unfold")
     export.add_argument("--quiz", action="store_true", help="in .html, ask for each gradient first")
+    export.add_argument("--explain", action="store_true", help="put each step's chain rule under its picture")
     for command in record, watch, export:
         command.add_argument(
             "--include-source", action="store_true", help="keep whole source files, and any secret in them"
@@ -225,7 +226,7 @@ def _export(options: argparse.Namespace) -> int:
     _refuse_same(options.tape, options.output)
     with _warnings_as_lines():
         tape = load(options.tape, max_bytes=options.max_bytes).include_source(options.include_source)
-        written = tape.export(options.output, step=options.step, depth=options.depth, quiz=options.quiz)
+        written = tape.export(options.output, step=options.step, depth=options.depth, quiz=options.quiz, explain=options.explain)
         _print("\n".join(written))
     return 0
 

@@ -241,17 +241,30 @@ class Tape(RecordingOwner):
         depth: int | None = None,
         format: str | None = None,
         quiz: bool = False,
+        explain: bool = False,
     ) -> list[str]:
         """Draw the graph after `step` steps, as .svg, .png, .pdf or .dot, and return the files' names.
 
         A .html file is the whole viewer, which opens at that step and works offline. It can be a `quiz`.
 
         With `step="all"`, or a list of steps, each gets a numbered file or a page of a PDF, in one layout.
+        With `explain`, each has its step's chain rule under the graph.
         """
         from nbtensor.export.files import export
 
+        explainer = Explainer(jacobians=local_jacobians)
         with unobserved():
-            return export(self._read(), path, step, depth, format, Explainer(jacobians=local_jacobians), quiz)
+            return export(self._read(), path, step, depth, format, explainer, quiz, explain)
+
+    def worksheet(self, path: FileTarget, *, format: str | None = None) -> str:
+        """Write the first backward pass as an exercise to print, with its answer key, and return the name.
+
+        It is a .pdf or a .html file. `format` is for a path or open file whose name does not say.
+        """
+        from nbtensor.export.worksheet.files import write_worksheet
+
+        with unobserved():
+            return write_worksheet(self._read(), path, format, local_jacobians)
 
     def show(
         self,

@@ -3,18 +3,21 @@
 import math
 from dataclasses import dataclass, replace
 
+from nbtensor.common.elements import matrix_shape
 from nbtensor.common.words import counted, shape_text
-from nbtensor.export.moment import PARTIAL
+from nbtensor.explain.notation import MAX_SIDE
+from nbtensor.export.moment import PARTIAL, may_have_gradient
 from nbtensor.export.picture import Card, Picture
 from nbtensor.export.text_metrics import CELL, LABEL, NUMBER, SMALL, TITLE, preview_text, table_rows, width_of
 from nbtensor.view.schema import Fold, Preview, Value
 
 PADDING, HEADER, ROW, THUMBNAIL_GAP, TABLE_ROW, CAPTION = 10, 24, 18, 5, 14, 12
+#: The room for ∇ or ∂ at the left of a table, and the space between two tables.
+GUTTER, TABLE_GAP = 12, 3
 #: How far the card behind a fold sticks out.
 STACK_OFFSET = 5
 _MAX_SECTIONS = 3
-_MAX_WIDTH = 200
-_MAX_ROWS, _MAX_COLUMNS = 4, 3
+_MAX_WIDTH, _THUMBNAIL_WIDTH = 200, 50
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,12 @@ class Section:
     def rows(self) -> int:
         """How many rows its table of numbers takes. 0 if it has too many numbers, and gets a heat map."""
         shape = self.value["shape"] if self.value else []
-        rows, columns = (shape[-1], 1) if shape[:-1] in ([], [1]) and shape else [*shape, 0, 0][:2]
-        return int(rows) if len(shape) <= 2 and rows <= _MAX_ROWS and 0 < columns <= _MAX_COLUMNS else 0
+        rows, columns = matrix_shape(shape)
+        return rows if 0 < len(shape) <= 2 and rows <= MAX_SIDE and 0 < columns <= MAX_SIDE else 0
+
+    @property
+    def has_heat_map(self) -> bool:
+        return self.value is not None and not self.is_scalar and not self.rows
 
     @property
     def footnote(self) -> str:
@@ -61,7 +68,7 @@ class Section:
 class CardContent:
     def __init__(self, card: Card, picture: Picture, roles: list[str]) -> None:
         small = card.under is not None or card.is_copy
-        #: A scalar has a row for each of these, and a tensor a thumbnail.
+        #: A scalar has a row for each of these, a small tensor a table, and a larger one a thumbnail.
         self.roles = roles
         self.sections = [
             replace(each, part=picture.scene["glances"][each.value["data"]].get("part", ""))
@@ -71,7 +78,7 @@ class CardContent:
         ]
         #: Small lines at the bottom.
         self.remarks = _remarks(card, len(self.sections))
-        thumbnail_width, self._thumbnail_height = (36, 26) if small else (50, 40)
+        self.thumbnail_height = 26 if small else 40
         required: list[float] = [56 if small else 80]
         preferred = [width_of(remark, SMALL) for remark in self.remarks]
         for section in self.sections:
@@ -81,8 +88,11 @@ class CardContent:
                 required += data, derivative + 17
                 preferred.append(data + min(width_of(section.details, SMALL), 90) + 8)
             elif section.value:
-                table = _table_width(section.value, picture.scene["glances"]) if section.rows else 0
-                required.append(len(roles) * (max(thumbnail_width, table) + THUMBNAIL_GAP) - THUMBNAIL_GAP)
+                required.append(
+                    GUTTER + _table_width(section.value, picture.scene["glances"])
+                    if section.rows
+                    else len(roles) * (_THUMBNAIL_WIDTH + THUMBNAIL_GAP) - THUMBNAIL_GAP
+                )
                 preferred += width_of(section.footnote, SMALL), min(width_of(section.details, SMALL) + 6, 140)
                 preferred += (width_of(caption, SMALL) for caption in section.captions)
         self.width = math.ceil(max(*required, min(max(preferred), _MAX_WIDTH))) + 2 * PADDING
@@ -93,10 +103,21 @@ class CardContent:
             return HEADER
         if section.is_scalar:
             return HEADER + len(self.roles) * ROW
-        return HEADER + self.thumbnail_height(section) + ROW + len(section.captions) * CAPTION
+        return HEADER + self.body_height(section) + ROW + len(section.captions) * CAPTION
 
-    def thumbnail_height(self, section: Section) -> int:
-        return section.rows * TABLE_ROW + 6 if section.rows else self._thumbnail_height
+    def body_height(self, section: Section) -> int:
+        """That of its tables, one under another, or of its thumbnails with their limits below them."""
+        if not section.rows or section.value is None:
+            return self.thumbnail_height + CAPTION
+        return len(self.roles_of(section)) * (section.rows * TABLE_ROW + 6 + TABLE_GAP) - TABLE_GAP
+
+    def roles_of(self, section: Section) -> list[str]:
+        """A table that would always be empty is left out."""
+        if not section.rows or section.value is None:
+            return self.roles
+        value = section.value
+        has = {"data": True, "tangent": value["tangent"], "gradient": may_have_gradient(value)}
+        return [role for role in self.roles if has[role]]
 
 
 def contents_of(picture: Picture) -> dict[Card, CardContent]:

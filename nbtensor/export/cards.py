@@ -2,22 +2,26 @@
 
 from collections.abc import Iterator
 
+from nbtensor.common.elements import matrix_shape
 from nbtensor.export.card_content import (
     CAPTION,
+    GUTTER,
     HEADER,
     PADDING,
     ROW,
     STACK_OFFSET,
+    TABLE_GAP,
     TABLE_ROW,
     THUMBNAIL_GAP,
     CardContent,
     Section,
 )
-from nbtensor.export.heat import heat_map
+from nbtensor.export.heat import heat_map, limit_of
 from nbtensor.export.moment import PARTIAL, Moment, Reading
 from nbtensor.export.picture import Card
 from nbtensor.export.shapes import (
     ALARM,
+    EDGE,
     HUES,
     INK,
     LEAF,
@@ -38,11 +42,13 @@ from nbtensor.export.text_metrics import (
     BADGE,
     CELL,
     LABEL,
+    LIMIT,
     NUMBER,
     PILL,
     SMALL,
     TITLE,
     Font,
+    format_number,
     nonfinite_label,
     table_rows,
     width_of,
@@ -72,9 +78,9 @@ def paint_card(card: Card, content: CardContent, area: Area, moment: Moment) -> 
             yield Polygon([(left, top + 2), (right, top + 2)], Paint(stroke=RULE))
         yield from heading(section.title, section.label, left, right, top + 18)
         if section.value:
-            readings = [moment.reading(section.value, role) for role in content.roles]
-            body = Area(left, top + HEADER, right - left, content.thumbnail_height(section))
-            yield from (_numbers if section.is_scalar else _thumbnails)(section, readings, body)
+            readings = [moment.reading(section.value, role) for role in content.roles_of(section)]
+            body = Area(left, top + HEADER, right - left, content.body_height(section))
+            yield from (_numbers if section.is_scalar else _tensors)(section, readings, body)
         top += content.height_of(section)
     for row, remark in enumerate(content.remarks):
         yield Text(left, top + 13 + row * ROW, remark, SMALL, MUTED, room=right - left)
@@ -97,8 +103,11 @@ def pill(centre: Point, text: str, paint: Paint, colour: str, font: Font = PILL)
 
 def _numbers(section: Section, readings: list[Reading], body: Area) -> Iterator[Shape]:
     for row, reading in enumerate(readings):
-        if reading.text:
-            y, symbol = body.y + 12 + row * ROW, SYMBOLS[reading.role]
+        y, symbol = body.y + 12 + row * ROW, SYMBOLS[reading.role]
+        if reading.question:
+            yield Text(body.x, y, symbol, LABEL, INK)
+            yield from _blank(reading.question, Area(body.x + GUTTER, y - 12, body.width - GUTTER, 17), (1, 1))
+        elif reading.text:
             colour = _colour(reading, nonfinite_label(reading.preview))
             room = body.width - width_of(reading.text, NUMBER) - 6
             if symbol:
@@ -112,35 +121,68 @@ def _colour(reading: Reading, is_nonfinite: object) -> str:
     return ALARM if is_nonfinite else MUTED if reading.stale else HUES[reading.role].text
 
 
-def _table(reading: Reading, rows: list[str], area: Area) -> Iterator[Shape]:
-    yield Rectangle(area, 3, Paint(HUES[reading.role].fill))
-    for row, text in enumerate(rows):
-        colour = _colour(reading, "NaN" in text or "inf" in text)
-        yield Text(area.x + area.width - 4, area.y + (row + 1) * TABLE_ROW, text, CELL, colour, "end")
-    if reading.partial:
-        right, below = area.x + area.width, area.y + area.height + 13
-        yield Text(right, below, PARTIAL.strip(), CELL, _colour(reading, False), "end")
-
-
-def _thumbnails(section: Section, readings: list[Reading], body: Area) -> Iterator[Shape]:
+def _tensors(section: Section, readings: list[Reading], body: Area) -> Iterator[Shape]:
     width = (body.width + THUMBNAIL_GAP) / len(readings) - THUMBNAIL_GAP
+    height = (body.height + TABLE_GAP) / len(readings) - TABLE_GAP
     for slot, reading in enumerate(readings):
-        area = Area(body.x + slot * (width + THUMBNAIL_GAP), body.y + 1, width, body.height)
-        centre, preview = (area.x + width / 2, area.y + area.height / 2), reading.preview
-        if preview and section.rows and "numbers" in preview:
-            yield from _table(reading, table_rows(preview), area)
-        elif preview and "missing" not in preview:
-            yield Bitmap(area, heat_map(preview, reading.role, reading.stale))
-            yield Rectangle(area, 0, Paint(stroke=RULE))
-            if reading.partial:
-                yield from pill(centre, PARTIAL.strip(), Paint(PAPER), INK, BADGE)
-        elif reading.expected:
-            word = preview["missing"] if preview else SYMBOLS[reading.role]
-            yield Rectangle(area, 0, Paint(stroke=OUTLINE, dashed=True))
-            yield Text(centre[0], centre[1] + 4, word, SMALL, MUTED, "middle", width)
+        if section.rows:
+            area = Area(body.x, body.y + 1 + slot * (height + TABLE_GAP), body.width, height)
+            yield from _table(section, reading, area)
+        else:
+            area = Area(body.x + slot * (width + THUMBNAIL_GAP), body.y + 1, width, body.height - CAPTION)
+            yield from _thumbnail(reading, area)
     y, spare = body.y + body.height + 15, body.width - width_of(section.footnote, SMALL) - 8
     yield Text(body.x, y, section.footnote, SMALL, MUTED, room=body.width)
     for line, caption in enumerate(section.captions, 1):
         yield Text(body.x, y + line * CAPTION, caption, SMALL, MUTED, room=body.width)
-    if not (section.rows and readings[-1].partial):
+    if section.rows and readings[-1].partial:
+        yield Text(body.x + body.width, y, PARTIAL.strip(), CELL, _colour(readings[-1], False), "end")
+    else:
         yield Text(body.x + body.width, y, section.constants, SMALL, MUTED, "end", spare)
+
+
+def _table(section: Section, reading: Reading, area: Area) -> Iterator[Shape]:
+    symbol, middle = SYMBOLS[reading.role], area.y + area.height / 2 + 4
+    if reading.question and section.value:
+        yield Text(area.x, middle, symbol, LABEL, INK)
+        grid = Area(area.x + GUTTER, area.y, area.width - GUTTER, area.height)
+        yield from _blank(reading.question, grid, matrix_shape(section.value["shape"]))
+    elif reading.preview and "numbers" in reading.preview:
+        yield Rectangle(area, 3, Paint(HUES[reading.role].fill))
+        yield Text(area.x + 3, middle, symbol, SMALL, _colour(reading, False))
+        for row, text in enumerate(table_rows(reading.preview)):
+            colour = _colour(reading, "NaN" in text or "inf" in text)
+            yield Text(area.x + area.width - 4, area.y + (row + 1) * TABLE_ROW, text, CELL, colour, "end")
+    else:
+        yield from _thumbnail(reading, area, has_limit=False)
+
+
+def _thumbnail(reading: Reading, area: Area, has_limit: bool = True) -> Iterator[Shape]:
+    (x, y), preview = (area.x + area.width / 2, area.y + area.height / 2), reading.preview
+    if reading.question:
+        yield from _blank(reading.question, area, (1, 1))
+    elif preview and "missing" not in preview:
+        yield Bitmap(area, heat_map(preview, reading.role, reading.stale))
+        yield Rectangle(area, 0, Paint(stroke=RULE))
+        if has_limit and (limit := limit_of(preview)) is not None:
+            text = f"±{format_number(limit)}"
+            yield Text(x, area.y + area.height + 10, text, LIMIT, _colour(reading, False), "middle")
+        if reading.partial:
+            yield from pill((x, y), PARTIAL.strip(), Paint(PAPER), INK, BADGE)
+    elif reading.expected:
+        word = preview["missing"] if preview else SYMBOLS[reading.role]
+        yield Rectangle(area, 0, Paint(stroke=OUTLINE, dashed=True))
+        yield Text(x, y + 4, word, SMALL, MUTED, "middle", area.width)
+
+
+def _blank(question: int, area: Area, shape: tuple[int, int]) -> Iterator[Shape]:
+    yield from empty_grid(area, *shape)
+    yield from pill((area.x + area.width, area.y + area.height / 2), str(question), Paint(INK), PAPER, BADGE)
+
+
+def empty_grid(area: Area, rows: int, columns: int) -> Iterator[Shape]:
+    yield Rectangle(area, 0, Paint(PAPER, MUTED))
+    for y in (area.y + area.height * row / rows for row in range(1, rows)):
+        yield Polygon([(area.x, y), (area.x + area.width, y)], Paint(stroke=EDGE, width=0.6))
+    for x in (area.x + area.width * column / columns for column in range(1, columns)):
+        yield Polygon([(x, area.y), (x, area.y + area.height)], Paint(stroke=EDGE, width=0.6))

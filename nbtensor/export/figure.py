@@ -1,10 +1,12 @@
 """Drawings as PNG or PDF, with matplotlib. The user's style and pyplot's state are ignored."""
 
 import math
+import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from typing import IO, Any
 
 import matplotlib.style
@@ -12,12 +14,14 @@ import numpy as np
 from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_pdf import PdfPages
+from matplotlib.collections import PathCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import FancyBboxPatch, PathPatch
 from matplotlib.patches import Polygon as PolygonPatch
 from matplotlib.path import Path
+from matplotlib.transforms import Affine2D
 
-from nbtensor.export.shapes import Bitmap, Curve, Drawing, Paint, Polygon, Rectangle, Shape, Text
+from nbtensor.export.shapes import Bitmap, Curve, Drawing, Glyph, Paint, Point, Polygon, Rectangle, Shape, Text
 from nbtensor.export.text_metrics import fitted
 
 #: A pixel of the drawing is a point of the figure.
@@ -27,6 +31,7 @@ _PNG_SCALE, _MAX_PIXELS, _MAX_SIDE = 2.5, 24_000_000, 30_000
 #: TrueType keeps a PDF's text searchable.
 _SETTINGS: dict[Any, Any] = {"pdf.fonttype": 42, "text.parse_math": False, "image.composite_image": False}
 _ALIGNMENTS = {"start": "left", "middle": "center", "end": "right"}
+_COMMANDS = {"M": Path.MOVETO, "L": Path.LINETO, "Q": Path.CURVE3, "C": Path.CURVE4, "Z": Path.CLOSEPOLY}
 
 
 def write_png(drawing: Drawing, file: IO[bytes]) -> None:
@@ -60,7 +65,31 @@ def _figure(drawing: Drawing) -> Figure:
     families = _families(letters)
     for order, shape in enumerate(drawing.shapes):
         _add(ax, shape, order, families)
+    _add_glyphs(ax, drawing)
     return figure
+
+
+def _add_glyphs(ax: Axes, drawing: Drawing) -> None:
+    """Equal glyphs are one collection, which is quick to draw, and whose outline a PDF holds only once."""
+    places: defaultdict[tuple[str, float, str], list[Point]] = defaultdict(list)
+    for shape in drawing.shapes:
+        if isinstance(shape, Glyph):
+            places[shape.outline, round(shape.scale, 2), shape.colour].append((shape.x, shape.y))
+    for (outline, scale, colour), points in places.items():
+        glyphs = PathCollection([_path(outline)], offsets=points, offset_transform=ax.transData)
+        size = Affine2D().scale(scale / _POINTS_PER_INCH, -scale / _POINTS_PER_INCH) + ax.figure.dpi_scale_trans
+        glyphs.set(transform=size, facecolor=colour, linewidth=0, snap=False, zorder=len(drawing.shapes))
+        ax.add_collection(glyphs, autolim=False)
+
+
+@lru_cache(maxsize=1024)
+def _path(outline: str) -> Path:
+    points, codes = [], []
+    for command, arguments in re.findall("([MLQCZ])([^MLQCZ]*)", outline):
+        numbers = [float(number) for number in arguments.split()] or [0, 0]
+        points += zip(numbers[::2], numbers[1::2], strict=True)
+        codes += [_COMMANDS[command]] * (len(numbers) // 2)
+    return Path(points, codes)
 
 
 def _add(ax: Axes, shape: Shape, order: int, families: list[str]) -> None:

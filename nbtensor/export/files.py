@@ -25,23 +25,35 @@ def export(
     format: str | None,
     explainer: Explainer,
     quiz: bool,
+    explain: bool,
 ) -> list[str]:
     kind = format_of(place, format)
     if quiz and kind is not FORMATS["html"]:
         raise ValueError(f"A quiz needs the viewer, so export it as .html, not to {name_of(place)}.")
-    job = ExportJob(recording, None if depth is None else whole_number("depth", depth, 0), explainer, quiz)
+    if not isinstance(explain, bool):
+        raise TypeError(f"explain must be True or False, not {explain!r}.")
+    if explain and kind is FORMATS["dot"]:
+        raise ValueError("Graphviz cannot set formulas. With explain=True, export as .svg, .png or .pdf.")
+    depth = None if depth is None else whole_number("depth", depth, 0)
     files = planned(place, kind, step, len(recording.steps))
+    explained = [one for _, steps in files for one in steps] if explain else []
+    job = ExportJob(recording, depth, explainer, quiz, explained)
     for target, steps in files:
         with writing(target) as file:
             kind.write(job, steps, file)
     return [name_of(target) for target, _ in files]
 
 
-def format_of(place: FileTarget, format: str | None = None) -> Format:
+def format_name(place: FileTarget, format: str | None) -> str:
+    """The format that was asked for, or else the suffix, in lower case and without its dot."""
     name = name_of(place)
     # In a chained URL, the file's own name comes first.
     suffix = os.path.splitext(name.partition("::")[0] if "://" in name.partition("::")[0] else name)[1]
-    wanted = str(format or suffix).lower().removeprefix(".")
+    return str(format or suffix).lower().removeprefix(".")
+
+
+def format_of(place: FileTarget, format: str | None = None) -> Format:
+    name, wanted = name_of(place), format_name(place, format)
     if wanted not in FORMATS:
         known = ", ".join(f".{known}" for known in FORMATS)
         problem = f"as {format!r}" if format else f"to {name}, whose name gives no format"

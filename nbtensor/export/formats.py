@@ -8,6 +8,7 @@ from typing import IO
 from nbtensor.export.dot import dot_text
 from nbtensor.export.page import page_text
 from nbtensor.export.painter import Painter
+from nbtensor.export.shapes import Drawing
 from nbtensor.export.svg import svg_text
 from nbtensor.recording import Recording
 from nbtensor.reports.text import summary
@@ -27,6 +28,8 @@ class ExportJob:
     depth: int | None = None
     explainer: Explainer = field(default_factory=Explainer)
     quiz: bool = False
+    #: The positions whose pictures get their step's rule. Room is kept for the longest.
+    explained: Sequence[int] = ()
 
     @cached_property
     def bundle(self) -> Json:
@@ -35,6 +38,14 @@ class ExportJob:
     @cached_property
     def painter(self) -> Painter:
         return Painter(self.recording, build_scene(self.recording, depth=self.depth, explain=()))
+
+    @cached_property
+    def draw(self) -> Callable[[int], Drawing]:
+        if not self.explained:
+            return self.painter.draw
+        from nbtensor.export.slides import Slides  # loads the typesetter
+
+        return Slides(self.painter, self.explainer, self.explained).draw
 
 
 @dataclass(frozen=True)
@@ -45,7 +56,7 @@ class Format:
 
 
 def _svg(job: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
-    file.write(svg_text(job.painter.draw(steps[0])).encode())
+    file.write(svg_text(job.draw(steps[0])).encode())
 
 
 def _dot(job: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
@@ -53,7 +64,8 @@ def _dot(job: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
 
 
 def _html(job: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
-    options = viewer_options(len(job.recording.steps), step=steps[0], tab=None, precision=None)
+    tab = "Chain rule" if job.explained else None
+    options = viewer_options(len(job.recording.steps), step=steps[0], tab=tab, precision=None)
     if job.quiz:
         options = as_quiz(options, job.recording, job.depth, job.explainer)
     file.write(page_text(summary(job.recording), {**job.bundle, "options": options}).encode())
@@ -62,13 +74,13 @@ def _html(job: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
 def _png(job: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
     from nbtensor.export.figure import write_png
 
-    write_png(job.painter.draw(steps[0]), file)
+    write_png(job.draw(steps[0]), file)
 
 
 def _pdf(job: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
     from nbtensor.export.figure import write_pdf
 
-    write_pdf(map(job.painter.draw, steps), file)
+    write_pdf(map(job.draw, steps), file)
 
 
 FORMATS = {

@@ -5,8 +5,12 @@ import io
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 
+from nbtensor.export.blocks import Block, beside, drawn, label, lines_of, stacked
+from nbtensor.export.shapes import MUTED, OUTLINE, Area, Paint, Rectangle
+from nbtensor.export.text_metrics import SMALL
 from nbtensor.view.preview import INFINITE, NAN, ZERO, heat
 from nbtensor.view.schema import Preview
 
@@ -40,10 +44,35 @@ def heat_map(preview: Preview, role: str, faded: bool = False) -> Image.Image:
     dark = half_cells % 2 == 1
     shades = np.where(codes >= INFINITE, _YELLOW, np.where(dead, _GREY, np.rint(codes / ZERO * _SHADES)))
     image = Image.fromarray(np.where((codes == NAN) & dark, _BLACK, shades).astype(np.uint8))
-    levels = np.linspace(-1, 1, 2 * _SHADES + 1)[:, None] * (0.45 if faded else 1)
-    colours = 255 - abs(levels) * (255 - np.where(levels < 0, *_HUES[role]))
-    image.putpalette([*colours.round().astype(int).flatten().tolist(), 204, 207, 211, 255, 214, 0, 0, 0, 0])
+    colours = _colours(np.linspace(-1, 1, 2 * _SHADES + 1) * (0.45 if faded else 1), role)
+    image.putpalette([*colours.flatten().tolist(), 204, 207, 211, 255, 214, 0, 0, 0, 0])
     return image
+
+
+def limit_of(preview: Preview) -> float | None:
+    """The magnitude that has the darkest shade. An image has its own colours, and so none."""
+    if "image" in preview:
+        return None
+    return (preview if "cells" in preview else heat(_matrix(preview))).get("limit")
+
+
+def heat_key(roles: list[str], room: float) -> Block:
+    """What the shades mean, for each role that has heat maps."""
+    entries = []
+    for role in roles:
+        colours = ("#" + bytes(colour).hex() for colour in _colours(np.linspace(-1, 1, 7), role).tolist())
+        swatches = [Rectangle(Area(at * 9, 0, 9, 10), 0, Paint(fill)) for at, fill in enumerate(colours)]
+        bar = drawn(63, 10, [*swatches, Rectangle(Area(0, 0, 63, 10), 0, Paint(stroke=OUTLINE))], 9)
+        name = "value" if role == "data" else role
+        entries.append(beside([label(f"{name}  −", SMALL, MUTED), bar, label("+", SMALL, MUTED)], 4))
+    entries.append(label("White is 0, and the darkest shade is at the ± under each map.", SMALL, MUTED))
+    return stacked(lines_of(entries, room, 20))
+
+
+def _colours(levels: NDArray[np.float64], role: str) -> NDArray[np.int64]:
+    """Red, green and blue for each level from -1 to 1."""
+    levels = levels[:, None]
+    return np.rint(255 - abs(levels) * (255 - np.where(levels < 0, *_HUES[role]))).astype(np.int64)
 
 
 def coarse(image: Image.Image) -> Image.Image:

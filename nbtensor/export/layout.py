@@ -19,8 +19,8 @@ MARGIN, CAPTION_HEIGHT = 24, 36
 #: Room for any caption.
 _MIN_WIDTH = 520
 _GAP, _HANGING_GAP, _OVERHANG, _GUTTER, _LANE, _BREAK = 50, 8, 4, 22, 7, 26
-#: A longer picture is broken into the number of lines at which it appears largest on a slide.
-_MAX_LINE_LENGTH, _SLIDE_ASPECT = 1500, 16 / 9
+#: A longer picture is broken into the number of lines at which it appears largest on a slide or a page.
+_MAX_LINE_LENGTH, _MAX_PAGE_LINE, SLIDE_ASPECT = 1500, 650, 16 / 9
 #: One line is easier to follow, so it stays unless breaking makes the picture this many times larger.
 _MIN_GAIN = 1.4
 
@@ -40,11 +40,12 @@ class Line:
 
 
 class Layout:
-    def __init__(self, picture: Picture, contents: dict[Card, CardContent]) -> None:
+    def __init__(self, picture: Picture, contents: dict[Card, CardContent], page: float | None = None) -> None:
+        """`page` is the width over the height of the paper that it is for, if it is not for a slide."""
         self._contents, self._grid = contents, Grid(picture, contents)
         self._ends = ends_of(self._grid, contents)
         self._measure_columns(picture)
-        self._lines = self._place_lines(self._breaks())
+        self._lines = self._place_lines(self._breaks(page))
         self._starts = [line.columns.start for line in self._lines]
         self.cards: dict[Card, Area] = {}
         for card in self._grid.column:
@@ -94,14 +95,15 @@ class Layout:
     def _hanging_width(self, card: Card) -> float:
         return sum(self._contents[small].width + _HANGING_GAP for small in card.hanging) - _HANGING_GAP
 
-    def _breaks(self) -> list[range]:
+    def _breaks(self, page: float | None) -> list[range]:
         """The columns of each line. Lines are about equally long, and end where few links and boxes cross."""
         grid, count = self._grid, len(self._grid.columns)
         if not count:
             return []
         length, (top, bottom) = self._rights[-1], self._span(range(count))
-        choices = range(1, max(1, min(math.ceil(length / _MAX_LINE_LENGTH), count // 3)) + 1)
-        height = (bottom - top + _GUTTER) * _SLIDE_ASPECT
+        longest, fewest_columns = (_MAX_PAGE_LINE, 2) if page else (_MAX_LINE_LENGTH, 3)
+        choices = range(1, max(1, min(math.ceil(length / longest), count // fewest_columns)) + 1)
+        height = (bottom - top + _GUTTER) * (page or SLIDE_ASPECT)
         lines = min(choices, key=lambda n: max(length / n, n * height) * (_MIN_GAIN if n > 1 else 1))
         changes = [0] * (count + 1)
         spans = [(grid.column[link.source], grid.column[link.target]) for link in grid.links]

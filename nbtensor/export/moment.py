@@ -24,11 +24,17 @@ class Reading:
     partial: bool = False
     #: Whether it is from an earlier pass, since the current one does not reach this value.
     stale: bool = False
+    #: On a worksheet, the number of the question that asks for it.
+    question: int | None = None
 
     @property
     def text(self) -> str:
         digits = (preview_text(self.preview) or "…") if self.preview else "seed" * self.partial
         return digits + PARTIAL * self.partial
+
+
+def may_have_gradient(value: Value) -> bool:
+    return value["requiresGrad"] or bool(value["gradients"]) or "omitted" in value
 
 
 class Moment:
@@ -65,7 +71,7 @@ class Moment:
             return Reading(role, True, {"missing": "not loaded"})
         gradient = self._gradient(value)
         if gradient is None:
-            return Reading(role, value["requiresGrad"] or bool(value["gradients"]))
+            return Reading(role, may_have_gradient(value))
         complete, sums = self.position >= gradient["last"], [part["sum"] for part in self._arrived(gradient)]
         index = gradient["total"] if complete else sums[-1] if sums else None
         stale = self._pass is not None and gradient["pass"] < self._pass

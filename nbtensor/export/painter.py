@@ -1,12 +1,14 @@
 """Paints a scene at any step, always in the same layout."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 
+from nbtensor.export.blocks import Block
 from nbtensor.export.card_content import contents_of
 from nbtensor.export.cards import heading, paint_card, pill
-from nbtensor.export.heat import heat_map
+from nbtensor.export.heat import heat_key, heat_map
 from nbtensor.export.layout import MARGIN, Layout
 from nbtensor.export.moment import Moment
 from nbtensor.export.picture import Link, Picture
@@ -46,27 +48,38 @@ def link_paint(link: Link, moment: Moment) -> Paint:
 
 
 class Painter:
-    def __init__(self, recording: Recording, scene: Scene) -> None:
-        self.recording, self.picture = recording, Picture(scene)
+    def __init__(self, recording: Recording, scene: Scene, page: float | None = None) -> None:
+        self.recording, self.picture, self._page = recording, Picture(scene), page
         self.contents = contents_of(self.picture)
         self._uses = Counter(link.source.item["id"] for link in self.picture.links if link.flows)
 
     @cached_property
     def layout(self) -> Layout:
-        return Layout(self.picture, self.contents)
+        return Layout(self.picture, self.contents, self._page)
+
+    @cached_property
+    def key(self) -> Block:
+        """Goes under the graph. It is empty if no card has a heat map."""
+        roles = (one.roles for one in self.contents.values() if any(s.has_heat_map for s in one.sections))
+        found = next(roles, None)
+        return heat_key(found, self.layout.width - 2 * MARGIN) if found else Block(0, 0)
+
+    @property
+    def height(self) -> int:
+        return self.layout.height + math.ceil(self.key.height)
 
     def moment(self, position: int) -> Moment:
         return Moment(self.recording, self.picture, position)
 
     def draw(self, position: int) -> Drawing:
-        moment, layout = self.moment(position), self.layout
-        return Drawing(layout.width, layout.height, moment.caption, list(self._shapes(moment)))
+        moment = self.moment(position)
+        shapes = [*self._caption(moment), *self.graph(moment)]
+        return Drawing(self.layout.width, self.height, moment.caption, shapes)
 
-    def _shapes(self, moment: Moment) -> Iterator[Shape]:
+    def graph(self, moment: Moment) -> Iterator[Shape]:
         layout = self.layout
         cards = [card for card in self.picture.cards if card.at <= moment.position]
         links = [link for link in self.picture.links if link.at <= moment.position]
-        yield from self._caption(moment)
         reached = {fold for card in cards for fold in card.boxes}
         begun = set()
         for fold, area in layout.boxes:
@@ -91,6 +104,7 @@ class Painter:
                 area, half = layout.cards[card], width_of(addition, PILL) / 2 + 10
                 centre = max(area.x + area.width / 2, half), area.y + area.height + 13
                 yield from pill(centre, addition, Paint(PAPER, _BACKWARD.line), _BACKWARD.text)
+        yield from self.key.shapes(MARGIN, layout.height - 8)
 
     def _caption(self, moment: Moment) -> Iterator[Shape]:
         y, right = MARGIN + 8, self.layout.width - MARGIN
@@ -114,6 +128,6 @@ class Painter:
         if text:
             fill, ink = (colour, PAPER) if active else (_BACKWARD.fill, colour)
             yield from pill((x, y), text, Paint(fill), ink)
-        else:
+        elif any(section.has_heat_map for section in self.contents[link.source].sections):
             yield Rectangle(Area(x - 13, y - 10, 26, 20), 3, Paint(PAPER, _BACKWARD.line, 1.5))
             yield Bitmap(Area(x - 11, y - 8, 22, 16), heat_map(preview, "gradient"))

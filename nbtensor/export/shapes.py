@@ -1,6 +1,6 @@
 """What every format can draw. Lengths are CSS pixels, and y grows downward."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from PIL.Image import Image
@@ -85,7 +85,42 @@ class Bitmap:
     image: Image
 
 
-Shape = Rectangle | Curve | Polygon | Text | Bitmap
+@dataclass(frozen=True)
+class Glyph:
+    """One symbol of a formula."""
+
+    x: float
+    y: float
+    scale: float
+    #: An SVG path around the origin, of the commands M, L, Q, C and Z.
+    outline: str
+    colour: str
+
+
+Shape = Rectangle | Curve | Polygon | Text | Bitmap | Glyph
+
+
+def moved(shape: Shape, dx: float, dy: float, scale: float) -> Shape:
+    """The shape scaled about the origin, and then shifted."""
+
+    def area(old: Area) -> Area:
+        return Area(old.x * scale + dx, old.y * scale + dy, old.width * scale, old.height * scale)
+
+    def paint(old: Paint) -> Paint:
+        return replace(old, width=old.width * scale)
+
+    match shape:
+        case Rectangle():
+            return Rectangle(area(shape.area), shape.radius * scale, paint(shape.paint))
+        case Curve() | Polygon():
+            return type(shape)([(x * scale + dx, y * scale + dy) for x, y in shape.points], paint(shape.paint))
+        case Bitmap():
+            return Bitmap(area(shape.area), shape.image)
+    x, y = shape.x * scale + dx, shape.y * scale + dy
+    if isinstance(shape, Glyph):
+        return Glyph(x, y, shape.scale * scale, shape.outline, shape.colour)
+    font = shape.font._replace(size=shape.font.size * scale)
+    return replace(shape, x=x, y=y, font=font, room=shape.room * scale)
 
 
 @dataclass(frozen=True)

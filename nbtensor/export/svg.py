@@ -9,6 +9,7 @@ from nbtensor.export.shapes import (
     Bitmap,
     Curve,
     Drawing,
+    Glyph,
     Paint,
     Point,
     Polygon,
@@ -25,7 +26,8 @@ _FACES = {
 }
 
 
-def svg_text(drawing: Drawing) -> str:
+def svg_text(drawing: Drawing, prefix: str = "glyph") -> str:
+    """Its ids start with `prefix`, which must differ between the drawings of one web page."""
     size = {"width": str(drawing.width), "height": str(drawing.height)}
     root = Element(
         "svg", size, xmlns="http://www.w3.org/2000/svg", viewBox=f"0 0 {drawing.width} {drawing.height}"
@@ -33,12 +35,16 @@ def svg_text(drawing: Drawing) -> str:
     root.attrib |= {"role": "img", "font-family": _SANS, "stroke-linejoin": "round", "xml:space": "preserve"}
     SubElement(root, "title").text = printable(drawing.title)
     SubElement(root, "rect", size, fill=PAPER)
+    outlines = dict.fromkeys(shape.outline for shape in drawing.shapes if isinstance(shape, Glyph))
+    ids = {outline: f"{prefix}{number}" for number, outline in enumerate(outlines)}
+    if ids:
+        SubElement(root, "defs").extend(Element("path", id=name, d=outline) for outline, name in ids.items())
     for shape in drawing.shapes:
-        _add(root, shape)
+        _add(root, shape, ids)
     return tostring(root, encoding="unicode")
 
 
-def _add(root: Element, shape: Shape) -> None:
+def _add(root: Element, shape: Shape, ids: dict[str, str]) -> None:
     match shape:
         case Rectangle(area, radius, paint):
             SubElement(root, "rect", _area(area) | _paint(paint), rx=_number(radius))
@@ -52,6 +58,9 @@ def _add(root: Element, shape: Shape) -> None:
             address = png_url(image, optimize=True)
             sharp = {"preserveAspectRatio": "none", "style": "image-rendering:pixelated"}
             SubElement(root, "image", _area(area) | sharp, href=address)
+        case Glyph(x, y, scale, outline, colour):
+            place = f"translate({x:.2f} {y:.2f}) scale({scale:.3f})"
+            SubElement(root, "use", href=f"#{ids[outline]}", transform=place, fill=colour)
         case Text(x, y, text, font, colour, anchor, room) if shown := fitted(text, font, room):
             style = {"font-size": _number(font.size), **_FACES.get(font.face, {})}
             style |= {} if anchor == "start" else {"text-anchor": anchor}

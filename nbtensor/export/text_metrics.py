@@ -23,7 +23,7 @@ class Font(NamedTuple):
 
 
 TITLE, CAPTION = Font(12.5, "DejaVuSans-Bold"), Font(14, "DejaVuSans-Bold")
-LABEL, SMALL, BADGE = Font(12), Font(10.5), Font(10, "DejaVuSans-Bold")
+LABEL, SMALL, LIMIT, BADGE = Font(12), Font(10.5), Font(9.5), Font(10, "DejaVuSans-Bold")
 NUMBER, PILL, CELL = (Font(size, "DejaVuSansMono") for size in (13, 11.5, 11))
 
 
@@ -83,9 +83,9 @@ def preview_text(preview: Preview) -> str | None:
 
 
 def table_rows(preview: Preview) -> list[str]:
-    """A few numbers in aligned columns. A vector stands upright, which takes less width."""
+    """A few numbers in aligned columns. A vector is one row."""
     cells = [format_number(number) for number in preview.get("numbers", ())]
-    count = preview["columns"] if cells and preview["rows"] > 1 else 1
+    count = preview["columns"] if cells else 1
     widths = [max(map(len, cells[column::count]), default=0) for column in range(count)]
     padded = [cell.rjust(widths[at % count], _SPACE) for at, cell in enumerate(cells)]
     return [_SPACE.join(padded[at : at + count]) for at in range(0, len(cells), count)]

@@ -113,8 +113,8 @@ def listed(matrix: Tensor, digits: int | None = None) -> Preview:
 def heat(matrix: Tensor | NDArray[np.float64]) -> Preview:
     """A small matrix, as a byte per cell."""
     cells = _numbers(matrix)
-    encoded = as_cells(cells, layouts.trimmed_limit(cells))
-    return {"rows": cells.shape[0], "columns": cells.shape[1], "cells": encoded}
+    (rows, columns), limit = cells.shape, layouts.trimmed_limit(cells)
+    return {"rows": rows, "columns": columns, "cells": as_cells(cells, limit), "limit": float(f"{limit:.2g}")}
 
 
 def as_cells(elements: Tensor | NDArray[np.float64], limit: float) -> str:

@@ -18,6 +18,8 @@ class Preview(TypedDict, total=False):
     columns: int
     numbers: list[Any]
     cells: str
+    #: The magnitude from which a cell has the darkest shade.
+    limit: float
     part: str
     image: str
     dead: list[list[int]]

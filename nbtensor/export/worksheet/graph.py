@@ -1,0 +1,71 @@
+"""A worksheet's graph: with a numbered blank for each gradient, and filled in."""
+
+from nbtensor.export.blocks import Block, drawn
+from nbtensor.export.layout import CAPTION_HEIGHT, MARGIN
+from nbtensor.export.moment import Moment, Reading
+from nbtensor.export.painter import Painter
+from nbtensor.export.picture import Link
+from nbtensor.export.shapes import moved
+from nbtensor.export.worksheet.exercise import Exercise, too_large
+from nbtensor.view.scene import build_scene
+from nbtensor.view.schema import Scene, Value
+
+
+class _Filled(Moment):
+    """The end of the pass, with no step marked."""
+
+    def __init__(self, painter: Painter, exercise: Exercise) -> None:
+        super().__init__(exercise.recording, painter.picture, exercise.end)
+        self.card = None
+
+
+class _Blank(_Filled):
+    """Shows nothing that the pass worked out."""
+
+    def __init__(self, painter: Painter, exercise: Exercise) -> None:
+        super().__init__(painter, exercise)
+        self._questions = {value.index: number for number, value in enumerate(exercise.asked, 1)}
+        self._roots = {value.index for value in exercise.roots}
+
+    def reading(self, value: Value, role: str) -> Reading:
+        question = self._questions.get(value["index"])
+        if role == "data" or (role == "gradient" and not question and value["index"] in self._roots):
+            return super().reading(value, role)
+        return Reading(role, False, question=question)
+
+    def is_reversed(self, link: Link) -> bool:
+        return False
+
+
+def graphs(exercise: Exercise, aspect: float) -> tuple[Block, Block]:
+    """The blank one and the filled one, in one layout that suits a space of this width over height."""
+    painter = Painter(exercise.recording, _scene(exercise), aspect)
+    left, top = MARGIN - 4, MARGIN + CAPTION_HEIGHT - 12
+    size = painter.layout.width - 2 * left, painter.height - top
+    blank, filled = (
+        drawn(*size, (moved(shape, -left, -top, 1) for shape in painter.graph(kind(painter, exercise))))
+        for kind in (_Blank, _Filled)
+    )
+    return blank, filled
+
+
+def _scene(exercise: Exercise) -> Scene:
+    """Just the exercise's ops and their inputs, with every fold around them open."""
+    ops, values = {op.index for op in exercise.ops}, {value.index for value in exercise.inputs}
+    opened = [*(f"op{index}" for index in ops), f"pass{exercise.run.index}"]
+    scene = build_scene(exercise.recording, opened=opened, explain=())
+    nodes = [
+        node
+        for node in scene["nodes"]
+        if (node["op"] in ops if "op" in node else not values.isdisjoint(node["values"]))
+    ]
+    if not ops <= {node.get("op") for node in nodes}:
+        too_large("the ops of its first backward pass cannot all be drawn among its others")
+    ids = {node["id"] for node in nodes}
+    return {
+        **scene,
+        "nodes": nodes,
+        "folds": [fold for fold in scene["folds"] if any(fold["first"] <= op <= fold["last"] for op in ops)],
+        "edges": [edge for edge in scene["edges"] if {edge["source"], edge["target"]} <= ids],
+        "values": {key: {**value, "tangent": None} for key, value in scene["values"].items()},
+    }
