@@ -226,7 +226,9 @@ def _export(options: argparse.Namespace) -> int:
     _refuse_same(options.tape, options.output)
     with _warnings_as_lines():
         tape = load(options.tape, max_bytes=options.max_bytes).include_source(options.include_source)
-        written = tape.export(options.output, step=options.step, depth=options.depth, quiz=options.quiz, explain=options.explain)
+        written = tape.export(
+            options.output, step=options.step, depth=options.depth, quiz=options.quiz, explain=options.explain
+        )
         _print("\n".join(written))
     return 0
 

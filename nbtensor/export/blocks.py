@@ -53,7 +53,9 @@ def beside(blocks: Sequence[Block], gap: float = 0) -> Block:
     for block in blocks:
         parts.append((x, baseline - block.baseline, block))
         x += block.width + gap
-    return Block(max(x - gap, 0), max((y + block.height for _, y, block in parts), default=0), parts, baseline)
+    return Block(
+        max(x - gap, 0), max((y + block.height for _, y, block in parts), default=0), parts, baseline
+    )
 
 
 def stacked(blocks: Sequence[Block], gap: float = 0) -> Block:

@@ -8,7 +8,16 @@ from nbtensor.common.words import counted, shape_text
 from nbtensor.explain.notation import MAX_SIDE
 from nbtensor.export.moment import PARTIAL, may_have_gradient
 from nbtensor.export.picture import Card, Picture
-from nbtensor.export.text_metrics import CELL, LABEL, NUMBER, SMALL, TITLE, preview_text, table_rows, width_of
+from nbtensor.export.text_metrics import (
+    CELL,
+    LABEL,
+    NUMBER,
+    SMALL,
+    TITLE,
+    column_widths,
+    preview_text,
+    width_of,
+)
 from nbtensor.view.schema import Fold, Preview, Value
 
 PADDING, HEADER, ROW, THUMBNAIL_GAP, TABLE_ROW, CAPTION = 10, 24, 18, 5, 14, 12
@@ -30,6 +39,8 @@ class Section:
     value: Value | None
     #: The slice that its thumbnail is of, unless that is the whole tensor.
     part: str = ""
+    #: How many characters each column of its tables has.
+    columns: tuple[int, ...] = ()
 
     @property
     def is_scalar(self) -> bool:
@@ -71,10 +82,7 @@ class CardContent:
         #: A scalar has a row for each of these, a small tensor a table, and a larger one a thumbnail.
         self.roles = roles
         self.sections = [
-            replace(each, part=picture.scene["glances"][each.value["data"]].get("part", ""))
-            if each.value
-            else each
-            for each in _sections(card, picture.values(card), small)
+            _measured(each, picture.scene["glances"]) for each in _sections(card, picture.values(card), small)
         ]
         #: Small lines at the bottom.
         self.remarks = _remarks(card, len(self.sections))
@@ -89,7 +97,7 @@ class CardContent:
                 preferred.append(data + min(width_of(section.details, SMALL), 90) + 8)
             elif section.value:
                 required.append(
-                    GUTTER + _table_width(section.value, picture.scene["glances"])
+                    GUTTER + width_of("0", CELL) * (sum(section.columns) + len(section.columns))
                     if section.rows
                     else len(roles) * (_THUMBNAIL_WIDTH + THUMBNAIL_GAP) - THUMBNAIL_GAP
                 )
@@ -158,11 +166,15 @@ def _op_count(fold: Fold) -> str:
     return counted(fold["last"] - fold["first"] + 1, "op")
 
 
-def _table_width(value: Value, previews: list[Preview]) -> float:
+def _measured(section: Section, previews: list[Preview]) -> Section:
+    if (value := section.value) is None:
+        return section
+    if not section.rows:
+        return replace(section, part=previews[value["data"]].get("part", ""))
     shown = [value["data"], *([value["tangent"]["glance"]] if value["tangent"] else [])]
     for gradient in value["gradients"]:
         shown += gradient["total"], *(part["sum"] for part in gradient["arrivals"])
-    return max((width_of(row, CELL) + 8 for index in shown for row in table_rows(previews[index])), default=0)
+    return replace(section, columns=column_widths(previews[index] for index in shown))
 
 
 def _number_widths(value: Value, previews: list[Preview]) -> tuple[float, float]:

@@ -55,6 +55,8 @@ from nbtensor.export.text_metrics import (
 )
 
 SYMBOLS = {"data": "", "gradient": "∇", "tangent": "∂"}
+#: The height of the heat map of one row.
+_STRIP = 14
 
 
 def card_paint(card: Card, moment: Moment) -> Paint:
@@ -106,7 +108,9 @@ def _numbers(section: Section, readings: list[Reading], body: Area) -> Iterator[
         y, symbol = body.y + 12 + row * ROW, SYMBOLS[reading.role]
         if reading.question:
             yield Text(body.x, y, symbol, LABEL, INK)
-            yield from _blank(reading.question, Area(body.x + GUTTER, y - 12, body.width - GUTTER, 17), (1, 1))
+            yield from _blank(
+                reading.question, Area(body.x + GUTTER, y - 12, body.width - GUTTER, 17), (1, 1)
+            )
         elif reading.text:
             colour = _colour(reading, nonfinite_label(reading.preview))
             room = body.width - width_of(reading.text, NUMBER) - 6
@@ -130,7 +134,7 @@ def _tensors(section: Section, readings: list[Reading], body: Area) -> Iterator[
             yield from _table(section, reading, area)
         else:
             area = Area(body.x + slot * (width + THUMBNAIL_GAP), body.y + 1, width, body.height - CAPTION)
-            yield from _thumbnail(reading, area)
+            yield from thumbnail(reading, area)
     y, spare = body.y + body.height + 15, body.width - width_of(section.footnote, SMALL) - 8
     yield Text(body.x, y, section.footnote, SMALL, MUTED, room=body.width)
     for line, caption in enumerate(section.captions, 1):
@@ -150,23 +154,25 @@ def _table(section: Section, reading: Reading, area: Area) -> Iterator[Shape]:
     elif reading.preview and "numbers" in reading.preview:
         yield Rectangle(area, 3, Paint(HUES[reading.role].fill))
         yield Text(area.x + 3, middle, symbol, SMALL, _colour(reading, False))
-        for row, text in enumerate(table_rows(reading.preview)):
+        for row, text in enumerate(table_rows(reading.preview, section.columns)):
             colour = _colour(reading, "NaN" in text or "inf" in text)
             yield Text(area.x + area.width - 4, area.y + (row + 1) * TABLE_ROW, text, CELL, colour, "end")
     else:
-        yield from _thumbnail(reading, area, has_limit=False)
+        yield from thumbnail(reading, area)
 
 
-def _thumbnail(reading: Reading, area: Area, has_limit: bool = True) -> Iterator[Shape]:
+def thumbnail(reading: Reading, area: Area) -> Iterator[Shape]:
     (x, y), preview = (area.x + area.width / 2, area.y + area.height / 2), reading.preview
     if reading.question:
         yield from _blank(reading.question, area, (1, 1))
     elif preview and "missing" not in preview:
-        yield Bitmap(area, heat_map(preview, reading.role, reading.stale))
-        yield Rectangle(area, 0, Paint(stroke=RULE))
-        if has_limit and (limit := limit_of(preview)) is not None:
+        is_row = preview["rows"] == 1 and "image" not in preview and area.height > _STRIP
+        shown = Area(area.x, y - _STRIP / 2, area.width, _STRIP) if is_row else area
+        yield Bitmap(shown, heat_map(preview, reading.role, reading.stale))
+        yield Rectangle(shown, 0, Paint(stroke=RULE))
+        if (limit := limit_of(preview)) is not None:
             text = f"±{format_number(limit)}"
-            yield Text(x, area.y + area.height + 10, text, LIMIT, _colour(reading, False), "middle")
+            yield Text(x, shown.y + shown.height + 10, text, LIMIT, _colour(reading, False), "middle")
         if reading.partial:
             yield from pill((x, y), PARTIAL.strip(), Paint(PAPER), INK, BADGE)
     elif reading.expected:
@@ -177,7 +183,9 @@ def _thumbnail(reading: Reading, area: Area, has_limit: bool = True) -> Iterator
 
 def _blank(question: int, area: Area, shape: tuple[int, int]) -> Iterator[Shape]:
     yield from empty_grid(area, *shape)
-    yield from pill((area.x + area.width, area.y + area.height / 2), str(question), Paint(INK), PAPER, BADGE)
+    yield from pill(
+        (area.x + area.width + 4, area.y + area.height / 2), str(question), Paint(INK), PAPER, BADGE
+    )
 
 
 def empty_grid(area: Area, rows: int, columns: int) -> Iterator[Shape]:

@@ -62,7 +62,7 @@ def _lines(reading: Reading, section: Section) -> list[str]:
     if section.is_scalar:
         rows = [reading.text]
     else:
-        rows = table_rows(reading.preview) if reading.preview and section.rows else []
+        rows = table_rows(reading.preview, section.columns) if reading.preview and section.rows else []
         rows = rows or [nonfinite_label(reading.preview) or ""]
         rows[-1] += PARTIAL * reading.partial
     return [f"{SYMBOLS[reading.role]} {rows[0]}".strip(), *rows[1:]]

@@ -21,7 +21,18 @@ from matplotlib.patches import Polygon as PolygonPatch
 from matplotlib.path import Path
 from matplotlib.transforms import Affine2D
 
-from nbtensor.export.shapes import Bitmap, Curve, Drawing, Glyph, Paint, Point, Polygon, Rectangle, Shape, Text
+from nbtensor.export.shapes import (
+    Bitmap,
+    Curve,
+    Drawing,
+    Glyph,
+    Paint,
+    Point,
+    Polygon,
+    Rectangle,
+    Shape,
+    Text,
+)
 from nbtensor.export.text_metrics import fitted
 
 #: A pixel of the drawing is a point of the figure.
@@ -77,14 +88,17 @@ def _add_glyphs(ax: Axes, drawing: Drawing) -> None:
             places[shape.outline, round(shape.scale, 2), shape.colour].append((shape.x, shape.y))
     for (outline, scale, colour), points in places.items():
         glyphs = PathCollection([_path(outline)], offsets=points, offset_transform=ax.transData)
-        size = Affine2D().scale(scale / _POINTS_PER_INCH, -scale / _POINTS_PER_INCH) + ax.figure.dpi_scale_trans
+        size = (
+            Affine2D().scale(scale / _POINTS_PER_INCH, -scale / _POINTS_PER_INCH) + ax.figure.dpi_scale_trans
+        )
         glyphs.set(transform=size, facecolor=colour, linewidth=0, snap=False, zorder=len(drawing.shapes))
         ax.add_collection(glyphs, autolim=False)
 
 
 @lru_cache(maxsize=1024)
 def _path(outline: str) -> Path:
-    points, codes = [], []
+    points: list[Point] = []
+    codes = []
     for command, arguments in re.findall("([MLQCZ])([^MLQCZ]*)", outline):
         numbers = [float(number) for number in arguments.split()] or [0, 0]
         points += zip(numbers[::2], numbers[1::2], strict=True)

@@ -35,9 +35,8 @@ def export(
     if explain and kind is FORMATS["dot"]:
         raise ValueError("Graphviz cannot set formulas. With explain=True, export as .svg, .png or .pdf.")
     depth = None if depth is None else whole_number("depth", depth, 0)
+    job = ExportJob(recording, depth, explainer, quiz, explain)
     files = planned(place, kind, step, len(recording.steps))
-    explained = [one for _, steps in files for one in steps] if explain else []
-    job = ExportJob(recording, depth, explainer, quiz, explained)
     for target, steps in files:
         with writing(target) as file:
             kind.write(job, steps, file)

@@ -17,7 +17,7 @@ from nbtensor.view.options import viewer_options
 from nbtensor.view.quiz import as_quiz
 from nbtensor.view.saved.bundle import for_file
 from nbtensor.view.scene import build_scene
-from nbtensor.view.schema import Json
+from nbtensor.view.schema import Json, Scene
 
 
 @dataclass
@@ -28,8 +28,8 @@ class ExportJob:
     depth: int | None = None
     explainer: Explainer = field(default_factory=Explainer)
     quiz: bool = False
-    #: The positions whose pictures get their step's rule. Room is kept for the longest.
-    explained: Sequence[int] = ()
+    #: Whether each picture is a slide with its step's rule.
+    explain: bool = False
 
     @cached_property
     def bundle(self) -> Json:
@@ -37,15 +37,18 @@ class ExportJob:
 
     @cached_property
     def painter(self) -> Painter:
-        return Painter(self.recording, build_scene(self.recording, depth=self.depth, explain=()))
+        return Painter(self.recording, self._scene())
 
     @cached_property
     def draw(self) -> Callable[[int], Drawing]:
-        if not self.explained:
+        if not self.explain:
             return self.painter.draw
         from nbtensor.export.slides import Slides  # loads the typesetter
 
-        return Slides(self.painter, self.explainer, self.explained).draw
+        return Slides(self.recording, self._scene(), self.explainer).draw
+
+    def _scene(self) -> Scene:
+        return build_scene(self.recording, depth=self.depth, explain=())
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ def _dot(job: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
 
 
 def _html(job: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
-    tab = "Chain rule" if job.explained else None
+    tab = "Chain rule" if job.explain and not job.quiz else None
     options = viewer_options(len(job.recording.steps), step=steps[0], tab=tab, precision=None)
     if job.quiz:
         options = as_quiz(options, job.recording, job.depth, job.explainer)

@@ -72,7 +72,8 @@ def heat_key(roles: list[str], room: float) -> Block:
 def _colours(levels: NDArray[np.float64], role: str) -> NDArray[np.int64]:
     """Red, green and blue for each level from -1 to 1."""
     levels = levels[:, None]
-    return np.rint(255 - abs(levels) * (255 - np.where(levels < 0, *_HUES[role]))).astype(np.int64)
+    colours = 255 - abs(levels) * (255 - np.where(levels < 0, *_HUES[role]))
+    return np.array(colours.round(), np.int64)
 
 
 def coarse(image: Image.Image) -> Image.Image:

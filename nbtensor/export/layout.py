@@ -22,7 +22,11 @@ _GAP, _HANGING_GAP, _OVERHANG, _GUTTER, _LANE, _BREAK = 50, 8, 4, 22, 7, 26
 #: A longer picture is broken into the number of lines at which it appears largest on a slide or a page.
 _MAX_LINE_LENGTH, _MAX_PAGE_LINE, SLIDE_ASPECT = 1500, 650, 16 / 9
 #: One line is easier to follow, so it stays unless breaking makes the picture this many times larger.
-_MIN_GAIN = 1.4
+_MIN_GAIN, _MIN_PAGE_GAIN = 1.4, 1.15
+#: A stretch of y that nothing on a line uses is shortened to this.
+_MAX_EMPTY = 28
+#: So many numbers of lines are laid out and compared.
+_TRIES = 3
 
 
 @dataclass
@@ -31,21 +35,28 @@ class Line:
 
     columns: range
     dx: float
-    dy: float
+    #: The y in the strip at which each filled stretch starts, from the highest, and how far it is moved.
+    shifts: list[tuple[float, float]]
     left: float
     right: float
     bottom: float
     #: The links that go on to the next line, from the highest.
     leaving: list[Link]
 
+    def y(self, in_strip: float) -> float:
+        at = bisect_right(self.shifts, (in_strip + 1, math.inf))
+        return in_strip + self.shifts[max(at - 1, 0)][1]
+
 
 class Layout:
-    def __init__(self, picture: Picture, contents: dict[Card, CardContent], page: float | None = None) -> None:
-        """`page` is the width over the height of the paper that it is for, if it is not for a slide."""
+    def __init__(
+        self, picture: Picture, contents: dict[Card, CardContent], page: float | None = None
+    ) -> None:
+        """`page` is the width over the height of the space that it is for, if that is not a whole slide."""
         self._contents, self._grid = contents, Grid(picture, contents)
         self._ends = ends_of(self._grid, contents)
         self._measure_columns(picture)
-        self._lines = self._place_lines(self._breaks(page))
+        self._lines = self._best_lines(page)
         self._starts = [line.columns.start for line in self._lines]
         self.cards: dict[Card, Area] = {}
         for card in self._grid.column:
@@ -95,16 +106,26 @@ class Layout:
     def _hanging_width(self, card: Card) -> float:
         return sum(self._contents[small].width + _HANGING_GAP for small in card.hanging) - _HANGING_GAP
 
-    def _breaks(self, page: float | None) -> list[range]:
-        """The columns of each line. Lines are about equally long, and end where few links and boxes cross."""
-        grid, count = self._grid, len(self._grid.columns)
+    def _best_lines(self, page: float | None) -> list[Line]:
+        count, aspect = len(self._grid.columns), page or SLIDE_ASPECT
         if not count:
             return []
-        length, (top, bottom) = self._rights[-1], self._span(range(count))
+
+        def size(lines: int, width: float, height: float) -> float:
+            return max(width, height * aspect) * (1 if lines == 1 else _MIN_PAGE_GAIN if page else _MIN_GAIN)
+
+        length, filled = self._rights[-1], self._filled(range(count))
         longest, fewest_columns = (_MAX_PAGE_LINE, 2) if page else (_MAX_LINE_LENGTH, 3)
         choices = range(1, max(1, min(math.ceil(length / longest), count // fewest_columns)) + 1)
-        height = (bottom - top + _GUTTER) * (page or SLIDE_ASPECT)
-        lines = min(choices, key=lambda n: max(length / n, n * height) * (_MIN_GAIN if n > 1 else 1))
+        # The guess takes each line to be as high as the whole strip. Most are lower, so more may be better.
+        height = filled[-1][1] - filled[0][0] + _GUTTER
+        guess = min(choices, key=lambda n: size(n, length / n, n * height))
+        tried = (self._place_lines(self._breaks(n)) for n in choices[guess - 1 :][:_TRIES])
+        return min(tried, key=lambda one: size(len(one), max(line.right for line in one), one[-1].bottom))
+
+    def _breaks(self, lines: int) -> list[range]:
+        """The columns of each line. Lines are about equally long, and end where few links and boxes cross."""
+        grid, count, length = self._grid, len(self._grid.columns), self._rights[-1]
         changes = [0] * (count + 1)
         spans = [(grid.column[link.source], grid.column[link.target]) for link in grid.links]
         for first, last in [*spans, *((box[0], box[-1]) for box in grid.boxes.values())]:
@@ -123,16 +144,22 @@ class Layout:
         boxes = boxes_around(one for one in self._grid.slots.values() if overlap(one.columns, columns))
         return {fold: box for fold, box in boxes.items() if overlap(self._grid.boxes[fold], columns)}
 
-    def _span(self, columns: range) -> tuple[float, float]:
+    def _filled(self, columns: range) -> list[tuple[float, float]]:
+        """The top and bottom of each card, box and lane in these columns, joined where they overlap."""
         grid = self._grid
         cards = [grid.slots[card] for column in columns for card in grid.columns[column]]
-        ys = [y for card in cards for y in (card.y - card.above, card.y + card.below)]
-        ys += [y for box in self._boxes_in(columns).values() for y in (box.top, box.bottom)]
+        spans = [(card.y - card.above, card.y + card.below) for card in cards]
+        spans += [(box.top, box.bottom) for box in self._boxes_in(columns).values()]
         for link, (start, lane, _) in self._ends.items():
             first, last = grid.column[link.source], grid.column[link.target]
-            ys += [lane] * (first + 1 < columns.stop and last >= columns.start)
-            ys += [start] * (first == columns.start - 1)
-        return min(ys), max(ys)
+            spans += [(lane, lane)] * (first + 1 < columns.stop and last >= columns.start)
+            spans += [(start, start)] * (first == columns.start - 1)
+        joined = [min(spans)]
+        for top, bottom in sorted(spans):
+            if top > joined[-1][1] + _MAX_EMPTY:
+                joined.append((top, bottom))
+            joined[-1] = joined[-1][0], max(joined[-1][1], bottom)
+        return joined
 
     def _place_lines(self, breaks: list[range]) -> list[Line]:
         grid = self._grid
@@ -143,12 +170,15 @@ class Layout:
         ]
         left, y = MARGIN + _LANE * max(map(len, leaving), default=0), float(MARGIN + CAPTION_HEIGHT)
         for columns, links in zip(breaks, leaving, strict=True):
-            top, bottom = self._span(columns)
+            shifts = []
+            for top, bottom in self._filled(columns):
+                shifts.append((top, y - top))
+                y += bottom - top + _MAX_EMPTY
             last, previous = columns[-1], columns.start - 1
             dx = left - self._rights[previous] - self._after[previous] if lines else MARGIN
             links.sort(key=lambda link: self._y_after(link, last))
             right = self._rights[last] + self._after[last] + dx + _BREAK * (columns is not breaks[-1])
-            lines.append(Line(columns, dx, y - top, left, right, y + bottom - top, links))
+            lines.append(Line(columns, dx, shifts, left, right, y - _MAX_EMPTY, links))
             y = lines[-1].bottom + 2 * _GUTTER + _LANE * (len(links) - 1)
         return lines
 
@@ -162,7 +192,7 @@ class Layout:
         column, content = self._grid.column[card], self._contents[card]
         line = self._line_of(column)
         centre = (self._lefts[column] + self._rights[column]) / 2 + line.dx
-        top = self._grid.y_of(card) - content.height / 2 + line.dy
+        top = line.y(self._grid.y_of(card)) - content.height / 2
         self.cards[card] = Area(centre - content.width / 2, top, content.width, content.height)
         x = centre - self._hanging_width(card) / 2
         for small in card.hanging:
@@ -180,25 +210,24 @@ class Layout:
                 self._lefts[first] - before + line.dx if first in line.columns else line.left + ARROW + inset
             )
             right = self._rights[last] + after + line.dx if last in line.columns else line.right - inset
-            yield fold, Area(left, box.top + line.dy, right - left, box.bottom - box.top)
+            yield fold, Area(left, line.y(box.top), right - left, box.bottom - box.top)
 
     def _route(self, link: Link) -> Route:
         first, last = self._grid.column[link.source], self._grid.column[link.target]
         start, lane, end = self._ends[link]
         source, line = self.cards[link.source], self._line_of(first)
-        route = Route((source.x + source.width + STACK_OFFSET * link.source.is_fold, start + line.dy))
+        route = Route((source.x + source.width + STACK_OFFSET * link.source.is_fold, line.y(start)))
         for column in range(first + 1, last + 1):
             if column not in line.columns:
                 outer, inner = len(line.leaving) - line.leaving.index(link), line.leaving.index(link) + 1
-                gutter, y = line.bottom + _GUTTER + _LANE * (outer - 1), route.points[-1][1] - line.dy
-                route.u_turn(line.right + _LANE * outer, gutter)
+                route.u_turn(line.right + _LANE * outer, line.bottom + _GUTTER + _LANE * (outer - 1))
                 line = self._line_of(column)
-                route.u_turn(line.left - _LANE * inner, y + line.dy)
+                route.u_turn(line.left - _LANE * inner, line.y(self._y_after(link, column - 1)))
             if column in (first + 1, last):
                 left = max(self._rights[column - 1] + line.dx, route.points[-1][0] - ARROW) + ARROW + 2
                 right = self._lefts[column] + line.dx - ARROW - 2
-                route.curve_to(left, right, (end if column == last else lane) + line.dy)
-        route.line_to((self.cards[link.target].x, end + line.dy))
+                route.curve_to(left, right, line.y(end if column == last else lane))
+        route.line_to((self.cards[link.target].x, line.y(end)))
         route.is_lower = end > self._grid.y_of(link.target)
         return route
 

@@ -2,18 +2,21 @@
 
 import html
 import re
+import unicodedata
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
 from latex2mathml.converter import convert_to_element
 
+from nbtensor.common.words import has_operator
 from nbtensor.export.shapes import HUES
 
-RELATIONS, OPERATORS = frozenset(("=", "+=")), frozenset("+−⊙⊗·@")
+RELATIONS, OPERATORS = frozenset(("=", "+=")), frozenset("+−⊙⊗·@/")
 _OPENING, _CLOSING = frozenset("([{"), frozenset(")]}")
 #: After one of these, a minus is the sign of a number.
 _BEFORE_OPERAND = RELATIONS | OPERATORS | _OPENING | frozenset(",<>≤≥≠")
 _ROWS = ("math", "mrow", "mstyle", "mtd")
+_BETWEEN = {"mfrac": "/", "msub": "_", "munder": "_", "msup": "^", "msubsup": "_^"}
 _COLOURS = {"upstream": HUES["gradient"].text, "local": HUES["data"].text}
 _SPACED = {"lspace": "mediummathspace", "rspace": "mediummathspace"}
 
@@ -54,6 +57,31 @@ def split(elements: Sequence[Element], signs: frozenset[str]) -> list[list[Eleme
     return list(filter(None, runs))
 
 
+def with_slash(fraction: Element) -> list[Element]:
+    """A fraction on one level, which can be broken into lines."""
+
+    def bracketed(part: Element) -> list[Element]:
+        if part.tag != "mrow" or len(split(list(part), OPERATORS)) == 1:
+            return [part]
+        left, right = (element("mo", (), sign, **fraction.attrib) for sign in "()")
+        return [left, *contents(part), right]
+
+    above, below = contents(fraction)
+    return [*bracketed(above), element("mo", (), "/"), element("mrow", bracketed(below))]
+
+
+def plain_text(one: Element) -> str:
+    """A formula as it would be typed, such as `∂loss/∂w`."""
+    parts = [plain_text(child) for child in one]
+    if one.tag in _BETWEEN:
+        parts = [f"({part})" if has_operator(part[1:], "+−·⊙/") else part for part in parts]
+        return parts[0] + "".join(map(str.__add__, _BETWEEN[one.tag], parts[1:]))
+    if one.tag in ("mtable", "mtr", "msqrt"):
+        joined = {"mtable": "; ", "mtr": " ", "msqrt": ""}[one.tag].join(parts)
+        return f"√({joined})" if one.tag == "msqrt" else joined
+    return unicodedata.normalize("NFKC", one.text or "") + "".join(parts)
+
+
 def nesting(root: Element) -> int:
     """How many rows lie one inside another."""
     return (root.tag in _ROWS) + max(map(nesting, root), default=0)
@@ -69,8 +97,13 @@ def _tidied(old: Element) -> Element:
         return _token(old)
     children = [_tidied(child) for child in old]
     if old.tag == "mtable":
-        return element("mtable", children, **({"columnspacing": "0.6em", "columnalign": "right"} | old.attrib))
-    if old.tag == "munder" and _sign(children[0]) in ("∑", "∏"):  # words below it would overlap its neighbours
+        return element(
+            "mtable", children, **({"columnspacing": "0.6em", "columnalign": "right"} | old.attrib)
+        )
+    if old.tag == "munder" and _sign(children[0]) in (
+        "∑",
+        "∏",
+    ):  # words below it would overlap its neighbours
         return element("msub", children)
     if old.tag not in _ROWS:
         return element(old.tag, children, **old.attrib)

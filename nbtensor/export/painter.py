@@ -9,7 +9,7 @@ from nbtensor.export.blocks import Block
 from nbtensor.export.card_content import contents_of
 from nbtensor.export.cards import heading, paint_card, pill
 from nbtensor.export.heat import heat_key, heat_map
-from nbtensor.export.layout import MARGIN, Layout
+from nbtensor.export.layout import CAPTION_HEIGHT, MARGIN, Layout
 from nbtensor.export.moment import Moment
 from nbtensor.export.picture import Link, Picture
 from nbtensor.export.shapes import (
@@ -47,8 +47,17 @@ def link_paint(link: Link, moment: Moment) -> Paint:
     return Paint(None, EDGE, 1.4, not link.carries)
 
 
+def caption(moment: Moment, width: float) -> Iterator[Shape]:
+    y, right = MARGIN + 8, width - MARGIN
+    colour = HUES[moment.phase].text if moment.phase else INK
+    yield Text(MARGIN, y, moment.caption, CAPTION, colour, room=right - MARGIN)
+    left = MARGIN + width_of(moment.caption, CAPTION) + 20
+    yield Text(left, y, moment.code, PILL, MUTED, room=right - left)
+
+
 class Painter:
     def __init__(self, recording: Recording, scene: Scene, page: float | None = None) -> None:
+        """`page` is as for `Layout`."""
         self.recording, self.picture, self._page = recording, Picture(scene), page
         self.contents = contents_of(self.picture)
         self._uses = Counter(link.source.item["id"] for link in self.picture.links if link.flows)
@@ -73,10 +82,16 @@ class Painter:
 
     def draw(self, position: int) -> Drawing:
         moment = self.moment(position)
-        shapes = [*self._caption(moment), *self.graph(moment)]
+        shapes = [*caption(moment, self.layout.width), *self._graph(moment)]
         return Drawing(self.layout.width, self.height, moment.caption, shapes)
 
-    def graph(self, moment: Moment) -> Iterator[Shape]:
+    def graph(self, moment: Moment) -> Block:
+        """The picture without its caption and margins."""
+        left, top = MARGIN - 4, MARGIN + CAPTION_HEIGHT - 12
+        parts = [(-left, -top, shape) for shape in self._graph(moment)]
+        return Block(self.layout.width - 2 * left, self.height - top, parts)
+
+    def _graph(self, moment: Moment) -> Iterator[Shape]:
         layout = self.layout
         cards = [card for card in self.picture.cards if card.at <= moment.position]
         links = [link for link in self.picture.links if link.at <= moment.position]
@@ -105,13 +120,6 @@ class Painter:
                 centre = max(area.x + area.width / 2, half), area.y + area.height + 13
                 yield from pill(centre, addition, Paint(PAPER, _BACKWARD.line), _BACKWARD.text)
         yield from self.key.shapes(MARGIN, layout.height - 8)
-
-    def _caption(self, moment: Moment) -> Iterator[Shape]:
-        y, right = MARGIN + 8, self.layout.width - MARGIN
-        colour = HUES[moment.phase].text if moment.phase else INK
-        yield Text(MARGIN, y, moment.caption, CAPTION, colour, room=right - MARGIN)
-        left = MARGIN + width_of(moment.caption, CAPTION) + 20
-        yield Text(left, y, moment.code, PILL, MUTED, room=right - left)
 
     def _contribution(self, link: Link, moment: Moment) -> Iterator[Shape]:
         """Labels a link with the current step's contribution, or an earlier one that is part of a sum."""

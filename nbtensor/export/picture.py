@@ -61,23 +61,26 @@ class Picture:
         self.links = self._merge_edges()
         self._hang_leaves()
 
-    def card_of(self, op: int) -> Card:
-        return next(
-            card
-            for card in self.cards
-            if card.item.get("op") == op or (card.is_fold and card.item["first"] <= op <= card.item["last"])
-        )
+    def card_of(self, op: int) -> Card | None:
+        """None for an op that a worksheet leaves out."""
+        for card in self.cards:
+            if card.item.get("op") == op or (card.is_fold and card.item["first"] <= op <= card.item["last"]):
+                return card
+        return None
 
     def values(self, card: Card) -> list[Value]:
         return [self.scene["values"][str(index)] for index in card.item["values"]]
 
     def orderings(self) -> list[tuple[Card, Card]]:
-        """Pairs that put an optimiser's step after the op before it. No link does: it reads only `.grad`."""
-        steps = (fold for fold in self.scene["folds"] if fold["kind"] == "optimizer" and fold["first"])
-        pairs = [(self.card_of(fold["first"] - 1), self.card_of(fold["first"])) for fold in steps]
-        return [
-            (before.under or before, after.under or after) for before, after in pairs if before is not after
-        ]
+        """Pairs that put a card after the op before it, where no link does.
+
+        An optimiser's step reads only `.grad`, and batch norm counts its batches apart from all else.
+        """
+        firsts = [fold["first"] for fold in self.scene["folds"] if fold["kind"] == "optimizer"]
+        linked = {end for link in self.links if not link.source.under for end in (link.source, link.target)}
+        firsts += (card.item.get("op") for card in self.cards if card.boxes and card not in linked)
+        pairs = [(self.card_of(first - 1), self.card_of(first)) for first in firsts if first]
+        return [(a.under or a, b.under or b) for a, b in pairs if a and b and a is not b]
 
     def _add_cards(self) -> None:
         opened = set(self.scene["open"])

@@ -12,6 +12,7 @@ Point = tuple[float, float]
 #: The light theme of extension/src/viewer/styles/theme.css.
 PAPER, LEAF, BOX, RULE, OUTLINE, EDGE = "#ffffff", "#f3f5f9", "#f7f8f9", "#e2e5ea", "#c6ccd6", "#9aa3b1"
 INK, MUTED, ALARM, REVERSED_EDGE = "#1a1e26", "#5b6472", "#c4133f", "#f2ae7c"
+UNSEEN = "none"
 
 
 class Hue(NamedTuple):
@@ -113,7 +114,9 @@ def moved(shape: Shape, dx: float, dy: float, scale: float) -> Shape:
         case Rectangle():
             return Rectangle(area(shape.area), shape.radius * scale, paint(shape.paint))
         case Curve() | Polygon():
-            return type(shape)([(x * scale + dx, y * scale + dy) for x, y in shape.points], paint(shape.paint))
+            return type(shape)(
+                [(x * scale + dx, y * scale + dy) for x, y in shape.points], paint(shape.paint)
+            )
         case Bitmap():
             return Bitmap(area(shape.area), shape.image)
     x, y = shape.x * scale + dx, shape.y * scale + dy

@@ -1,92 +1,70 @@
-"""Pictures with each step's chain rule under the graph, all of one size."""
+"""Slides of 16 : 9, each with the graph at one step and that step's chain rule under it."""
 
 import math
-from collections.abc import Sequence
 
-from nbtensor.explain.formula import Formula
-from nbtensor.export.blocks import Block, beside, label, lines_of, paragraph, stacked
-from nbtensor.export.layout import MARGIN, SLIDE_ASPECT
-from nbtensor.export.painter import Painter
-from nbtensor.export.shapes import HUES, MUTED, RULE, Drawing, Paint, Polygon
-from nbtensor.export.text_metrics import NUMBER, SMALL, TITLE
-from nbtensor.export.typeset import LINE_GAP
-from nbtensor.export.working import SENTENCE, working
-from nbtensor.recording import Step
+from nbtensor.export.blocks import Block
+from nbtensor.export.layout import SLIDE_ASPECT
+from nbtensor.export.painter import Painter, caption
+from nbtensor.export.rule_panel import rule_panel
+from nbtensor.export.shapes import RULE, Drawing, Paint, Polygon, Shape, moved
+from nbtensor.recording import Recording, Step
 from nbtensor.view.explanations import Explainer
-from nbtensor.view.schema import Explanation, Json
+from nbtensor.view.schema import Explanation, Scene
 
-#: The rules are set to whichever of these widths lets the deck appear largest on a screen.
-_WIDTHS = (800, 1100, 1400)
-#: Terms stand side by side if none needs more than its share of the width, and that is at least this.
-_MIN_COLUMN, _COLUMN_GAP, _PART_GAP = 330, 36, 16
+_WIDTH, _HEIGHT, _SIDE, _TOP, _FOOT, _GAP = 1280, 720, 32, 62, 20, 14
+_ROOM, _BODY = _WIDTH - 2 * _SIDE, _HEIGHT - _TOP - _FOOT - _GAP
+#: The graph's height on most slides, and the least that a long rule leaves it.
+_GRAPH, _MIN_GRAPH = 390, 130
+_CAPTION_SCALE, _MAX_GRAPH_SCALE = 4 / 3, 1.4
+#: A rule has the first of these sizes at which it fits under the graph. If none does, the graph is shrunk.
+_RULE_SCALES = (1.35, 1.15, 1, 0.87, 0.75)
 
 
 class Slides:
-    def __init__(self, painter: Painter, explainer: Explainer, positions: Sequence[int]) -> None:
-        self._painter, steps = painter, painter.recording.steps
-        told = {at: (steps[at - 1], _explained(explainer, steps[at - 1])) for at in positions if at}
-        decks = [self._deck(told, width) for width in _WIDTHS]
-        self._width, self._height, self._panels = min(decks, key=lambda d: max(d[0], d[1] * SLIDE_ASPECT))
+    """A slide does not depend on which others are drawn, so one can be exported again by itself."""
+
+    def __init__(self, recording: Recording, scene: Scene, explainer: Explainer) -> None:
+        self._painter, self._explainer = Painter(recording, scene, _ROOM / _GRAPH), explainer
 
     def draw(self, position: int) -> Drawing:
-        """The graph is where it would be without the rule."""
-        graph, y = self._painter.draw(position), self._painter.height
-        line = Polygon([(MARGIN, y), (self._width - MARGIN, y)], Paint(stroke=RULE))
-        panel = self._panels.get(position, Block(0, 0)).shapes(MARGIN, y + _PART_GAP)
-        return Drawing(self._width, self._height, graph.title, [*graph.shapes, line, *panel])
+        moment = self._painter.moment(position)
+        graph = self._painter.graph(moment).scaled(_MAX_GRAPH_SCALE).within(_ROOM, _GRAPH)
+        # A large graph gets a large slide, so that a PNG has the pixels to zoom in on it.
+        zoom = math.ceil(max(1, 0.5 / graph.scale))
+        shapes = [moved(one, 0, 0, _CAPTION_SCALE) for one in caption(moment, _WIDTH / _CAPTION_SCALE)]
+        shapes += self._body(graph, position)
+        width = _WIDTH * zoom
+        return Drawing(
+            width, round(width / SLIDE_ASPECT), moment.caption, [moved(one, 0, 0, zoom) for one in shapes]
+        )
 
-    def _deck(self, told: dict[int, tuple[Step, Explanation]], width: int) -> tuple[int, int, dict[int, Block]]:
-        """The size of each slide, and the panels. Under a wider graph they are enlarged, to stay legible."""
-        whole, room = max(width, self._painter.layout.width), width - 2 * MARGIN
-        scale = (whole - 2 * MARGIN) / room
-        panels = {at: _panel(*pair, room).scaled(scale) for at, pair in told.items()}
-        tallest = max((panel.height for panel in panels.values()), default=0)
-        return whole, math.ceil(self._painter.height + _PART_GAP + tallest + MARGIN), panels
+    def _body(self, graph: Block, position: int) -> list[Shape]:
+        rule = Block(0, 0)
+        if position:
+            rule = self._rule(self._painter.recording.steps[position - 1], _BODY - graph.height)
+        graph = graph.within(_ROOM, max(_MIN_GRAPH, _BODY - rule.height))
+        y = _TOP + graph.height
+        return [
+            *graph.shapes((_WIDTH - graph.width) / 2, _TOP),
+            Polygon([(_SIDE, y), (_WIDTH - _SIDE, y)], Paint(stroke=RULE)),
+            *rule.within(_ROOM, _BODY - graph.height).shapes(_SIDE, y + _GAP),
+        ]
 
+    def _rule(self, step: Step, height: float) -> Block:
+        explanation = self._explained(step)
+        for scale in _RULE_SCALES:
+            rule = rule_panel(step, explanation, _ROOM / scale).scaled(scale)
+            if rule.height <= height:
+                return rule
+        if rule.height <= _BODY - _MIN_GRAPH:
+            return rule
+        # It must be smaller still, and then has more room across.
+        scale *= math.sqrt((_BODY - _MIN_GRAPH) / rule.height)
+        return rule_panel(step, explanation, _ROOM / scale).scaled(scale)
 
-def _explained(explainer: Explainer, step: Step) -> Explanation:
-    try:
-        return explainer.explain(step)
-    except Exception as error:  # a user's own rule may raise, which must not lose the other slides
-        return {"parts": [], "note": f"The rule of {step.op.name} could not be worked out: {type(error).__name__}."}
-
-
-def _panel(step: Step, explanation: Explanation, room: float) -> Block:
-    parts = explanation["parts"]
-    if step.phase == "forward" and step.op.outputs:
-        ahead = [_working(formula, room) for formula in explanation.get("ahead", ())]
-        blocks = [paragraph(part["call"], NUMBER, room) for part in parts]
-        if ahead:
-            blocks += _heading("On the way back", step.phase), *lines_of(ahead, room, _COLUMN_GAP)
-    else:
-        blocks = _columns(parts, step.phase, room)
-    if note := explanation.get("note"):
-        blocks.append(paragraph(note, SENTENCE, room, MUTED))
-    if any("rule" in part for part in parts):
-        upstream = label("from above" if step.phase == "backward" else "tangent", SMALL, HUES["gradient"].text)
-        key = beside([upstream, label("local", SMALL, HUES["data"].text)], 12)
-        blocks.append(key)
-    return stacked(blocks, _PART_GAP)
-
-
-def _columns(parts: list[Json], phase: str, room: float) -> list[Block]:
-    """The parts in lines. Each takes the fewest columns in which its formulas need no more lines."""
-    count = max(1, min(len(parts), int((room + _COLUMN_GAP) // (_MIN_COLUMN + _COLUMN_GAP))))
-    column = (room + _COLUMN_GAP) / count
-    blocks = []
-    for part in parts:
-        needed = _working({**part, "text": ""}, room).width
-        width = min(count, math.ceil((needed + _COLUMN_GAP) / column)) * column - _COLUMN_GAP
-        title = [_heading(part["title"], phase).within(width)] if "title" in part else []
-        block = stacked([*title, _working(part, width)], LINE_GAP)
-        blocks.append(Block(width, block.height, block.parts))
-    return lines_of(blocks, room, _COLUMN_GAP)
-
-
-def _heading(text: str, phase: str) -> Block:
-    return label(text, TITLE, MUTED)
-
-
-def _working(part: Json, room: float) -> Block:
-    formula = Formula(part["rule"], part["numbers"], tuple(part["where"]))
-    return stacked(working(formula, part.get("text", ""), room), LINE_GAP)
+    def _explained(self, step: Step) -> Explanation:
+        try:
+            return self._explainer.explain(step)
+        except Exception as error:  # a user's own rule may raise, which must not lose the other slides
+            cause = type(error).__name__
+            return {"parts": [], "note": f"The rule of {step.op.name} could not be worked out: {cause}."}

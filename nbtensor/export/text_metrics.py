@@ -2,8 +2,10 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
 from importlib.metadata import distribution
+from itertools import repeat, zip_longest
 from typing import Any, NamedTuple
 
 from PIL import ImageFont
@@ -12,7 +14,6 @@ from nbtensor.view.schema import Preview
 
 #: Characters that XML forbids, that break a line, or that change the direction of text.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\ud800-\udfff\ufffe\uffff]")
-_DIGITS = 3
 #: Pads the columns of a table. SVG readers may collapse a run of ordinary spaces.
 _SPACE = "\N{NO-BREAK SPACE}"
 
@@ -61,19 +62,19 @@ def fitted(text: str, font: Font, room: float) -> str:
     return text
 
 
-def format_number(number: Any) -> str:
+def format_number(number: Any, digits: int = 3) -> str:
     """A scene's number as extension/src/viewer/model/format.ts writes it, except that ties round to even."""
     if isinstance(number, list):
-        real, imaginary = map(format_number, number)
+        real, imaginary = (format_number(part, digits) for part in number)
         return f"{real}{'' if imaginary.startswith('-') else '+'}{imaginary}j"
     if isinstance(number, str | bool):
         return str(number)
     if number == 0:
         return "0"
     if not 1e-4 <= abs(number) < 1e6:
-        digits, exponent = f"{number:.{_DIGITS - 1}e}".split("e")
-        return f"{float(digits):g}e{int(exponent)}"
-    return f"{number:.0f}" if abs(number) >= 10**_DIGITS else f"{float(f'{number:.{_DIGITS}g}'):g}"
+        mantissa, exponent = f"{number:.{digits - 1}e}".split("e")
+        return f"{float(mantissa):g}e{int(exponent)}"
+    return f"{number:.0f}" if abs(number) >= 10**digits else f"{float(f'{number:.{digits}g}'):g}"
 
 
 def preview_text(preview: Preview) -> str | None:
@@ -82,13 +83,21 @@ def preview_text(preview: Preview) -> str | None:
     return format_number(numbers[0]) if len(numbers) == 1 else preview.get("missing")
 
 
-def table_rows(preview: Preview) -> list[str]:
+def column_widths(previews: Iterable[Preview]) -> tuple[int, ...]:
+    """How many characters each column needs, for tables of one shape to line up."""
+    rows = (row for preview in previews for row in _cells(preview))
+    return tuple(max(map(len, column)) for column in zip_longest(*rows, fillvalue=""))
+
+
+def table_rows(preview: Preview, widths: Sequence[int]) -> list[str]:
     """A few numbers in aligned columns. A vector is one row."""
+    return [_SPACE.join(map(str.rjust, row, widths, repeat(_SPACE))) for row in _cells(preview)]
+
+
+def _cells(preview: Preview) -> list[list[str]]:
     cells = [format_number(number) for number in preview.get("numbers", ())]
     count = preview["columns"] if cells else 1
-    widths = [max(map(len, cells[column::count]), default=0) for column in range(count)]
-    padded = [cell.rjust(widths[at % count], _SPACE) for at, cell in enumerate(cells)]
-    return [_SPACE.join(padded[at : at + count]) for at in range(0, len(cells), count)]
+    return [cells[at : at + count] for at in range(0, len(cells), count)]
 
 
 def nonfinite_label(preview: Preview | None) -> str | None:

@@ -6,12 +6,13 @@ from functools import cache, lru_cache
 from typing import Any
 from xml.etree.ElementTree import Element, fromstring, tostring
 
-import ziamath
+from ziamath.config import config as ziamath_config
+from ziamath.zmath import Latex, Math
 
 from nbtensor.explain.notation import uncoloured
 from nbtensor.export import mathml
 from nbtensor.export.blocks import Block, lines_of, paragraph, stacked
-from nbtensor.export.shapes import INK, Area, Glyph, Paint, Rectangle, Shape, Text, moved
+from nbtensor.export.shapes import INK, UNSEEN, Area, Glyph, Paint, Rectangle, Shape, Text, moved
 from nbtensor.export.text_metrics import NUMBER, Font, width_of
 
 #: The size of a formula's letters, and the space between its lines.
@@ -43,16 +44,17 @@ _parsed = lru_cache(maxsize=256)(mathml.parse)
 
 
 def _pieces(elements: Sequence[Element], room: float) -> Iterator[Block]:
-    """The parts between operators. One that is too wide is broken inside its longest brackets."""
+    """The parts between operators. One that is too wide is broken inside its longest brackets or fraction."""
     for run in mathml.split(elements, mathml.OPERATORS):
         piece = _set(tostring(mathml.element("math", run, display="block")))
-        rows = [one for one in run if one.tag == "mrow" and len(one)]
+        rows = [one for one in run if one.tag in ("mrow", "mfrac") and len(one)]
         if piece.width * _MIN_SCALE <= room or not rows:
             yield piece
         else:
             longest = max(rows, key=lambda row: len(list(row.iter())))
             at = run.index(longest)
-            yield from _pieces([*run[:at], *mathml.contents(longest), *run[at + 1 :]], room)
+            inside = mathml.contents(longest) if longest.tag == "mrow" else mathml.with_slash(longest)
+            yield from _pieces([*run[:at], *inside, *run[at + 1 :]], room)
 
 
 @lru_cache(maxsize=1024)
@@ -61,22 +63,26 @@ def _set(source: bytes) -> Block:
     root = fromstring(source)
     if mathml.nesting(root) > _MAX_NESTING:
         raise ValueError("The formula is nested too deeply.")
+    typed = mathml.plain_text(root)
     with _own_settings():
         foreign: dict[str, Text] = {}
         _leave_room_for_foreign_text(root, INK, foreign)
-        math = ziamath.Math(root, size=SIZE)
+        math = Math(root, size=SIZE)
         picture, box = math.svgxml(), math.node.bbox
     if not all(abs(side) < _MAX_LENGTH for side in (box.xmin, box.xmax, box.ymin, box.ymax)):
         raise ValueError("ziamath found no size for the formula.")
     left = max(0, -box.xmin)
     parts = [(left, box.ymax, shape) for shape in _shapes(picture, foreign)]
+    # Glyphs are only outlines. Unseen text lies over them, to be searched for, copied or read aloud.
+    font = Font(min(SIZE, (left + box.xmax) / (width_of(typed, Font(1)) or 1)))
+    parts.append((0, box.ymax, Text(0, 0, typed, font, UNSEEN)))
     return Block(left + box.xmax, box.ymax - box.ymin, parts, box.ymax)
 
 
 @contextmanager
 def _own_settings() -> Iterator[None]:
     """ziamath's settings are global, and the user's program may have its own."""
-    config: Any = ziamath.config
+    config: Any = ziamath_config
     fields, svg2, precision = dict(vars(config)), config.svg2, config.precision
     vars(config).update(vars(type(config)()))
     config.svg2, config.precision = True, 2
@@ -88,7 +94,7 @@ def _own_settings() -> Iterator[None]:
 
 
 def _leave_room_for_foreign_text(one: Element, colour: str, foreign: dict[str, Text]) -> None:
-    """Puts a box in place of each text that the font lacks, such as Chinese, and lists it by the box's fill."""
+    """Puts a box in place of each text that the font lacks, such as Chinese, and lists it by its fill."""
     colour = one.get("mathcolor", colour)
     if one.text and not all(map(_font().glyphindex, one.text)):
         foreign[mark := f"text{len(foreign)}"] = Text(0, 0, one.text, Font(1), colour)
@@ -101,7 +107,7 @@ def _leave_room_for_foreign_text(one: Element, colour: str, foreign: dict[str, T
 
 @cache
 def _font() -> Any:
-    return ziamath.Latex("x").font
+    return Latex("x").font
 
 
 def _shapes(picture: Element, foreign: dict[str, Text]) -> Iterator[Shape]:

@@ -20,7 +20,11 @@ def working(formula: Formula, sentence: str, room: float) -> list[Block]:
     lines = lines_of([*rule, *numbers], room)
     if len(lines) > 1:
         lines = [*lines_of(rule, room), *_indented(numbers, room)]
-    return [*lines, *_indented(definitions, room, 16), *[paragraph(sentence, SENTENCE, room)] * bool(sentence)]
+    return [
+        *lines,
+        *_indented(definitions, room, 16),
+        *[paragraph(sentence, SENTENCE, room)] * bool(sentence),
+    ]
 
 
 def _indented(blocks: list[Block], room: float, gap: float = 0) -> list[Block]:

@@ -32,9 +32,9 @@ def op_labels(op: Op) -> tuple[str, str]:
     return op.name, shorten(", ".join(shown + _keywords(op, constants_only=True)))
 
 
-def call_text(op: Op) -> str:
+def call_text(op: Op, most: int = 160) -> str:
     arguments = [_constant(arg) for arg in op.args[:_MAX_ITEMS]] + ["…"] * (len(op.args) > _MAX_ITEMS)
-    return shorten(f"{op.name}({', '.join(arguments + _keywords(op, constants_only=False))})")
+    return shorten(f"{op.name}({', '.join(arguments + _keywords(op, constants_only=False))})", most)
 
 
 def _keywords(op: Op, *, constants_only: bool) -> list[str]:

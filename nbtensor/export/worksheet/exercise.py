@@ -8,6 +8,7 @@ from torch import Tensor
 from nbtensor.common.elements import dense, readable, why_unreadable
 from nbtensor.common.reduced_code import GAP, ReducedCode
 from nbtensor.common.words import shape_text
+from nbtensor.explain.agreement import agrees, precision
 from nbtensor.recording import Op, Recording, Value
 from nbtensor.recording.graph import is_uninitialised
 from nbtensor.recording.shared_source import shared_source
@@ -45,10 +46,16 @@ class Exercise:
         self.inputs = [value for value in self.values if value.op is None]
         reached = [value for value in self.values if first in value.gradients]
         last = {value: parts[-1] for value in reached if (parts := value.gradients[first].contributions)}
-        #: The values whose gradients are asked for, in the order that the pass completes them.
-        self.asked = sorted(last, key=lambda value: (positions.get(last[value].op, 0), last[value].positions))
+        #: The values that the pass sent something to, in the order that it completes their gradients.
+        self.steps = sorted(last, key=lambda value: (positions.get(last[value].op, 0), last[value].positions))
         self.roots = [value for value in reached if value in self.run.roots]
         self._check()
+        #: The values whose gradients no student could work out from the page, each with the reason.
+        self.given = {value: why for value in self.steps if (why := self._why_given(value))}
+        self.asked = [value for value in self.steps if value not in self.given]
+        if not self.asked:
+            why = next(iter(self.given.values()), "no op sent one back")
+            raise ValueError(f"This tape has no gradient that could be worked out on a worksheet: {why}.")
 
     def gradient(self, value: Value) -> Tensor:
         return _numbers(value.gradients[self.run.index].total, value)
@@ -72,10 +79,27 @@ class Exercise:
             if source is not None and source.file not in libraries:
                 wanted.setdefault(source.file, []).append((source.line, shared.source(source).column))
         files = (ReducedCode(shared.lines(file), places).lines for file, places in wanted.items())
-        return list(filter(None, ([line for line in lines if line.strip() not in ("", GAP)] for lines in files)))
+        return list(
+            filter(None, ([line for line in lines if line.strip() not in ("", GAP)] for lines in files))
+        )
+
+    def _why_given(self, value: Value) -> str | None:
+        for op in self.users(value):
+            if op.kind != "torch" or op.overridden:
+                return f"{op.name} has a backward of its own"
+            if op.random_state is not None and not _shows_its_draw(op):
+                return f"it depends on what {op.name} drew at random"
+            if any(result.edited for result in op.outputs):
+                return f"the result of {op.name} was edited"
+        parts = [_numbers(part.data, value) for part in value.gradients[self.run.index].contributions]
+        if value in self.roots or agrees(
+            sum(parts[1:], parts[0]), self.gradient(value), parts, precision(value)
+        ):
+            return None
+        return "a hook, an edit or a use outside this program changed it"
 
     def _check(self) -> None:
-        if self.run.error or any(value.gradients[self.run.index].partial for value in self.asked):
+        if self.run.error or any(value.gradients[self.run.index].partial for value in self.steps):
             raise ValueError("A worksheet needs a whole backward pass, and this tape's first did not finish.")
         if self.recording.is_cut and self.run.source is None and not self.roots:
             raise ValueError("Recording stopped at max_ops, before the loss. Raise max_ops.")
@@ -85,7 +109,7 @@ class Exercise:
             if value.shape.numel() > MAX_ELEMENTS:
                 size = shape_text(value.shape)
                 too_large(f"{turn_name(value)} is {size}, and the limit is {MAX_ELEMENTS} elements")
-        if (blanks := sum(value.shape.numel() for value in self.asked)) > MAX_BLANKS:
+        if (blanks := sum(value.shape.numel() for value in self.steps)) > MAX_BLANKS:
             too_large(f"it has {blanks:,} numbers to work out, and the limit is {MAX_BLANKS:,}")
 
 
@@ -94,6 +118,11 @@ def too_large(why: str) -> NoReturn:
         f"This tape is too large for a worksheet: {why}. "
         'Record a smaller example, or make slides with tape.export(path, step="all", explain=True).'
     )
+
+
+def _shows_its_draw(op: Op) -> bool:
+    """Dropout's result shows its mask, except where its input was 0."""
+    return op.name.startswith("dropout") and bool(_numbers(op.inputs[0].data, op.inputs[0]).all())
 
 
 def _leading_to(last: Iterable[Op]) -> list[Op]:

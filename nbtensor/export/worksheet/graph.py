@@ -1,11 +1,9 @@
 """A worksheet's graph: with a numbered blank for each gradient, and filled in."""
 
-from nbtensor.export.blocks import Block, drawn
-from nbtensor.export.layout import CAPTION_HEIGHT, MARGIN
+from nbtensor.export.blocks import Block
 from nbtensor.export.moment import Moment, Reading
 from nbtensor.export.painter import Painter
 from nbtensor.export.picture import Link
-from nbtensor.export.shapes import moved
 from nbtensor.export.worksheet.exercise import Exercise, too_large
 from nbtensor.view.scene import build_scene
 from nbtensor.view.schema import Scene, Value
@@ -25,11 +23,11 @@ class _Blank(_Filled):
     def __init__(self, painter: Painter, exercise: Exercise) -> None:
         super().__init__(painter, exercise)
         self._questions = {value.index: number for number, value in enumerate(exercise.asked, 1)}
-        self._roots = {value.index for value in exercise.roots}
+        self._given = {value.index for value in (*exercise.roots, *exercise.given)}
 
     def reading(self, value: Value, role: str) -> Reading:
         question = self._questions.get(value["index"])
-        if role == "data" or (role == "gradient" and not question and value["index"] in self._roots):
+        if role == "data" or (role == "gradient" and not question and value["index"] in self._given):
             return super().reading(value, role)
         return Reading(role, False, question=question)
 
@@ -40,13 +38,7 @@ class _Blank(_Filled):
 def graphs(exercise: Exercise, aspect: float) -> tuple[Block, Block]:
     """The blank one and the filled one, in one layout that suits a space of this width over height."""
     painter = Painter(exercise.recording, _scene(exercise), aspect)
-    left, top = MARGIN - 4, MARGIN + CAPTION_HEIGHT - 12
-    size = painter.layout.width - 2 * left, painter.height - top
-    blank, filled = (
-        drawn(*size, (moved(shape, -left, -top, 1) for shape in painter.graph(kind(painter, exercise))))
-        for kind in (_Blank, _Filled)
-    )
-    return blank, filled
+    return painter.graph(_Blank(painter, exercise)), painter.graph(_Filled(painter, exercise))
 
 
 def _scene(exercise: Exercise) -> Scene:

@@ -2,11 +2,11 @@
 
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 
 from torch import Tensor
 
-from nbtensor.common.words import first_few, shape_text, shorten
+from nbtensor.common.words import first_few, shorten
 from nbtensor.explain.explain import explain
 from nbtensor.explain.names import Names
 from nbtensor.export.blocks import Block, beside, drawn, label, lines_of, paragraph, stacked, wrapped
@@ -29,10 +29,11 @@ TITLE_TEXT = "Backpropagation by hand"
 _TASK = (
     "The forward pass of this program has run. Work out its backward pass: fill in each numbered gradient, "
     "in order, to two or three significant digits. A gradient has the shape of its value, and a value that "
-    "was used several times gets the sum of what comes back from each use."
+    "was used several times gets the sum of what comes back from each use. A vector is written as a row."
 )
 _KEY_NOTE = (
-    "These are torch's own gradients. Working from the rounded numbers may change the last digit. "
+    "These are torch's own gradients. Working from the rounded numbers may change the last digit, and torch "
+    "may give 1e-8 or so where the exact answer is 0. "
     "In each rule, the gradient from above is orange, and what the op itself supplies is blue."
 )
 _LARGE, _HEADING = Font(24, "DejaVuSans-Bold"), Font(16, "DejaVuSans-Bold")
@@ -46,11 +47,16 @@ def worksheet_pages(exercise: Exercise, jacobians: Jacobians) -> list[Drawing]:
     blank, filled = graphs(exercise, WIDTH / (HEIGHT - 140))
     name = beside([label("Name", SENTENCE, MUTED), _line(220, 14, EDGE)], 8)
     title = Block(WIDTH, 36, [(0, 0, label(TITLE_TEXT, _LARGE)), (WIDTH - name.width, 11, name)])
-    opening: list[Group] = [[title, paragraph(_TASK, SENTENCE, WIDTH)], *_program(exercise), *_given(exercise)]
-    questions = [_question(exercise, *pair) for pair in enumerate(exercise.asked, 1)]
+    opening: list[Group] = [
+        [title, paragraph(_TASK, SENTENCE, WIDTH)],
+        *_program(exercise),
+        *_forward(exercise),
+    ]
     key: list[Group] = [[label("Answer key", _LARGE), paragraph(_KEY_NOTE, SENTENCE, WIDTH)]]
     return [
-        *pages("Exercise", [*opening, _graph(blank, opening), *_headed("Backward pass", questions)]),
+        *pages(
+            "Exercise", [*opening, _graph(blank, opening), *_headed("Backward pass", _backward(exercise))]
+        ),
         *pages("Answer key", [*key, _graph(filled, key, 0), *_answers(exercise, jacobians)]),
     ]
 
@@ -79,20 +85,37 @@ def _code(lines: list[str]) -> Group:
     return [*blocks, Block(0, 0)]
 
 
-def _given(exercise: Exercise) -> list[Group]:
+def _forward(exercise: Exercise) -> list[Group]:
     def entries(values: list[Value]) -> list[Group]:
-        return [[line] for line in lines_of([_entry(exercise, value) for value in values], WIDTH, 26)]
+        return [[line] for line in lines_of([_entry(exercise, value) for value in values], WIDTH, 24)]
 
-    results = [value for value in exercise.values if value.op]
+    used = {value for op in exercise.ops for value in op.inputs}
+    results = [value for value in exercise.values if value.op and (value in used or value.kind != "buffer")]
     return [*_headed("Inputs", entries(exercise.inputs)), *_headed("Forward pass", entries(results))]
 
 
 def _entry(exercise: Exercise, value: Value) -> Block:
-    data, name = exercise.data(value), shorten(turn_name(value))
-    table = label("not yet set", LABEL, MUTED) if data is None else tables.numbers(data, WIDTH)
-    lines = [label(name, TITLE), *([label(call_text(value.op), LABEL, MUTED)] if value.op else [])]
-    entry = stacked([*lines, table.indented(0)], 2)
-    return Block(entry.width, entry.height, entry.parts)
+    data = exercise.data(value)
+    table = label("not yet set", LABEL, MUTED) if data is None else tables.given(data, WIDTH)
+    lines = [paragraph(_name(value), TITLE, WIDTH)]
+    if op := value.op:
+        which = f"[{op.outputs.index(value)}]" * (sum(one.previous is None for one in op.outputs) > 1)
+        lines.append(paragraph(_call(op) + which, LABEL, max(table.width, WIDTH / 2), MUTED))
+    return stacked([*lines, table], 2)
+
+
+def _name(value: Value) -> str:
+    """A write in place keeps its tensor's name, so it is numbered as on its card."""
+    writes, state = 0, value
+    while state.previous is not None:
+        writes, state = writes + 1, state.previous
+    return shorten(turn_name(value)) + f" (write {writes})" * bool(writes)
+
+
+def _call(op: Op) -> str:
+    """With its `eps` even where that is the default, which nobody knows by heart."""
+    call, eps = call_text(op, most=1000), op.kwargs.get("eps")
+    return f"{call[:-1]}, eps={eps:g})" if isinstance(eps, float) and "eps=" not in call else call
 
 
 def _graph(graph: Block, before: list[Group], squeeze: float = _SQUEEZE) -> Group:
@@ -116,37 +139,54 @@ def _numbered(number: int, blocks: list[Block]) -> Group:
 
 
 def _result_of(op: Op) -> str:
-    return shorten(turn_name(op.outputs[0]))
+    return _name(op.outputs[0])
 
 
-def _question(exercise: Exercise, number: int, value: Value) -> Group:
+def _backward(exercise: Exercise) -> list[Group]:
+    def known(value: Value, gradient: Tensor) -> Block:
+        return _equation(exercise, value, lambda width: tables.given(gradient, width - 90))
+
+    groups: list[Group] = [
+        [beside([label("Start from", SENTENCE), known(root, exercise.seed(root))], 10)]
+        for root in exercise.roots
+    ]
+    for value in exercise.steps:
+        if why := exercise.given.get(value):
+            reason = paragraph(f"Given, since {why}:", SENTENCE, WIDTH - _INDENT)
+            groups.append([one.indented(_INDENT) for one in (reason, known(value, exercise.gradient(value)))])
+        else:
+            groups.append(_question(exercise, value))
+    return groups
+
+
+def _question(exercise: Exercise, value: Value) -> Group:
+    """What used the value, and lines to work on, which end beside the blank if there is room."""
     room, users = WIDTH - _INDENT, exercise.users(value)
     blank = _equation(exercise, value, lambda width: tables.blanks(tuple(value.shape), width))
-    hint = f"{shorten(turn_name(value))} ({shape_text(value.shape)}) went into {first_few([_result_of(op) for op in users], 6)}."
-    lines = min(len(users), 4) * (1 if value.shape.numel() == 1 else 2) + 1
-    blocks = [paragraph(hint, SENTENCE, room), *[_line(room, _RULED - LINE_GAP, OUTLINE)] * lines, Block(0, 0), blank]
-    seeds = _seeds(exercise) if number == 1 else []
-    return [*seeds, *_numbered(number, blocks)]
-
-
-def _seeds(exercise: Exercise) -> list[Block]:
-    def start(root: Value) -> Block:
-        seed = _equation(exercise, root, lambda width: tables.numbers(exercise.seed(root), width - 90))
-        return beside([label("Start from", SENTENCE), seed], 10)
-
-    return [*map(start, exercise.roots), Block(0, 4)]
+    uses = first_few([_result_of(op) for op in users], 6)
+    hint = paragraph(f"From {uses} back to {_name(value)}", SENTENCE, room)
+    count = min(len(users), 3) * (1 if value.shape.numel() == 1 else 2)
+    if (left := room - blank.width - 20) < room / 3:
+        lines = [_line(room, _RULED - LINE_GAP, OUTLINE)] * count
+        return _numbered(exercise.asked.index(value) + 1, [hint, *lines, Block(0, 0), blank])
+    ruled = stacked([_line(left, _RULED, OUTLINE)] * max(count, round(blank.height / _RULED)))
+    height = max(ruled.height, blank.height)
+    parts = [(0, height - ruled.height, ruled), (room - blank.width, height - blank.height, blank)]
+    return _numbered(exercise.asked.index(value) + 1, [hint, Block(room, height, parts)])
 
 
 def _answers(exercise: Exercise, jacobians: Jacobians) -> Iterator[Group]:
     explained = cache(lambda op: explain(op, exercise.run.index, jacobians))
     room = WIDTH - _INDENT
     for number, value in enumerate(exercise.asked, 1):
-        blocks = [_equation(exercise, value, lambda width: tables.numbers(exercise.gradient(value), width))]
+        blocks = [_equation(exercise, value, partial(tables.numbers, exercise.gradient(value)))]
         users = exercise.users(value)
         for op in users:
             for term in explained(op).terms:
                 if term.input is value:
-                    heading = paragraph(f"Through {_result_of(op)}: {call_text(op)}", LABEL, room, MUTED)
+                    heading = paragraph(
+                        f"From {_result_of(op)}, the result of {_call(op)}", LABEL, room, MUTED
+                    )
                     first, *rest = working(term.formula, term.text, room)
                     blocks += stacked([heading, first], LINE_GAP), *rest
         for total in explained(users[-1]).sums:

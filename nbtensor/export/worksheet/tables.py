@@ -16,10 +16,21 @@ from nbtensor.view.numbers import encode_all
 _BLANK_WIDTH, _BLANK_HEIGHT, _ROW_HEIGHT = 64, 28, 20
 #: Cells are made this narrow before a row goes on in a second grid.
 _MIN_BLANK_WIDTH = 48
+_GIVEN_DIGITS, _TYPED_DIGITS = 4, 6
 
 
-def numbers(tensor: Tensor, room: float) -> Block:
-    cells = [format_number(number) for number in encode_all(tensor.reshape(-1))]
+def given(tensor: Tensor, room: float) -> Block:
+    """Numbers to work from: as they were typed if that took few digits, else one more than an answer has."""
+    elements = tensor.reshape(-1)
+    if not tensor.is_floating_point():
+        return numbers(tensor, room, _GIVEN_DIGITS)
+    typed = elements.new_tensor([float(f"{number:.{_TYPED_DIGITS}g}") for number in elements.tolist()])
+    is_typed = tensor.dtype.itemsize > 2 and typed.equal(elements)
+    return numbers(tensor, room, _TYPED_DIGITS if is_typed else _GIVEN_DIGITS)
+
+
+def numbers(tensor: Tensor, room: float, digits: int = 3) -> Block:
+    cells = [format_number(number, digits) for number in encode_all(tensor.reshape(-1))]
     width = max((width_of(cell, NUMBER) for cell in cells), default=0) + 12
     return _grids(tuple(tensor.shape), cells, width, _ROW_HEIGHT, room)
 
@@ -53,5 +64,7 @@ def _grid(rows: list[list[str]], width: float, height: float) -> Block:
     shapes: list[Shape] = list(empty_grid(area, len(rows), len(rows[0])))
     for row, cells in enumerate(rows):
         y = (row + 0.5) * height + 4.5
-        shapes += (Text((at + 1) * width - 6, y, text, NUMBER, INK, "end") for at, text in enumerate(cells) if text)
+        shapes += (
+            Text((at + 1) * width - 6, y, text, NUMBER, INK, "end") for at, text in enumerate(cells) if text
+        )
     return drawn(area.width, area.height, shapes, area.height / 2 + 4.5)
