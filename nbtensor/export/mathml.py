@@ -100,10 +100,8 @@ def _tidied(old: Element) -> Element:
         return element(
             "mtable", children, **({"columnspacing": "0.6em", "columnalign": "right"} | old.attrib)
         )
-    if old.tag == "munder" and _sign(children[0]) in (
-        "∑",
-        "∏",
-    ):  # words below it would overlap its neighbours
+    # Words under the sign would overlap its neighbours.
+    if old.tag == "munder" and _sign(children[0]) in ("∑", "∏"):
         return element("msub", children)
     if old.tag not in _ROWS:
         return element(old.tag, children, **old.attrib)

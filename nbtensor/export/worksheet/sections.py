@@ -47,16 +47,16 @@ def worksheet_pages(exercise: Exercise, jacobians: Jacobians) -> list[Drawing]:
     blank, filled = graphs(exercise, WIDTH / (HEIGHT - 140))
     name = beside([label("Name", SENTENCE, MUTED), _line(220, 14, EDGE)], 8)
     title = Block(WIDTH, 36, [(0, 0, label(TITLE_TEXT, _LARGE)), (WIDTH - name.width, 11, name)])
-    opening: list[Group] = [
-        [title, paragraph(_TASK, SENTENCE, WIDTH)],
-        *_program(exercise),
-        *_forward(exercise),
-    ]
+    opening: list[Group] = [[title, paragraph(_TASK, SENTENCE, WIDTH)], *_program(exercise)]
+    forward, backward = _forward(exercise), _headed("Backward pass", _backward(exercise))
+    # The graph goes after the numbers, unless putting it before them saves a page.
+    orders = (
+        [*opening, *forward, _graph(blank, [*opening, *forward]), *backward],
+        [*opening, _graph(blank, opening), *forward, *backward],
+    )
     key: list[Group] = [[label("Answer key", _LARGE), paragraph(_KEY_NOTE, SENTENCE, WIDTH)]]
     return [
-        *pages(
-            "Exercise", [*opening, _graph(blank, opening), *_headed("Backward pass", _backward(exercise))]
-        ),
+        *min((pages("Exercise", order) for order in orders), key=len),
         *pages("Answer key", [*key, _graph(filled, key, 0), *_answers(exercise, jacobians)]),
     ]
 
@@ -146,17 +146,15 @@ def _backward(exercise: Exercise) -> list[Group]:
     def known(value: Value, gradient: Tensor) -> Block:
         return _equation(exercise, value, lambda width: tables.given(gradient, width - 90))
 
-    groups: list[Group] = [
-        [beside([label("Start from", SENTENCE), known(root, exercise.seed(root))], 10)]
-        for root in exercise.roots
-    ]
+    seeds = [beside([label("Start from", SENTENCE), known(root, exercise.seed(root))], 10) for root in exercise.roots]
+    groups: list[Group] = []
     for value in exercise.steps:
         if why := exercise.given.get(value):
             reason = paragraph(f"Given, since {why}:", SENTENCE, WIDTH - _INDENT)
             groups.append([one.indented(_INDENT) for one in (reason, known(value, exercise.gradient(value)))])
         else:
             groups.append(_question(exercise, value))
-    return groups
+    return [[*seeds, Block(0, 4), *groups[0]], *groups[1:]]
 
 
 def _question(exercise: Exercise, value: Value) -> Group:
