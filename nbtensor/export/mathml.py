@@ -102,6 +102,7 @@ def _tidied(old: Element) -> Element:
         )
     # Words under the sign would overlap its neighbours.
     if old.tag == "munder" and _sign(children[0]) in ("∑", "∏"):
+        children[0].set("movablelimits", "false")
         return element("msub", children)
     if old.tag not in _ROWS:
         return element(old.tag, children, **old.attrib)

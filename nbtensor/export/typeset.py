@@ -32,12 +32,14 @@ _MIN_SCALE = 0.85
 def typeset(latex: str, room: float) -> list[Block]:
     """A block for each side of an equation, none wider than `room`. One that cannot be set stays LaTeX."""
     try:
-        return [
-            stacked(lines_of(_pieces(side, room), room), LINE_GAP)
-            for side in mathml.split(_parsed(latex), mathml.RELATIONS)
-        ]
+        return strictly_typeset(latex, room)
     except Exception:  # a user's own rule may hold anything, and neither library has errors of one kind
         return [paragraph(uncoloured(latex).removeprefix("{}"), NUMBER, room)]
+
+
+def strictly_typeset(latex: str, room: float) -> list[Block]:
+    sides = mathml.split(_parsed(latex), mathml.RELATIONS)
+    return [stacked(lines_of(_pieces(side, room), room), LINE_GAP) for side in sides]
 
 
 _parsed = lru_cache(maxsize=256)(mathml.parse)

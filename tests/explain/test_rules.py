@@ -17,6 +17,7 @@ from nbtensor.common.torch_versions import CLAMP_PASSES_ON_BOUND
 from nbtensor.explain import explain as explaining
 from nbtensor.explain.arguments import ORDERS
 from nbtensor.explain.rules import RULES
+from nbtensor.export.typeset import strictly_typeset
 
 from .reader import Unreadable, read
 from .samples import DATABASE, OWN
@@ -80,6 +81,7 @@ class Checked:
     agreed: set = field(default_factory=set)
     read: set = field(default_factory=set)
     latex: set = field(default_factory=set)
+    formulas: set = field(default_factory=set)
 
 
 def record(run, leaves):
@@ -189,6 +191,7 @@ def check(run, leaves, checked):
         explanation, terms = explain_unguarded(op)
         name = op.name if op.name in RULES else op.name.removesuffix("_")
         checked.latex.add(explanation.latex)
+        checked.formulas |= {part.formula for part in (*explanation.terms, *explanation.sums)}
         for term, outcomes in terms:
             claimed = name in RULES and not UNCLAIMED.get(name, lambda *_: False)(op, term)
             assert term.closed_form or not claimed, f"{op} {op.args} {op.kwargs}: {term.reason}"
@@ -266,3 +269,14 @@ def test_the_checker_rejects_a_faulty_rule(fault, monkeypatch):
 
 def test_every_formula_parses_in_strict_katex(katex_errors):
     assert katex_errors(everything("latex")) == []
+
+
+def test_every_formula_can_be_set_in_print():
+    """Of those that differ only in their digits and their matrices, the shortest stands for all."""
+    formulas = everything("formulas")
+    lines = {line for one in formulas for line in (one.rule, f"{{}}= {one.numbers}", *one.where)}
+    varying = r"\\begin\{bmatrix\}.*?\\end\{bmatrix\}|\[[\d ]+(\\times[\d ]+)*\]|-?[\d.]+"
+    kinds = {re.sub(varying, "0", line): line for line in sorted(lines, key=lambda s: (-len(s), s))}
+    for line in kinds.values():
+        shapes = [shape for block in strictly_typeset(line, 600) for shape in block.shapes()]
+        assert shapes and not any("\\" in getattr(shape, "text", "") for shape in shapes), line

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import os
 from xml.etree import ElementTree
 
@@ -79,12 +80,12 @@ def test_a_sum_that_the_tape_did_not_keep_only_counts_its_terms():
 
 
 def test_depth_unfolds_modules_and_tensors_have_heat_maps():
-    model, x = nn.Sequential(nn.Linear(3, 6), nn.Tanh()), torch.randn(5, 3)
+    model, x = nn.Sequential(nn.Linear(3, 7), nn.Tanh()), torch.randn(8, 3)
     with nt.GradientTape() as tape:
         model(x).sum().backward()
     folded, opened = (exported(tape, "svg", depth=depth) for depth in (0, 1))
     assert "2 ops" in svg_words(folded) and "tanh" not in svg_words(folded)
-    assert {"tanh", "model.0.weight", "6 × 3"} <= set(svg_words(opened))
+    assert {"tanh", "model.0.weight", "7 × 3"} <= set(svg_words(opened))
     # x has no gradient. The weight, the bias and two results have, and two contributions are on their way.
     assert len(ElementTree.fromstring(opened).findall(f"{SVG}image")) == 1 + 2 * 4 + 2
 
@@ -96,6 +97,28 @@ def test_a_few_numbers_are_written_out(format):
         (w @ torch.tensor([0.25, 7.0])).sum().backward()
     said = " ".join(words(tape, format).split())
     assert all(numbers in said for numbers in ("1.5 -2 30 4", "0.25 7 0.25 7", "-13.6 35.5"))
+
+
+@pytest.mark.parametrize("shape", [(6, 6), (1, 6), (6,), (6, 1)])
+def test_a_small_tensor_has_a_line_of_numbers_for_each_row(shape):
+    w = torch.arange(1.0, 37)[: math.prod(shape)].reshape(shape).requires_grad_()
+    with nt.GradientTape() as tape:
+        (w**2).sum().backward()
+    content = exported(tape, "svg")
+    lines = [line.split() for line in svg_words(content)]
+    for row in (*torch.atleast_2d(w), *torch.atleast_2d(w.grad)):
+        assert [f"{number:g}" for number in row.tolist()] in lines
+    assert b"<image" not in content and b"White is 0" not in content
+
+
+def test_heat_maps_have_a_key_and_a_row_is_a_strip():
+    w = torch.tensor([3.0, -3.0] * 20, requires_grad=True)
+    with nt.GradientTape() as tape:
+        w.dot(w.detach() * 2).backward()
+    content = exported(tape, "svg")
+    assert {"±3", "±6", "value  −", "gradient  −"} <= set(svg_words(content))
+    first = ElementTree.fromstring(content).find(f"{SVG}image")
+    assert float(first.get("width")) > 3 * float(first.get("height"))
 
 
 def test_faults_are_marked():
@@ -198,6 +221,8 @@ def test_a_loaded_tape_exports_like_the_original_to_any_place(tape, tmp_path, me
         ("a.svg", {"step": []}, "not 0"),
         ("a.svg", {"step": [0] * 2001}, "2,000 pictures"),
         ("a.svg", {"depth": -1}, "depth must be"),
+        ("a.svg", {"explain": "yes"}, "explain must be True or False"),
+        ("a.dot", {"explain": True}, "Graphviz cannot set formulas"),
     ],
 )
 def test_a_wrong_argument_is_named_and_nothing_is_written(tape, tmp_path, name, options, cause):

@@ -17,6 +17,15 @@ from nbtensor.view.sources import library_files
 
 #: Past these, nobody would work it by hand, and the graph would be too small to read.
 MAX_OPS, MAX_ELEMENTS, MAX_BLANKS = 60, 100, 1000
+#: These are random only through a rate of dropout, which is their first float.
+_WITH_DROPOUT = (
+    "rnn_tanh",
+    "rnn_relu",
+    "lstm",
+    "gru",
+    "scaled_dot_product_attention",
+    "multi_head_attention_forward",
+)
 
 
 class Exercise:
@@ -87,8 +96,8 @@ class Exercise:
         for op in self.users(value):
             if op.kind != "torch" or op.overridden:
                 return f"{op.name} has a backward of its own"
-            if op.random_state is not None and not _shows_its_draw(op):
-                return f"it depends on what {op.name} drew at random"
+            if _hides_a_draw(op):
+                return f"it can depend on what {op.name} drew at random"
             if any(result.edited for result in op.outputs):
                 return f"the result of {op.name} was edited"
         parts = [_numbers(part.data, value) for part in value.gradients[self.run.index].contributions]
@@ -120,9 +129,16 @@ def too_large(why: str) -> NoReturn:
     )
 
 
-def _shows_its_draw(op: Op) -> bool:
-    """Dropout's result shows its mask, except where its input was 0."""
-    return op.name.startswith("dropout") and bool(_numbers(op.inputs[0].data, op.inputs[0]).all())
+def _hides_a_draw(op: Op) -> bool:
+    """Whether its backward can depend on random numbers that its inputs and its result do not show."""
+    if op.random_state is None or op.kwargs.get("training") is False:
+        return False
+    if op.name.startswith("dropout"):  # its result shows the mask, except where its input was 0
+        return not _numbers(op.inputs[0].data, op.inputs[0]).all()
+    if op.name in _WITH_DROPOUT:
+        rates = (argument for argument in op.args if isinstance(argument, float))
+        return bool(op.kwargs.get("dropout_p", next(rates, 0)))
+    return True
 
 
 def _leading_to(last: Iterable[Op]) -> list[Op]:
@@ -136,7 +152,7 @@ def _leading_to(last: Iterable[Op]) -> list[Op]:
 
 
 def _numbers(tensor: Tensor | None, value: Value) -> Tensor:
-    if tensor is None or why_unreadable(tensor):
+    if tensor is None or why_unreadable(tensor) not in (None, "empty"):
         raise ValueError(
             f"A worksheet needs every number, and this tape lacks those of {turn_name(value)}. "
             "Record it with nt.GradientTape, on real tensors and with a larger max_bytes."

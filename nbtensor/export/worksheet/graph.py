@@ -43,20 +43,17 @@ def graphs(exercise: Exercise, aspect: float) -> tuple[Block, Block]:
 
 def _scene(exercise: Exercise) -> Scene:
     """Just the exercise's ops and their inputs, with every fold around them open."""
-    ops, values = {op.index for op in exercise.ops}, {value.index for value in exercise.inputs}
+    ops = {op.index for op in exercise.ops}
     opened = [*(f"op{index}" for index in ops), f"pass{exercise.run.index}"]
     scene = build_scene(exercise.recording, opened=opened, explain=())
-    nodes = [
-        node
-        for node in scene["nodes"]
-        if (node["op"] in ops if "op" in node else not values.isdisjoint(node["values"]))
-    ]
-    if not ops <= {node.get("op") for node in nodes}:
+    ids = {f"op{index}" for index in ops}
+    if not ids <= {node["id"] for node in scene["nodes"]}:
         too_large("the ops of its first backward pass cannot all be drawn among its others")
-    ids = {node["id"] for node in nodes}
+    leaves = {node["id"] for node in scene["nodes"] if "op" not in node}
+    ids |= leaves & {edge["source"] for edge in scene["edges"] if edge["target"] in ids}
     return {
         **scene,
-        "nodes": nodes,
+        "nodes": [node for node in scene["nodes"] if node["id"] in ids],
         "folds": [fold for fold in scene["folds"] if any(fold["first"] <= op <= fold["last"] for op in ops)],
         "edges": [edge for edge in scene["edges"] if {edge["source"], edge["target"]} <= ids],
         "values": {key: {**value, "tangent": None} for key, value in scene["values"].items()},

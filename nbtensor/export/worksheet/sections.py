@@ -146,7 +146,10 @@ def _backward(exercise: Exercise) -> list[Group]:
     def known(value: Value, gradient: Tensor) -> Block:
         return _equation(exercise, value, lambda width: tables.given(gradient, width - 90))
 
-    seeds = [beside([label("Start from", SENTENCE), known(root, exercise.seed(root))], 10) for root in exercise.roots]
+    seeds = [
+        beside([label("Start from", SENTENCE), known(root, exercise.seed(root))], 10)
+        for root in exercise.roots
+    ]
     groups: list[Group] = []
     for value in exercise.steps:
         if why := exercise.given.get(value):
