@@ -8,6 +8,7 @@ from typing import IO
 from nbtensor.export.dot import dot_text
 from nbtensor.export.page import page_text
 from nbtensor.export.painter import Painter
+from nbtensor.export.shapes import Drawing
 from nbtensor.export.svg import svg_text
 from nbtensor.recording import Recording
 from nbtensor.reports.text import summary
@@ -16,7 +17,7 @@ from nbtensor.view.options import viewer_options
 from nbtensor.view.quiz import as_quiz
 from nbtensor.view.saved.bundle import for_file
 from nbtensor.view.scene import build_scene
-from nbtensor.view.schema import Json
+from nbtensor.view.schema import Json, Scene
 
 
 @dataclass
@@ -27,6 +28,8 @@ class ExportJob:
     depth: int | None = None
     explainer: Explainer = field(default_factory=Explainer)
     quiz: bool = False
+    #: Whether each picture is a slide with its step's rule.
+    explain: bool = False
 
     @cached_property
     def bundle(self) -> Json:
@@ -34,7 +37,18 @@ class ExportJob:
 
     @cached_property
     def painter(self) -> Painter:
-        return Painter(self.recording, build_scene(self.recording, depth=self.depth, explain=()))
+        return Painter(self.recording, self._scene())
+
+    @cached_property
+    def draw(self) -> Callable[[int], Drawing]:
+        if not self.explain:
+            return self.painter.draw
+        from nbtensor.export.slides import Slides  # loads the typesetter
+
+        return Slides(self.recording, self._scene(), self.explainer).draw
+
+    def _scene(self) -> Scene:
+        return build_scene(self.recording, depth=self.depth, explain=())
 
 
 @dataclass(frozen=True)
@@ -45,7 +59,7 @@ class Format:
 
 
 def _svg(job: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
-    file.write(svg_text(job.painter.draw(steps[0])).encode())
+    file.write(svg_text(job.draw(steps[0])).encode())
 
 
 def _dot(job: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
@@ -53,7 +67,8 @@ def _dot(job: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
 
 
 def _html(job: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
-    options = viewer_options(len(job.recording.steps), step=steps[0], tab=None, precision=None)
+    tab = "Chain rule" if job.explain and not job.quiz else None
+    options = viewer_options(len(job.recording.steps), step=steps[0], tab=tab, precision=None)
     if job.quiz:
         options = as_quiz(options, job.recording, job.depth, job.explainer)
     file.write(page_text(summary(job.recording), {**job.bundle, "options": options}).encode())
@@ -62,13 +77,13 @@ def _html(job: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
 def _png(job: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
     from nbtensor.export.figure import write_png
 
-    write_png(job.painter.draw(steps[0]), file)
+    write_png(job.draw(steps[0]), file)
 
 
 def _pdf(job: ExportJob, steps: Sequence[int], file: IO[bytes]) -> None:
     from nbtensor.export.figure import write_pdf
 
-    write_pdf(map(job.painter.draw, steps), file)
+    write_pdf(map(job.draw, steps), file)
 
 
 FORMATS = {
