@@ -48,10 +48,10 @@ class ComparisonReport:
 
 
 def compare(a: Tape, b: Tape, *, rtol: float | None = None, atol: float | None = None) -> ComparisonReport:
-    """Pair the ops of two tapes, and list the values and gradients that differ by more than rounding.
+    """Pair the ops of two tapes, and list the values, gradients and tangents that differ beyond rounding.
 
     Elements agree within `atol + rtol * |a|`. By default `rtol` suits the coarsest dtype that went into a
-    tensor, and `atol` is `rtol` times the typical size of its elements. `rtol=0` asks for equal numbers.
+    tensor, and `atol` is `rtol` times the largest element that differs. `rtol=0` asks for equality.
     """
     for name, tape in ("a", a), ("b", b):
         if not isinstance(tape, Tape):

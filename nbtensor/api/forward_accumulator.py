@@ -18,6 +18,7 @@ from nbtensor.capture import Function, State, Watched, as_one_op
 from nbtensor.common.interrupts import always_exits
 from nbtensor.common.torch_state import torch_function_off, unobserved
 from nbtensor.recording import Step
+from nbtensor.recording.timeline import NO_TANGENTS
 
 _JVP = Function("jvp", "nbtensor.ForwardAccumulator.jvp", "opaque")
 
@@ -66,7 +67,7 @@ class ForwardAccumulator(BlockTape):
             try:
                 self._sweep()
             except Exception as failure:  # only `jvp` may raise it: the tensor asked for may be fine
-                self._recording.add_note(f"There are no tangents to show. {failure}")
+                self._recording.add_note(f"{NO_TANGENTS} {failure}")
 
     def _prepare(self) -> None:
         self._enclosing = [recorder.watched for recorder in differentiating_recorders()]

@@ -20,6 +20,8 @@ GradReader = Literal["", "clip", "zero_grad"]
 
 #: How the note starts that a tape gets when it reaches `max_ops`. Saved tapes are known by these words too.
 STOPPED = "Recording stopped after"
+#: How the note starts that a tape gets when forward mode fails.
+NO_TANGENTS = "There are no tangents to show."
 
 
 @dataclass(frozen=True, slots=True)

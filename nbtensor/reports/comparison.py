@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from nbtensor.checks.compare.closeness import Distance
-from nbtensor.checks.compare.differences import NOT_KEPT, SKETCHED, Difference, Outcome
+from nbtensor.checks.compare.differences import FORWARD_MODE_FAILED, NOT_KEPT, SKETCHED, Difference, Outcome
 from nbtensor.common.elements import dense, ordered
 from nbtensor.common.words import capitalised, counted, first_few, number_text, shorten
 from nbtensor.recording import Op, Source
@@ -41,7 +41,10 @@ def pictures(difference: Difference | None) -> dict[str, Any] | None:
     if difference is None or difference.distance is None or not (difference.a and difference.b):
         return None
     index, values = difference.pass_index, (difference.a, difference.b)
-    sides = [value.data if index is None else value.gradients[index].total for value in values]
+    if difference.kind == "tangent":
+        sides = [value.tangent for value in values]
+    else:
+        sides = [value.data if index is None else value.gradients[index].total for value in values]
     matrices = [_matrix(side) for side in sides if side is not None and side.numel() > 1]
     if len(matrices) < 2:
         return None
@@ -64,7 +67,9 @@ def _matrix(tensor: Tensor) -> Any:
 
 
 def _agreement(outcome: Outcome) -> tuple[str, str]:
-    compared = f"{counted(outcome.values, 'value')} and {counted(outcome.gradients, 'gradient')}"
+    counts = [counted(outcome.values, "value"), counted(outcome.gradients, "gradient")]
+    counts += [counted(outcome.tangents, "tangent")] if outcome.tangents else []
+    compared = f"{', '.join(counts[:-1])} and {counts[-1]}"
     if outcome.unchecked:
         return "The tapes could not be compared in full", "What they hold shows no difference."
     if (furthest := outcome.furthest_apart) is None or furthest.relative is None:
@@ -79,7 +84,7 @@ def _agreement(outcome: Outcome) -> tuple[str, str]:
 def _subject(difference: Difference) -> str:
     name = shorten(difference.name, 60)
     later = f" in backward pass {difference.pass_index + 1}" if difference.pass_index else ""
-    return f"the gradient of {name}{later}" if difference.kind == "gradient" else name
+    return f"the {difference.kind} of {name}{later}" if difference.kind in ("gradient", "tangent") else name
 
 
 def _detail(difference: Difference) -> str:
@@ -172,6 +177,8 @@ def _notes(outcome: Outcome) -> Iterator[str]:
     if outcome.cut:
         tapes = "Both tapes" if len(outcome.cut) == 2 else f"Tape {outcome.cut}"
         yield f"{tapes} stopped recording at max_ops, so what came later was not compared. Raise max_ops."
+    if any(pair.detail == FORWARD_MODE_FAILED for pair in outcome.unchecked):
+        yield "Forward mode failed on a tape, so no tangents were compared. Its jvp raises the cause."
     if names := [_subject(pair) for pair in outcome.unchecked if pair.detail == SKETCHED]:
         yield (
             f"Past max_bytes, so compared by statistics alone: {first_few(names)}. "

@@ -278,3 +278,38 @@ def test_outputs_are_paired_by_name_where_only_one_side_wrote_to_a_base():
         return tape
 
     assert nt.compare(run(torch.zeros(1, 3)[0]), run(torch.zeros(3))).differences == []
+
+
+def swept(tangent, function=torch.sin):
+    x = torch.tensor([1.0, 2.0])
+    with nt.ForwardAccumulator(x, tangent) as tape:
+        y = function(x)  # noqa: F841
+    return tape
+
+
+def test_tangents_are_compared(tmp_path):
+    same = nt.compare(swept([1.0, 0.0]), swept([1.0, 0.0]))
+    assert same.ok and "2 values, 0 gradients and 2 tangents are equal" in repr(same)
+
+    swept([1.0, 3.0]).save(tmp_path / "b.nbtape")
+    report = nt.compare(swept([1.0, 0.0]), nt.load(tmp_path / "b.nbtape"))
+    assert [(found.kind, found.name) for found in report.differences] == [("tangent", "x"), ("tangent", "y")]
+    assert report.differences[1].largest == pytest.approx(3 * abs(math.cos(2)))
+    assert "first differ at the tangent of x" in repr(report)
+    assert "the tangent of x" in report._repr_html_()
+
+
+def test_a_tangent_that_only_one_tape_has_is_a_difference():
+    x = torch.tensor([1.0, 2.0])
+    with nt.GradientTape() as plain:
+        x.sin()
+    assert nt.compare(plain, swept(1.0)).first.detail == "only b gives it a tangent"
+
+
+def test_tapes_whose_forward_mode_failed_do_not_agree():
+    class Once(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(torch.autograd.function.once_differentiable(lambda ctx, grad: grad * 2))
+
+    report = nt.compare(swept(1.0, Once.apply), swept(2.0, Once.apply))
+    assert not report.ok and not report.differences and "no tangents were compared" in repr(report)

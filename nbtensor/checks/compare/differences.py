@@ -14,10 +14,12 @@ from nbtensor.recording import Gradient, Op, Recording, Source, Value
 from nbtensor.recording.graph import is_uninitialised
 from nbtensor.recording.index import index_of
 from nbtensor.recording.op_facts import CASTS
+from nbtensor.recording.timeline import NO_TANGENTS
 
-Kind = Literal["value", "gradient", "shape", "structure"]
+Kind = Literal["value", "gradient", "tangent", "shape", "structure"]
 #: The `detail` of an unchecked pair: a tape has no numbers for it, or only a sketch, or stopped too soon.
 NOT_KEPT, SKETCHED, PAST_MAX_OPS = "not kept", "only statistics, past max_bytes", "past max_ops"
+FORWARD_MODE_FAILED = "forward mode failed"
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -65,6 +67,7 @@ class Outcome:
     furthest_apart: Difference | None = None
     values: int = 0
     gradients: int = 0
+    tangents: int = 0
     #: How many are within tolerance without being equal.
     rounded: int = 0
     casts: int = 0
@@ -91,7 +94,7 @@ class _Walk:
         if self._outcome.cut:
             rest = Difference("structure", "the rest of the program", None, None, detail=PAST_MAX_OPS)
             self._outcome.unchecked.append(rest)
-        found = [*self._values(), *self._structure(), *self._gradients()]
+        found = [*self._values(), *self._structure(), *self._gradients(), *self._tangents()]
         self._outcome.differences = [difference for _, difference in sorted(found, key=lambda pair: pair[0])]
         return self._outcome
 
@@ -203,6 +206,25 @@ class _Walk:
             return None
         return Difference("gradient", a.name, a, b, self._sender(ours, theirs, tolerance), index, apart)
 
+    def _tangents(self) -> Iterator[tuple[float, Difference]]:
+        """They come last, since a value that differs makes the tangents after it differ."""
+        if any(note.startswith(NO_TANGENTS) for note in (*self._a.notes, *self._b.notes)):
+            failed = Difference("tangent", "every value", None, None, detail=FORWARD_MODE_FAILED)
+            self._outcome.unchecked.append(failed)
+            return
+        for a, b in self._alignment.values.items():
+            if a.shape != b.shape or (a.tangent is None and b.tangent is None):
+                continue
+            op = a.op or next(iter(self._index.users[a]), None)
+            when = len(self._a.steps) + 1 + a.index
+            if a.tangent is None or b.tangent is None:
+                detail = f"only {'b' if a.tangent is None else 'a'} gives it a tangent"
+                yield when, Difference("tangent", a.name, a, b, op, detail=detail)
+                continue
+            tolerance = Tolerance(self._rtol_of(a, b), self._atol)
+            if apart := self._measure("tangent", a, b, a.tangent, b.tangent, tolerance):
+                yield when, Difference("tangent", a.name, a, b, op, None, apart)
+
     def _sender(self, ours: Gradient, theirs: Gradient, tolerance: Tolerance) -> Op | None:
         """The first op whose contribution differs."""
         parts = {(part.op, part.positions): part.kept for part in theirs.contributions}
@@ -232,6 +254,7 @@ class _Walk:
             return None
         outcome.values += kind == "value"
         outcome.gradients += kind == "gradient"
+        outcome.tangents += kind == "tangent"
         if identical(ours, theirs):
             return None
         apart = distance(ours, theirs, tolerance)
