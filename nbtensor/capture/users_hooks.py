@@ -1,6 +1,7 @@
 """Whether anybody but a tape has hooked the graph. A hook can write to a tensor and leave no trace of it."""
 
 from typing import Any
+from weakref import WeakValueDictionary
 
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
@@ -28,6 +29,28 @@ class OwnHooks:
     def __del__(self) -> None:
         for handle in self._handles:
             handle.remove()
+
+
+class LateHooks:
+    """What the program hooks past `max_ops`. Nothing leads from a node to the hooks on its tensor."""
+
+    CALLS = frozenset({"register_hook", "retain_grad"})
+
+    def __init__(self) -> None:
+        #: Both by `id`. A table of hooks lives as long as its node, which may outlive the tensor.
+        self.tables = WeakValueDictionary[int, Any]()
+        self.retaining = WeakValueDictionary[int, Tensor]()
+
+    def add(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run one of `CALLS`."""
+        __tracebackhide__ = True
+        result, tensor = func(*args, **kwargs), args[0]
+        if result is not None:
+            table = result.hooks_dict_ref()
+            self.tables[id(table)] = table
+        elif tensor.retains_grad:
+            self.retaining[id(tensor)] = tensor
+        return result
 
 
 def has_users_hook(tensor: Tensor | None) -> bool:
