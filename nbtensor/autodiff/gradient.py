@@ -49,6 +49,7 @@ def name_gradients(grads: Any) -> Any:
 def within_tape(recorder: Recorder, outputs: Sequence[Output], sources: list[Tensor]) -> Iterator[None]:
     """Set up for passes from `outputs` that stop where the tape's graph begins, and change nothing."""
     tensors = [*recorder.live_tensors(), *sources, *leaves(list(outputs), Tensor)]
+    tensors += recorder.late_hooks.retaining.values()
     with recorder.watched, _keep_grads(tensors), undoing_recomputation(), ExitStack() as hooks:
         if recorder.node_map.has_outside_nodes or recorder.recording.is_cut:
             is_before = before_block(recorder)

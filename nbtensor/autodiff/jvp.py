@@ -40,7 +40,7 @@ def push_forward(
         raise _not_differentiable("checkpoint")
     hooked = [*primals, *recorder.live_tensors(), *leaves(list(outputs), Tensor)]
     with (
-        _without_hooks(hooked, below),
+        _without_hooks(recorder, hooked, below),
         keep_rng(),
         within_tape(recorder, outputs, primals),
         muted(),
@@ -73,10 +73,11 @@ def push_forward(
 
 
 @contextmanager
-def _without_hooks(tensors: list[Tensor], nodes: list[Any]) -> Iterator[None]:
+def _without_hooks(recorder: Recorder, tensors: list[Tensor], nodes: list[Any]) -> Iterator[None]:
     """Remove the user's backward hooks meanwhile. They would take these passes' numbers for gradients."""
     with torch_function_off():
         tables = [tensor._backward_hooks for tensor in tensors]
+    tables += recorder.late_hooks.tables.values()
     for node in nodes:
         # A node's table of hooks can be reached only through the handle of a new hook.
         for handle in node.register_prehook(print), node.register_hook(print):

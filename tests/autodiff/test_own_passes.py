@@ -137,6 +137,30 @@ def test_past_max_ops_a_tangent_counts_the_later_ops():
 
 
 @pytest.mark.filterwarnings("ignore:Recording stopped")
+def test_past_max_ops_a_hook_takes_no_part_in_a_tangent():
+    x = torch.tensor(2.0, requires_grad=True)
+    accumulator = nt.ForwardAccumulator(x, 1.0)
+    accumulator._recorder._max_ops = 1
+    with accumulator:
+        h = (x + 1) * x
+        h.register_hook(lambda grad: grad * 10)
+        h = h * 3
+    assert accumulator.jvp(h) == 15
+    h.backward()
+    assert x.grad == 150
+
+
+@pytest.mark.filterwarnings("ignore:Recording stopped")
+def test_past_max_ops_a_retained_grad_is_left_alone():
+    x = torch.tensor(2.0, requires_grad=True)
+    with nt.GradientTape(max_ops=1) as tape:
+        h = (x + 1) * x
+        h.retain_grad()
+        y = h * 3
+    assert tape.gradient(y, x) == 15 and h.grad is None
+
+
+@pytest.mark.filterwarnings("ignore:Recording stopped")
 def test_a_cell_past_max_ops_does_not_differentiate_an_earlier_scalar():
     x = torch.tensor(2.0, requires_grad=True)
     with AutoBackward({}, "cell", max_ops=1) as cell:
