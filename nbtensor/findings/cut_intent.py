@@ -116,7 +116,10 @@ class CutIntent:
         return Counter(value.shape for value in affected) <= Counter(value.shape for value in trained)
 
     def _goes_to_discriminator(self, cut: Cut) -> bool:
-        """Whether the first trained layer to take the numbers also takes unrelated ones, as in a GAN."""
+        """Whether the first trained layer to take the numbers also takes unrelated ones, as in a GAN.
+
+        The real examples may have a loss and a call of `backward` of their own.
+        """
         attached, derived = self._search.attached, set(follow(cut.given, self._search.onward))
         start = self._starts[cut.given]
         derived |= {value for value, leaf in self._starts.items() if leaf is start}
@@ -131,10 +134,12 @@ class CutIntent:
                 if weight is None and not attached.isdisjoint(op.outputs):
                     weight = next((v for v in inputs if is_trainable(v) and v not in derived), None)
         uses = self._context.readers(weight) if weight else []
+        others = (call for call in self._context.backward_calls if call.source != self._call.source)
+        in_losses = attached | behind([root for call in others for root in call.roots])
         return any(
             op.name in ("linear", "matmul", "embedding") or op.name.startswith("conv")
             for op in uses
-            if derived.isdisjoint(op.inputs) and not attached.isdisjoint(op.outputs)
+            if derived.isdisjoint(op.inputs) and not in_losses.isdisjoint(op.outputs)
         )
 
 

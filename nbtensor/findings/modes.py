@@ -1,5 +1,6 @@
 """A model that runs in the wrong one of training and evaluation mode."""
 
+import ast
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -8,19 +9,23 @@ from nbtensor.findings.context import Context, is_trainable
 from nbtensor.findings.finding import Finding
 from nbtensor.findings.updates import ahead, behind, updates_of
 from nbtensor.recording import Event, Group, Op, Pass, Value
-from nbtensor.recording.op_facts import base_name, enclosing, is_loss, named, operands
+from nbtensor.recording.op_facts import argument, base_name, enclosing, is_loss, named, operands
 
 _COMPARISONS = named("eq ne sub")
+#: Those whose `training` is True by default.
+_DROPOUTS = named("dropout dropout1d dropout2d dropout3d")
+_ATTENTION = "scaled_dot_product_attention"
 
 
 def mode(context: Context) -> Iterator[Finding]:
-    """A model is trained in evaluation mode, or is validated in training mode and so changes its statistics.
+    """A model is trained in evaluation mode, is validated in training mode, or has dropout that stays on.
 
     To freeze batch norm, a program puts those layers alone in evaluation mode. A momentum encoder or a
     generator may run in training mode without gradients, but its result goes into a loss that is trained on.
     """
     yield from _trained_in_eval(context)
     yield from _validated_in_training(context)
+    yield from _dropout_left_on(context)
 
 
 def _trained_in_eval(context: Context) -> Iterator[Finding]:
@@ -141,3 +146,45 @@ def _is_scored(context: Context, norm: Op, is_trained: bool) -> bool:
         and not results.issuperset(op.inputs)
         for op in readers
     )
+
+
+def _dropout_left_on(context: Context) -> Iterator[Finding]:
+    """Torch's functions do not know the mode of the module that calls them."""
+    calls = [event for event in context.recording.events if event.kind == "module"]
+    if all(call.training is not False for call in calls):
+        return
+    calls.reverse()
+    modes: dict[str, bool | None] = {}
+    for op, position in context.index.steps("forward").items():
+        while calls and calls[-1].position < position:
+            call = calls.pop()
+            modes[call.detail] = call.training
+        if modes.get(op.module) is False and (fix := _dropout_fix(op)):
+            called = words.quote(op.source, op.name)
+            message = (
+                f"{called} drops elements at random, though {words.code(op.module)} is in evaluation mode."
+            )
+            yield context.finding("mode", op, message, fix, (op, *op.outputs))
+
+
+def _dropout_fix(op: Op) -> str:
+    """Empty unless the op has dropout that the program has not asked to keep on."""
+    if op.name == _ATTENTION and argument(op, 4, "dropout_p", 0):
+        return "Pass `dropout_p=p if self.training else 0.0`."
+    if op.name in _DROPOUTS and op.kind == "torch" and _has_default_training(op):
+        return (
+            "Pass `training=self.training` or, to keep it on, as Monte Carlo dropout does, `training=True`."
+        )
+    return ""
+
+
+def _has_default_training(op: Op) -> bool:
+    """Torch fills in its defaults before a tape sees the call, so only the source tells what was passed."""
+    try:
+        call = ast.parse(op.source.expression if op.source else "", mode="eval").body
+    except SyntaxError:
+        return False
+    if not isinstance(call, ast.Call) or not ast.unparse(call.func).endswith(op.name):
+        return False
+    is_passed = len(call.args) > 2 or any(given.arg in ("training", None) for given in call.keywords)
+    return not is_passed

@@ -40,6 +40,15 @@ def critic_loss_with_no_optimizer():
 
 
 @healthy
+def gan_up_to_the_generators_backward():
+    generator, critic = mlp(3, 8, 4), mlp(4, 8, 1)
+    F.softplus(-critic(randn(6, 4))).mean().backward()
+    fake = generator(randn(6, 3))
+    F.softplus(critic(fake.detach())).mean().backward()
+    F.softplus(-critic(fake)).mean()
+
+
+@healthy
 def gradient_penalty():
     critic, x = mlp(4, 8, 1, activation=nn.LeakyReLU), randn(6, 4, requires_grad=True)
     (slope,) = torch.autograd.grad(critic(x).sum(), x, create_graph=True)

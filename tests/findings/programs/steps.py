@@ -483,6 +483,37 @@ def dropout_left_off():
 
 
 @fault("mode")
+def functional_dropout_left_on():
+    model = Model(lambda self, x: F.dropout(self.net(x), 0.5), net=mlp(4, 8, 3))  # culprit
+    classified(model).backward()
+    SGD(model.parameters(), 0.1).step()
+    with torch.no_grad():
+        classified(model.eval())
+
+
+@fault("mode")
+def attention_dropout_left_on():
+    model = Model(lambda self, x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1))  # culprit
+    model.eval()(torch.randn(2, 2, 3, 4))
+
+
+@healthy
+def functional_dropout_in_training_after_validation():
+    model = Model(lambda self, x: F.dropout(self.net(x), 0.5) if self.training else x, net=mlp(4, 8, 3))
+    model.eval()(torch.randn(2, 4))
+    classified(model.train()).backward()
+
+
+@healthy
+def monte_carlo_dropout():
+    x = torch.randn(6, 4)
+    Model(lambda self, x: F.dropout(F.dropout(x, 0.5, training=True), 0.5, True)).eval()(x)
+    model = Model(lambda self, x: self.dropout(x), dropout=nn.Dropout(0.5)).eval()
+    model.dropout.train()
+    model(x)
+
+
+@fault("mode")
 def validation_in_training_mode():
     model = with_norm()
     classified(model).backward()
