@@ -203,15 +203,9 @@ class Steps:
             update = self.update
             update.optimizers.add(id(optimizer))
             update.stepped |= rates.keys()
-            if update.scaler is None:
-                # The loop may have set or changed `.grad` since the backward pass. A write through `.data`
-                # leaves no trace, so it is looked for only where a NaN must be stopped.
-                states = {} if self._stops else grad_states(self.layers)
-                changed = [key for key in rates if states.get(key, ()) != update.grad_states.get(key)]
-                for key, norm in measure({key: known[key][0].grad for key in changed}, 1.0).items():
-                    is_new = key not in update.grad_states or key not in update.norms
-                    if is_new or (math.isfinite(update.norms[key]) and not math.isfinite(norm)):
-                        update.norms[key] = norm
+            # A fused optimiser is called even for a step that its scaler skips, and is told so.
+            if not (update.is_skipped or getattr(optimizer, "found_inf", False)):
+                update.measure_again({key: known[key][0].grad for key in rates})
             self.judge()
 
     def after_optimizer(self, optimizer: Optimizer) -> None:

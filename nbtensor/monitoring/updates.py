@@ -67,6 +67,19 @@ class Update:
             total = sum(sizes.fetch([scalar.detach().reshape(()) for scalar in scalars]))
             self.loss = (self.loss or 0.0) + total / self.scale
 
+    def measure_again(self, grads: Mapping[int, Tensor | None]) -> None:
+        """An optimiser is about to use these. The loop may have set or changed them since the last pass.
+
+        All are measured, since a write through `.data` or NumPy leaves no trace.
+        """
+        norms, has_scaler = measure(grads, 1.0), self.scaler is not None
+        for key, norm in norms.items():
+            is_new = not has_scaler and (key not in self.grad_states or key not in self.norms)
+            if is_new or (math.isfinite(self.norms.get(key, 0.0)) and not math.isfinite(norm)):
+                self.norms[key] = norm
+        if not all(map(math.isfinite, norms.values())):
+            self.scaler = None  # it has passed these gradients, so they will reach the weights
+
 
 def grad_states(layers: Layers) -> dict[int, object]:
     return {

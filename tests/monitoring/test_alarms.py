@@ -110,6 +110,23 @@ def test_a_gradient_made_nonfinite_after_backward_is_caught_at_the_optimizer():
     assert model.third.bias.isfinite().all()
 
 
+@pytest.mark.parametrize("scales", [False, True])
+def test_a_nan_written_through_data_is_an_alarm_of_its_own_step(scales):
+    model, scaler = network(), torch.amp.GradScaler("cpu", enabled=scales)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with pytest.warns(RuntimeWarning, match="NaN at step 2"), nt.monitor(model) as run:
+        for step in range(3):
+            optimizer.zero_grad()
+            scaler.scale(model(torch.ones(2, 3)).sum()).backward()
+            scaler.unscale_(optimizer)
+            if step == 2:
+                model.third.bias.grad.data[0] = torch.nan
+            scaler.step(optimizer)
+            scaler.update()
+    assert model.third.bias.isnan().any() and not run.history["skipped"].any()
+    assert [(alarm.step, alarm.kind, alarm.layer) for alarm in run.alarms] == [(2, "nonfinite", "third")]
+
+
 def test_a_scaler_that_can_never_recover_is_an_alarm():
     model = network(bad_slope)
     model.fault.active = True
