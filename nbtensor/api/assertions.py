@@ -46,6 +46,8 @@ def assert_learns(
         problem = "The step trains no parameter."
     elif findings:
         problem = "Every parameter learns, but the step has findings."
+    elif findings.unchecked:
+        problem = "Every parameter learns, but a check could not be made. To do without it, ignore its kind."
     else:
         return tape
     raise AssertionError(f"{problem}\n\n{rows}\n\n{findings!r}")

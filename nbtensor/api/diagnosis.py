@@ -64,7 +64,8 @@ def diagnose(origin: Origin, ignore: str | Iterable[str] = ()) -> Findings:
         failures.append(NO_NUMBERS)
     elif CUSTOM not in ignored and (names := _unchecked_customs(recording, checked)):
         failures.append(
-            f"The custom backward of {first_few(names)} could not be run again, so it was not checked."
+            f"The custom backward of {first_few(names)} could not be run again or has no measurable slope, "
+            "so it was not checked."
         )
     return Findings(findings, [*failures, *open_questions, *absent])
 

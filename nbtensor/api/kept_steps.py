@@ -17,22 +17,23 @@ from torch.optim import Optimizer
 from nbtensor.api.tape import Tape
 from nbtensor.capture import MAX_OPS, user_depth
 from nbtensor.common.torch_state import unobserved
+from nbtensor.findings.unchecked import NOT_THE_RUN
 from nbtensor.monitoring import patches
 from nbtensor.monitoring.history import Alarm
 from nbtensor.monitoring.sizes import is_distributed
 from nbtensor.monitoring.steps import Steps, unmonitored
 from nbtensor.replay.errors import ReplayError
-from nbtensor.replay.full_tape import FullTape, full_tape, is_close
+from nbtensor.replay.full_tape import TOLERANCE, FullTape, full_tape, is_close
 from nbtensor.sandbox.preserve_state import keep_attributes
 from nbtensor.step_log import LightRecorder
 
-_OTHER_LOSS = (
-    "This tape is step {} run again, and its loss is not the one that the run had. Something off the tape "
+_OTHER_LOSS = NOT_THE_RUN + (
+    "It is step {} run again, and its loss is not the one that the run had. Something off the tape "
     "had a part in that, such as the random numbers of compiled code, or a write by NumPy."
 )
-_OTHER_GRADIENT = (
-    "This tape is step {} run again, and the gradient of `{}` is not the one that the run had. A hook may "
-    "have changed it, or `.grad` was not zeroed since an earlier step."
+_OTHER_GRADIENT = NOT_THE_RUN + (
+    "It is step {} run again, and the gradient of `{}` is not the one that the run had. Perhaps `.grad` was "
+    "not zeroed since an earlier step, or a hook changed it through `.data`, on a node or after accumulation."
 )
 
 
@@ -196,6 +197,7 @@ class KeptSteps(Steps):
         total = math.hypot(*filter(math.isfinite, update.norms.values()))
         for key in () if self.is_distributed else update.grad_states.keys() & update.norms.keys():
             found = full.norms.get(key, 0.0)
-            if not is_close(update.norms[key], found and found / update.scale, total):
+            is_turned = key in full.turned and update.norms[key] > TOLERANCE * total  # else it is rounding
+            if is_turned or not is_close(update.norms[key], found and found / update.scale, total):
                 return _OTHER_GRADIENT.format(step, self.layers.parameters[key][1])
         return None

@@ -1,6 +1,7 @@
 """The function mode that gives torch's own ops another backward."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
@@ -8,14 +9,24 @@ from itertools import compress
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch._C import _functorch
 from torch.overrides import get_ignored_functions, get_testing_overrides
 
 from nbtensor.autodiff.returned_gradients import match_gradients
-from nbtensor.capture import CheckpointSafeMode, Function, as_one_op, check_second_run, describe
+from nbtensor.capture import (
+    CheckpointSafeMode,
+    Function,
+    Observer,
+    as_one_op,
+    check_second_run,
+    describe,
+    push_mode,
+    replace_mode,
+)
 from nbtensor.common.elements import is_inexact
 from nbtensor.common.nests import leaves, map_leaves
-from nbtensor.common.torch_state import torch_function_off
+from nbtensor.common.torch_state import is_transforming, torch_function_off
 
 Rule = Callable[..., Any]
 
@@ -27,22 +38,67 @@ def op_names() -> frozenset[str]:
     return frozenset(function.name for function in described if function.role == "op")
 
 
-class Overrides(CheckpointSafeMode):
+class Overrides(CheckpointSafeMode, Observer):
     def __init__(self, rules: Mapping[str, Rule]) -> None:
         self._rules = dict(rules)
+        #: Tells a tape that it may hand this mode the parts of multi-head attention, in place of the whole.
+        self.passive = "multi_head_attention_forward" not in rules
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         function, kwargs = describe(func), kwargs or {}
-        rule = self._rules.get(function.name) or self._rules.get(function.name.removesuffix("_"))
+        rule = self._rule_for(function.name)
         if rule is not None:
             check_second_run()
         if rule is not None and function.role == "op" and torch.is_grad_enabled():
             with torch_function_off():
-                needed = any(tensor.requires_grad for tensor in leaves((args, kwargs), Tensor))
+                needed = _requires_grad((args, kwargs))
+            if needed and is_transforming():
+                raise _out_of_reach(function.name, "a torch.func transform, such as vmap")
             if needed:
                 return _overridden(function, rule, args, kwargs)
+        if function.record_inside and set(types) <= {Tensor, nn.Parameter}:
+            try:
+                push_mode(self)
+                return torch.overrides.redispatch_function(func, types, args, kwargs)
+            finally:
+                replace_mode(self, None)
         return func(*args, **kwargs)
+
+    def on_module(self, module: nn.Module, run: Callable[[], Any]) -> Any:
+        __tracebackhide__ = True
+        return run()
+
+    def on_swap(self, tensor: Tensor) -> None:
+        """There is nothing to do, since this mode holds no tensor."""
+
+    def on_opaque(self, function: Function, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
+        __tracebackhide__ = True
+        result, script = run(), function.call
+        with torch_function_off():
+            if isinstance(script, torch._C.ScriptFunction | torch._C.ScriptMethod) and _requires_grad(result):
+                for name in filter(self._rule_for, re.findall(r"aten::(\w+)", str(script.inlined_graph))):
+                    raise _out_of_reach(name, "TorchScript")
+        return result
+
+    def _rule_for(self, name: str) -> Rule | None:
+        return self._rules.get(name) or self._rules.get(name.removesuffix("_"))
+
+
+def _requires_grad(nest: Any) -> bool:
+    for tensor in leaves(nest, Tensor):
+        while not tensor.requires_grad and _functorch.is_functorch_wrapped_tensor(tensor):
+            tensor = _functorch.get_unwrapped(tensor)  # under `vmap`, only this one says so
+        if tensor.requires_grad:
+            return True
+    return False
+
+
+def _out_of_reach(name: str, place: str) -> RuntimeError:
+    return RuntimeError(
+        f"override_gradient cannot replace the backward of {name} inside {place}. "
+        "Call the plain function or module, or move this call out of the block."
+    )
 
 
 def _overridden(function: Function, rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -74,6 +74,8 @@ class UninitialisedMemory:
             elif leaves_uninitialised(function.name, args) and isinstance(result, Tensor):
                 self._unwritten.drop_freed()
                 self._unwritten.mark(result, True)
+            elif function.name in ("as_strided_", "set_"):  # these move the tensor, and write no element
+                return
             elif expected is None:
                 for target in targets:
                     self._unwritten.mark(target, False)

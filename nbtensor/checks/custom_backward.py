@@ -13,7 +13,12 @@ from nbtensor.common.interrupts import context_manager
 from nbtensor.common.nests import leaves, map_leaves
 from nbtensor.common.torch_state import torch_function_on
 from nbtensor.recording import Op, Value
-from nbtensor.sandbox.float64 import DoublePrecision, double_copy, gradient_check_settings
+from nbtensor.sandbox.float64 import (
+    DoublePrecision,
+    double_copy,
+    float64_default_device,
+    gradient_check_settings,
+)
 
 _DIRECTIONS = 3
 #: As shares of each element's size. The longer ones serve a function that works in float32 within.
@@ -35,8 +40,12 @@ class Disagreement:
     ignores_upstream: bool
 
 
+class _UnmeasurableError(Exception):
+    """Finite differences give no slope that can be trusted, so the backward is neither right nor wrong."""
+
+
 def disagreements(ops: list[Op]) -> tuple[list[Disagreement], list[Op]]:
-    """What the check found, and the ops that it was able to run."""
+    """What the check found, and the ops that it was able to judge."""
     # A function that talks to other processes would wait for them for ever.
     if not ops or (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return [], []
@@ -45,6 +54,7 @@ def disagreements(ops: list[Op]) -> tuple[list[Disagreement], list[Op]]:
     with (
         torch_function_on(),
         gradient_check_settings(),
+        float64_default_device(),
         warnings.catch_warnings(action="ignore"),
         np.errstate(all="ignore"),
     ):
@@ -70,18 +80,26 @@ class _Check:
     def run(self) -> list[Disagreement]:
         with self._call({}) as (_, outputs):
             results = [output.detach().clone() for output in outputs]
-        if not self._is_repeatable(results) or self._is_identity(results):
+        if self._is_identity(results):
             return []
+        if not self._is_repeatable(results):
+            raise _UnmeasurableError
         seeds = [self._noise(result) for result in results]
         grads, doubled = self._backward(seeds), self._backward([2 * seed for seed in seeds])
-        found = []
+        found, is_whole = [], True
         for value, grad, twice in zip(self._varied, grads, doubled, strict=True):
-            slopes = self._compare(value, grad, seeds)
+            is_passed_through = any(_is_passed_through(grad, seed) for seed in seeds)
+            try:
+                slopes = self._compare(value, grad, seeds)
+            except _UnmeasurableError:
+                slopes, is_whole = None, is_whole and is_passed_through
             if slopes is not None:
-                if slopes[1] == 0 or any(_is_passed_through(grad, seed) for seed in seeds):
+                if slopes[1] == 0 or is_passed_through:
                     return []  # a straight-through estimator, whose gradients are meant to differ
                 unscaled = bool(grad.any()) and torch.equal(grad, twice)
                 found.append(Disagreement(self._op, self._op.inputs.index(value), *slopes, unscaled))
+        if not (found or is_whole):
+            raise _UnmeasurableError
         return found
 
     @context_manager
@@ -119,12 +137,12 @@ class _Check:
         return any(start.dtype == results[0].dtype and torch.equal(results[0], start) for start in starts)
 
     def _compare(self, value: Value, grad: Tensor, seeds: list[Tensor]) -> tuple[float, float] | None:
-        """The claimed and the measured slope, if the measurement can be trusted and they differ."""
+        """The claimed and the measured slope, if they differ."""
         start = self._starts[value]
         directions = [self._direction(start) for _ in range(_DIRECTIONS)]
         claimed = np.array([_dot(grad, direction) for direction in directions])
         if not np.isfinite(claimed).all():
-            return None
+            raise _UnmeasurableError
         earlier, verdict = None, None
         for step in _STEPS:
             measured = np.array([self._slope(value, step * d, seeds) / step for d in directions])
@@ -136,6 +154,8 @@ class _Check:
                 worst = int(np.argmax(abs(claimed - measured)))
                 verdict = float(claimed[worst]), float(measured[worst])
             earlier = measured
+        if verdict is None:
+            raise _UnmeasurableError
         return verdict
 
     def _slope(self, value: Value, shift: Tensor, seeds: list[Tensor]) -> float:

@@ -100,7 +100,7 @@ def norm(kept: Kept) -> float | None:
         return None
     elements, repeats, _ = _distinct(readable(kept))
     # Piece by piece, since torch's float32 norm of ten million elements can be off by 1%.
-    norms = [_norm(ordered(piece)) for piece in _pieces(elements)]
+    norms = [_norm(ordered(piece)) for piece in in_pieces(elements)]
     if not all(map(math.isfinite, norms)):
         return sum(norms)
     return min(math.hypot(*norms) * math.sqrt(repeats), _MAX_NORM)
@@ -143,7 +143,7 @@ def histogram(tensor: Tensor, found: Stats, bins: int) -> list[int]:
         return places.long().clamp_(0, bins - 1).bincount(minlength=bins)
 
     counts = unstored * count(torch.zeros(1, device=elements.device))
-    for piece in _pieces(elements):
+    for piece in in_pieces(elements):
         counts += repeats * count(ordered(piece))
     return counts.tolist()
 
@@ -155,7 +155,7 @@ def _distinct(tensor: Tensor) -> tuple[Tensor, int, int]:
     return elements, values.numel() // max(elements.numel(), 1), tensor.numel() - values.numel()
 
 
-def _pieces(elements: Tensor) -> tuple[Tensor, ...]:
+def in_pieces(elements: Tensor) -> tuple[Tensor, ...]:
     count = math.ceil(elements.numel() / (_CPU_PIECE if elements.is_cpu else _DEVICE_PIECE))
     if count <= 1:
         return (elements,) * count
@@ -184,7 +184,7 @@ def _measure(tensor: Tensor) -> Tensor:
     elements, repeats, unstored = _distinct(tensor)
     if unstored:  # one zero brings the omitted ones into the range
         elements = torch.cat([elements.flatten(), elements.new_zeros(1)])
-    pieces = _pieces(elements)
+    pieces = in_pieces(elements)
     ranges, counts = map(
         torch.stack, zip(*(_range_and_counts(ordered(piece)) for piece in pieces), strict=True)
     )

@@ -3,6 +3,8 @@
 from nbtensor.findings.context import Context
 from nbtensor.findings.updates import updates_of
 
+#: How the note begins on a monitor's kept step whose replay gave other numbers than the run had.
+NOT_THE_RUN = "This tape differs from the run. "
 _NO_STEP = (
     "No optimiser stepped in the block, so it was not checked whether the parameters move, "
     "nor how gradients are cleared and clipped."
@@ -15,6 +17,11 @@ _OLD_FILE = "This file does not have its modules' modes or its learning rates, s
 
 
 def unchecked(context: Context) -> list[str]:
+    notes = [note for note in context.recording.notes if note.startswith(NOT_THE_RUN)]
+    return notes + _missing_parts(context)
+
+
+def _missing_parts(context: Context) -> list[str]:
     """A sentence for each part of a training step that the tape lacks. A program with no model gets none."""
     recording = context.recording
     if recording.is_cut or not any(member.trainable for member in recording.modules.values()):

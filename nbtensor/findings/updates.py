@@ -8,7 +8,7 @@ from functools import cached_property
 
 import torch
 
-from nbtensor.common.stats import norm
+from nbtensor.common.stats import norm, stats
 from nbtensor.findings.context import Context, is_temporary, is_trainable
 from nbtensor.recording import Event, Op, Pass, Source, Value
 from nbtensor.recording.op_facts import VIEWS, differentiable, enclosing, operands
@@ -114,12 +114,14 @@ class Updates:
         return before, after
 
     def change(self, update: OptimizerStep | Op, tensor: Value) -> float | None:
-        """The norm of what an update added to the tensor. None if the tape lacks the numbers."""
+        """The norm of what an update added to the tensor. None if the tape lacks the numbers to say."""
         before, after = self.around(update, tensor)
         if before is after and before.kept is not None:
             return 0.0
         if before.data is None or after.data is None:
-            return None
+            # The statistics are sums in float64, so a change in an element's last bit shows in them.
+            found = stats(before.kept)
+            return 0.0 if found is not None and found == stats(after.kept) else None
         wide = torch.promote_types(before.dtype, torch.float32)
         return norm(after.data.to(wide) - before.data.to(wide))
 

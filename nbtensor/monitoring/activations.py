@@ -17,12 +17,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nbtensor.common.stats import in_pieces
 from nbtensor.common.torch_state import is_transforming, torch_function_off
 from nbtensor.monitoring.history import Row
 from nbtensor.monitoring.layers import Layer, Layers
 from nbtensor.monitoring.sizes import elements, fetch, has_numbers
 
-#: An output with more elements is measured on a sample.
+#: The saturated share of an output with more elements is measured on a sample.
 _MAX_EXACT = 16_384
 #: How many evenly spaced elements that sample has.
 _SAMPLE_SIZE = 2_048
@@ -62,8 +63,7 @@ class LayerCall:
     output_sum: Tensor | None = None
     gradient_sum: Tensor | None = None
     is_reached: bool = False
-    #: The output's standard deviation or, if the output is large, a sample of it.
-    spread: Tensor | None = None
+    std: Tensor | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -94,12 +94,12 @@ class Totals:
         stds: list[tuple[str, Tensor]] = []
         saturated: list[tuple[str, Tensor]] = []
         for forward in forwards:
-            stds += [(call.layer.name, call.spread) for call in forward.calls if call.spread is not None]
+            stds += [(call.layer.name, call.std) for call in forward.calls if call.std is not None]
             saturated += forward.saturated
             for layer, highest in forward.highest:
                 before = self._highest.get(key := (layer, len(highest)))
                 self._highest[key] = highest if before is None else before.maximum(highest.to(before.device))
-        numbers = iter(fetch(_stds([spread for _, spread in stds]) + [tensor for _, tensor in saturated]))
+        numbers = iter(fetch([tensor for _, tensor in stds + saturated]))
         self._stds += [(layer, next(numbers)) for layer, _ in stds]
         self._saturated += [(layer, next(numbers)) for layer, _ in saturated]
 
@@ -121,17 +121,14 @@ def _dead_shares(highest: list[Tensor]) -> list[float]:
     return list(counts / sizes)
 
 
-def _stds(spreads: list[Tensor]) -> list[Tensor]:
-    """Each sample becomes its standard deviation, in one call for each device."""
-    found = list(spreads)
-    for device in {spread.device for spread in spreads if spread.ndim}:
-        places = [at for at, spread in enumerate(spreads) if spread.ndim and spread.device == device]
-        samples = torch.stack([spreads[at] for at in places])
-        # On a CPU, `std` takes several times as long as this.
-        stds = samples.sub_(samples.mean(1, keepdim=True)).norm(dim=1) / math.sqrt(_SAMPLE_SIZE - 1)
-        for at, std in zip(places, stds.unbind(), strict=True):
-            found[at] = std
-    return found
+def _std(numbers: Tensor, total: Tensor) -> Tensor:
+    """Of all the elements, since a sample would miss the few outliers that can make most of it."""
+    if numbers.numel() <= _MAX_EXACT:
+        return numbers.to(total.dtype).std()
+    # On a CPU, `std` takes several times as long as this.
+    mean = total / numbers.numel()
+    norms = [(piece.to(mean.dtype) - mean).norm() for piece in in_pieces(numbers)]
+    return torch.stack(norms).norm() / math.sqrt(numbers.numel() - 1)
 
 
 def _means(pairs: Iterable[tuple[str, float]]) -> dict[str, float]:
@@ -213,7 +210,7 @@ class Activations:
             numbers = elements(output)
             call.order, call.output_sum, size = next(self._order), _sum(numbers), numbers.numel()
             if size > 1 and not layer.is_dropout:
-                call.spread = _sample(numbers) if size > _MAX_EXACT else _sample(numbers).std()
+                call.std = _std(numbers, call.output_sum)
             forward.calls.append(call)
             # A weak reference to a parameter would make `swap_tensors` refuse it.
             forward.last = (type(None) if isinstance(output, nn.Parameter) else weakref.ref(output)), call

@@ -12,10 +12,10 @@ from torch.nn.parameter import is_lazy
 from nbtensor.copies.bits import checksum, is_freed
 from nbtensor.monitoring.sizes import elements, has_numbers, local
 
-#: The updates of a model with more elements are measured on evenly spaced rows of each parameter.
+#: The updates of a model with more elements are measured on evenly spaced elements of each parameter.
 _MAX_EXACT = 262_144
-#: About how many elements those rows have, and the fewest rows.
-_SAMPLE_SIZE, _MIN_ROWS = 4_096, 64
+#: About the fewest elements in such a sample, and the fewest from each row and each column.
+_SAMPLE_SIZE, _PER_LINE = 4_096, 16
 #: Norms are taken of blocks of so many elements, all in one call, and each block belongs to one layer.
 _BLOCK = 256
 
@@ -122,7 +122,7 @@ def _layout(parameters: Mapping[int, tuple[Tensor, str]]) -> list[object]:
 
 
 def fingerprint(parameters: Iterable[Tensor]) -> list[int]:
-    """Numbers that almost any update changes, even one that misses the rows which `Weights` copies."""
+    """Numbers that almost any update changes, even one that misses the elements which `Weights` copies."""
     return [int(checksum(elements(local(tensor)))) for tensor in parameters if _is_trainable(tensor)]
 
 
@@ -144,7 +144,14 @@ def _ratio(change: float, size: float) -> float:
 
 
 def _sample(parameter: Tensor, limit: int) -> Tensor:
+    """A view of some elements of every row and column. An update may move only one, as in an embedding."""
     numbers = elements(local(parameter).data)
-    # Rows differ in size, as an embedding's do, so a sample needs many of them.
-    stride = min(math.ceil(numbers.numel() / limit), len(numbers) // _MIN_ROWS) if numbers.ndim else 1
-    return numbers[::stride] if stride > 1 else numbers
+    if numbers.numel() <= limit:
+        return numbers
+    numbers = numbers.permute(sorted(range(numbers.ndim), key=lambda axis: -numbers.stride(axis)))
+    rows, columns = len(numbers), numbers.numel() // len(numbers)
+    widest = min(numbers.numel() // limit, rows // _PER_LINE, columns // _PER_LINE)
+    if widest <= 1 or not numbers.is_contiguous():
+        return numbers
+    # A stride that shared a factor with a row's length would meet the same columns in every row.
+    return numbers.view(-1)[:: next(n for n in range(widest, 0, -1) if math.gcd(n, columns) == 1)]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from nbtensor.common.interrupts import context_manager
@@ -31,6 +32,8 @@ class FullTape:
     values: dict[int, tuple[Tensor, Value]]
     #: By the `id` of a parameter, the norm of its `.grad` after the last pass.
     norms: dict[int, float | None]
+    #: The `id` of each parameter whose `.grad` ends up pointing another way than the program's does.
+    turned: set[int]
     #: Whether each pass began at the number that it began at in the program.
     has_same_losses: bool
 
@@ -38,7 +41,7 @@ class FullTape:
 class _Observer(ReplayObserver):
     def __init__(self, retelling: Retelling) -> None:
         self._retelling = retelling
-        self._weights: dict[int, Tensor] = {}
+        self.weights: dict[int, Tensor] = {}
         #: By the index of a parameter's value.
         self.norms: dict[int, float | None] = {}
         self.passes = 0
@@ -65,7 +68,7 @@ class _Observer(ReplayObserver):
         self.passes += 1
         if self.passes == len(self._retelling.light.passes):
             with unobserved():
-                grads = {index: tensor.grad for index, tensor in self._weights.items() if tensor.is_leaf}
+                grads = {index: tensor.grad for index, tensor in self.weights.items() if tensor.is_leaf}
                 self.norms = {index: norm(grad) for index, grad in grads.items() if grad is not None}
 
     def paused(self) -> AbstractContextManager[None]:
@@ -74,7 +77,7 @@ class _Observer(ReplayObserver):
     def on_value(self, value: Value, tensor: Tensor) -> None:
         self._retelling.on_value(value, tensor)
         if value.kind in ("parameter", "leaf"):
-            self._weights[value.index] = tensor
+            self.weights[value.index] = tensor
 
 
 def full_tape(source: LightRecorder, max_bytes: int) -> FullTape:
@@ -100,7 +103,7 @@ def full_tape(source: LightRecorder, max_bytes: int) -> FullTape:
     recording = retelling.finish()
     if failure:
         recording.add_note(failure)
-    values, norms = {}, {}
+    values, norms, turned = {}, {}, set()
     for tensor in source.live_tensors():
         light = retelling.light_value(tensor)
         is_models = light is not None and (light.kind == "buffer" or isinstance(tensor, nn.Parameter))
@@ -108,10 +111,21 @@ def full_tape(source: LightRecorder, max_bytes: int) -> FullTape:
             values[id(tensor)] = tensor, value
             if light.index in observer.norms:
                 norms[id(tensor)] = observer.norms[light.index]
+                if _point_apart(tensor, observer.weights[light.index]):
+                    turned.add(id(tensor))
     with torch_function_off():
         roots = [(root, retelling.value(root)) for run in retelling.light.passes for root in run.roots]
         same = all(found and is_close(norm(root.kept), norm(found.kept)) for root, found in roots)
-    return FullTape(recording, values, norms, same)
+    return FullTape(recording, values, norms, turned, same)
+
+
+@unobserved()
+def _point_apart(weight: Tensor, replayed: Tensor) -> bool:
+    """Their sizes are not compared here, since a scaler or clipping may have changed the program's."""
+    grads = [tensor.grad for tensor in (weight, replayed) if tensor.is_leaf]
+    plain = [grad for grad in grads if type(grad) is Tensor and grad.layout is torch.strided]
+    units = [grad / size for grad in plain if 0 < (size := norm(grad) or 0.0) < math.inf]
+    return len(units) == 2 and (norm(units[0] - units[1]) or 0.0) > 5 * TOLERANCE
 
 
 def is_close(expected: float | None, found: float | None, scale: float = 0.0) -> bool:

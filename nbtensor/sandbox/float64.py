@@ -4,22 +4,22 @@ The CPU stands in for a device that has no float64.
 """
 
 import sys
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch import Tensor
+from torch.utils._device import _device_constructors
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from nbtensor.capture import Function, Recorder, active_modes
 from nbtensor.common.devices import CPU, default_device, float64_device, has_float64
+from nbtensor.common.elements import is_inexact
 from nbtensor.common.interrupts import context_manager
 from nbtensor.common.nests import leaves, map_leaves
-from nbtensor.sandbox.new_objects import NewObjects
-from nbtensor.sandbox.preserve_state import keep_attributes, preserve_state
-from nbtensor.sandbox.substitution import DeepSubstitution
+from nbtensor.common.torch_state import torch_function_off
+from nbtensor.sandbox.on_copies import CopySubstitution
 
 _CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
 _CASTS |= {"cfloat": torch.complex64, "chalf": torch.complex32}
@@ -33,15 +33,9 @@ def double_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().to(float64_device(tensor.device)).to(_double(tensor.dtype), copy=True)
 
 
-def refuse_lazy(module: nn.Module) -> None:
-    if any(map(nn.parameter.is_lazy, (*module.parameters(False), *module.buffers(False)))):
-        name = type(module).__name__
-        raise ValueError(f"fn uses a {name} that has no parameters yet. Call it once, then check it.")
-
-
 @context_manager
 def gradient_check_settings() -> Iterator[None]:
-    """Autograd on, tapes paused and float64 the default. Gradient overrides stay: they are under test."""
+    """Autograd on and tapes paused. Gradient overrides stay: they are under test."""
     with ExitStack() as stack:
         for recorder in active_modes(Recorder):
             stack.enter_context(recorder.pause())
@@ -49,50 +43,72 @@ def gradient_check_settings() -> Iterator[None]:
         stack.enter_context(torch.enable_grad())
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        if not has_float64(default_device()):
-            stack.enter_context(CPU)
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(torch.float64)
         yield
 
 
-class DoublePrecision(DeepSubstitution):
-    """Substitutes a float64 copy for each tensor that existed before the run."""
+def float64_default_device() -> AbstractContextManager[object]:
+    return nullcontext() if has_float64(default_device()) else CPU
+
+
+class _DoubleResults(TorchDispatchMode):
+    """For TorchScript, whose calls no function mode sees."""
+
+    _error: Exception | None = None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            with torch_function_off():
+                return _with_double_default(func, args, kwargs or {})
+        except Exception as error:
+            self._error = error
+            raise
+
+    def run(self, script: Callable[[], Any]) -> Any:
+        __tracebackhide__ = True
+        try:
+            with self:
+                return script()
+        except RuntimeError as error:  # TorchScript drops the message of an error that came through Python
+            if self._error is None:
+                raise
+            raise self._error from error
+
+
+def _with_double_default(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a call as if the default dtype were float64. Setting that would set it for every thread."""
+    __tracebackhide__ = True
+    result = func(*args, **kwargs)
+    if not isinstance(result, Tensor) or result.dtype == _double(result.dtype):
+        return result
+    has_floats = any(is_inexact(tensor.dtype) for tensor in leaves((args, kwargs), Tensor))
+    if has_floats or leaves((args, kwargs), torch.dtype):  # then the default has not decided its dtype
+        return result
+    if func in _device_constructors():  # its arguments may have more digits than its result has kept
+        return func(*args, **kwargs | {"dtype": _double(result.dtype)})
+    return result.to(_double(result.dtype))
+
+
+class DoublePrecision(CopySubstitution):
+    """The copies are in float64, and so is each tensor that the run makes."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._objects = NewObjects()
-        self._copies: dict[int, Tensor] = {}
         self._generators: dict[int, torch.Generator] = {}
         self._accelerator = torch.accelerator.current_accelerator()
-        self._thread = threading.get_ident()
         #: The dtypes that the code asked for and did not get.
         self.refused: set[torch.dtype] = set()
         #: The least precise dtype that it computed in all the same.
         self.coarsest = torch.float64
 
-    @context_manager
-    def active(self, exempt: Iterable[Tensor], modules: Iterable[nn.Module] = ()) -> Iterator[None]:
-        """One run, on new copies of all tensors but the `exempt` ones.
+    def copy(self, tensor: Tensor) -> Tensor:
+        return double_copy(tensor)
 
-        It restores the generators, these modules and any other that is called.
-        """
-        self._copies.clear()
+    def moves(self, tensor: Tensor) -> bool:
+        return not has_float64(tensor.device)
+
+    def _start_run(self) -> None:
+        super()._start_run()
         self._generators.clear()
-        with (
-            preserve_state(modules),
-            self._objects.watching(counted_as_new=exempt),
-            self.undo,
-            register_module_forward_pre_hook(self._before_module),
-            self,
-        ):
-            yield
-
-    def substitute(self, tensor: Tensor) -> Tensor:
-        key = id(tensor)
-        if key not in self._copies and self._objects.existed(tensor):
-            self._copies[key] = double_copy(tensor).requires_grad_(tensor.requires_grad)
-        return self._copies.get(key, tensor)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
@@ -114,12 +130,15 @@ class DoublePrecision(DeepSubstitution):
             writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
             if dtypes & {torch.float64, torch.complex128} and not writes:
                 args, kwargs = map_leaves((args, kwargs), Tensor, lambda item: item.to(_double(item.dtype)))
-        return func(*args, **kwargs)
+        return _with_double_default(func, args, kwargs)
 
     def on_opaque(self, function: Function, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
         """Autograd converts a custom function's gradients to its inputs' dtypes, but not their devices."""
         __tracebackhide__ = True
-        return super().on_opaque(function, args, kwargs, run) if function.kind == "custom" else run()
+        if function.kind == "custom":
+            return super().on_opaque(function, args, kwargs, run)
+        is_script = isinstance(function.call, torch._C.ScriptFunction | torch._C.ScriptMethod)
+        return _DoubleResults().run(run) if is_script else run()
 
     def _on_cpu(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """The arguments, with the CPU in place of a device that has no float64, however that is given."""
@@ -145,9 +164,3 @@ class DoublePrecision(DeepSubstitution):
         if dtype != _double(dtype):
             self.refused.add(dtype)
         return _double(dtype)
-
-    def _before_module(self, module: nn.Module, _: object) -> None:
-        if threading.get_ident() == self._thread:  # the hook is process-wide
-            if isinstance(module, nn.modules.lazy.LazyModuleMixin):
-                refuse_lazy(module)
-            self.undo.enter_context(keep_attributes([module]))

@@ -14,6 +14,7 @@ from nbtensor.copies.copier import Copier, ViewBase
 from nbtensor.copies.copy import Copy, LargeCopy, Pick, as_kept
 from nbtensor.names.operands import Operands
 from nbtensor.names.syntax import Places
+from nbtensor.step_log.hook_edits import HookEdits
 
 
 class _NoCopies(Copier):
@@ -28,6 +29,11 @@ class _NoCopies(Copier):
 
     def clone(self, tensor: Tensor) -> Tensor | None:
         return self.real.clone(tensor)
+
+
+def views(*tensors: Tensor) -> list[Tensor]:
+    """Logged in place of a function that passes its tensors on unchanged, so as to run hooks."""
+    return [tensor.view_as(tensor) for tensor in tensors]
 
 
 class LightLog(CallLog):
@@ -45,6 +51,7 @@ class LightLog(CallLog):
         #: Whether any logged call has added to autograd's graph, and whether a backward pass has run.
         self.has_graph = self.has_pass = False
         self._met: set[State] = set()
+        self.hook_edits = HookEdits(copier.clone)
 
     @property
     def is_over_budget(self) -> bool:
@@ -58,6 +65,7 @@ class LightLog(CallLog):
         state = super().state_of(tensor, operands, pick)
         if state not in self._met:
             self._met.add(state)
+            self.hook_edits.watch_tensor(tensor, state)
             if is_parameter(tensor) and self.holds_parameters and state.storage:
                 self.held.setdefault(state.storage, []).append((state, tensor))
             elif not (state.origin and self.has_pass) and not state.uninitialised:  # a pass makes that again
@@ -68,6 +76,8 @@ class LightLog(CallLog):
         self._met.update(call.outputs)
         if call.grad_enabled and any(tensor.requires_grad and not tensor.is_leaf for tensor in made):
             self.has_graph = True
+            if call.function.call is views:
+                self.hook_edits.watch_node(next(t.grad_fn for t in made if t.grad_fn), call.outputs)
             # A tensor that the call wrote to may require grad only because of that.
             written = {state.previous for state in call.outputs}
             call.differentiable = tuple(

@@ -27,7 +27,7 @@ from nbtensor.common.torch_state import is_transforming, storage_of, torch_funct
 from nbtensor.copies.bits import is_wrapper
 from nbtensor.names.frames import is_users
 from nbtensor.names.syntax import Places
-from nbtensor.step_log.call_log import LightLog
+from nbtensor.step_log.call_log import LightLog, views
 
 #: A tensor of more bytes that is only indexed is taken for a data set, and is not copied.
 _DATA_SET_BYTES = 2**20
@@ -103,10 +103,18 @@ class LightRecorder(Recorder):
             is_logged = not (written and self._before_writes(written)) and self._is_logged(
                 function, args, kwargs
             )
-        if is_logged:
-            return super().__torch_function__(func, types, args, kwargs)
-        result = func(*args, **kwargs)
-        self.calls.after_unlogged_writes(written)
+        if not is_logged:
+            result = func(*args, **kwargs)
+            self.calls.after_unlogged_writes(written)
+            return result
+        if function.role == "backward":
+            with self.calls.hook_edits.around_pass():
+                return super().__torch_function__(func, types, args, kwargs)
+        result = super().__torch_function__(func, types, args, kwargs)
+        if function.role == "hook":
+            with torch_function_off():
+                if (state := self.tracker.known_state(args[0])) is not None:
+                    self.calls.hook_edits.watch_tensor(args[0], state)
         return result
 
     def on_module(self, module: nn.Module, run: Callable[[], Any]) -> Any:
@@ -129,7 +137,7 @@ class LightRecorder(Recorder):
         if self._loading is not None or self._is_off:
             return run()
         if function.name in _HOOK_FUNCTIONS:
-            function = Function("view_as", "torch.Tensor.view_as", "torch", _views)
+            function = Function("view_as", "torch.Tensor.view_as", "torch", views)
             args, kwargs = tuple(arg for arg in args if isinstance(arg, Tensor)), {}
         return super().on_opaque(function, args, kwargs, run)
 
@@ -241,10 +249,6 @@ class LightRecorder(Recorder):
 def _arguments(run: Any) -> tuple[Args, Kwargs] | None:
     """Those of the module call that `run` makes. None if another tape records it, and so runs it eagerly."""
     return (run.args[1:], run.keywords) if len(active_modes(Recorder)) == 1 else None
-
-
-def _views(*tensors: Tensor) -> list[Tensor]:
-    return [tensor.view_as(tensor) for tensor in tensors]
 
 
 def _call_module(module: nn.Module, args: Args, kwargs: Kwargs, _: list[Tensor]) -> Any:

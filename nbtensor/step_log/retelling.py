@@ -62,6 +62,9 @@ class Retelling:
         self._events: dict[EventEntry, EventEntry | None] = {}
         #: By a light op or pass, the entries that its replay logged.
         self._logged: dict[object, list[Any]] = {}
+        #: The index of each pass that has begun. The replay's hooks hold this, and must not hold `self`.
+        self._begun: list[int] = []
+        self._hooked = {state.value.index: state for state in source.calls.hook_edits.states if state.value}
 
     def light_value(self, tensor: Tensor) -> Value | None:
         """Of one of the program's own tensors."""
@@ -76,6 +79,8 @@ class Retelling:
     @contextmanager
     def replaying(self, action: Op | Pass) -> Iterator[None]:
         entry: Any = (self._ops if isinstance(action, Op) else self._passes)[action.index]
+        if isinstance(action, Pass):
+            self._begun.append(action.index)
         calls = self._calls
         calls.outer = entry.stack
         calls.scope = calls.outer_scope = self._scope(getattr(entry, "scope", None))
@@ -87,6 +92,9 @@ class Retelling:
 
     def on_value(self, light: Value, tensor: Tensor) -> None:
         self._states[light.index] = self.recorder.state_of(tensor)
+        with torch_function_off():
+            if (state := self._hooked.get(light.index)) is not None:
+                self._source.calls.hook_edits.repeat(state, tensor, self._begun)
 
     def finish(self) -> Recording:
         """Put the replay's entries in place of the light ops and passes, between the other light entries."""

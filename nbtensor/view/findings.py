@@ -36,7 +36,7 @@ def report(
         if slopes is not None:
             failed = {op.name for op in custom_ops(recording)}.difference(op.name for op in checked)
             failures += [
-                f"{name} could not be run again in float64, so it was not checked." for name in sorted(failed)
+                f"{name} could not be measured in float64, so it was not checked." for name in sorted(failed)
             ]
         customs = checkable if checkable or slopes is not None else filter(has_own_backward, recording.ops)
         latest.report = {

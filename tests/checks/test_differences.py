@@ -43,15 +43,15 @@ def test_a_complex_number_is_two_real_ones():
         np.testing.assert_allclose(matrix, cauchy_riemann, rtol=1e-6)
 
 
-def test_the_function_sees_double_precision_alone():
-    seen, single = set(), torch.ones(2)
+def test_after_one_ordinary_call_the_function_sees_double_precision_alone():
+    seen, single = [], torch.ones(2)
 
     def fn(x):
-        seen.update(tensor.dtype for tensor in (x, x.half(), single, torch.ones(2), x.to(torch.float32)))
+        seen.append({tensor.dtype for tensor in (x, x.half(), single, torch.ones(2), x.to(torch.float32))})
         return x
 
     notes = jacobians(fn, (single,)).notes
-    assert seen == {torch.float64}
+    assert seen[0] == {torch.float16, torch.float32} and set().union(*seen[1:]) == {torch.float64}
     assert notes == ["fn asks for float16 and float32, and was given double precision instead."]
 
 

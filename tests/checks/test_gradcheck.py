@@ -1,7 +1,9 @@
 import copy
+import functools
 import math
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -380,6 +382,69 @@ def test_inside_a_tapes_block_it_records_nothing():
 def test_an_overridden_gradient_is_the_one_checked():
     with nt.override_gradient({"sin": lambda upstream, x: upstream * x.sin()}):
         assert check_gradients(lambda x: x.sin(), USUAL).worst.verdict == "wrong"
+
+
+def test_other_threads_keep_the_default_dtype():
+    with ThreadPoolExecutor(1) as other:
+        theirs = set()
+
+        def fn(x):
+            theirs.add(other.submit(lambda: torch.ones(1).dtype).result())
+            return x.sin()
+
+        assert check_gradients(fn, USUAL).ok
+    assert theirs == {torch.float32}
+
+
+@pytest.mark.parametrize("numbers", [(), (0.5,)])
+def test_a_global_cache_holds_what_an_ordinary_call_leaves(numbers):
+    table = functools.cache(lambda size: torch.arange(size * size).view(size, size).div(7).cos())
+    assert check_gradients(lambda x, scale=1: table(len(x)) @ x * scale, USUAL.float(), *numbers).ok
+    torch.testing.assert_close(table(3), table.__wrapped__(3), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.eye(3),
+        lambda: torch.arange(9).view(3, 3) / 7,
+        lambda: torch.ones(3, 3, dtype=torch.bool) * 0.1,
+        lambda: torch.tensor([[0.1] * 3] * 3),
+        lambda: torch.randn(3, 3, requires_grad=True),
+        lambda: torch.normal(0.0, 1.0, (3, 3)),
+        lambda: nn.Linear(3, 3).weight,
+    ],
+)
+def test_a_tensor_that_the_function_makes_is_in_double_precision(make):
+    report = check_gradients(lambda x: make() @ x, USUAL)
+    assert report.ok and "float32" not in repr(report)
+
+
+def filled_in_float32(x):
+    out = torch.FloatTensor(3)
+    out[:] = x * x
+    return out
+
+
+@pytest.mark.parametrize("fn", [filled_in_float32, lambda x: x.type(torch.FloatTensor) ** 2 + x])
+def test_a_part_that_stays_in_float32_is_not_taken_for_a_wrong_gradient(fn):
+    report = check_gradients(fn, USUAL)
+    assert report.ok and "works in float32" in repr(report)
+
+
+def test_python_numbers_that_the_function_puts_in_a_tensor_keep_their_digits():
+    report = check_gradients(lambda x: x * torch.tensor(0.1), USUAL)
+    assert report.jacobians["x"][0][0, 0].item() == 0.1
+
+
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_tensor_that_torchscript_makes_is_in_double_precision():
+    @torch.jit.script
+    def fn(x):
+        return (torch.eye(len(x)) @ x).sin()
+
+    assert check_gradients(fn, USUAL).ok
 
 
 def test_the_functions_own_error_comes_through():

@@ -292,13 +292,54 @@ def test_a_write_by_numpy_is_on_the_tape(same):
     same(run.tapes[0]["model.0.weight"].grad, model[0].weight.grad)
 
 
-def test_a_tape_that_differs_from_its_step_says_so():
+HOOKS = {
+    "result": lambda model, hidden: hidden.register_hook(lambda grad: -grad),
+    "in place": lambda model, hidden: hidden.register_hook(lambda grad: [grad.neg_()].clear()),
+    "parameter": lambda model, hidden: model[0].weight.register_hook(lambda grad: grad.flip(0)),
+    "module": lambda model, hidden: model[1].register_full_backward_hook(lambda _, sent, __: (-sent[0],)),
+    "before module": lambda model, hidden: model[1].register_full_backward_pre_hook(lambda _, g: (-g[0],)),
+}
+
+
+@pytest.mark.parametrize("hook", HOOKS.values(), ids=HOOKS)
+def test_a_kept_step_has_the_gradients_that_hooks_made_and_runs_none_again(hook, same):
+    model, seen = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    model[0].bias.register_hook(seen.append)
+    with nt.monitor(model, record=0) as run:
+        for is_hooked in True, False, True:
+            hidden = model[0](torch.randn(8, 4))
+            with hook(model, hidden) if is_hooked else nullcontext():
+                model[2](model[1](hidden)).square().mean().backward()
+        optimizer.step()
+    tape = run.tapes[0]
+    for parameter in model.parameters():
+        same(sum(gradient.total for gradient in tape[parameter].gradients.values()), parameter.grad)
+    assert recording_of(tape).notes == []
+    assert len(seen) == 3 and list(model[0].bias._backward_hooks.values()) == [seen.append]
+    with pytest.raises(nt.ReplayError, match="hook"):
+        tape.why()
+
+
+def test_a_nan_that_a_hook_made_is_on_the_alarms_tape():
+    model = nn.Linear(4, 1)
+    with pytest.warns(RuntimeWarning, match="became NaN"), nt.monitor(model, record="alarms") as run:
+        score = model(torch.randn(8, 4))
+        score.register_hook(lambda grad: grad * torch.nan)
+        score.sum().backward()
+    assert run.tapes[0][model.weight].grad.isnan().all()
+    assert [finding.kind for finding in run.tapes[0].diagnose()] == ["nan-backward"]
+
+
+@pytest.mark.parametrize("factor", [5, -1])
+def test_a_tape_that_differs_from_its_step_says_so(factor):
     model = network()
-    model[4].weight.register_hook(lambda grad: 5 * grad)
+    model[4].weight.register_hook(lambda grad: [grad.data.mul_(factor)].clear())
     with nt.monitor(model, record=0) as run:
         plain(model, torch.randn(8, 4))
     (note,) = recording_of(run.tapes[0]).notes
     assert "the gradient of `4` is not the one that the run had" in note
+    assert note in run.tapes[0].diagnose().unchecked
 
 
 def test_a_compiled_model_stays_compiled_and_its_kept_step_shows_its_ops(same):

@@ -353,3 +353,33 @@ def test_what_is_not_a_model_is_refused():
         nt.monitor(network(), torch.optim.SGD(network().parameters()))
     with nt.monitor(network()) as run, pytest.raises(RuntimeError, match="already running"), run:
         pass
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_an_update_of_a_few_rows_or_columns_of_a_large_layer_is_measured(transposed):
+    model = nn.Linear(4096, 256, bias=False) if transposed else nn.Embedding(4096, 256)
+    optimizer, ratios = torch.optim.SGD(model.parameters(), 1.0), []
+    with nt.monitor(model) as run:
+        for ids in torch.randint(4096, (5, 8)):
+            old = model.weight.detach().clone()
+            optimizer.zero_grad()
+            model(nn.functional.one_hot(ids, 4096).float() if transposed else ids).square().sum().backward()
+            optimizer.step()
+            ratios.append(((model.weight - old).norm() / old.norm()).item())
+    assert run.history["update_ratio"]["weight"] == pytest.approx(ratios, rel=0.2)
+
+
+def test_each_update_by_hand_of_a_few_rows_is_a_step():
+    model = nn.Embedding(20_000, 64)
+    with nt.monitor(model) as run:
+        for ids in torch.randint(20_000, (6, 2)):
+            model.weight.data -= torch.autograd.grad(model(ids).square().mean(), model.weight)[0]
+    assert run.history["step"].tolist() == list(range(6))
+
+
+def test_one_outlying_example_counts_in_a_large_outputs_spread():
+    model, x = nn.Sequential(nn.Linear(64, 512)), torch.randn(2000, 64)
+    x[7] *= 1000
+    with nt.monitor(model) as run:
+        (output := model(x)).mean().backward()
+    assert run.history["activation_std"]["0"][0] == pytest.approx(output.std().item(), rel=1e-3)

@@ -21,14 +21,19 @@ from nbtensor.checks.gradcheck.flat_function import (
 from nbtensor.checks.gradcheck.verdicts import Array, Jacobians, Mask
 from nbtensor.common.interrupts import context_manager
 from nbtensor.common.words import dtype_text
-from nbtensor.sandbox.float64 import gradient_check_settings
+from nbtensor.sandbox.arguments import flatten_arguments
+from nbtensor.sandbox.float64 import DoublePrecision, float64_default_device, gradient_check_settings
+from nbtensor.sandbox.on_copies import CopySubstitution
 
 _MAX_ENTRIES = 1_000_000
 
 
 def jacobians(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> Jacobians:
     with gradient_check_settings():
-        flat, settings = _prepare(fn, inputs)
+        _fill_caches(fn, inputs)
+    with gradient_check_settings(), float64_default_device():
+        settings = _find_settings(fn, inputs)
+        flat = FlatFunction(fn, inputs, settings, mode := DoublePrecision())
         with _explaining_dtypes(), flat.run() as outputs:
             values = real_numbers(outputs.values())
             _check_size(len(values), sum(real_numel(variable.leaf) for variable in flat.variables))
@@ -38,10 +43,10 @@ def jacobians(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> Jacobians:
         # The first run has given the function's warnings. A perturbed input may be outside its domain.
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
             _check_repeatable(flat, values)
-            left, right, error, jump = _by_differences(flat, values, autograd)
+            left, right, error, jump = _by_differences(flat, values, autograd, mode.coarsest)
         starts = {variable.name: variable.start for variable in flat.variables}
         outputs = {name: output.detach() for name, output in outputs.items()}
-    notes = _notes(flat, settings)
+    notes = _notes(flat, settings, mode)
     return Jacobians(
         starts, outputs, values, autograd, connected, seed, seeded, left, right, error, jump, notes
     )
@@ -61,36 +66,48 @@ def _explaining_dtypes() -> Iterator[None]:
         ) from error
 
 
-def _prepare(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> tuple[FlatFunction, list[str]]:
+def _fill_caches(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> None:
+    """Run it once as it is. A global cache that it first filled during the check would stay in float64."""
+    for settings in _python_numbers(fn, inputs), []:
+        if _try_settings(fn, inputs, settings, CopySubstitution) is not None or not settings:
+            return
+
+
+def _python_numbers(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> list[str]:
+    return [name for name, item in flatten_arguments(fn, inputs, {})[0] if type(item) in (float, complex)]
+
+
+def _find_settings(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> list[str]:
     """A Python float is a variable, unless the function treats it as a setting, like dropout's `p`."""
-    flat = FlatFunction(fn, inputs, settings=())
-    numbers = flat.python_numbers
-    if not numbers:
-        return flat, []
-    has_tensors = len(numbers) < len(flat.variables)
-    attempt = partial(_try_settings, fn, inputs)
+    if not (numbers := _python_numbers(fn, inputs)):
+        return []
+    attempt = partial(_try_settings, fn, inputs, mode=DoublePrecision)
     for settings in [], *([name] for name in numbers), numbers:
-        if tried := attempt(settings):
-            flat, unreached = tried
-            if has_tensors and unreached and (tried := attempt(settings + unreached)):
-                return tried[0], settings + unreached
-            return flat, settings
-    return flat, []
+        if (unreached := attempt(settings)) is not None:
+            return (
+                settings + unreached if unreached and attempt(settings + unreached) is not None else settings
+            )
+    return []
 
 
 def _try_settings(
-    fn: Callable[..., Any], inputs: tuple[Any, ...], settings: list[str]
-) -> tuple[FlatFunction, list[str]] | None:
-    """None if the function fails with these settings. Else it, and the floats with a NaN gradient or none."""
+    fn: Callable[..., Any], inputs: tuple[Any, ...], settings: list[str], mode: type[CopySubstitution]
+) -> list[str] | None:
+    """None if the function fails with these settings. Else the floats with a NaN gradient or none.
+
+    If floats are all that there is to check, none is listed.
+    """
     try:
-        flat = FlatFunction(fn, inputs, settings)
+        flat = FlatFunction(fn, inputs, settings, mode())
         with warnings.catch_warnings(action="ignore"), flat.run() as outputs:
             tensors = list(outputs.values())
             grads = _gradients(flat.variables, tensors, np.ones(sum(map(real_numel, tensors))))
     except Exception:  # if every choice of settings fails, the check itself raises this again
         return None
+    if all(variable.is_python_number for variable in flat.variables):
+        return []
     pairs = zip(flat.variables, grads, strict=True)
-    return flat, [v.name for v, grad in pairs if v.is_python_number and (grad is None or grad.isnan())]
+    return [v.name for v, grad in pairs if v.is_python_number and (grad is None or grad.isnan())]
 
 
 def _check_size(rows: int, columns: int) -> None:
@@ -139,7 +156,7 @@ def _gradients(variables: list[Variable], outputs: list[Tensor], seed: Array) ->
         if output.requires_grad:
             numbers = torch.tensor(part.view(np.complex128) if output.is_complex() else part)
             roots.append(get_gradient_edge(output))
-            seeds.append(numbers.reshape(output.shape).to(output.device))
+            seeds.append(numbers.reshape(output.shape).to(output.device, output.dtype))
     if not roots:
         return [None] * len(variables)
     # Given edges in place of tensors, `grad` leaves our mode on, for the user's own backward functions.
@@ -147,7 +164,7 @@ def _gradients(variables: list[Variable], outputs: list[Tensor], seed: Array) ->
     return list(torch.autograd.grad(roots, leaves, seeds, retain_graph=True, allow_unused=True))
 
 
-def _by_differences(flat: FlatFunction, values: Array, autograd: Array) -> Array:
+def _by_differences(flat: FlatFunction, values: Array, autograd: Array, coarsest: torch.dtype) -> Array:
     def perturbed(variable: Variable, at: int, to: float) -> Array:
         try:
             with flat.run(variable, at, to) as outputs:
@@ -155,7 +172,7 @@ def _by_differences(flat: FlatFunction, values: Array, autograd: Array) -> Array
         except Exception:  # outside the function's domain, or its result has another size here
             return np.full_like(values, np.nan)
 
-    epsilon = torch.finfo(flat.mode.coarsest).eps
+    epsilon = torch.finfo(coarsest).eps
     places = [(v, at, x) for v in flat.variables for at, x in enumerate(real_numbers([v.start]).tolist())]
     columns = [
         slopes.measure(partial(perturbed, variable, at), x, values, claimed, epsilon)
@@ -164,15 +181,15 @@ def _by_differences(flat: FlatFunction, values: Array, autograd: Array) -> Array
     return np.stack(columns, axis=-1)
 
 
-def _notes(flat: FlatFunction, settings: list[str]) -> list[str]:
+def _notes(flat: FlatFunction, settings: list[str], mode: DoublePrecision) -> list[str]:
     notes = [
         f"{name} was passed as a plain number and not checked: fn uses it as a setting." for name in settings
     ]
-    if casts := sorted(map(dtype_text, flat.mode.refused)):
+    if casts := sorted(map(dtype_text, mode.refused)):
         notes.append(f"fn asks for {' and '.join(casts)}, and was given double precision instead.")
     notes += [f"{kind} has no float64, so fn was checked on the CPU." for kind in flat.moved]
-    if flat.mode.coarsest != torch.float64:
-        coarsest = dtype_text(flat.mode.coarsest)
+    if mode.coarsest != torch.float64:
+        coarsest = dtype_text(mode.coarsest)
         notes.append(
             f"Part of fn works in {coarsest} where it cannot be widened, so the check is less exact."
         )

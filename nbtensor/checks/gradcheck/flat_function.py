@@ -17,7 +17,8 @@ from nbtensor.common.elements import as_real, is_inexact
 from nbtensor.common.interrupts import context_manager
 from nbtensor.common.torch_state import unobserved
 from nbtensor.sandbox.arguments import flatten_arguments, module_of
-from nbtensor.sandbox.float64 import DoublePrecision, double_copy, refuse_lazy
+from nbtensor.sandbox.float64 import double_copy
+from nbtensor.sandbox.on_copies import CopySubstitution, refuse_lazy
 
 #: Each number going in costs several calls of the function, and each coming out a backward pass.
 MAX_NUMBERS = 5_000
@@ -34,11 +35,20 @@ class Variable:
 
 
 class FlatFunction:
-    """Python floats become variables, except those named in `settings`, which are passed on as they are."""
+    """Python floats become variables, except those named in `settings`, which are passed on as they are.
 
-    def __init__(self, fn: Callable[..., Any], inputs: tuple[Any, ...], settings: Collection[str]) -> None:
+    `mode` makes the copies, and so decides their precision.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        inputs: tuple[Any, ...],
+        settings: Collection[str],
+        mode: CopySubstitution,
+    ) -> None:
         given, self._spec = flatten_arguments(fn, inputs, {})
-        self.python_numbers = [name for name, item in given if type(item) in (float, complex)]
+        numbers = [name for name, item in given if type(item) in (float, complex)]
         given = [(name, item if name in settings else _as_tensor(name, item)) for name, item in given]
         owner = module_of(fn)
         _check_size(_variables(given, owner))
@@ -48,16 +58,16 @@ class FlatFunction:
 
         memo: dict[int, Any] = {}
         if owner is not None:
-            owner = _copy_module("fn", owner, memo)
+            owner = _copy_module("fn", owner, memo, mode)
             fn = copy.deepcopy(fn, memo)
-        given = [(name, _copy_input(name, item, memo)) for name, item in given]
+        given = [(name, _copy_input(name, item, memo, mode)) for name, item in given]
         self.variables = [
-            Variable(name, leaf.requires_grad_(), leaf.detach().clone(), name in self.python_numbers)
+            Variable(name, leaf.requires_grad_(), leaf.detach().clone(), name in numbers)
             for name, leaf in _variables(given, owner)
         ]
         self._fn, self._items = fn, [item for _, item in given]
         self._modules = [item for item in (owner, *self._items) if isinstance(item, nn.Module)]
-        self.mode = DoublePrecision()
+        self.mode = mode
 
     @context_manager
     def run(self, changed: Variable | None = None, at: int = 0, to: float = 0) -> Iterator[dict[str, Tensor]]:
@@ -143,13 +153,13 @@ def _check_size(variables: list[tuple[str, Tensor]]) -> None:
         )
 
 
-def _copy_input(name: str, item: Any, memo: dict[int, Any]) -> Any:
+def _copy_input(name: str, item: Any, memo: dict[int, Any], mode: CopySubstitution) -> Any:
     if isinstance(item, nn.Module):
-        return _copy_module(name, item, memo)
-    return double_copy(item).resolve_conj().contiguous() if isinstance(item, Tensor) else item
+        return _copy_module(name, item, memo, mode)
+    return mode.copy(item).resolve_conj().contiguous() if isinstance(item, Tensor) else item
 
 
-def _copy_module(name: str, module: nn.Module, memo: dict[int, Any]) -> nn.Module:
+def _copy_module(name: str, module: nn.Module, memo: dict[int, Any], mode: CopySubstitution) -> nn.Module:
     for part in module.modules():
         # `deepcopy` refuses a tensor with a history, such as an activation that the module kept.
         for item in pytree.tree_leaves(vars(part)):
@@ -157,7 +167,7 @@ def _copy_module(name: str, module: nn.Module, memo: dict[int, Any]) -> nn.Modul
                 memo[id(item)] = item.detach()
     # Torch may refuse `.data` from another device, and `module.cpu()` would then untie shared weights.
     for tensor in (*module.parameters(), *module.buffers()):
-        if not has_float64(tensor.device):
+        if mode.moves(tensor):
             moved = tensor.detach().cpu()
             is_parameter = isinstance(tensor, nn.Parameter)
             memo.setdefault(id(tensor), nn.Parameter(moved, tensor.requires_grad) if is_parameter else moved)
@@ -170,11 +180,9 @@ def _copy_module(name: str, module: nn.Module, memo: dict[int, Any]) -> nn.Modul
         ) from error
     for part in module.modules():  # TorchScript copies a module's tensors without a look at `memo`
         for key, tensor in (*part.named_parameters(recurse=False), *part.named_buffers(recurse=False)):
-            if not has_float64(tensor.device):
+            if mode.moves(tensor):
                 setattr(part, key, tensor.detach().cpu().requires_grad_(tensor.requires_grad))
     for tensor in (*module.parameters(), *module.buffers()):
         tensor.grad = None
-        tensor.data = (
-            double_copy(tensor).contiguous() if tensor.layout is torch.strided else double_copy(tensor)
-        )
+        tensor.data = mode.copy(tensor).contiguous() if tensor.layout is torch.strided else mode.copy(tensor)
     return module
