@@ -13,7 +13,7 @@ from torch._C import _functorch
 from nbtensor.capture.engine import waiting_stack
 from nbtensor.capture.functions import Function, written_tensors
 from nbtensor.capture.gradient_hooks import GradientHooks, grad_fn_of
-from nbtensor.capture.log import AliasChanged, Log, Node, OpCall, Origin, Returned, Scope, State
+from nbtensor.capture.log import AliasChanged, Log, Node, OpCall, Origin, PrintedEntry, Returned, Scope, State
 from nbtensor.capture.node_ages import NodeAges
 from nbtensor.capture.node_map import NodeMap, Result
 from nbtensor.capture.saved import note_saved
@@ -23,11 +23,12 @@ from nbtensor.capture.uninitialised import SOURCES, UninitialisedMemory
 from nbtensor.capture.users_hooks import has_users_hook
 from nbtensor.common.devices import autocast_dtype, computing_device, default_device
 from nbtensor.common.nests import leaves, map_leaves
-from nbtensor.common.torch_state import generators_in, random_state, unobserved, version_of
+from nbtensor.common.torch_state import generators_in, random_state, storage_of, unobserved, version_of
 from nbtensor.copies.copier import Copier
 from nbtensor.copies.copy import LargeCopy, Pick
 from nbtensor.names.frames import Stack, user_stack
 from nbtensor.names.modules import Paths
+from nbtensor.names.off_tape import hooks_on
 from nbtensor.names.operands import Operands
 from nbtensor.names.syntax import Places
 
@@ -178,7 +179,7 @@ class CallLog:
             if operands is not None and state.origin is None and tensor.is_leaf:
                 self.uninitialised.unread.setdefault(state.storage, []).append(state)
         state.is_leaf = state.requires_grad and tensor.is_leaf and not _is_graph_view(tensor)
-        state.hooked = has_users_hook(tensor)
+        state.hooked, state.hooks = has_users_hook(tensor), hooks_on(tensor)
         if path or state.is_leaf:
             self.tracker.hold(tensor)
         if isinstance(change, OpCall):
@@ -217,6 +218,11 @@ class CallLog:
     def log_returned(self, result: Any, stack: Stack, scope: Scope | None = None) -> None:
         """Log that the user's code gets these tensors, so that they are named after its variables."""
         self.log.append(Returned(map_leaves(result, Tensor, self.tracker.known_state), stack, scope))
+
+    def log_printed(self, form: str, tensor: Tensor) -> None:
+        if stack := self.stack():
+            state = self.tracker.known_state(tensor)
+            self.log.append(PrintedEntry(form, stack[0], state or storage_of(tensor)))
 
     def remember_returned_gradient(self, gradient: Tensor, origin: Origin) -> None:
         """If an op goes on to use this tensor, a replay must take it from its own backward pass."""

@@ -27,11 +27,12 @@ from nbtensor.capture.log import (
 from nbtensor.capture.node_ages import NodeAges
 from nbtensor.capture.step_listener import StepListener
 from nbtensor.capture.tracker import Tracked, Tracker, is_parameter
-from nbtensor.capture.users_hooks import OwnHooks, has_users_hook, node_has_hooks
+from nbtensor.capture.users_hooks import OwnHooks, anybody_has_hooked, has_users_hook, hooks_of_node
 from nbtensor.common.torch_state import torch_function_off, unobserved, version_of
 from nbtensor.copies.copier import Copier, ViewBase
 from nbtensor.copies.copy import Copy, LargeCopy, is_current
 from nbtensor.names.frames import user_stack
+from nbtensor.names.off_tape import describe_hooks, hooks_on
 
 Grads = Sequence[Tensor | None]
 
@@ -46,6 +47,7 @@ class ActivePass(Struct, eq=False):
     asked: list[Tensor] | None = None
     #: With `create_graph`, each node or leaf that ran, with the engine's own tensors into and out of it.
     history: list[tuple[Node | State, Grads, Grads]] | None = None
+    in_block: bool = False
     thread: int | None = None
     #: True for a muted pass, and for a batched one, whose gradients mean nothing outside it.
     ignored: bool = False
@@ -88,7 +90,7 @@ class GradientHooks:
 
     def note_accumulator(self, grad_fn: Any) -> None:
         """A recorded call sends a gradient to this node, which adds it to a leaf's `.grad`."""
-        self._has_older_hooks = self._has_older_hooks or node_has_hooks(grad_fn)
+        self._has_older_hooks = self._has_older_hooks or bool(hooks_of_node(grad_fn))
 
     def add(self, grad_fn: Any, node: Node) -> None:
         node.has_hook = True
@@ -175,6 +177,8 @@ class GradientHooks:
             return
         if torch.is_grad_enabled():
             self._ages.note_gradients((*given, *sent))
+        if self._own_hooks.others_were_added():
+            _note_hooks(active.run, None)
         node = self._nodes[number]
         totals: list[Any] = []
         above: ViewBase | None = None
@@ -205,6 +209,8 @@ class GradientHooks:
         if active is running or active is self._expected or is_nested:
             if has_users_hook(leaf := tracked.tensor()):
                 active.copies.clear()
+            if anybody_has_hooked():  # the node that adds to `.grad` may be older than the tape
+                _note_hooks(active.run, leaf)
             if torch.is_grad_enabled():
                 self._ages.note_gradients([grad])
             elif leaf is not None and not leaf.is_cpu and leaf.is_leaf and _is_accumulating():
@@ -265,6 +271,9 @@ class GradientHooks:
         """
         with torch_function_off():
             self._reachable = dict.fromkeys(filter(_may_be_reached, self._reachable))
+            if not active.in_block and self._own_hooks.others_were_added():  # perhaps since the block ended
+                for tensor, tracked in self._tracker.live():
+                    active.run.hooks |= dict.fromkeys(hooks_on(tensor) if tracked.state.edge else ())
         if active.asked is not None:
             return [*self._reachable, *filter(None, map(self._tracker.find, active.asked))]
         if active.run.whole:
@@ -288,6 +297,13 @@ def hooks_of(tensor: Tensor) -> dict[Any, Any]:
         if grad_fn is not None:
             grad_fn._register_hook_dict(tensor)
     return hooks  # type: ignore[no-any-return]
+
+
+def _note_hooks(run: EnginePass, tensor: Tensor | None) -> None:
+    """Add to the pass the user's hooks on the running node, and on this tensor."""
+    node = torch._C._current_autograd_node()
+    found = describe_hooks(hooks_of_node(node) if node else ()) + (() if tensor is None else hooks_on(tensor))
+    run.hooks.update(dict.fromkeys(found))
 
 
 def _holds_gradient(tensor: Tensor | None) -> bool:

@@ -125,7 +125,7 @@ class PassBuilder:
         self._touched.clear()
 
     def end(self, entry: PassEnded) -> None:
-        self._pass.planned = None
+        self._pass.planned, self._pass.hooks = None, tuple(entry.run.hooks)
         pending = [value for value in self._gradients if value not in self._has_total]
         if entry.error is not None:
             self._pass.error = entry.error

@@ -40,6 +40,8 @@ class PausedReads(TorchFunctionMode):
         __tracebackhide__ = True
         function = describe(func)
         if function.role == "query" or is_transforming():
+            if function.prints:
+                self._calls.log_printed(function.prints, args[0])
             return func(*args, **(kwargs or {}))
         with torch_function_off():
             given = leaves((args, kwargs), Tensor)

@@ -58,12 +58,17 @@ def has_users_hook(tensor: Tensor | None) -> bool:
     return not all(hasattr(hook, "is_ours") for hook in hooks.values()) if hooks else False
 
 
-def node_has_hooks(node: Any) -> bool:
+def anybody_has_hooked() -> bool:
+    """Whether anybody but a tape has ever registered a hook in this process."""
+    return RemovableHandle.next_id != _own_handles
+
+
+def hooks_of_node(node: Any) -> list[Any]:
     """Torch shows a node's table of hooks only through the handle of a new one."""
     global _own_handles
-    found = False
+    found: list[Any] = []
     for handle in node.register_prehook(print), node.register_hook(print):
         _own_handles += 1
-        found |= len(handle.hooks_dict_ref()) > 1
+        found += (hook for key, hook in handle.hooks_dict_ref().items() if key != handle.id)
         handle.remove()
     return found

@@ -13,6 +13,7 @@ from nbtensor.common.data_frames import with_columns
 from nbtensor.common.stats import Kept, Sketch, Stats, stats
 from nbtensor.common.torch_state import torch_function_off, unobserved
 from nbtensor.common.words import dtype_text
+from nbtensor.recording.off_tape import Hook
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -229,6 +230,8 @@ class Value:
     grad_of: Value | None = None
     #: Whether a hook of the user's is on this tensor.
     hooked: bool = False
+    #: Those hooks, and the ones that run after its `.grad` is accumulated.
+    hooks: tuple[Hook, ...] = ()
     #: How many of its elements nothing had written yet. The copy has 0 for them; if that is all, it is None.
     uninitialised: int = 0
     #: The old numbers of an outside tensor that the block overwrote unread. They may be uninitialised, so

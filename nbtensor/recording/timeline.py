@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from nbtensor.recording.declarations import Declaration
 from nbtensor.recording.graph import Group, Member, Op, Source, Value
+from nbtensor.recording.off_tape import Entrance, Hook
 from nbtensor.recording.optimizers import OptimizerState
 
 T = TypeVar("T")
@@ -70,6 +71,8 @@ class Pass:
     accumulates: bool = True
     #: The leaves whose `.grad` held an earlier gradient, to which it added its own.
     added_to: list[Value] = field(default_factory=list)
+    #: The user's hooks on the nodes and leaves that it reached.
+    hooks: tuple[Hook, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,6 +117,23 @@ class Event:
     optimizer: OptimizerState | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Printed:
+    """A tensor was turned into "text" or, as by `torch.save`, into "bytes". Only a replay needs to know."""
+
+    form: str
+    position: int
+    source: Source
+    #: The lines of the source's file, which may not be among the recording's.
+    lines: list[str]
+    #: As `Value.storage`.
+    storage: int
+    #: False for a gradient that no op has used, and for any other tensor that the tape had not met.
+    is_known: bool
+    #: The globals and attributes that the code there uses. They are known even where its source is not.
+    names: tuple[str, ...]
+
+
 @dataclass(eq=False, slots=True, repr=False, weakref_slot=True)
 class Recording:
     """Everything on a tape. While a program can still add to it, call `update` before reading."""
@@ -130,6 +150,9 @@ class Recording:
     files: dict[str, list[str]] = field(default_factory=dict)
     #: Where the user's code entered the tape: its `with` statements.
     blocks: list[Source] = field(default_factory=list)
+    #: Each time that it did so, and each tensor that it printed or pickled.
+    entrances: list[Entrance] = field(default_factory=list)
+    printed: list[Printed] = field(default_factory=list)
     #: The file and lines of the function or cell that a live session runs.
     program: tuple[str, range] | None = None
     #: Whether the user asked to share `files` whole. See `shared_source.py`.

@@ -11,6 +11,7 @@ from nbtensor.recording.timeline import Request
 def duplicate(old: Recording, with_gradients: bool) -> Recording:
     """Tensors and sources are shared, since nothing changes them."""
     new = replace(old, files=dict(old.files), modules=dict(old.modules), notes=list(old.notes), catch_up=None)
+    new.entrances, new.printed = list(old.entrances), list(old.printed)
     values = new.values = [replace(value, recording=new, gradients={}) for value in old.values]
 
     def copied(nest: Any) -> Any:

@@ -17,6 +17,7 @@ from nbtensor.replay.errors import ReplayError
 from nbtensor.replay.interpreter import Interpreter
 from nbtensor.replay.observer import ReplayObserver
 from nbtensor.replay.program import Program
+from nbtensor.replay.recorder import recorded_by
 from nbtensor.sandbox.alone import alone
 from nbtensor.step_log import LightRecorder, Retelling
 
@@ -45,15 +46,8 @@ class _Observer(ReplayObserver):
 
     @context_manager
     def around_run(self) -> Iterator[None]:
-        recorder = self._retelling.recorder
-        with alone():
-            try:
-                recorder.start(sys._getframe(3))  # the frame with the `with` statement
-                yield
-                recorder.stop(None)
-            except BaseException as error:  # an interrupt may have come in `stop` itself
-                recorder.stop(error if isinstance(error, KeyboardInterrupt) else None)
-                raise
+        with alone(), recorded_by(self._retelling.recorder, sys._getframe(3)):  # the interpreter's frame
+            yield
 
     def around_op(self, op: Op) -> AbstractContextManager[None]:
         return self._retelling.replaying(op)

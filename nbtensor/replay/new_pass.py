@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
@@ -97,6 +98,9 @@ def _drop_passes(recording: Recording) -> None:
         for event in recording.events
         if event.kind != "backward"
     ]
+    logs: list[list[Any]] = [recording.entrances, recording.printed]
+    for log in logs:
+        log[:] = [replace(item, position=bisect_left(forward, item.position)) for item in log]
     recording.passes.clear()
     for value in recording.values:
         value.gradients = {}

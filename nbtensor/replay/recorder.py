@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
 
 import torch
 from torch import Tensor
@@ -21,6 +22,18 @@ from nbtensor.replay.tensors import set_requires_grad
 
 #: The least `max_bytes` for the replay of a tape that was past its own.
 _MIN_BYTES = 2**26
+
+
+@context_manager
+def recorded_by(recorder: Recorder, block: FrameType) -> Iterator[None]:
+    """`block` is the frame that runs the replay."""
+    try:
+        recorder.start(block)
+        yield
+        recorder.stop(None)
+    except BaseException as error:  # an interrupt may have come in `stop` itself
+        recorder.stop(error if isinstance(error, KeyboardInterrupt) else None)
+        raise
 
 
 class ReplayRecorder(ReplayObserver):
@@ -44,15 +57,8 @@ class ReplayRecorder(ReplayObserver):
         self._recorder.recording.update()
         return self._recorder.recording
 
-    @context_manager
-    def around_run(self) -> Iterator[None]:
-        try:
-            self._recorder.start(sys._getframe(3))  # the frame with the `with` statement
-            yield
-            self._recorder.stop(None)
-        except BaseException as error:  # an interrupt may have come in `stop` itself
-            self._recorder.stop(error if isinstance(error, KeyboardInterrupt) else None)
-            raise
+    def around_run(self) -> AbstractContextManager[None]:
+        return recorded_by(self._recorder, sys._getframe(1))
 
     @contextmanager
     def around_op(self, op: Op) -> Iterator[None]:

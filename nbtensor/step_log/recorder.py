@@ -26,6 +26,7 @@ from nbtensor.common.nests import leaves
 from nbtensor.common.torch_state import is_transforming, storage_of, torch_function_off
 from nbtensor.copies.bits import is_wrapper
 from nbtensor.names.frames import is_users
+from nbtensor.names.off_tape import entrance
 from nbtensor.names.syntax import Places
 from nbtensor.step_log.call_log import LightLog
 
@@ -68,7 +69,7 @@ class LightRecorder(Recorder):
         #: The entries that the builder has taken from the log.
         self.entries: list[Any] = []
         if block is not None:
-            self.calls.log.append(BlockEntered(self.calls.stack()[-1:]))
+            self.calls.log.append(BlockEntered(self.calls.stack()[-1:], entrance(block)))
 
     def set_paused(self, paused: bool) -> None:
         """While it is paused, as through an optimiser's step, torch does not even hand it calls."""
@@ -93,6 +94,8 @@ class LightRecorder(Recorder):
         if function.role == "profile":
             return self._follow_loader(func, args, kwargs)
         if function.role == "query" or self.paused or self._loading is not None or self._is_off:
+            if function.prints and self.calls.op_count and not self._full:
+                self.calls.log_printed(function.prints, args[0])
             return func(*args, **kwargs)
         if not self.calls.op_count and function.role in ("get_grad", "set_grad"):  # as in `zero_grad`
             return func(*args, **kwargs)

@@ -18,6 +18,7 @@ from nbtensor.capture.log import (
     Named,
     OpCall,
     PassEnded,
+    PrintedEntry,
     Returned,
     Scope,
     State,
@@ -109,7 +110,7 @@ class Retelling:
     def _name_input(self, old: State) -> None:
         if (new := self._state(old)) is None or old.value is None:
             return
-        new.hooked = old.hooked
+        new.hooked, new.hooks = old.hooked, old.hooks
         if old.value.op is None:
             new.hint, new.kind = self._state(old.hint) if isinstance(old.hint, State) else old.hint, old.kind
         if isinstance(old.origin, EventEntry):
@@ -124,6 +125,8 @@ class Retelling:
             return (state := self._state(entry.state)) and replace(entry, state=state)
         if isinstance(entry, EventEntry):
             return self._event(entry)
+        if isinstance(entry, PrintedEntry):
+            return replace(entry, of=(self._state(entry.of) if isinstance(entry.of, State) else None) or 0)
         return entry if isinstance(entry, BlockEntered | ModulesFound) else None
 
     def _event(self, old: EventEntry) -> EventEntry | None:

@@ -19,6 +19,10 @@ from nbtensor.recording.shared_source import shared_source
 LEFT_OUT = {"Op.call", "Branch.call", "Recording.catch_up", "Recording.loaded", "Op.jacobians"}
 LEFT_OUT |= {"Recording.revision", "Recording._cache", "Recording.blocks"}
 LEFT_OUT |= {
+    "Recording.entrances",
+    "Recording.printed",
+    "Value.hooks",
+    "Pass.hooks",
     "Recording.program",
     "Recording.include_source",
     "Recording.find_module",

@@ -5,13 +5,25 @@ import copy
 import math
 from collections.abc import Callable
 
+from torch import Tensor
+
+from nbtensor.recording import Value
 from nbtensor.replay.gaps.code import Code, called_name
 
 _ARITHMETIC = (ast.Compare, ast.BinOp, ast.UnaryOp, ast.BoolOp)
 _FUNCTIONS = {"abs": abs, "math": math}
 
 
-def condition_on(code: Code, number: ast.AST) -> Callable[[float], bool | None] | None:
+def decides_alike(code: Code, number: ast.AST | None, value: Value | None, tensor: Tensor) -> bool:
+    """Whether this expression gave the value's number only to a condition, which has the same answer now."""
+    old = value.data if value else None
+    if number is None or old is None or tensor.numel() != 1 or old.numel() != 1:
+        return False
+    condition = _condition_on(code, number)
+    return condition is not None and condition(tensor.item()) is condition(old.item()) is not None
+
+
+def _condition_on(code: Code, number: ast.AST) -> Callable[[float], bool | None] | None:
     """The condition that this expression is in, as a function of it. That gives None where it would raise."""
     if called_name(number) not in ("item", "float"):
         return None

@@ -11,9 +11,14 @@ from nbtensor.common.nests import leaves
 from nbtensor.findings.escapes import EscapeMatcher
 from nbtensor.recording import Event, Op, Recording, Value
 from nbtensor.recording.index import index_of
+from nbtensor.recording.op_facts import named
+from nbtensor.recording.timeline import Printed
 from nbtensor.replay.errors import describe_line
 from nbtensor.replay.gaps.code import Code
 from nbtensor.replay.gaps.flow import Flow
+
+#: Code that has no source is taken only to log a tensor's text, unless it uses one of these.
+_PARSERS = named("float int complex eval literal_eval load loads")
 
 
 def is_escape(event: Event) -> bool:
@@ -35,6 +40,14 @@ class Escapes:
             return self.unread_way_back(event.position)
         position, place = self._flow.reaches.get(node, (-1, node))
         return self._code.describe(place) if position > event.position else None
+
+    def way_back_of_text(self, printed: Printed, since: int) -> str | None:
+        """As `way_back`, but only for ops after the position `since`."""
+        node, since = self._code.find(printed.source), max(since, printed.position)
+        if not isinstance(node, ast.expr):
+            return None if _PARSERS.isdisjoint(printed.names) else self.unread_way_back(since)
+        position, place = self._flow.reaches.get(node, (-1, node))
+        return self._code.describe(place) if position > since else None
 
     def may_be_stored(self, event: Event) -> bool:
         """Whether the numbers may have been written into a tensor's memory."""

@@ -7,7 +7,6 @@ import ast
 import builtins
 import math
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
@@ -31,6 +30,13 @@ REPORTS = re.compile(
 )
 #: The methods by which a container takes something in.
 COLLECTS = named("append appendleft extend insert add update setdefault put __setitem__")
+#: The methods that add a gradient hook.
+REGISTERS = named("""
+    register_hook register_prehook register_post_accumulate_grad_hook
+    register_full_backward_hook register_full_backward_pre_hook
+""")
+_SAVES = named("save savez savetxt dump")
+_READS = re.compile(r"load|loadtxt|genfromtxt|read|readlines?|read_text|read_csv|getvalue")
 _NUMERIC_MODULES = named("math np numpy statistics time")
 
 
@@ -46,14 +52,6 @@ class Flow:
         self._deciding = CLEAN
         #: The variables at each `break` and `continue` of the current loop.
         self._jumps: list[dict[str, Marks]] = []
-        self._constructors: dict[str, list[Function]] = defaultdict(list)
-        self._methods: dict[str, list[Function]] = defaultdict(list)
-        for function in code.functions:
-            name, holder = getattr(function, "name", ""), code.parents[function]
-            if isinstance(holder, ast.ClassDef) and name == "__init__":
-                self._constructors[holder.name].append(function)
-            elif isinstance(holder, ast.ClassDef):
-                self._methods[name].append(function)
         before = None
         while before != (before := (self._variables.revision, len(code.taped))):
             for scope in (*code.modules, *code.functions):
@@ -188,7 +186,7 @@ class Flow:
         elif isinstance(target, ast.Starred):
             self._assign(target.value, marks)
         elif isinstance(target, ast.Name):
-            self._variables.assign(target.id, marks | self._deciding)
+            self._variables.assign(target.id, self._visit(target, marks) | self._deciding)
         else:
             key = self._mixed([target.slice]) if isinstance(target, ast.Subscript) else CLEAN
             marks = self._visit(target, marks | key) | self._deciding
@@ -214,6 +212,8 @@ class Flow:
             if not isinstance(node, ast.Call):  # an operator or an iterator of the user's
                 self._give(function, at_item(marks))
             marks |= self._variables.get("returns", function)
+        for function in self._code.inside.get(node, ()):
+            marks |= self._variables.get("returns", function)
         return self._visit(node, marks)
 
     def _operands(self, node: ast.expr) -> Marks:
@@ -221,9 +221,11 @@ class Flow:
         match node:
             case ast.Name(name):
                 return variables.read(name)
+            case ast.Attribute(value, name) if self._code.is_own_module(value):
+                return self._value(value) | variables.read_global(name)
             case ast.Attribute(value, name):
-                returned = (variables.get("returns", method) for method in self._methods.get(name, ()))
-                return of_item(self._value(value), name).union(variables.get("attribute", name), *returned)
+                returned = (variables.get("returns", method) for method in self._code.methods.get(name, ()))
+                return of_item(self._value(value), name).union(variables.attribute(node), *returned)
             case ast.Subscript(value, key):
                 return of_item(self._value(value), literal_key(key)) | self._mixed([key])
             case ast.Tuple(items) if not any(isinstance(item, ast.Starred) for item in items):
@@ -278,31 +280,35 @@ class Flow:
             callee = self._value(node.func)
         else:
             callee = self._mixed([receiver]) | variables.get("attribute", name)
-        functions = self._functions_called(node)
+        functions = code.functions_called(node)
         for function in functions:
             self._enter(node, function, arguments)
-        if node in self._origins and name.startswith("register_"):
-            self._register(node)
+        if name in REGISTERS:
             return CLEAN
-        if functions and not (receiver and name in COLLECTS):
+        given |= self._through_file(node, given)
+        # A method of that name in another file may belong to another class.
+        may_be_unknown = name in COLLECTS or (code.elsewhere.issuperset(functions) and name in code.methods)
+        if functions and not (receiver and may_be_unknown):
             returned = CLEAN.union(*(variables.get("returns", function) for function in functions))
             return returned | (given | callee if node in code.sites else CLEAN)
         self._call_unknown(node, given | self._deciding)
         return (callee | given).union(*(variables.get("returns", function) for function in functions))
 
-    def _functions_called(self, call: ast.Call) -> list[Function]:
-        if call in self._code.callees or call in self._code.sites:
-            return list(self._code.callees.get(call, ()))
-        if isinstance(call.func, ast.Attribute):
-            return self._methods.get(call.func.attr, [])
-        return self._defined_as(call.func)
-
-    def _defined_as(self, node: ast.expr) -> list[Function]:
-        if not isinstance(node, ast.Name):
-            return [node] if isinstance(node, ast.Lambda) else []
-        code = self._code
-        bound = code.bindings_of(node) or [n for m in code.modules for n in code.bindings[m].get(node.id, ())]
-        return [n for n in bound if isinstance(n, Function)] + self._constructors.get(node.id, [])
+    def _through_file(self, call: ast.Call, given: Marks) -> Marks:
+        """The marks of what the call reads from a file or buffer, which is known by its expression."""
+        name, variables = called_name(call), self._variables
+        targets = [word.value for word in call.keywords if word.arg in ("file", "f", "fp")]
+        if name in ("write", "writelines", "writerow", "writerows"):
+            targets += filter(None, [first_operand(call)])
+        elif name in _SAVES:
+            is_numpy = ast.unparse(call.func).startswith(("np.", "numpy."))
+            targets += call.args[:1] if is_numpy else call.args[1:2]
+        for target in targets:
+            for file in variables.files_behind(target):
+                variables.add(given | ({Mark(call)} if call in self._origins else CLEAN), "file", file)
+        operands = [*call.args[:1], first_operand(call)] if _READS.fullmatch(name) else []
+        files = (file for operand in filter(None, operands) for file in variables.files_behind(operand))
+        return CLEAN.union(*(variables.get("file", file) for file in files))
 
     def _enter(self, call: ast.Call, function: Function, arguments: dict[ast.expr, Marks]) -> None:
         """Pass the arguments' marks in, and bring back those that the function puts into its arguments."""
@@ -330,20 +336,6 @@ class Flow:
         self._give(function, self._mixed(filter(None, (*function.args.defaults, *function.args.kw_defaults))))
         return self._variables.get("returns", function)
 
-    def _register(self, call: ast.Call) -> None:
-        """The origin is what a hook is called with."""
-        marks = frozenset({Mark(call)})
-        for hook in call.args[:1]:
-            functions = (
-                self._methods.get(hook.attr, [])
-                if isinstance(hook, ast.Attribute)
-                else self._defined_as(hook)
-            )
-            for function in functions:
-                self._give(function, marks)
-            if isinstance(hook, ast.Attribute) and not functions:
-                self._variables.put_into(hook.value, marks)
-
     def _call_unknown(self, call: ast.Call, marks: Marks) -> None:
         """A function that has no source here may keep its arguments, or run ops on a path not taken."""
         code, name, holder = self._code, called_name(call), first_operand(call)
@@ -354,7 +346,7 @@ class Flow:
         is_plain = name in COLLECTS or name in ("format", "item") if is_method else hasattr(builtins, name)
         if self._deciding and not (is_numeric or is_plain) and code.is_taped(call):
             self._reach(self._deciding, call)
-        if call in self._origins and (name == "step" or name.endswith("_")):
+        if call in self._origins and (name == "step" or name in COLLECTS or name.endswith("_")):
             marks |= {Mark(call)}
         if name == "step" and code.sites:  # a scheduler writes to an optimiser that it was given earlier
             for origin, _ in marks:

@@ -10,19 +10,25 @@ from torch import Tensor
 
 from nbtensor.recording import Event, Pass, Recording, Value
 from nbtensor.recording.index import index_of
-from nbtensor.recording.op_facts import is_recomputed
+from nbtensor.recording.off_tape import Hook
+from nbtensor.recording.op_facts import is_recomputed, runs_users_code
+from nbtensor.recording.timeline import Printed
 from nbtensor.replay.agreement import holds
 from nbtensor.replay.errors import NO_HOOKS, ReplayError, describe_line
 from nbtensor.replay.gaps import hooks
 from nbtensor.replay.gaps.code import Code, first_operand
-from nbtensor.replay.gaps.conditions import condition_on
+from nbtensor.replay.gaps.conditions import decides_alike
 from nbtensor.replay.gaps.escapes import Escapes, is_escape
 from nbtensor.replay.gaps.flow import Flow
+from nbtensor.replay.gaps.namespace import Namespace
 from nbtensor.replay.gaps.seeds import has_constant_seeds
 from nbtensor.replay.gaps.sizes import Sizes, size_reads
-from nbtensor.replay.inputs import Changes
+from nbtensor.replay.gaps.threads import may_have_threads
+from nbtensor.replay.gaps.unseen import Unseen
+from nbtensor.replay.inputs import Changes, is_unwritten
 
 _RUN_AGAIN = "Run the code again on these numbers, or use nt.interact."
+_CANNOT_REDO = f"A replay cannot redo that. {_RUN_AGAIN}"
 _WAYS_OUT = {
     "item": "left torch as a Python number",
     "numpy": "left torch as an array",
@@ -58,15 +64,21 @@ class Guards:
         #: Escapes of what may be a gradient. The replay has no tensor to compare those with.
         self._gradient_escapes: list[Event] = []
         self._sort_escapes()
+        #: By storage and place, the first time that it was printed there.
+        self._printed: dict[int, dict[object, Printed]] = defaultdict(dict)
+        for printed in recording.printed:
+            self._printed[printed.storage].setdefault(printed.source, printed)
+        self._hook_verdicts: dict[Hook, bool] = {}
         self._pass_reasons: dict[Pass, str | None] = {}
 
     def check_value(self, value: Value, tensor: Tensor, changes: Changes) -> None:
         """The tensor holds the value's new numbers."""
         if value.op is not None and not tensor.is_nested and tensor.shape != value.shape:
             self._check_shape(value, tuple(tensor.shape))
-        if value not in self._escapes_of and value not in self._overwritten:
+        is_read = value in self._escapes_of or value.storage in self._printed or value in self._exposed
+        if not is_read and value not in self._overwritten:
             return
-        if value.data is not None and holds(tensor, value.data):
+        if is_unwritten(value) or (value.data is not None and holds(tensor, value.data)):
             return
         if (write := self._overwritten.get(value)) is not None and write not in changes:
             raise ReplayError(
@@ -74,8 +86,16 @@ class Guards:
                 f"The tape does not know what that makes of its new numbers. {_RUN_AGAIN}"
             )
         for event in self._escapes_of.get(value, ()):
-            if (reason := self._escape_reason(event, value.name)) and not self._decides_alike(event, tensor):
+            if reason := self._escape_reason(event, value.name):
+                number = self._code.find(event.source) if event.detail == "item" else None
+                if not decides_alike(self._code, number, event.value, tensor):
+                    raise ReplayError(reason)
+        for printed in self._printed.get(value.storage, {}).values():
+            made = self._index.position(value.op) if value.op else 0
+            if reason := self._text_reason(printed, value.name, made):
                 raise ReplayError(reason)
+        for reason in self._unseen.against_value(value, tensor) if value in self._exposed else ():
+            raise ReplayError(f"{reason} {_CANNOT_REDO}")
 
     def check_pass(self, run: Pass) -> None:
         """Call this if any numbers have changed by the time of the pass."""
@@ -86,18 +106,33 @@ class Guards:
 
     @cached_property
     def _code(self) -> Code:
-        return Code(self._recording)
+        return Code(self._recording, self._namespace)
 
     @cached_property
-    def _registrations(self) -> list[ast.Call]:
-        return hooks.registrations(self._code)
+    def _namespace(self) -> Namespace:
+        return Namespace(self._recording)
+
+    @cached_property
+    def _unseen(self) -> Unseen:
+        return Unseen(self._recording, self._code)
+
+    @cached_property
+    def _has_unseen_code(self) -> bool:
+        """Other than hooks."""
+        recording = self._recording
+        is_known = len(recording.entrances) > 1 or any(map(runs_users_code, recording.ops))
+        return is_known or may_have_threads(self._namespace)
+
+    @cached_property
+    def _exposed(self) -> set[Value]:
+        return self._unseen.exposed if self._has_unseen_code else set()
 
     @cached_property
     def _flow(self) -> Flow:
-        code = self._code
-        escapes = {code.find(event.source) for event in self._recording.events if is_escape(event)}
-        origins = {*filter(None, escapes), *self._registrations}
-        return Flow(code, origins, self._recording.names)
+        code, recording = self._code, self._recording
+        sources = {event.source for event in recording.events if is_escape(event)}
+        sources |= {printed.source for printed in recording.printed}
+        return Flow(code, set(filter(None, map(code.find, sources))), recording.names)
 
     @cached_property
     def _escapes(self) -> Escapes:
@@ -117,17 +152,11 @@ class Guards:
         return None
 
     @cached_property
-    def _unmarked_hook_reason(self) -> str | None:
-        """A hook on a node, or after accumulation, marks no value. Only the source shows it."""
-        if not any("register_" in line for lines in self._recording.files.values() for line in lines):
-            return None
-        calls = hooks.on_nodes(self._code, self._registrations)
-        call = next((call for call in calls if not hooks.only_looks(self._code, call)), None)
-        return (
-            None
-            if call is None
-            else f"The hook from {self._code.describe(call)} may change a gradient, {NO_HOOKS}"
-        )
+    def _printed_gradients(self) -> list[Printed]:
+        """The last at each place of what may be a gradient."""
+        storages = {value.storage for value in self._recording.values if _is_gradient(value)}
+        found = (item for item in self._recording.printed if not item.is_known or item.storage in storages)
+        return list({printed.source: printed for printed in found}.values())
 
     def _sort_escapes(self) -> None:
         #: By the number of a storage, the reads under `stop_recording` of a tensor not yet on the tape.
@@ -177,23 +206,21 @@ class Guards:
             if event.kind == "pause"
             else _WAYS_OUT.get(event.detail, "left torch")
         )
-        return (
-            f"{name} {how} on {describe_line(event.source)}, and would now have other numbers. What the code "
-            f"made of the old ones may have gone into {place}. A replay cannot redo that. {_RUN_AGAIN}"
-        )
+        return _came_back(f"{name} {how} on {describe_line(event.source)}", place)
 
-    def _decides_alike(self, event: Event, tensor: Tensor) -> bool:
-        """Whether the number only went into a condition, which has the same answer now."""
-        node, old = self._code.find(event.source), event.value.data if event.value else None
-        if node is None or old is None or event.detail != "item" or tensor.numel() != 1:
-            return False
-        condition = condition_on(self._code, node)
-        return condition is not None and condition(tensor.item()) is condition(old.item()) is not None
+    def _text_reason(self, printed: Printed, name: str, since: int) -> str | None:
+        """`since` is the position at which the numbers were made."""
+        place, line = self._escapes.way_back_of_text(printed, since), describe_line(printed.source)
+        return place and _came_back(f"{name} left torch as {printed.form} on {line}", place)
 
     def _reasons_against(self, run: Pass) -> Iterator[str | None]:
         reached = self._index.reached(run.index)
-        yield from (self._hook_reason(value, run) for value in reached if hooks.is_hooked(value))
-        yield self._unmarked_hook_reason
+        for value in reached:
+            yield from (self._hook_reason(hook, f"The hook on {value.name}", run) for hook in value.hooks)
+            # A step that a monitor kept was replayed without its modules' hooks, so nothing is known of them.
+            if value.op is not None and value.op.name == "backward_hook" and not run.hooks:
+                yield f"The hook on {value.name} may change its gradient, {NO_HOOKS}"
+        yield from (self._hook_reason(hook, f"The hook {hooks.describe(hook)}", run) for hook in run.hooks)
         if run.request is None and not has_constant_seeds(self._code, run, self._recording.names):
             yield (
                 f"The backward pass on {describe_line(run.source)} began outside the block, and the gradient "
@@ -206,18 +233,22 @@ class Guards:
             )
         if self._last_gradient_escape is not None and self._last_gradient_escape[0] >= run.position:
             yield self._last_gradient_escape[1]
+        for printed in self._printed_gradients:
+            if printed.position >= run.position:
+                yield self._text_reason(printed, "A gradient", 0)
+        if self._has_unseen_code:
+            yield from (f"{reason} {_CANNOT_REDO}" for reason in self._unseen.against_pass(run))
 
-    def _hook_reason(self, value: Value, run: Pass) -> str | None:
-        calls = hooks.hooks_on(self._code, value, self._registrations)
-        if not calls or not all(hooks.only_looks(self._code, call) for call in calls):
-            return f"The hook on {value.name} may change its gradient, {NO_HOOKS}"
-        for position, place in filter(None, map(self._flow.reaches.get, calls)):
-            if position > run.position + 1:
-                return (
-                    f"The hook on {value.name} keeps its gradient, which may have gone into "
-                    f"{self._code.describe(place)}. A replay does not run hooks. Use retain_grad and .grad."
-                )
-        return None
+    def _hook_reason(self, hook: Hook, subject: str, run: Pass) -> str | None:
+        if hook not in self._hook_verdicts:
+            self._hook_verdicts[hook] = hooks.only_looks(self._code, hook)
+        if not self._hook_verdicts[hook]:
+            return f"{subject} may change a gradient, {NO_HOOKS}"
+        place = self._unseen.way_back_from(hook, run)
+        return place and (
+            f"{subject} keeps its gradient, which may have gone into {place}. "
+            "A replay does not run hooks. Use retain_grad and .grad."
+        )
 
     def _may_be_gradient(self, event: Event) -> bool:
         """A tensor that no op used is either a gradient, or a constant from before the block."""
@@ -228,6 +259,13 @@ class Guards:
         if isinstance(operand, ast.Name):
             return any(map(self._code.is_taped, self._code.bindings_of(operand)))
         return not isinstance(operand, ast.Attribute)
+
+
+def _came_back(what: str, place: str) -> str:
+    return (
+        f"{what}, and would now have other numbers. What the code made of the old ones may have gone into "
+        f"{place}. {_CANNOT_REDO}"
+    )
 
 
 def _paused_writes(recording: Recording) -> Iterator[tuple[Value, int]]:
@@ -249,6 +287,8 @@ def _overwritten(recording: Recording, writes: set[Value]) -> dict[Value, Value]
     for value in reversed(recording.values if writes else []):
         if write := value.next if value.next in writes else next_write.get(value.storage):
             found[value] = write
-        if value in writes and value.storage:
+        if value in writes and value.storage and value.previous and value.previous.storage == value.storage:
             next_write[value.storage] = value
+        elif value.op and not value.previous and all(v.storage != value.storage for v in value.op.inputs):
+            next_write.pop(value.storage, None)  # new memory, whose address an older tensor may have had
     return found

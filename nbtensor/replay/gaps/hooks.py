@@ -1,74 +1,87 @@
-"""Tells, from its source, a gradient hook that only looks from one that may change the gradient."""
+"""Tells, from its source, a gradient hook that only looks from one that may change or pass on a gradient."""
 
 import ast
 
-from nbtensor.recording import Value
-from nbtensor.replay.gaps.code import Code, Function, called_name, first_operand, parameters
-from nbtensor.replay.gaps.flow import COLLECTS, REPORTS
-
-_ON_TENSORS = ("register_hook",)
-_ON_NODES = ("register_prehook", "register_post_accumulate_grad_hook")
-_ON_MODULES = ("register_full_backward_hook", "register_full_backward_pre_hook")
+from nbtensor.recording.off_tape import Hook
+from nbtensor.replay.gaps.code import Code, Function, called_name, last_name, parameters, root_of
+from nbtensor.replay.gaps.flow import COLLECTS, REGISTERS, REPORTS
+from nbtensor.replay.gaps.stores import filled, is_in_place, stores, uses, written_names
+from nbtensor.replay.gaps.variables import SHARING
 
 
-def registrations(code: Code) -> list[ast.Call]:
-    calls = (node for node in code.nodes if isinstance(node, ast.Call))
-    return [call for call in calls if called_name(call) in (*_ON_TENSORS, *_ON_NODES, *_ON_MODULES)]
+def describe(hook: Hook) -> str:
+    name = "lambda" if hook.name == "<lambda>" else hook.name
+    return f"`{name}`" if hook.code is None else f"from line {hook.code.co_firstlineno} (`{name}`)"
 
 
-def is_hooked(value: Value) -> bool:
-    """Torch puts a `backward_hook` op around a module that has such hooks."""
-    return value.hooked or (value.op is not None and value.op.name == "backward_hook")
-
-
-def hooks_on(code: Code, value: Value, calls: list[ast.Call]) -> list[ast.Call]:
-    """Those of the registrations that may be this value's: by its name, or else the nearest to the ops."""
-    calls = [call for call in calls if called_name(call) in (_ON_TENSORS if value.hooked else _ON_MODULES)]
-    near = [call for call in calls if _is_near(code, call)]
-    own = [call for call in near if ast.unparse(first_operand(call) or call) == value.name]
-    return own or near or calls
-
-
-def on_nodes(code: Code, calls: list[ast.Call]) -> list[ast.Call]:
-    """The registrations near the ops that put a hook on one of autograd's nodes."""
-    near = (call for call in calls if _is_near(code, call))
-    return [call for call in near if called_name(call) in _ON_NODES or "grad_fn" in ast.unparse(call.func)]
-
-
-def only_looks(code: Code, registration: ast.Call) -> bool:
+def only_looks(code: Code, hook: Hook) -> bool:
     """Whether the hook surely returns None, and writes to no gradient."""
-    hook = next(iter(registration.args), None)
-    if isinstance(hook, ast.Name):
-        functions = code.bindings_of(hook)
-    elif isinstance(hook, ast.Attribute):
-        functions = [function for function in code.functions if getattr(function, "name", "") == hook.attr]
-    else:
-        functions = [hook] if hook else []
-    if not functions:
-        return _returns_none(getattr(hook, "id", None) or getattr(hook, "attr", ""))
-    return all(isinstance(function, Function) and _only_looks(function) for function in functions)
+    if hook.code is None:
+        return _is_known_to_return_none(hook.name)
+    functions = code.functions_of([hook.code])
+    is_none = all(_returns_none(code, function, frozenset()) for function in functions)
+    held = {name for name, _ in hook.containers}
+    return bool(functions) and is_none and not any(_may_write(f, held) for f in code.with_callees(functions))
 
 
-def _is_near(code: Code, call: ast.Call) -> bool:
-    """Whether it is in the block, or in a scope with ops and before the last of those."""
-    scope = code.scope_of(call)
-    lines = (getattr(site, "lineno", 0) for site in code.sites if code.scope_of(site) is scope)
-    return code.is_taped(call) or any(line >= call.lineno for line in lines)
+def origins(code: Code, hook: Hook) -> set[ast.AST]:
+    """Where what the hook keeps of a gradient comes into the rest of the program."""
+    functions = code.functions_of([hook.code] if hook.code else [])
+    written = {""}.union(*(written_names(code, function) for function in functions))
+    held = (code.namespace.names.get(key, ()) for name, key in hook.containers if name in written)
+    names = set[str]().union(*held)
+    # The namespace has no local variables, so look for those where the hook was registered.
+    calls = (node for node in code.nodes if isinstance(node, ast.Call) and called_name(node) in REGISTERS)
+    for given in (argument for call in calls for argument in call.args):
+        if isinstance(given, ast.Attribute) and given.attr == hook.name and not functions:
+            names.add(last_name(given.value))
+        elif isinstance(given, ast.Call) and called_name(given) == "partial" and given.args:
+            for function in set(functions).intersection(code.functions_named(given.args[0])):
+                names.update(map(last_name, filled(code, function, given.args[1:], given.keywords)))
+    return stores(code, functions) | uses(code, names)
 
 
-def _returns_none(name: str) -> bool:
+def _is_known_to_return_none(name: str) -> bool:
     return (name in COLLECTS and name != "setdefault") or (name != "log" and bool(REPORTS.fullmatch(name)))
 
 
-def _only_looks(function: Function) -> bool:
-    nodes, given = list(ast.walk(function)), {parameter.arg for parameter in parameters(function)} - {"self"}
-    results = [node.value for node in nodes if isinstance(node, ast.Return)]
-    for result in [function.body] if isinstance(function, ast.Lambda) else filter(None, results):
-        if ast.unparse(result) != "None" and not _returns_none(called_name(result)):
-            return False
-    written = [node.target for node in nodes if isinstance(node, ast.AugAssign)]
+def _returns_none(code: Code, function: Function, callers: frozenset[Function]) -> bool:
+    def is_none(result: ast.expr) -> bool:
+        if isinstance(result, ast.Call) and (callees := set(code.functions_called(result))):
+            return all(_returns_none(code, callee, callers | {function}) for callee in callees - callers)
+        return ast.unparse(result) == "None" or _is_known_to_return_none(called_name(result))
+
+    if isinstance(function, ast.Lambda):
+        return is_none(function.body)
+    returns = (node for node in ast.walk(function) if isinstance(node, ast.Return))
+    return all(is_none(node.value) for node in returns if node.value and code.scope_of(node) is function)
+
+
+def _may_write(function: Function, containers: set[str]) -> bool:
+    """To a gradient: one that it is given, or a `.grad`."""
+    nodes = list(ast.walk(function))
+    given = {parameter.arg for parameter in parameters(function)} - {"self"} - containers
+    for node in nodes:
+        if isinstance(node, ast.Assign | ast.For):
+            value = node.value if isinstance(node, ast.Assign) else node.iter
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            is_shared = not isinstance(value, ast.Call) or called_name(value) in SHARING
+            if is_shared and last_name(root_of(value)) in given:
+                names = (name for target in targets for name in getattr(target, "elts", [target]))
+                given.update(name.id for name in names if isinstance(name, ast.Name))
+    written: list[ast.expr] = [node.target for node in nodes if isinstance(node, ast.AugAssign)]
     written += [n for n in nodes if isinstance(n, ast.Subscript | ast.Attribute) and type(n.ctx) is ast.Store]
-    names = (node for target in written for node in ast.walk(target) if isinstance(node, ast.Name))
-    steps = any(called_name(node) == "step" for node in nodes)
-    in_place = (name.endswith("_") and not name.endswith("__") for name in map(called_name, nodes))
-    return not steps and not any(in_place) and not any(name.id in given for name in names)
+    written += [node.value for node in nodes if isinstance(node, ast.keyword) and node.arg == "out"]
+    for target in written:
+        is_labelled = isinstance(target, ast.Subscript) and _is_label(target.slice)
+        is_attribute = isinstance(target, ast.Attribute) and target.attr != "data"
+        if last_name(target) == "grad" and not isinstance(target, ast.Name):
+            return True
+        if last_name(root_of(target)) in given and not (is_labelled or is_attribute):
+            return True
+    return any(name == "step" or is_in_place(name) for name in map(called_name, nodes))
+
+
+def _is_label(key: ast.expr) -> bool:
+    """A tensor is not indexed by text."""
+    return isinstance(key, ast.JoinedStr) or (isinstance(key, ast.Constant) and isinstance(key.value, str))
