@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from itertools import compress
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -74,11 +74,13 @@ class Overrides(CheckpointSafeMode, Observer):
 
     def on_opaque(self, function: Function, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
-        result, script = run(), function.call
+        result, script = run(), cast(Any, function.call)
         with torch_function_off():
-            if isinstance(script, torch._C.ScriptFunction | torch._C.ScriptMethod) and _requires_grad(result):
-                for name in filter(self._rule_for, re.findall(r"aten::(\w+)", str(script.inlined_graph))):
-                    raise _out_of_reach(name, "TorchScript")
+            is_script = isinstance(script, torch._C.ScriptFunction | torch._C.ScriptMethod)
+            graph = str(script.inlined_graph) if is_script and _requires_grad(result) else ""
+        for name in re.findall(r"aten::(\w+)", graph):
+            if self._rule_for(name):
+                raise _out_of_reach(name, "TorchScript")
         return result
 
     def _rule_for(self, name: str) -> Rule | None:

@@ -128,7 +128,7 @@ def _std(numbers: Tensor, total: Tensor) -> Tensor:
     # On a CPU, `std` takes several times as long as this.
     mean = total / numbers.numel()
     norms = [(piece.to(mean.dtype) - mean).norm() for piece in in_pieces(numbers)]
-    return torch.stack(norms).norm() / math.sqrt(numbers.numel() - 1)
+    return torch.stack(norms).square().sum().div(numbers.numel() - 1).sqrt()
 
 
 def _means(pairs: Iterable[tuple[str, float]]) -> dict[str, float]:

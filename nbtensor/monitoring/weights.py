@@ -148,7 +148,8 @@ def _sample(parameter: Tensor, limit: int) -> Tensor:
     numbers = elements(local(parameter).data)
     if numbers.numel() <= limit:
         return numbers
-    numbers = numbers.permute(sorted(range(numbers.ndim), key=lambda axis: -numbers.stride(axis)))
+    strides = numbers.stride()
+    numbers = numbers.permute(sorted(range(numbers.ndim), key=lambda axis: -strides[axis]))
     rows, columns = len(numbers), numbers.numel() // len(numbers)
     widest = min(numbers.numel() // limit, rows // _PER_LINE, columns // _PER_LINE)
     if widest <= 1 or not numbers.is_contiguous():

@@ -76,12 +76,15 @@ class HookEdits:
                 if hooks.get(key) is watched:  # a hook may remove itself
                     hooks[key] = watched.hook
 
-    def repeat(self, state: State, tensor: Tensor, running_pass: Callable[[], int]) -> None:
-        """Hook a replay's tensor, so that its gradients change as those of `state` did."""
+    def repeat(self, state: State, tensor: Tensor, begun: list[int]) -> None:
+        """Hook a replay's tensor, so that its gradients change as those of `state` did.
+
+        The replay adds the index of each pass to `begun` as it begins.
+        """
         for table in self._tables.get(state, ()):
             edits = {index: [run.get(state) for run in reversed(runs)] for index, runs in table.edits.items()}
             if tensor.requires_grad and any(edit is not None for left in edits.values() for edit in left):
-                _hook(tensor, table.is_nodes, lambda edits=edits: edits.get(running_pass()))  # type: ignore[misc]
+                _hook(tensor, table.is_nodes, edits, begun)
 
 
 @dataclass(slots=True)
@@ -112,13 +115,13 @@ class _Watched:
         return result
 
 
-def _hook(tensor: Tensor, on_node: bool, edits_left: Callable[[], list[Tensor | None] | None]) -> None:
+def _hook(tensor: Tensor, on_node: bool, edits: dict[int, list[Tensor | None]], begun: list[int]) -> None:
     def edited(grad: Tensor) -> Tensor:
         with unobserved():
-            edit = left.pop() if (left := edits_left()) else None
+            edit = left.pop() if (left := edits.get(begun[-1])) else None
             return grad if edit is None else edit.clone()
 
     if on_node and tensor.grad_fn is not None:
         tensor.grad_fn.register_hook(lambda sent, _: (edited(sent[0]),))
     else:
-        tensor.register_hook(edited)  # type: ignore[no-untyped-call]
+        tensor.register_hook(edited)
