@@ -61,7 +61,11 @@ class Section:
     def footnote(self) -> str:
         """The shape, and which of the in-place writes to its tensor made this value."""
         shape, state = (self.value["shape"], self.value["state"]) if self.value else ([], 1)
-        return " · ".join([shape_text(tuple(shape))] * bool(shape) + [f"write {state - 1}"] * (state > 1))
+        # Under a row of numbers, a bare length would read as one more of them.
+        size = "shape " * (len(shape) == 1 and bool(self.rows) and not self.is_scalar) + shape_text(
+            tuple(shape)
+        )
+        return " · ".join([size] * bool(shape) + [f"write {state - 1}"] * (state > 1))
 
     @property
     def captions(self) -> list[str]:

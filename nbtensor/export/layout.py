@@ -21,6 +21,8 @@ _MIN_WIDTH = 520
 _GAP, _HANGING_GAP, _OVERHANG, _GUTTER, _LANE, _BREAK = 50, 8, 4, 22, 7, 26
 #: A longer picture is broken into the number of lines at which it appears largest on a slide or a page.
 _MAX_LINE_LENGTH, _MAX_PAGE_LINE, SLIDE_ASPECT = 1500, 650, 16 / 9
+#: A wide space has room for lines of this many times its width over its height.
+_LINE_PER_ASPECT = 350
 #: One line is easier to follow, so it stays unless breaking makes the picture this many times larger.
 _MIN_GAIN, _MIN_PAGE_GAIN = 1.4, 1.15
 #: A stretch of y that nothing on a line uses is shortened to this.
@@ -115,7 +117,8 @@ class Layout:
             return max(width, height * aspect) * (1 if lines == 1 else _MIN_PAGE_GAIN if page else _MIN_GAIN)
 
         length, filled = self._rights[-1], self._filled(range(count))
-        longest, fewest_columns = (_MAX_PAGE_LINE, 2) if page else (_MAX_LINE_LENGTH, 3)
+        longest = max(_MAX_PAGE_LINE, _LINE_PER_ASPECT * page) if page else _MAX_LINE_LENGTH
+        fewest_columns = 2 if page else 3
         choices = range(1, max(1, min(math.ceil(length / longest), count // fewest_columns)) + 1)
         # The guess takes each line to be as high as the whole strip. Most are lower, so more may be better.
         height = filled[-1][1] - filled[0][0] + _GUTTER

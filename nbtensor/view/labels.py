@@ -8,6 +8,7 @@ import torch
 
 from nbtensor.common.words import shorten
 from nbtensor.recording import Op, Value
+from nbtensor.recording.op_facts import named
 from nbtensor.recording.turns import turn_name
 
 _SYMBOLS = {"add": "+", "sub": "−", "mul": "×", "div": "÷", "pow": "**", "matmul": "@"}
@@ -15,6 +16,11 @@ _SYMBOLS |= {"gt": ">", "ge": "≥", "lt": "<", "le": "≤", "eq": "==", "ne": "
 _SYMBOLS |= {"add_": "+=", "sub_": "−=", "mul_": "×=", "div_": "÷="}
 #: Arguments that say where a result lives, which the inspector shows anyway.
 _HIDDEN_KEYWORDS = {"requires_grad", "device", "out", "_stacklevel"}
+#: Their second argument is a dimension. Left bare on a card, it would read as one more of the numbers.
+_TAKE_DIM = named("""
+    softmax log_softmax logsumexp sum mean std var prod cumsum cumprod max min amax amin argmax argmin
+    cat stack unbind squeeze unsqueeze
+""")
 _MAX_ITEMS = 8
 
 
@@ -29,6 +35,8 @@ def op_labels(op: Op) -> tuple[str, str]:
         assigned = "".join(f" = {_constant(arg)}" for arg in op.args[2:] if not isinstance(arg, Value))
         return op.name, shorten(f"[{', '.join(map(_constant, index))}]{assigned}")
     shown = [_constant(arg) for arg in op.args[:_MAX_ITEMS] if _is_constant(arg)]
+    if op.kind == "torch" and op.name in _TAKE_DIM and len(op.args) == 2 and type(op.args[1]) is int:
+        shown[-1] = f"dim={shown[-1]}"
     return op.name, shorten(", ".join(shown + _keywords(op, constants_only=True)))
 
 

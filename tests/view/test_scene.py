@@ -109,10 +109,10 @@ def test_constants_sit_in_their_op_without_torchs_defaults():
         a = 1 - x
         b = a[:, 1:]
         c = nn.functional.cross_entropy(b, labels, reduction="sum")
-        c.sum(dim=0)
+        c.sum(dim=0).softmax(0)
     ops = [node for node in scene_of(tape)["nodes"] if node["kind"] == "op"]
-    assert [op["label"] for op in ops] == ["1 −", "getitem", "cross_entropy", "sum"]
-    assert [op["constants"] for op in ops] == ["", "[:, 1:]", "reduction='sum'", "dim=0"]
+    assert [op["label"] for op in ops] == ["1 −", "getitem", "cross_entropy", "sum", "softmax"]
+    assert [op["constants"] for op in ops] == ["", "[:, 1:]", "reduction='sum'", "dim=0", "dim=0"]
 
 
 def test_a_tensor_made_in_the_block_is_a_leaf_and_a_grad_is_not_there_at_the_start():
