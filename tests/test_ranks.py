@@ -1,9 +1,5 @@
 """Under DistributedDataParallel, each rank's tape holds its own gradients."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -39,23 +35,10 @@ distributed.destroy_process_group()
 """
 
 
-def test_each_rank_records_its_gradients_from_before_the_all_reduce(tmp_path, same):
+def test_each_rank_records_its_gradients_from_before_the_all_reduce(tmp_path, same, run_two_ranks):
     model, batches = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2)), torch.randn(2, 5, 4)
     torch.save({"model": model, "batches": batches}, tmp_path / "start.pt")
-    (tmp_path / "train.py").write_text(SCRIPT)
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = {
-        **os.environ,
-        "PYTHONPATH": str(Path(nt.__file__).parents[1]),
-        "GLOO_SOCKET_IFNAME": loopback,
-    }
-    command = [sys.executable, tmp_path / "train.py", tmp_path]
-    ranks = [subprocess.Popen([*command, rank], env=environment) for rank in "01"]
-    try:
-        assert [rank.wait(200) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_two_ranks(SCRIPT, tmp_path)
 
     own = [torch.autograd.grad(model(x).square().mean(), list(model.parameters())) for x in batches]
     for rank in 0, 1:

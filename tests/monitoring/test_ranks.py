@@ -1,16 +1,10 @@
 """Monitors under DDP and FSDP2, in two processes."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
-
-import nbtensor as nt
 
 SCRIPT = """
 import contextlib, copy, sys, warnings, torch, nbtensor as nt
@@ -55,7 +49,7 @@ distributed.destroy_process_group()
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory):
+def trained(tmp_path_factory, run_two_ranks):
     """What each rank's monitors found, and the same training in one process. Rank 1 has the bad examples."""
     folder = tmp_path_factory.mktemp("ranks")
     torch.manual_seed(0)
@@ -63,20 +57,7 @@ def trained(tmp_path_factory):
     x, y = torch.randn(18, 2, 32, 4), torch.randn(18, 2, 32, 1)
     y[12, 1, 5], y[16, 1, 2] = 300, torch.nan
     torch.save({"model": model, "x": x, "y": y}, folder / "start.pt")
-    (folder / "train.py").write_text(SCRIPT)
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = {
-        **os.environ,
-        "PYTHONPATH": str(Path(nt.__file__).parents[1]),
-        "GLOO_SOCKET_IFNAME": loopback,
-    }
-    command = [sys.executable, folder / "train.py", folder]
-    ranks = [subprocess.Popen([*command, rank], env=environment) for rank in "01"]
-    try:
-        assert [rank.wait(200) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_two_ranks(SCRIPT, folder)
 
     optimizer, plain = torch.optim.Adam(model.parameters()), {"loss": [], "own": [], "0": [], "2": []}
     for batches in zip(x[:16], y[:16], strict=True):
