@@ -1,6 +1,5 @@
 """Under DistributedDataParallel, each rank's tape holds its own gradients."""
 
-
 import torch
 from torch import nn
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
+from torch._library.custom_ops import OPDEFS
 from torch.overrides import _get_current_function_mode_stack
 
 from nbtensor.common.interrupts import c_context, context_manager
@@ -147,3 +148,8 @@ def storage_of(tensor: Tensor) -> int:
 def base_of(tensor: Tensor) -> Tensor | None:
     """The tensor that this one is a view of, if any."""
     return tensor._base
+
+
+def custom_op_named(name: str) -> object | None:
+    """What `torch.library.custom_op` made under a name such as "mylib::scale"."""
+    return OPDEFS.get(name)

@@ -33,6 +33,7 @@ def svg_text(drawing: Drawing, prefix: str = "glyph") -> str:
         "svg", size, xmlns="http://www.w3.org/2000/svg", viewBox=f"0 0 {drawing.width} {drawing.height}"
     )
     root.attrib |= {"role": "img", "font-family": _SANS, "stroke-linejoin": "round", "xml:space": "preserve"}
+    root.set("style", "image-rendering:pixelated")
     SubElement(root, "title").text = printable(drawing.title)
     SubElement(root, "rect", size, fill=PAPER)
     outlines = dict.fromkeys(shape.outline for shape in drawing.shapes if isinstance(shape, Glyph))
@@ -47,7 +48,9 @@ def svg_text(drawing: Drawing, prefix: str = "glyph") -> str:
 def _add(root: Element, shape: Shape, ids: dict[str, str]) -> None:
     match shape:
         case Rectangle(area, radius, paint):
-            SubElement(root, "rect", _area(area) | _paint(paint), rx=_number(radius))
+            SubElement(
+                root, "rect", _area(area) | _paint(paint) | ({"rx": _number(radius)} if radius else {})
+            )
         case Curve([start, *rest], paint):
             pieces = zip(rest[::3], rest[1::3], rest[2::3], strict=True)
             path = "".join(f"L{_points(b)}" if a != c == b else f"C{_points(a, b, c)}" for a, b, c in pieces)
@@ -55,9 +58,9 @@ def _add(root: Element, shape: Shape, ids: dict[str, str]) -> None:
         case Polygon(points, paint):
             SubElement(root, "polygon", _paint(paint), points=_points(*points))
         case Bitmap(area, image):
-            address = png_url(image, optimize=True)
-            sharp = {"preserveAspectRatio": "none", "style": "image-rendering:pixelated"}
-            SubElement(root, "image", _area(area) | sharp, href=address)
+            SubElement(
+                root, "image", _area(area), preserveAspectRatio="none", href=png_url(image, optimize=True)
+            )
         case Glyph(x, y, scale, outline, colour):
             place = f"translate({x:.2f} {y:.2f}) scale({scale:.3f})"
             SubElement(root, "use", href=f"#{ids[outline]}", transform=place, fill=colour)

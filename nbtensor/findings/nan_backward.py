@@ -56,8 +56,12 @@ def nan_backward(context: Context) -> Iterator[Finding]:
             leaves = list(dict.fromkeys(step.op.inputs))
             leaves = [v for v in leaves if measures.is_nonfinite(measures.gradient(v, run.index))] or leaves
         found = _origin(context, run, leaves)
-        if found is None and leaves and run.error is None and not scaled and _has_lost_part(context, run):
-            context.cannot_check(None, f"why the gradient of {words.name(leaves[0])} is not finite")
+        if found is None and leaves and run.error is None and not scaled:
+            if _has_lost_part(context, run):
+                context.cannot_check(None, f"why the gradient of {words.name(leaves[0])} is not finite")
+            elif finding := _between_ops(context, run, leaves):
+                yield finding
+                return
         if found is not None and (is_paused_here or not (scaled and _overflowed(found[0].op))):
             yield _explain(context, run, *found, leaves)
             return
@@ -89,6 +93,44 @@ def _origin(context: Context, run: Pass, leaves: list[Value]) -> tuple[Contribut
         return None
     part, value = min(origins, key=lambda origin: context.steps(run).get(origin[0].op, 0))
     return part, follow(value, onward)
+
+
+def _between_ops(context: Context, run: Pass, leaves: list[Value]) -> Finding | None:
+    """A gradient that is not finite though no op sent it so: a seed, a hook's result, or too large a sum."""
+    onward: dict[Value, Value] = {}
+    seen, waiting = set(leaves), list(leaves)
+    while waiting:
+        value = waiting.pop()
+        if (gradient := value.gradients.get(run.index)) is None or not measures.is_nonfinite(gradient.kept):
+            continue
+        senders = [part.op for part in gradient.contributions if measures.is_nonfinite(part.kept)]
+        if not senders:
+            return _explain_total(context, run, follow(value, onward))
+        for result in (result for op in senders for result in op.outputs if result not in seen):
+            seen.add(result)
+            onward[result] = value
+            waiting.append(result)
+    return None
+
+
+def _explain_total(context: Context, run: Pass, values: list[Value]) -> Finding | None:
+    value, leaf = values[0], values[-1]
+    gradient, name = value.gradients[run.index], words.name(value)
+    word = measures.worst_nonfinite(gradient.kept)[0]
+    op = gradient.contributions[-1].op if gradient.contributions else value.op
+    if gradient.edited or op is None:
+        return None
+    if value.hooked:
+        cause, fix = f"A hook on {name} makes its gradient {word}", "Look for a division by zero in the hook."
+    elif value in run.roots:
+        cause = f"The backward pass starts at {name} with a gradient that holds {word}"
+        fix = "Check the gradient that is passed to `backward`."
+    else:
+        cause = f"The gradient of {name} is {word}, though each op on the tape sends it finite numbers"
+        fix = "Their sum may be too large for its dtype. If not, look at what uses it outside the block."
+    effect = "" if leaf is value else f", so the gradient of {words.name(leaf)} is not finite"
+    step = context.steps(run).get(op)
+    return context.finding("nan-backward", value.op or op, f"{cause}{effect}.", fix, values, step=step)
 
 
 def _overflowed(op: Op) -> bool:

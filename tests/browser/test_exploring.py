@@ -45,7 +45,7 @@ def test_a_small_tape_has_no_bar_and_a_long_loop_opens_at_any_turn(lab, neuron):
     picker.fill("437")
     picker.press("Enter")
     expect(viewer.card("turns 438–1000")).to_be_visible()
-    assert [viewer.numbers()[name] for name in ("turns 1–436", "g", "turns 438–1000")] == [
+    assert [viewer.numbers()[name] for name in ("turns 1–436", "g₄₃₇", "turns 438–1000")] == [
         "436",
         "437",
         "1000",

@@ -256,7 +256,7 @@ def test_a_files_tab_reaches_every_turn_and_starts_a_kernel_only_for_what_its_bu
     try:
         viewer = Viewer(opened("loop.nbtape").locator(".nbtensor"))
         open_turn(viewer, 77)
-        viewer.card("x @ weight").click()
+        viewer.card("(x @ weight)₇₇").click()
         viewer.tab("Gradient")
         largest = tape.all("x @ weight")[76].grad.max().item()
         expect(viewer.panel.get_by_alt_text("Heat map")).to_be_visible(timeout=90_000)

@@ -176,4 +176,4 @@ def test_a_saved_copy_finds_a_deep_weight_and_colours_by_the_pass_so_far(show):
     expect(selected(viewer)).to_contain_text("59.0.bias")
     viewer.go_to(tape._read().passes[0].position + 2)
     viewer.root.get_by_role("combobox", name="Colour by").select_option(label="Gradient size")
-    expect(viewer.card("out").first.locator("[data-kind=figure]")).to_have_text("3")
+    expect(viewer.card("out₁").first.locator("[data-kind=figure]")).to_have_text("3")

@@ -3,6 +3,7 @@
 import base64
 import gzip
 import json
+import random
 import re
 from xml.etree import ElementTree
 
@@ -153,8 +154,9 @@ def test_export_saves_the_step_on_screen_as_svg_or_png(show, tape, page):
 def test_export_has_every_card_of_a_wide_graph_whole_wherever_the_view_is(show, page, far, tmp_path):
     x = torch.tensor(0.5, requires_grad=True)
     with nt.GradientTape() as tape:
-        for _ in range(65):
-            x = x.sin().exp() if _ % 7 else x.cos().neg()
+        # With no pattern, so that no turns are folded.
+        for name in random.Random(0).choices(["sin", "cos", "tanh", "neg", "atan", "sigmoid", "erf"], k=130):
+            x = getattr(x, name)()
     viewer = show(tape, depth=9)
     if far:
         viewer.press("Fit")

@@ -183,7 +183,7 @@ def test_a_group_that_is_opened_later_holds_the_changed_numbers(lab):
     expect(number(viewer, "total")).to_have_text("4200", timeout=60_000)
     viewer.root.locator(".nbt-card .nbt-handle").first.dispatch_event("click")
     expect(viewer.root.locator(".nbt-box")).not_to_have_count(0, timeout=60_000)
-    expect(viewer.card("h").get_by_text("101", exact=True)).to_have_count(1)  # the first turn's
+    expect(viewer.card("h₁").get_by_text("101", exact=True)).to_have_count(1)
     assert viewer.numbers()["total"] == "4200"
 
 

@@ -67,7 +67,7 @@ UNCLAIMED = {
 WORDED = """
     broadcast_tensors constant_pad_nd
     adaptive_avg_pool1d avg_pool1d conv1d conv_transpose1d cummax cumprod cumsum einsum embedding glu
-    group_norm hstack index_add index_copy index_fill index_put inner interpolate kthvalue masked_scatter max
+    group_norm index_add index_copy index_fill index_put inner interpolate kthvalue masked_scatter max
     max_pool1d movedim multi_head_attention_forward pad permute prelu reshape scaled_dot_product_attention
     scatter select setitem sort split tensordot topk trace tril triu unbind unfold view_as_complex
     view_as_real

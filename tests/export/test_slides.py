@@ -121,7 +121,7 @@ def test_a_rule_that_raises_loses_only_its_own_working(tape, monkeypatch):
 
 
 def test_latex_that_cannot_be_set_is_written_as_it_is():
-    latex = r"\frac{a}{" * 30 + "b" + "}" * 30
+    latex = r"\frac{a}{1+" * 30 + "b" + "}" * 30
     with pytest.raises(ValueError, match="nested too deeply"):
         strictly_typeset(latex, 9000)
     assert [shape.text for shape in typeset(latex, 9000)[0].shapes()] == [latex]

@@ -214,22 +214,26 @@ def fails(w):
 
 
 @pytest.mark.parametrize(
-    ("name", "program", "options", "cause"),
+    ("name", "program", "cause"),
     [
-        ("a.svg", lambda w: w.sum().backward(), {}, r"a\.svg.*\.pdf or \.html"),
-        ("a.pdf", lambda w: w.sum(), {}, "no backward pass"),
-        ("a.pdf", fails, {}, "did not finish"),
-        ("a.pdf", lambda w: chain(w, 60).backward(), {}, "too large.*61 ops"),
-        ("a.pdf", lambda w: w.repeat(6, 6).sum().backward(), {}, "too large.*12 × 12"),
-        ("a.pdf", lambda w: chain(w.repeat(5, 5), 10).backward(), {}, "too large.*1,104 numbers"),
-        ("a.pdf", lambda w: w.repeat(5, 5).sum().backward(), {"max_bytes": 0}, "max_bytes"),
-        ("a.pdf", lambda w: Reversed.apply(w).backward(w), {}, "no gradient that could be worked out"),
+        ("a.svg", lambda w: w.sum().backward(), r"a\.svg.*\.pdf or \.html"),
+        ("a.pdf", lambda w: w.sum(), "no backward pass"),
+        ("a.pdf", fails, "did not finish"),
+        ("a.pdf", lambda w: chain(w, 60).backward(), "too large.*61 ops"),
+        ("a.pdf", lambda w: w.repeat(6, 6).sum().backward(), "too large.*12 × 12"),
+        ("a.pdf", lambda w: chain(w.repeat(5, 5), 10).backward(), "too large.*1,104 numbers"),
+        ("a.pdf", lambda w: Reversed.apply(w).backward(w), "no gradient that could be worked out"),
     ],
 )
-def test_what_makes_no_worksheet_is_named_and_nothing_is_written(tmp_path, name, program, options, cause):
+def test_what_makes_no_worksheet_is_named_and_nothing_is_written(tmp_path, name, program, cause):
     w = weights()
-    with nt.GradientTape(**options) as tape:
+    with nt.GradientTape() as tape:
         program(w)
     with pytest.raises(ValueError, match=cause):
         tape.worksheet(tmp_path / name)
     assert os.listdir(tmp_path) == []
+
+
+def test_a_traced_tape_makes_no_worksheet(tmp_path):
+    with pytest.raises(ValueError, match="needs every number"):
+        nt.trace(lambda w: w.exp().sum().backward(), weights()).worksheet(tmp_path / "a.pdf")

@@ -7,7 +7,7 @@ import pytest
 
 from nbtensor.common import stats
 from nbtensor.file import schema
-from nbtensor.recording import graph, timeline
+from nbtensor.recording import graph, off_tape, timeline
 
 CLASSES = {
     kind
@@ -15,6 +15,8 @@ CLASSES = {
     for kind in vars(module).values()
     if isinstance(kind, type) and dataclasses.is_dataclass(kind)
 }
+#: Only fields that a file leaves out hold these.
+CLASSES -= {off_tape.Entrance, off_tape.Hook, timeline.Printed}
 #: A record's place in its list, and the recording that it is part of.
 IMPLIED = {"index", "recording"}
 

@@ -148,11 +148,12 @@ def test_a_cell_that_starts_waits_for_the_check_that_is_running(in_cell, shell):
     class Slow(Square):
         @staticmethod
         def forward(ctx, x):
-            if torch.get_default_dtype() == torch.float64 and not checking.is_set():
+            if x.dtype == torch.float64 and not checking.is_set():
                 checking.set()
                 starting.wait(60)
                 # Time enough for a cell that does not wait. One that does passes however long this is.
                 threading.Event().wait(0.3)
+                seen.append("check")
             return Square.forward(ctx, x)
 
     with nt.GradientTape() as tape:
@@ -161,8 +162,8 @@ def test_a_cell_that_starts_waits_for_the_check_that_is_running(in_cell, shell):
     threading.Thread(target=browser.send, args=("check-custom-gradients", {})).start()
     assert checking.wait(60)
     shell.events.register("pre_execute", starting.set)
-    in_cell(lambda: seen.append(torch.ones(1).dtype))
-    assert seen == [torch.float32]
+    in_cell(lambda: seen.append("cell"))
+    assert seen == ["check", "cell"]
     browser.answer()
 
 

@@ -1,6 +1,5 @@
 """Monitors under DDP and FSDP2, in two processes."""
 
-
 import numpy as np
 import pytest
 import torch

@@ -16,8 +16,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
-from torch._library.custom_ops import OPDEFS
 
+from nbtensor.common.torch_state import custom_op_named
 from nbtensor.names.off_tape import CELLS, CONTAINERS, is_own_file, notebook_of
 from nbtensor.recording import Op, Pass, Recording, Source, Value
 from nbtensor.recording.off_tape import Entrance, Hook
@@ -165,7 +165,7 @@ def cells_between(before: Entrance, after: Entrance) -> dict[str, list[str]]:
 
 def _functions_inside(op: Op) -> Iterator[FunctionType]:
     """Those of its class, or that it was given, as a checkpoint is."""
-    custom = OPDEFS.get("::".join(op.function.removeprefix("torch.ops.").split(".")[:2]))
+    custom = custom_op_named("::".join(op.function.removeprefix("torch.ops.").split(".")[:2]))
     level: list[Any] = [op.call, *op.args, *op.kwargs.values(), custom]
     seen: set[int] = set()
     for _ in range(2 * _MAX_DEPTH):

@@ -72,7 +72,9 @@ def _writes(code: Code, function: Function) -> Iterator[tuple[ast.AST, ast.expr]
                         yield target, target
         elif isinstance(node, ast.Call) and (holder := first_operand(node)) is not None:
             name = called_name(node)
-            is_write = (name in COLLECTS or is_in_place(name)) and last_name(holder) not in ("torch", "np")
+            # As in `torch.add(a, b)` and `torch.empty(3).uniform_()`, which write to nothing that existed.
+            is_new = last_name(root_of(holder)) in ("torch", "np") and called_name(holder) not in SHARING
+            is_write = (name in COLLECTS or is_in_place(name)) and not is_new
             if is_write and any(map(_varies, (*node.args, *node.keywords))):
                 yield node, holder
 

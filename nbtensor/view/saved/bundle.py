@@ -96,6 +96,7 @@ class _Packer:
         diagnosed = scenes[0]["findings"] is not None or self._add_all("findings", [{}])
         self._add_all("tensor", prefetch.examples(recording, scenes[0]))
         followed = not scenes[0]["hasParameters"] or self._add_all("parameters", [{}])
+        self._add_all("tensor", prefetch.small_models_gradients(recording, scenes[0]))
         self._add_all("account", prefetch.steps(recording, drawn))
         self._open_folds(depth=prefetch.ALL_LEVELS)
         self._add_all("account", prefetch.steps(recording, drawn))

@@ -17,6 +17,8 @@ from nbtensor.view.schema import Json, Scene
 #: Deeper than any fold.
 ALL_LEVELS = 1000
 _EARLY_ATTENTIONS, _EARLY_HEADS = 6, 15
+#: In elements of parameters.
+_SMALL_MODEL = 5_000
 
 
 def drawn_ops(scene: Scene) -> set[int]:
@@ -77,6 +79,17 @@ def tensors(scenes: Sequence[Scene]) -> Iterator[Json]:
                     rank = value["kind"] not in ("parameter", "leaf"), key["of"] != "gradient"
                     found.append((rank, {"value": value["index"], **key, "layout": "usual"}))
     yield from (request for _, request in sorted(found, key=lambda ranked: ranked[0]))
+
+
+def small_models_gradients(recording: Recording, scene: Scene) -> Iterator[Json]:
+    """The parameters' gradients, if together they take little room from the chain rule."""
+    wanted = [
+        request
+        for request in tensors([scene])
+        if request["of"] == "gradient" and recording.values[request["value"]].kind == "parameter"
+    ]
+    if sum(recording.values[request["value"]].shape.numel() for request in wanted) <= _SMALL_MODEL:
+        yield from wanted
 
 
 def slices(recording: Recording, requests: Iterable[Json]) -> Iterator[Json]:

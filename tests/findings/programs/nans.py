@@ -225,3 +225,25 @@ def gradient_penalty_norm_by_hand():
     (slope,) = torch.autograd.grad((critic(x) * randint(2, (5, 1))).sum(), x, create_graph=True)
     size = torch.sqrt((slope**2).sum(1))  # culprit
     ((size - 1) ** 2).mean().backward()
+
+
+@backward
+def hook_normalises_a_zero_gradient():
+    w = nn.Parameter(randn(3))
+    hidden = w * 2  # culprit
+    hidden.register_hook(lambda grad: grad / grad.norm())
+    (hidden * torch.zeros(3)).sum().backward()
+
+
+@backward
+def seed_holds_a_nan():
+    w = nn.Parameter(randn(2))
+    scores = w.tanh()  # culprit
+    scores.backward(torch.tensor([1.0, torch.nan]))
+
+
+@backward
+def finite_contributions_overflow_in_their_sum():
+    w = nn.Parameter(torch.full((1,), 1e-3, dtype=torch.float16))
+    hidden = w.clone()  # culprit
+    (hidden * 40_000 + hidden * 40_000).sum().backward()
