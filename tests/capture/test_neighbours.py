@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 import nbtensor as nt
+from nbtensor.capture.namer import Namer
 
 
 def names(tape):
@@ -260,3 +261,22 @@ def test_fake_tensors_have_shapes_but_no_numbers():
         y.sum().backward()
     assert (tape[y].shape, tape[y].data) == ((4, 2), None)
     assert str(tape)
+
+
+def test_a_reader_waits_for_another_thread_that_has_taken_the_last_entry_of_the_log(monkeypatch):
+    guess, is_guessing, has_guessed = Namer.guess, threading.Event(), threading.Event()
+
+    def slow_guess(self):
+        is_guessing.set()
+        # Time enough for a reader that does not wait. One that does passes however long this is.
+        threading.Event().wait(0.2)
+        guess(self)
+        has_guessed.set()
+
+    monkeypatch.setattr(Namer, "guess", slow_guess)
+    with nt.GradientTape() as tape:
+        torch.ones(2).exp()
+    (first := threading.Thread(target=lambda: tape.ops)).start()
+    assert is_guessing.wait(60)
+    assert len(tape.ops) == 2 and has_guessed.is_set()
+    first.join()
