@@ -16,8 +16,8 @@ function toggleTape(notebook: NotebookPanel): void {
   const magic = sharedModel.getSource().match(MAGIC)?.[0];
   sharedModel.updateSource(0, magic?.length ?? 0, magic ? "" : "%%tape\n");
   if (!magic) loadMagic(notebook);
-  // The button has taken the focus, and Shift+Enter would not reach the cell.
-  activeCell.editor?.focus();
+  // The button takes the focus once this returns, and Shift+Enter would then press it again.
+  queueMicrotask(() => activeCell.editor?.focus());
 }
 
 function loadMagic({ content, model, sessionContext }: NotebookPanel): void {
