@@ -1,6 +1,8 @@
 """A tape beside other tapes, threads, modes and tensor subclasses."""
 
 import asyncio
+import copy
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -280,3 +282,11 @@ def test_a_reader_waits_for_another_thread_that_has_taken_the_last_entry_of_the_
     assert is_guessing.wait(60)
     assert len(tape.ops) == 2 and has_guessed.is_set()
     first.join()
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickle.dumps])
+def test_a_tape_that_is_pickled_names_the_way_to_save_it(duplicate):
+    with nt.GradientTape() as tape:
+        torch.ones(2).exp()
+    with pytest.raises(TypeError, match=r"tape\.save"):
+        duplicate(tape)
