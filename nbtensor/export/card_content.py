@@ -62,9 +62,8 @@ class Section:
         """The shape, and which of the in-place writes to its tensor made this value."""
         shape, state = (self.value["shape"], self.value["state"]) if self.value else ([], 1)
         # Under a row of numbers, a bare length would read as one more of them.
-        size = "shape " * (len(shape) == 1 and bool(self.rows) and not self.is_scalar) + shape_text(
-            tuple(shape)
-        )
+        is_row = len(shape) == 1 and not self.is_scalar
+        size = counted(shape[0], "element") if is_row else shape_text(tuple(shape))
         return " · ".join([size] * bool(shape) + [f"write {state - 1}"] * (state > 1))
 
     @property

@@ -25,6 +25,8 @@ _PERIOD = 0.3
 _BUDGET = 0.025
 _HINT = "Click a round mark above the loss to open that step's tape."
 _GONE = "This run is no longer in memory. Run its cell again."
+#: Has our JupyterLab extension show nothing, in place of an error, once the widget's kernel has gone.
+_LIVE_ONLY = "application/vnd.nbtensor.live-only+json"
 
 
 class LiveCharts:
@@ -76,7 +78,8 @@ class ClickableCharts(ipywidgets.VBox):  # type: ignore[misc]
         super().__init__([self._box, self._caption])
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
-        return {**super()._repr_mimebundle_(**options), "text/plain": f"Kept steps: {sorted(self._buttons)}"}
+        text = f"Kept steps: {sorted(self._buttons)}"
+        return {**super()._repr_mimebundle_(**options), _LIVE_ONLY: {}, "text/plain": text}
 
     def _toggle(self, mark: charts.Mark, _: object) -> None:
         self._open = None if self._open == mark.step else mark.step

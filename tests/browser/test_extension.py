@@ -60,7 +60,10 @@ def test_a_notebook_that_was_just_saved_reopens_with_no_kernel(lab, opened):
 
 
 def test_a_notebook_that_reopens_with_a_new_kernel_logs_no_missing_widget(lab, opened):
-    lab.run(CELL)
+    monitored = "layer = nn.Linear(2, 1)\nwith nt.monitor(layer, record=0) as run:\n"
+    monitored += "    layer(torch.ones(2)).backward()"
+    lab.run(CELL, monitored, "%%tape --live\ntorch.ones(2).exp()", viewers=2)
+    lab.page.get_by_role("button", name="Open step 0").wait_for()
     lab.save()
     shutil.copy(lab.folder / "notebook.ipynb", lab.folder / "again.ipynb")
     logged = []
@@ -69,8 +72,11 @@ def test_a_notebook_that_reopens_with_a_new_kernel_logs_no_missing_widget(lab, o
     lab.page.wait_for_function(f"{KERNEL}.session?.kernel?.status === 'idle'")
     # ipywidgets looks for a widget for two seconds before it gives up.
     lab.ask("__import__('time').sleep(4)")
-    is_saved(Viewer(lab.page.locator(".nbtensor:visible")))
-    expect(lab.page.locator(".jp-OutputArea-child:visible")).to_have_count(1)
+    is_saved(Viewer(lab.page.locator(".nbtensor:visible").first))
+    expect(
+        lab.page.locator(".jp-CodeCell:visible").first.locator(".jp-OutputArea-child:visible")
+    ).to_have_count(1)
+    expect(lab.page.get_by_text("This session had not run its first step.")).to_be_visible()
     assert [text for text in logged if "model not found" in text] == []
 
 

@@ -5,11 +5,12 @@ import type { IRenderMime } from "@jupyterlab/rendermime-interfaces";
 import { Panel, type Widget } from "@lumino/widgets";
 import { MIME } from "../saved/bundle.ts";
 import { SavedView } from "./SavedView.ts";
+import { areaOf, drawWidget, WIDGET } from "./widgets.ts";
 
-const WIDGET = "application/vnd.jupyter.widget-view+json";
 /** Marks the output after a tape's, which has the widget for pages with no extension. */
 const HOSTED = "application/vnd.nbtensor.widget+json";
-const POLL_MS = 250;
+/** Marks a widget that has no saved copy, and that is simply left out once its kernel has gone. */
+const LIVE_ONLY = "application/vnd.nbtensor.live-only+json";
 /** How long a cell that has just run waits for its widget before it shows the saved copy meanwhile. */
 const WIDGET_WAIT_MS = 5000;
 
@@ -20,26 +21,40 @@ const timelineOf = (view?: Widget) => view?.node.querySelector<HTMLInputElement>
 const widgetOf = ({ data, metadata }: IRenderMime.IMimeModel) =>
   data[WIDGET] ?? Object(metadata[MIME]).widget;
 
-interface WidgetManager {
-  restoredStatus: boolean;
-  restored: { connect(listener: () => void): unknown };
-  has_model(id: string): boolean;
-}
-
-/** Whether the kernel may have a widget. Asked to draw one that has gone, ipywidgets logs an error. */
-async function mayExist(renderer: IRenderMime.IRenderer, id: string): Promise<boolean> {
-  const manager: WidgetManager | undefined = await Object(renderer)._manager?.promise;
-  if (!manager?.has_model) return true;
-  if (!manager.restoredStatus)
-    await new Promise<void>((resolve) => manager.restored.connect(() => resolve()));
-  return manager.has_model(id);
-}
-
 class EmptyOutput extends Panel implements IRenderMime.IRenderer {
   async renderModel(): Promise<void> {}
 
   protected override onAfterAttach(): void {
     this.parent?.hide();
+  }
+}
+
+class LiveOnlyOutput extends Panel implements IRenderMime.IRenderer {
+  private model: IRenderMime.IMimeModel | undefined;
+  private stopDrawing: (() => void) | undefined;
+
+  async renderModel(model: IRenderMime.IMimeModel): Promise<void> {
+    this.model = model;
+    if (this.isAttached) this.draw();
+  }
+
+  override dispose(): void {
+    this.stopDrawing?.();
+    super.dispose();
+  }
+
+  protected override onAfterAttach(): void {
+    if (!this.stopDrawing) this.draw();
+  }
+
+  private draw(): void {
+    const area = areaOf(this);
+    if (!area || !this.model?.trusted) return;
+    this.stopDrawing?.();
+    this.stopDrawing = drawWidget(area, widgetOf(this.model), (live) => {
+      for (const old of [...this.widgets]) old.dispose();
+      this.addWidget(live);
+    });
   }
 }
 
@@ -88,48 +103,25 @@ class TapeOutput extends Panel implements IRenderMime.IRenderer {
 
   private draw(model: IRenderMime.IMimeModel): void {
     this.showing = new AbortController();
-    let area = this.parent;
-    while (area && !("rendermime" in area)) area = area.parent;
-    const { rendermime, future } = (area ?? {}) as Partial<OutputArea>;
-    if (!rendermime || !model.trusted || !widgetOf(model)) this.showSaved();
-    else this.followWidget(model, rendermime, future ? WIDGET_WAIT_MS : 0, this.showing.signal);
+    const area = areaOf(this);
+    if (!area || !model.trusted || !widgetOf(model)) this.showSaved();
+    else this.followWidget(model, area, this.showing.signal);
   }
 
-  private followWidget(
-    model: IRenderMime.IMimeModel,
-    rendermime: OutputArea["rendermime"],
-    wait: number,
-    ended: AbortSignal,
-  ): void {
-    // While a notebook opens, ipywidgets replaces a placeholder factory, and renders only its own outputs again.
-    let factory: unknown;
-    const tryWidget = () => {
-      const newest = rendermime.getFactory(WIDGET);
-      if (!newest || newest === factory) return;
-      factory = newest;
+  private followWidget(model: IRenderMime.IMimeModel, area: OutputArea, ended: AbortSignal): void {
+    const stopDrawing = drawWidget(area, widgetOf(model), (live) => {
       this.live?.dispose();
-      const live = rendermime.createRenderer(WIDGET);
       this.live = live;
       live.hide();
       this.addWidget(live);
-      const widget = { ...widgetOf(model) };
-      const draw = () =>
-        live.renderModel(rendermime.createModel({ trusted: true, data: { [WIDGET]: widget } }));
-      // The widget of a cell that has just run may still be on its way. With no kernel, neither settles.
-      if (wait) void draw();
-      else
-        void mayExist(live, widget.model_id).then((exists) =>
-          exists && !live.isDisposed ? draw() : undefined,
-        );
-    };
-    const poll = setInterval(tryWidget, POLL_MS);
-    const timeout = setTimeout(() => this.showSaved(), wait);
+    });
+    const timeout = setTimeout(() => this.showSaved(), area.future ? WIDGET_WAIT_MS : 0);
     let step: number | undefined;
     const observer = new MutationObserver(() => {
       const { live } = this;
       const timeline = timelineOf(live);
       if (live && timeline?.closest('[data-kernel="true"]')) {
-        clearInterval(poll);
+        stopDrawing();
         clearTimeout(timeout);
         step = timeline.valueAsNumber;
         if (live.isHidden) this.showLive(live, timeline);
@@ -145,11 +137,10 @@ class TapeOutput extends Panel implements IRenderMime.IRenderer {
       attributeFilter: ["data-kernel", "aria-valuetext"],
     });
     ended.onabort = () => {
-      clearInterval(poll);
+      stopDrawing();
       clearTimeout(timeout);
       observer.disconnect();
     };
-    tryWidget();
   }
 
   private showLive(live: Widget, timeline: HTMLInputElement): void {
@@ -187,8 +178,9 @@ const extension: IRenderMime.IExtension = {
   // A bundle is data, and the viewer writes all of it as text.
   rendererFactory: {
     safe: true,
-    mimeTypes: [MIME, HOSTED],
-    createRenderer: ({ mimeType }) => (mimeType === MIME ? new TapeOutput() : new EmptyOutput()),
+    mimeTypes: [MIME, HOSTED, LIVE_ONLY],
+    createRenderer: ({ mimeType }) =>
+      mimeType === MIME ? new TapeOutput() : mimeType === HOSTED ? new EmptyOutput() : new LiveOnlyOutput(),
   },
 };
 

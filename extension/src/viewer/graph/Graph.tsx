@@ -87,7 +87,9 @@ export function Graph() {
             ? "Every tensor on this tape is made by one of its ops. Step forward to see the first."
             : state.program.isLive
               ? "Step forward to run the first op, or click a line's number to stop there."
-              : "This tape is empty: no torch op ran while it was recording."}
+              : state.program.report.value?.status === "closed"
+                ? "This session had not run its first step."
+                : "This tape is empty: no torch op ran while it was recording."}
         </p>
       ) : (
         <div class="nbt-zoom">
