@@ -17,7 +17,7 @@ if ! recipe | cmp -s - "$stamp"; then
     # On Linux, torch comes with 3 GB of CUDA libraries. uv fetches and unpacks them in parallel.
     .venv/bin/uv venv --quiet --clear --python "${TORCH_PYTHON:-.venv/bin/python}" "$environment"
     .venv/bin/uv pip install --quiet --python "$environment" --requirements pyproject.toml \
-        "torch==$version" expecttest pytest pytest-timeout pytest-xdist
+        "torch==$version" expecttest pandas scikit-learn pytest pytest-timeout pytest-xdist
     recipe >"$stamp"
 fi
 

@@ -81,10 +81,10 @@ def is_freed(recorder: Recorder, targets: list[Tensor], sources: list[Tensor]) -
 def _has_lost_tensors(node: Any) -> bool:
     """It unpacks nothing that is there, since that would run a checkpoint's function again."""
     try:
-        for saved in (getattr(node, name) for name in _saved_attributes(node.__class__)):
-            for item in saved if isinstance(saved, tuple) else [saved]:
-                if item is not None and item.data is None:
-                    item.unpack()
+        for name in _saved_attributes(node.__class__):
+            saved = getattr(node, name)  # for a list of tensors, this raises if they were freed
+            if saved is not None and not isinstance(saved, tuple) and saved.data is None:
+                getattr(node, name.removeprefix("_raw"))  # None for an argument that was left out
     except RuntimeError:
         return True
     return False

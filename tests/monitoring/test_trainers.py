@@ -2,16 +2,16 @@
 
 from contextlib import nullcontext
 
-import lightning
-import peft
 import pytest
 import torch
-import transformers
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import nbtensor as nt
 from nbtensor.api.tape import recording_of
+
+# The environments of other versions of torch lack these.
+lightning, peft, transformers = map(pytest.importorskip, ["lightning", "peft", "transformers"])
 
 
 @pytest.fixture(autouse=True)

@@ -16,6 +16,7 @@ _RESHAPES = named("view reshape view_as reshape_as")
 _SOFTMAXES = named("softmax log_softmax softmin")
 _PRODUCTS = named("matmul mm bmm einsum")
 _RECURRENT = named("lstm gru rnn_tanh rnn_relu")
+_ATTENTIONS = named("softmax scaled_dot_product_attention multi_head_attention_forward")
 _CHOICES = named("topk sort argsort")
 
 
@@ -109,7 +110,7 @@ def _along_batch(context: Context, prediction: Value, ops: list[Op]) -> list[Op]
 
 def _runs_along(context: Context, op: Op, size: int) -> bool:
     """Whether it is a recurrent layer, or gives attention's weights, for several sequences of this length."""
-    is_attention = op.name in ("softmax", "scaled_dot_product_attention") and op.group is not None
+    is_attention = op.name in _ATTENTIONS and op.group is not None
     if not (op.name in _RECURRENT or is_attention) or len(op.inputs[0].shape) < 3:
         return False
     axes, given = axes_of(context.recording), op.inputs[0]
