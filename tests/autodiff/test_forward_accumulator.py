@@ -112,7 +112,7 @@ class Detaching(torch.autograd.Function):
     [
         ("Once", Once.apply),
         ("Detaching", Detaching.apply),
-        ("pdist", lambda x: F.pdist(x[0, 0]).sum()),
+        ("ctc_loss", lambda x: F.ctc_loss(x.view(4, 1, 8).log_softmax(2), torch.tensor([[1, 2]]), [4], [2])),
     ],
 )
 def test_an_op_with_no_second_backward_is_named(name, op):

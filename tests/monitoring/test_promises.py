@@ -87,8 +87,10 @@ def test_a_compiled_model_builds_the_same_graphs_and_has_its_gradients_measured(
     compiled = torch.compile(model, backend=backend, fullgraph=True)
     with nt.monitor(compiled) as run:
         compiled(torch.randn(3, 4)).sum().backward()
-    compiled(torch.randn(3, 4))
-    assert graphs == [graphs[0]] * 2
+        compiled(torch.randn(3, 4))
+    assert len(graphs) == 2
+    compiled(torch.randn(3, 4))  # torch 2.16 compiles once more, since the monitor's patch has gone
+    assert len(graphs) <= 3 and set(graphs) == {graphs[0]}
     expected = torch.cat([p.grad.flatten() for p in model[2].parameters()]).norm().item()
     assert run.history["gradient_norm"]["2"] == pytest.approx([expected])
 
