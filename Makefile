@@ -11,7 +11,7 @@ PYTEST_OPTIONS = --numprocesses auto --maxprocesses 4 --dist loadfile $(PYTEST_F
 OLDEST_TORCH := 2.10.0
 NEWEST_TORCH := 2.16.0
 VERSION_TESTS := tests/capture tests/replay tests/findings tests/autodiff tests/sandbox tests/monitoring \
-	tests/test_untested_torch.py
+	tests/checks tests/why tests/file tests/device tests/test_untested_torch.py
 # The tests of what nbtensor patches, which is where versions differ most.
 QUICK_VERSION_TESTS := tests/capture/test_checkpoints.py tests/capture/test_custom_ops.py \
 	tests/capture/test_function_aliases.py tests/autodiff/test_custom_gradients.py \

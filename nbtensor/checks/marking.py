@@ -45,7 +45,7 @@ def rounds_to(given: Tensor, digits: Tensor, exact: Tensor, tolerance: Tensor) -
     # A tie may be rounded either way, though float32 has it a little to one side.
     allowed = torch.maximum(half_unit + 1e-6 * exact.abs(), tolerance)
     is_near = ((given - exact).abs() <= allowed) & given.isfinite() & exact.isfinite()
-    return is_near | given.isclose(exact, 0, 0, equal_nan=True)
+    return is_near | (given == exact) | (given.isnan() & exact.isnan())
 
 
 def first_place(numbers: Tensor) -> Tensor:

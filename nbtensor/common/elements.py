@@ -4,6 +4,7 @@ The work is done on the tensor's own device, unless a function says otherwise.
 """
 
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -15,6 +16,8 @@ from nbtensor.common.devices import has_float64
 #: The dtypes that torch can compare and reduce on every device.
 _ORDERED = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _ORDERED |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+#: The dtypes whose elements are less than a byte, or are no numbers.
+_PACKED = re.compile(r"torch\.(bits.*|float4.*|u?int[1-7])")
 _MAX_DENSIFIED = 1 << 16
 THUMBNAIL = (20, 24)
 
@@ -32,7 +35,7 @@ def why_unreadable(tensor: Tensor) -> str | None:
         return "nested"
     if not tensor.numel():
         return "empty"
-    is_packed = tensor.dtype not in _ORDERED and str(tensor.dtype).startswith(("torch.bits", "torch.float4"))
+    is_packed = tensor.dtype not in _ORDERED and _PACKED.fullmatch(str(tensor.dtype))
     return "packed" if is_packed else None
 
 
@@ -69,7 +72,7 @@ def unexpanded(tensor: Tensor) -> Tensor:
 def ordered(tensor: Tensor) -> Tensor:
     """Elements that can be compared: complex ones become their magnitudes."""
     if tensor.is_complex():
-        return (tensor.to(torch.complex64) if tensor.dtype == torch.complex32 else tensor).abs()
+        return (tensor.to(torch.complex64) if tensor.itemsize < 8 else tensor).abs()
     if tensor.dtype in _ORDERED:
         return tensor
     return tensor.to(torch.uint8 if tensor.dtype == torch.bool else widest_float(tensor))

@@ -174,7 +174,7 @@ def test_a_kink_does_not_excuse_a_wrong_gradient_elsewhere():
 
 
 def test_a_slope_outside_a_kinks_two_sides_is_wrong():
-    assert check_gradients(one_percent_off(lambda x: x.clamp(min=0)), numbers(0)).worst.verdict == "wrong"
+    assert check_gradients(one_percent_off(lambda x: x.where(x >= 0, 0)), numbers(0)).worst.verdict == "wrong"
 
 
 def test_a_straight_through_gradient_is_not_the_true_one():

@@ -9,6 +9,7 @@ from torch import nn
 
 import nbtensor as nt
 from nbtensor.common import stats
+from nbtensor.common.torch_versions import HAS_TORCHSCRIPT
 
 
 class Scale(torch.autograd.Function):
@@ -59,7 +60,7 @@ def test_a_check_follows_every_way_to_name_the_device(device):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("convert", [lambda model: model, torch.jit.script])
+@pytest.mark.parametrize("convert", [lambda model: model, *([torch.jit.script] if HAS_TORCHSCRIPT else [])])
 def test_a_modules_own_weights_are_checked(device, convert):
     model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
     model[1].weight = model[0].weight

@@ -116,7 +116,11 @@ def identical(a: Tensor | Sketch, b: Tensor | Sketch) -> bool:
     if isinstance(a, Sketch) or isinstance(b, Sketch) or (a.dtype, a.device) != (b.dtype, b.device):
         return False
     # Torch has no `equal` for half-precision complex numbers.
-    return a.dtype != torch.complex32 and a.layout is b.layout is torch.strided and torch.equal(a, b)
+    return (
+        not (a.is_complex() and a.itemsize < 8)
+        and a.layout is b.layout is torch.strided
+        and torch.equal(a, b)
+    )
 
 
 @np.errstate(all="ignore")
