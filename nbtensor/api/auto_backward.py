@@ -12,6 +12,7 @@ from nbtensor.autodiff.gradient import record_full_backward
 from nbtensor.capture import MAX_BYTES, MAX_OPS, State
 from nbtensor.common.interrupts import always_exits
 from nbtensor.common.torch_state import keep_rng
+from nbtensor.recording.timeline import OWN_PASS
 
 
 class AutoBackward:
@@ -75,4 +76,4 @@ class AutoBackward:
                 record_full_backward(self.recorder, scalar)
         except Exception as error:  # the user's code itself ran well, so it must not fail
             return f"This {subject} calls no backward, and differentiating {name} failed: {error}"
-        return f"This {subject} calls no backward, so the tape differentiated {name}. No .grad was changed."
+        return f"This {subject} {OWN_PASS} {name}. No .grad was changed."

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nbtensor.api.arguments import tolerance
 from nbtensor.checks.answers import Mark, marks
-from nbtensor.checks.loss_pass import is_side_question, loss_pass
+from nbtensor.checks.loss_pass import loss_pass, starts_before_loss
 from nbtensor.common.convert import to_tensor
 from nbtensor.common.torch_state import unobserved
 from nbtensor.recording import Recording, Value
@@ -77,7 +77,7 @@ def _pass_to_check(name: str, value: Value) -> int:
         cause = "the loss does not depend on it" if value.requires_grad else "it does not require grad"
         raise ValueError(f"{name} has no gradient to check against: {cause}.")
     run = loss_pass(value)
-    if is_side_question(run, value.recording):
+    if starts_before_loss(run, value.recording):
         raise ValueError(
             f"{name} has no gradient of the loss to check against, only one of {turn_name(run.roots[0])}. "
             f"Call backward() on the loss, or give {name} to tape.gradient with it, then check."

@@ -76,8 +76,7 @@ class Overrides(CheckpointSafeMode, Observer):
         __tracebackhide__ = True
         result, script = run(), cast(Any, function.call)
         with torch_function_off():
-            is_script = isinstance(script, torch._C.ScriptFunction | torch._C.ScriptMethod)
-            graph = str(script.inlined_graph) if is_script and _requires_grad(result) else ""
+            graph = str(script.inlined_graph) if function.is_torchscript and _requires_grad(result) else ""
         for name in re.findall(r"aten::(\w+)", graph):
             if self._rule_for(name):
                 raise _out_of_reach(name, "TorchScript")

@@ -27,12 +27,18 @@ from nbtensor.capture.log import (
 from nbtensor.capture.node_ages import NodeAges
 from nbtensor.capture.step_listener import StepListener
 from nbtensor.capture.tracker import Tracked, Tracker, is_parameter
-from nbtensor.capture.users_hooks import OwnHooks, anybody_has_hooked, has_users_hook, hooks_of_node
+from nbtensor.capture.users_hooks import (
+    OwnHooks,
+    anybody_has_hooked,
+    has_users_hook,
+    hooks_of_node,
+    note_users_hooks,
+)
 from nbtensor.common.torch_state import torch_function_off, unobserved, version_of
 from nbtensor.copies.copier import Copier, ViewBase
 from nbtensor.copies.copy import Copy, LargeCopy, is_current
 from nbtensor.names.frames import user_stack
-from nbtensor.names.off_tape import describe_hooks, hooks_on
+from nbtensor.names.off_tape import hooks_on
 
 Grads = Sequence[Tensor | None]
 
@@ -178,7 +184,7 @@ class GradientHooks:
         if torch.is_grad_enabled():
             self._ages.note_gradients((*given, *sent))
         if self._own_hooks.others_were_added():
-            _note_hooks(active.run, None)
+            note_users_hooks(active.run, None)
         node = self._nodes[number]
         totals: list[Any] = []
         above: ViewBase | None = None
@@ -210,7 +216,7 @@ class GradientHooks:
             if has_users_hook(leaf := tracked.tensor()):
                 active.copies.clear()
             if anybody_has_hooked():  # the node that adds to `.grad` may be older than the tape
-                _note_hooks(active.run, leaf)
+                note_users_hooks(active.run, leaf)
             if torch.is_grad_enabled():
                 self._ages.note_gradients([grad])
             elif leaf is not None and not leaf.is_cpu and leaf.is_leaf and _is_accumulating():
@@ -297,13 +303,6 @@ def hooks_of(tensor: Tensor) -> dict[Any, Any]:
         if grad_fn is not None:
             grad_fn._register_hook_dict(tensor)
     return hooks  # type: ignore[no-any-return]
-
-
-def _note_hooks(run: EnginePass, tensor: Tensor | None) -> None:
-    """Add to the pass the user's hooks on the running node, and on this tensor."""
-    node = torch._C._current_autograd_node()
-    found = describe_hooks(hooks_of_node(node) if node else ()) + (() if tensor is None else hooks_on(tensor))
-    run.hooks.update(dict.fromkeys(found))
 
 
 def _holds_gradient(tensor: Tensor | None) -> bool:

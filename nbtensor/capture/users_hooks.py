@@ -3,8 +3,12 @@
 from typing import Any
 from weakref import WeakValueDictionary
 
+import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
+
+from nbtensor.capture.log import EnginePass
+from nbtensor.names.off_tape import describe_hooks, hooks_on
 
 #: How many of the process's `RemovableHandle`s are those of tapes.
 _own_handles = 0
@@ -72,3 +76,10 @@ def hooks_of_node(node: Any) -> list[Any]:
         found += (hook for key, hook in handle.hooks_dict_ref().items() if key != handle.id)
         handle.remove()
     return found
+
+
+def note_users_hooks(run: EnginePass, tensor: Tensor | None) -> None:
+    """Add to the pass the user's hooks on the running node, and on this tensor."""
+    node = torch._C._current_autograd_node()
+    found = describe_hooks(hooks_of_node(node) if node else ()) + (() if tensor is None else hooks_on(tensor))
+    run.hooks.update(dict.fromkeys(found))

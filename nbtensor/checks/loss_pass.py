@@ -2,9 +2,7 @@
 
 from nbtensor.recording import Pass, Recording, Value
 from nbtensor.recording.index import index_of
-
-#: From the note that `%%tape` leaves when it runs the pass itself. Saved tapes have these words too.
-_OWN_PASS = "calls no backward, so the tape differentiated"
+from nbtensor.recording.timeline import OWN_PASS
 
 
 def loss_pass(value: Value) -> Pass:
@@ -27,7 +25,7 @@ def loss_pass(value: Value) -> Pass:
     return chosen
 
 
-def is_side_question(run: Pass, recording: Recording) -> bool:
+def starts_before_loss(run: Pass, recording: Recording) -> bool:
     """Whether it only asked for the gradient of something on the way to the loss."""
     return not _is_backward(run) and run not in recording.cached(_outermost_of_all)
 
@@ -38,7 +36,7 @@ def _outermost_of_all(recording: Recording) -> list[Pass]:
 
 def _is_backward(run: Pass) -> bool:
     notes = run.roots[0].recording.notes if run.roots and run.index == 0 else []
-    return (run.request or run).accumulates or any(_OWN_PASS in note for note in notes)
+    return (run.request or run).accumulates or any(OWN_PASS in note for note in notes)
 
 
 def _outermost(runs: list[Pass]) -> list[Pass]:

@@ -27,6 +27,10 @@ def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
+def is_half_complex(dtype: torch.dtype) -> bool:
+    return dtype.is_complex and dtype.itemsize < 8
+
+
 def why_unreadable(tensor: Tensor) -> str | None:
     """Why a tensor has no elements to draw, if it has none."""
     if tensor.is_meta:
@@ -72,7 +76,7 @@ def unexpanded(tensor: Tensor) -> Tensor:
 def ordered(tensor: Tensor) -> Tensor:
     """Elements that can be compared: complex ones become their magnitudes."""
     if tensor.is_complex():
-        return (tensor.to(torch.complex64) if tensor.itemsize < 8 else tensor).abs()
+        return (tensor.to(torch.complex64) if is_half_complex(tensor.dtype) else tensor).abs()
     if tensor.dtype in _ORDERED:
         return tensor
     return tensor.to(torch.uint8 if tensor.dtype == torch.bool else widest_float(tensor))

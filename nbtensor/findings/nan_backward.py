@@ -55,11 +55,12 @@ def nan_backward(context: Context) -> Iterator[Finding]:
         elif step is not None and is_paused_here:  # a live session, paused short of the leaves
             leaves = list(dict.fromkeys(step.op.inputs))
             leaves = [v for v in leaves if measures.is_nonfinite(measures.gradient(v, run.index))] or leaves
-        found = _origin(context, run, leaves)
+        search = _Search(run, leaves)
+        found = _origin(context, run, search)
         if found is None and leaves and run.error is None and not scaled:
             if _has_lost_part(context, run):
                 context.cannot_check(None, f"why the gradient of {words.name(leaves[0])} is not finite")
-            elif finding := _between_ops(context, run, leaves):
+            elif finding := _explain_total(context, run, search):
                 yield finding
                 return
         if found is not None and (is_paused_here or not (scaled and _overflowed(found[0].op))):
@@ -73,47 +74,49 @@ def _has_lost_part(context: Context, run: Pass) -> bool:
     return any(part.kept is None for value in values for part in value.gradients[run.index].contributions)
 
 
-def _origin(context: Context, run: Pass, leaves: list[Value]) -> tuple[Contribution, list[Value]] | None:
+class _Search:
+    """Walks from the leaves towards the loss, along the gradients that are not finite or were not kept."""
+
+    def __init__(self, run: Pass, leaves: list[Value]) -> None:
+        #: For each value, the next one on its way to a leaf.
+        self.onward: dict[Value, Value] = {}
+        #: The contributions that are not finite though the gradient above is finite, each with its value.
+        self.from_ops: list[tuple[Contribution, Value]] = []
+        #: The values whose gradient is not finite though every contribution is finite.
+        self.from_totals: list[Value] = []
+        seen, waiting = set(leaves), list(leaves)
+        while waiting:
+            value = waiting.pop()
+            if (gradient := value.gradients.get(run.index)) is None:
+                continue
+            parts = [p for p in gradient.contributions if p.kept is None or measures.is_nonfinite(p.kept)]
+            if not parts and measures.is_nonfinite(gradient.kept):
+                self.from_totals.append(value)
+            for part in parts:
+                results = [result for result in part.op.outputs if run.index in result.gradients]
+                above = {result: result.gradients[run.index].kept for result in results}
+                if part.kept is not None and not any(map(measures.is_nonfinite, above.values())):
+                    self.from_ops.append((part, value))
+                for result, total in above.items():
+                    if result not in seen and (total is None or measures.is_nonfinite(total)):
+                        seen.add(result)
+                        self.onward[result] = value
+                        waiting.append(result)
+
+
+def _origin(context: Context, run: Pass, search: _Search) -> tuple[Contribution, list[Value]] | None:
     """The first contribution that is not finite though the gradient above it is, and its path to a leaf."""
-    onward: dict[Value, Value] = {}
-    origins, seen, waiting = [], set(leaves), list(leaves)
-    while waiting:
-        value = waiting.pop()
-        parts = value.gradients[run.index].contributions if run.index in value.gradients else []
-        for part in [part for part in parts if part.kept is None or measures.is_nonfinite(part.kept)]:
-            above = [(v, v.gradients[run.index].kept) for v in part.op.outputs if run.index in v.gradients]
-            if part.kept is not None and not any(measures.is_nonfinite(total) for _, total in above):
-                origins.append((part, value))
-            for result, total in above:
-                if result not in seen and (total is None or measures.is_nonfinite(total)):
-                    seen.add(result)
-                    onward[result] = value
-                    waiting.append(result)
-    if not origins:
+    if not search.from_ops:
         return None
-    part, value = min(origins, key=lambda origin: context.steps(run).get(origin[0].op, 0))
-    return part, follow(value, onward)
+    part, value = min(search.from_ops, key=lambda origin: context.steps(run).get(origin[0].op, 0))
+    return part, follow(value, search.onward)
 
 
-def _between_ops(context: Context, run: Pass, leaves: list[Value]) -> Finding | None:
+def _explain_total(context: Context, run: Pass, search: _Search) -> Finding | None:
     """A gradient that is not finite though no op sent it so: a seed, a hook's result, or too large a sum."""
-    onward: dict[Value, Value] = {}
-    seen, waiting = set(leaves), list(leaves)
-    while waiting:
-        value = waiting.pop()
-        if (gradient := value.gradients.get(run.index)) is None or not measures.is_nonfinite(gradient.kept):
-            continue
-        senders = [part.op for part in gradient.contributions if measures.is_nonfinite(part.kept)]
-        if not senders:
-            return _explain_total(context, run, follow(value, onward))
-        for result in (result for op in senders for result in op.outputs if result not in seen):
-            seen.add(result)
-            onward[result] = value
-            waiting.append(result)
-    return None
-
-
-def _explain_total(context: Context, run: Pass, values: list[Value]) -> Finding | None:
+    if not search.from_totals:
+        return None
+    values = follow(search.from_totals[0], search.onward)
     value, leaf = values[0], values[-1]
     gradient, name = value.gradients[run.index], words.name(value)
     word = measures.worst_nonfinite(gradient.kept)[0]

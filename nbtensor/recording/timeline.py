@@ -23,6 +23,8 @@ GradReader = Literal["", "clip", "zero_grad"]
 STOPPED = "Recording stopped after"
 #: How the note starts that a tape gets when forward mode fails.
 NO_TANGENTS = "There are no tangents to show."
+#: In the note of a tape that ran the backward pass itself. Saved tapes are known by these words too.
+OWN_PASS = "calls no backward, so the tape differentiated"
 
 
 @dataclass(frozen=True, slots=True)

@@ -137,8 +137,7 @@ class DoublePrecision(CopySubstitution):
         __tracebackhide__ = True
         if function.kind == "custom":
             return super().on_opaque(function, args, kwargs, run)
-        is_script = isinstance(function.call, torch._C.ScriptFunction | torch._C.ScriptMethod)
-        return _DoubleResults().run(run) if is_script else run()
+        return _DoubleResults().run(run) if function.is_torchscript else run()
 
     def _on_cpu(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """The arguments, with the CPU in place of a device that has no float64, however that is given."""

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nbtensor.common.elements import dense, is_inexact
+from nbtensor.common.elements import dense, is_half_complex, is_inexact
 from nbtensor.common.stats import Sketch, norm
 from nbtensor.recording import Op, Recording, Value
 
@@ -116,11 +116,7 @@ def identical(a: Tensor | Sketch, b: Tensor | Sketch) -> bool:
     if isinstance(a, Sketch) or isinstance(b, Sketch) or (a.dtype, a.device) != (b.dtype, b.device):
         return False
     # Torch has no `equal` for half-precision complex numbers.
-    return (
-        not (a.is_complex() and a.itemsize < 8)
-        and a.layout is b.layout is torch.strided
-        and torch.equal(a, b)
-    )
+    return not is_half_complex(a.dtype) and a.layout is b.layout is torch.strided and torch.equal(a, b)
 
 
 @np.errstate(all="ignore")

@@ -15,6 +15,7 @@ from nbtensor.checks.gradcheck.flat_function import (
     MAX_NUMBERS,
     FlatFunction,
     Variable,
+    python_numbers,
     real_numbers,
     real_numel,
 )
@@ -30,9 +31,10 @@ _MAX_ENTRIES = 1_000_000
 
 def jacobians(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> Jacobians:
     with gradient_check_settings():
-        _fill_caches(fn, inputs)
+        numbers = python_numbers(flatten_arguments(fn, inputs, {})[0])
+        _fill_caches(fn, inputs, numbers)
     with gradient_check_settings(), float64_default_device():
-        settings = _find_settings(fn, inputs)
+        settings = _find_settings(fn, inputs, numbers)
         flat = FlatFunction(fn, inputs, settings, mode := DoublePrecision())
         with _explaining_dtypes(), flat.run() as outputs:
             values = real_numbers(outputs.values())
@@ -66,20 +68,16 @@ def _explaining_dtypes() -> Iterator[None]:
         ) from error
 
 
-def _fill_caches(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> None:
+def _fill_caches(fn: Callable[..., Any], inputs: tuple[Any, ...], numbers: list[str]) -> None:
     """Run it once as it is. A global cache that it first filled during the check would stay in float64."""
-    for settings in _python_numbers(fn, inputs), []:
+    for settings in numbers, []:
         if _try_settings(fn, inputs, settings, CopySubstitution) is not None or not settings:
             return
 
 
-def _python_numbers(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> list[str]:
-    return [name for name, item in flatten_arguments(fn, inputs, {})[0] if type(item) in (float, complex)]
-
-
-def _find_settings(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> list[str]:
+def _find_settings(fn: Callable[..., Any], inputs: tuple[Any, ...], numbers: list[str]) -> list[str]:
     """A Python float is a variable, unless the function treats it as a setting, like dropout's `p`."""
-    if not (numbers := _python_numbers(fn, inputs)):
+    if not numbers:
         return []
     attempt = partial(_try_settings, fn, inputs, mode=DoublePrecision)
     for settings in [], *([name] for name in numbers), numbers:

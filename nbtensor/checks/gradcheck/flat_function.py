@@ -34,6 +34,10 @@ class Variable:
     is_python_number: bool = False
 
 
+def python_numbers(arguments: list[tuple[str, Any]]) -> list[str]:
+    return [name for name, item in arguments if type(item) in (float, complex)]
+
+
 class FlatFunction:
     """Python floats become variables, except those named in `settings`, which are passed on as they are.
 
@@ -48,7 +52,7 @@ class FlatFunction:
         mode: CopySubstitution,
     ) -> None:
         given, self._spec = flatten_arguments(fn, inputs, {})
-        numbers = [name for name, item in given if type(item) in (float, complex)]
+        numbers = python_numbers(given)
         given = [(name, item if name in settings else _as_tensor(name, item)) for name, item in given]
         owner = module_of(fn)
         _check_size(_variables(given, owner))

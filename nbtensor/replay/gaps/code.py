@@ -93,6 +93,10 @@ class Code:
     def bindings_of(self, name: ast.Name) -> list[ast.AST]:
         return self.bindings[self.owner(name.id, self.scope_of(name))].get(name.id, [])
 
+    def global_bindings(self, name: str) -> list[ast.AST]:
+        """In any of the files or cells."""
+        return [node for module in self.modules for node in self.bindings[module].get(name, ())]
+
     def functions_of(self, codes: Iterable[CodeType]) -> list[Function]:
         """Lambdas on one line are not told apart. There is none where Python kept no source."""
         keys = ((code.co_filename, code.co_firstlineno, code.co_name) for code in codes)
@@ -106,7 +110,7 @@ class Code:
             return [node] if isinstance(node, ast.Lambda) else []
         name, bound = last_name(node), self.bindings_of(node) if isinstance(node, ast.Name) else []
         is_global = all(isinstance(self.scope_of(binding), ast.Module) for binding in bound)
-        bound = bound or [n for module in self.modules for n in self.bindings[module].get(name, ())]
+        bound = bound or self.global_bindings(name)
         found = [n for n in bound if isinstance(n, Function)] + self._constructors.get(name, [])
         return found or self.functions_of(self.namespace.functions.get(name, ()) if is_global else ())
 

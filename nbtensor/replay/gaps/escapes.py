@@ -38,14 +38,16 @@ class Escapes:
         node = self._code.find(event.source)
         if not isinstance(node, ast.expr | ast.AugAssign):
             return self.unread_way_back(event.position)
-        position, place = self._flow.reaches.get(node, (-1, node))
-        return self._code.describe(place) if position > event.position else None
+        return self._reached_after(node, event.position)
 
     def way_back_of_text(self, printed: Printed, since: int) -> str | None:
         """As `way_back`, but only for ops after the position `since`."""
         node, since = self._code.find(printed.source), max(since, printed.position)
         if not isinstance(node, ast.expr):
             return None if _PARSERS.isdisjoint(printed.names) else self.unread_way_back(since)
+        return self._reached_after(node, since)
+
+    def _reached_after(self, node: ast.AST, since: int) -> str | None:
         position, place = self._flow.reaches.get(node, (-1, node))
         return self._code.describe(place) if position > since else None
 

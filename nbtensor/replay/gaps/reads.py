@@ -167,7 +167,7 @@ class Reads:
 
     def _bindings(self, name: ast.Name) -> list[ast.AST]:
         code = self._code
-        return code.bindings_of(name) or [n for m in code.modules for n in code.bindings[m].get(name.id, ())]
+        return code.bindings_of(name) or code.global_bindings(name.id)
 
     def _bound_to(self, binding: ast.AST) -> Iterator[tuple[ast.AST, bool]]:
         if isinstance(binding, ast.arg):
