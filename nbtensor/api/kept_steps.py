@@ -197,7 +197,8 @@ class KeptSteps(Steps):
         total = math.hypot(*filter(math.isfinite, update.norms.values()))
         for key in () if self.is_distributed else update.grad_states.keys() & update.norms.keys():
             found = full.norms.get(key, 0.0)
-            is_turned = key in full.turned and update.norms[key] > TOLERANCE * total  # else it is rounding
-            if is_turned or not is_close(update.norms[key], found and found / update.scale, total):
+            # The direction of a tiny gradient is only rounding.
+            differs = key in full.other_direction and update.norms[key] > TOLERANCE * total
+            if differs or not is_close(update.norms[key], found and found / update.scale, total):
                 return _OTHER_GRADIENT.format(step, self.layers.parameters[key][1])
         return None

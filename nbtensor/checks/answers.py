@@ -120,7 +120,7 @@ class _Marker:
             key = AnswerKey(exact[None], (self._tolerance.rtol * sizes).clamp(min=self._tolerance.noise))
         off = ~key.is_right(numbers)
         if not distance(expected, _as_stored(given, expected), self._tolerance).count:
-            # A computed element may carry the rounding of much larger ones. A typed one has no such excuse.
+            # A computed element may carry the rounding of much larger ones. A typed one cannot.
             is_short = digits_of(numbers) < MANY_DIGITS
             is_typed = not self._is_half and (given.numel() <= _MAX_TYPED or bool(is_short.all()))
             off &= is_short & is_typed

@@ -15,7 +15,7 @@ from nbtensor.explain.names import Names
 from nbtensor.recording import Contribution, Value
 from nbtensor.recording.op_facts import MAX_JACOBIAN_SIDE
 
-#: A longer sum is a chore, and teaches no more.
+#: The most products that a question's sum may have.
 _MAX_PRODUCTS = 16
 #: How many of the newest questions' elements and answers the next one avoids.
 _RECENT = 4

@@ -78,7 +78,7 @@ class Update:
             if is_new or (math.isfinite(self.norms.get(key, 0.0)) and not math.isfinite(norm)):
                 self.norms[key] = norm
         if not all(map(math.isfinite, norms.values())):
-            self.scaler = None  # it has passed these gradients, so they will reach the weights
+            self.scaler = None  # the scaler did not skip the step, so these will reach the weights
 
 
 def grad_states(layers: Layers) -> dict[int, object]:

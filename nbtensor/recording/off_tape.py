@@ -1,4 +1,4 @@
-"""What a replay must know of the code that ran out of the tape's sight. A file holds none of it."""
+"""What a replay must know of the code that ran without being recorded. A file holds none of it."""
 
 from dataclasses import dataclass, field
 from types import CodeType

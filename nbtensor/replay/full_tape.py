@@ -33,8 +33,8 @@ class FullTape:
     values: dict[int, tuple[Tensor, Value]]
     #: By the `id` of a parameter, the norm of its `.grad` after the last pass.
     norms: dict[int, float | None]
-    #: The `id` of each parameter whose `.grad` ends up pointing another way than the program's does.
-    turned: set[int]
+    #: The `id` of each parameter whose `.grad` has another direction than the program's.
+    other_direction: set[int]
     #: Whether each pass began at the number that it began at in the program.
     has_same_losses: bool
 
@@ -97,7 +97,7 @@ def full_tape(source: LightRecorder, max_bytes: int) -> FullTape:
     recording = retelling.finish()
     if failure:
         recording.add_note(failure)
-    values, norms, turned = {}, {}, set()
+    values, norms, other_direction = {}, {}, set()
     for tensor in source.live_tensors():
         light = retelling.light_value(tensor)
         is_models = light is not None and (light.kind == "buffer" or isinstance(tensor, nn.Parameter))
@@ -105,16 +105,16 @@ def full_tape(source: LightRecorder, max_bytes: int) -> FullTape:
             values[id(tensor)] = tensor, value
             if light.index in observer.norms:
                 norms[id(tensor)] = observer.norms[light.index]
-                if _point_apart(tensor, observer.weights[light.index]):
-                    turned.add(id(tensor))
+                if _directions_differ(tensor, observer.weights[light.index]):
+                    other_direction.add(id(tensor))
     with torch_function_off():
         roots = [(root, retelling.value(root)) for run in retelling.light.passes for root in run.roots]
         same = all(found and is_close(norm(root.kept), norm(found.kept)) for root, found in roots)
-    return FullTape(recording, values, norms, turned, same)
+    return FullTape(recording, values, norms, other_direction, same)
 
 
 @unobserved()
-def _point_apart(weight: Tensor, replayed: Tensor) -> bool:
+def _directions_differ(weight: Tensor, replayed: Tensor) -> bool:
     """Their sizes are not compared here, since a scaler or clipping may have changed the program's."""
     grads = [tensor.grad for tensor in (weight, replayed) if tensor.is_leaf]
     plain = [grad for grad in grads if type(grad) is Tensor and grad.layout is torch.strided]

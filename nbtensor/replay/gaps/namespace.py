@@ -204,7 +204,7 @@ def _is_own_module(module: Any) -> bool:
 
 
 def _is_own_class(kind: type) -> bool:
-    """Its methods tell where its module is gone, as after `runpy` or `exec`."""
+    """Its module may be gone, as after `runpy` or `exec`, so the files of its methods count too."""
     if kind not in _own_classes:
         module = sys.modules.get(kind.__module__)
         members = [m.__func__ if type(m) in (staticmethod, classmethod) else m for m in vars(kind).values()]

@@ -1,4 +1,4 @@
-"""Where a function that ran out of the tape's sight may leave its results, other than by returning them."""
+"""Where a function that the tape did not record may leave its results, other than by returning them."""
 
 import ast
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Whether code that ran out of the tape's sight made something of a tensor, and gave that to a later op.
+"""Whether code that the tape did not record made something of a tensor, and gave that to a later op.
 
 That is code between two blocks or on another thread, a hook, or the inside of a custom function.
 """
